@@ -1,0 +1,1 @@
+"""What every other layer speaks of: formats, trees, graphs, source sites and errors."""

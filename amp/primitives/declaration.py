@@ -1,0 +1,105 @@
+"""What is declared about an op: how to compute it, and how to differentiate it."""
+
+import enum
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from amp.ir.formats import Array
+
+
+class Kind(enum.Enum):
+    ELEMENTWISE = enum.auto()
+    """Broadcasts its operands; `scalar` computes one element."""
+    REDUCTION = enum.auto()
+    """Has the attributes `axis`, a sorted tuple, and `keepdims`; `scalar` folds `x` into `acc`."""
+    MOVEMENT = enum.auto()
+    """Picks or rearranges the elements of one array, so it never rounds and keeps the dtype."""
+    COMPOSITE = enum.auto()
+    """Its `reference` is made of other ops, and runs on tracers as it does on arrays."""
+    OTHER = enum.auto()
+
+
+class Gradient:
+    """One operand's gradient rule: a function of the cotangent `g`, written in NumPy.
+
+    Its other parameters are filled by name, and nothing that it does not name is saved:
+
+    - an operand or attribute of the op, or `out`, the op's result;
+    - `indices`, the op's index operands;
+    - `shape` and `position`, of the operand being differentiated, and `shapes`, of them all.
+
+    The rule runs in float32 and its result is rounded once. Broadcasting is undone for it.
+    """
+
+    def __init__(self, function: Callable[..., Array], *, single_op: bool = False) -> None:
+        self.function = function
+        self.needs = tuple(inspect.signature(function).parameters)[1:]
+        self.single_op = single_op
+
+
+def single_op(function: Callable[..., Array]) -> Gradient:
+    """Mark a rule in which at most one op rounds, so that op can write 16 bits directly."""
+    return Gradient(function, single_op=True)
+
+
+Rule = Gradient | Callable[..., Array] | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Primitive:
+    """One op. Calling it records it if an operand is a tracer, and otherwise just computes it."""
+
+    name: str
+    kind: Kind
+    reference: Callable[..., Array]
+    """The op in NumPy. It is given 16-bit operands as float32, unless the op is a movement."""
+    operands: tuple[str, ...]
+    """The names of the operands that hold values. Any that follow them hold indices."""
+    gradients: tuple[Gradient | None, ...]
+    """A rule for each named operand; None where the gradient is zero."""
+    scalar: str | None = None
+    """A C++ expression over floats, from which the kernels are generated."""
+    identity: str | None = None
+    """For a reduction, the C++ value that `acc` starts from."""
+    discrete: bool = False
+    """The result is a boolean or an index, whatever the operands are."""
+    variadic: bool = False
+    """Any number of operands hold values, and they share one rule."""
+
+    def __call__(self, *operands: Array, **attrs: Any) -> Array:
+        for operand in operands:
+            if hasattr(operand, "__amp_bind__"):
+                return operand.__amp_bind__(self, *operands, **attrs)
+        return self.reference(*operands, **attrs)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def holds_values(self, position: int) -> bool:
+        return self.variadic or position < len(self.operands)
+
+    def gradient(self, position: int) -> Gradient | None:
+        if self.variadic:
+            return self.gradients[0]
+        return self.gradients[position] if position < len(self.gradients) else None
+
+
+PRIMITIVES: dict[str, Primitive] = {}
+
+
+def declare(
+    name: str,
+    reference: Callable[..., Array],
+    *,
+    kind: Kind = Kind.OTHER,
+    operands: str = "x",
+    vjp: Rule | Sequence[Rule] = (),
+    **fields: Any,
+) -> Primitive:
+    """Declare an op. `vjp` is a rule, or one for each of the space-separated `operands`."""
+    rules = vjp if isinstance(vjp, Sequence) else (vjp,)
+    gradients = tuple(r if r is None or isinstance(r, Gradient) else Gradient(r) for r in rules)
+    PRIMITIVES[name] = Primitive(name, kind, reference, (*operands.split(),), gradients, **fields)
+    return PRIMITIVES[name]

@@ -1,0 +1,178 @@
+"""Elementwise ops. One named after a ufunc is what that ufunc runs on a tracer."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from amp.ir.formats import Array, widened
+from amp.primitives.declaration import Kind, Primitive, Rule, declare, single_op
+
+
+def elementwise(
+    name: str, reference: Callable[..., Array], scalar: str | None, *vjp: Rule, **fields: Any
+) -> Primitive:
+    """Declare an op on `x`, or on `x` and `y`, with a gradient rule for each."""
+    fields.setdefault("operands", "x y" if getattr(reference, "nin", len(vjp)) == 2 else "x")
+    return declare(name, reference, kind=Kind.ELEMENTWISE, scalar=scalar, vjp=vjp, **fields)
+
+
+def ufunc(function: np.ufunc, scalar: str | None, *vjp: Rule, **fields: Any) -> Primitive:
+    return elementwise(function.__name__, function, scalar, *vjp, **fields)
+
+
+_same = single_op(lambda g: g)
+_negated = single_op(lambda g: -g)
+
+# The backend's rounding of the result is all that a cast consists of.
+cast = elementwise("cast", lambda x: x, "x", _same)
+
+# Arithmetic
+
+add = ufunc(np.add, "x + y", _same, _same)
+subtract = ufunc(np.subtract, "x - y", _same, _negated)
+multiply = ufunc(
+    np.multiply, "x * y", single_op(lambda g, y: g * y), single_op(lambda g, x: g * x)
+)
+divide = ufunc(np.divide, "x / y", single_op(lambda g, y: g / y), lambda g, x, y: g * (x / y) / -y)
+ufunc(np.negative, "-x", _negated)
+ufunc(np.positive, "x", _same)
+square = ufunc(np.square, "x * x", lambda g, x: 2 * g * x)
+ufunc(np.reciprocal, "1 / x", lambda g, x: -g / x / x)
+sqrt = ufunc(np.sqrt, "sqrtf(x)", lambda g, out: 0.5 * g / out)
+ufunc(np.absolute, "fabsf(x)", lambda g, x: g * np.sign(x))
+
+
+def _power_base_vjp(g: Array, x: Array, y: Array) -> Array:
+    # x ** 0 is flat, also at 0, where x ** -1 would make the product NaN.
+    return g * y * x ** (y - (y != 0))
+
+
+def _power_exponent_vjp(g: Array, x: Array, y: Array) -> Array:
+    return g * x**y * np.log(x + (x == 0))
+
+
+power = ufunc(np.power, "powf(x, y)", _power_base_vjp, _power_exponent_vjp)
+
+# Exponentials and logarithms
+
+ufunc(np.exp, "amp::exp(x)", single_op(lambda g, out: g * out))
+ufunc(np.exp2, "exp2f(x)", lambda g, out: g * out * math.log(2))
+ufunc(np.expm1, "expm1f(x)", lambda g, x: g * np.exp(x))
+ufunc(np.log, "amp::log(x)", single_op(lambda g, x: g / x))
+ufunc(np.log2, "log2f(x)", lambda g, x: g / x / math.log(2))
+ufunc(np.log10, "log10f(x)", lambda g, x: g / x / math.log(10))
+ufunc(np.log1p, "log1pf(x)", lambda g, x: g / (1 + x))
+ufunc(
+    np.logaddexp,
+    "x == y ? x + 0.69314718f : amp::maximum(x, y) + log1pf(amp::exp(-fabsf(x - y)))",
+    lambda g, x, y: g * sigmoid(x - y),
+    lambda g, x, y: g * sigmoid(y - x),
+)
+
+# Trigonometry
+
+ufunc(np.sin, "sinf(x)", lambda g, x: g * np.cos(x))
+ufunc(np.cos, "cosf(x)", lambda g, x: -g * np.sin(x))
+ufunc(np.tanh, "amp::tanh(x)", lambda g, out: g * (1 - out * out))
+
+# Selection. Ties share the gradient equally, as in PyTorch and JAX.
+
+where = elementwise(
+    "where",
+    np.where,
+    "condition != 0 ? x : y",
+    None,
+    single_op(lambda g, condition: np.where(condition, g, 0)),
+    single_op(lambda g, condition: np.where(condition, 0, g)),
+    operands="condition x y",
+)
+
+if_greater = elementwise(
+    "if_greater",
+    lambda g, x, y: np.where(x < y, 0, np.where(x == y, 0.5 * g, g)),
+    "x < y ? 0.0f : x == y ? 0.5f * z : z",
+    single_op(lambda g, x, y: if_greater(g, x, y)),
+    operands="z x y",
+)
+_if_x_greater = single_op(lambda g, x, y: if_greater(g, x, y))
+_if_y_greater = single_op(lambda g, x, y: if_greater(g, y, x))
+ufunc(np.maximum, "amp::maximum(x, y)", _if_x_greater, _if_y_greater)
+ufunc(np.minimum, "amp::minimum(x, y)", _if_y_greater, _if_x_greater)
+
+# Steps, whose gradient is zero
+
+ufunc(np.sign, "x > 0 ? 1.0f : x < 0 ? -1.0f : x == 0 ? 0.0f : x")
+ufunc(np.floor, "floorf(x)")
+ufunc(np.ceil, "ceilf(x)")
+ufunc(np.trunc, "truncf(x)")
+ufunc(np.rint, "rintf(x)")
+
+# Predicates
+
+ufunc(np.equal, "x == y", discrete=True)
+ufunc(np.not_equal, "x != y", discrete=True)
+ufunc(np.less, "x < y", discrete=True)
+ufunc(np.less_equal, "x <= y", discrete=True)
+ufunc(np.greater, "x > y", discrete=True)
+ufunc(np.greater_equal, "x >= y", discrete=True)
+ufunc(np.isnan, "x != x", discrete=True)
+ufunc(np.isinf, "fabsf(x) == INFINITY", discrete=True)
+ufunc(np.isfinite, "fabsf(x) < INFINITY", discrete=True)
+ufunc(np.logical_and, "(x != 0) & (y != 0)", discrete=True)
+ufunc(np.logical_or, "(x != 0) | (y != 0)", discrete=True)
+ufunc(np.logical_xor, "(x != 0) != (y != 0)", discrete=True)
+ufunc(np.logical_not, "x == 0", discrete=True)
+
+# Activations
+
+
+def _from_math(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    """A function that NumPy lacks, taken from `math` in double precision."""
+    vectorised = np.frompyfunc(function, 1, 1)
+
+    def reference(x: Array) -> Array:
+        dtype = widened(np.result_type(x, 1.0))
+        return np.asarray(vectorised(np.asarray(x, np.float64)), dtype)[()]
+
+    return reference
+
+
+def _sigmoid(x: Array) -> Array:
+    decay = np.exp(-np.abs(x))
+    return np.where(x < 0, decay, 1) / (1 + decay)
+
+
+def _gaussian(x: Array) -> Array:
+    return np.exp(-x * x) * (2 / math.sqrt(math.pi))
+
+
+def _gelu_vjp(g: Array, x: Array) -> Array:
+    z = x * -math.sqrt(0.5)
+    return 0.5 * g * (erfc(z) - z * _gaussian(z))
+
+
+def _silu_vjp(g: Array, x: Array) -> Array:
+    return g * sigmoid(x) * (1 + x * sigmoid(-x))
+
+
+erf = elementwise("erf", _from_math(math.erf), "amp::erf(x)", lambda g, x: g * _gaussian(x))
+erfc = elementwise("erfc", _from_math(math.erfc), "amp::erfc(x)", lambda g, x: -g * _gaussian(x))
+sigmoid = elementwise(
+    "sigmoid", _sigmoid, "amp::sigmoid(x)", lambda g, x: g * sigmoid(x) * sigmoid(-x)
+)
+silu = elementwise("silu", lambda x: x * _sigmoid(x), "x * amp::sigmoid(x)", _silu_vjp)
+gelu = elementwise(
+    "gelu",
+    lambda x: 0.5 * x * erfc(x * -math.sqrt(0.5)),
+    "0.5f * x * amp::erfc(x * -0.70710678f)",
+    _gelu_vjp,
+)
+dropout = elementwise(
+    "dropout",
+    lambda x, keep, scale: np.where(keep, x * scale, 0),
+    "keep != 0 ? x * scale : 0.0f",
+    single_op(lambda g, keep, scale: dropout(g, keep, scale)),
+    operands="x keep scale",
+)
