@@ -1,10 +1,63 @@
 """The code that computes ops. A backend is a module with the functions of `reference`."""
 
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 from types import ModuleType
 
 from amp.backends import reference
+from amp.ir.errors import unknown_name
+
+_override: ContextVar[ModuleType | None] = ContextVar("backend", default=None)
+_default: ModuleType | None = None
+_first_warning = threading.Lock()
 
 
 def current() -> ModuleType:
-    """The backend for NumPy arrays."""
-    return reference
+    """The backend for NumPy arrays. The first call may compile it."""
+    return _override.get() or _default or _choose_default()
+
+
+@contextlib.contextmanager
+def use(name: str) -> Iterator[ModuleType]:
+    """Run a block, in this thread, on the backend "reference" or "cpu"."""
+    backend = _load("backend", name)
+    token = _override.set(backend)
+    try:
+        yield backend
+    finally:
+        _override.reset(token)
+
+
+def _load(what: str, name: str) -> ModuleType:
+    if name == "reference":
+        return reference
+    if name != "cpu":
+        raise unknown_name(what, name, ("reference", "cpu"))
+    from amp.backends import cpu
+
+    cpu.runtime.start()
+    return cpu
+
+
+def _choose_default() -> ModuleType:
+    global _default
+    if forced := os.environ.get("AMP_BACKEND"):
+        _default = _load("AMP_BACKEND", forced)
+        return _default
+    from amp.backends.cpu.compiler import BuildError
+
+    try:
+        _default = _load("backend", "cpu")
+    except BuildError as error:
+        _default = reference
+        if _first_warning.acquire(blocking=False):
+            message = (
+                "amp is using its slow reference backend (AMP_BACKEND=reference chooses it "
+                f"without this warning), because {error}"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return _default

@@ -1,0 +1,130 @@
+"""Turns C++ source into a loaded library, through a cache on disk."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from amp.ir.errors import unknown_name
+from amp.ir.resources import KERNELS
+
+_FLAGS = (
+    *("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-pipe"),
+    # One buffer holds floats, 16-bit pairs and vectors in turn.
+    "-fno-strict-aliasing",
+    # Nothing may need the C++ runtime: Python may have loaded an older one than the compiler's.
+    *("-fno-exceptions", "-fno-rtti", "-fno-threadsafe-statics"),
+    # These let selects and square roots vectorise, and change no value.
+    *("-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd"),
+    "-ffp-contract=off",
+    *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
+)
+_IS_X86 = platform.machine().lower() in {"x86_64", "amd64"}
+_ISA_FLAGS = {
+    "native": ("-march=native", "-mprefer-vector-width=512") if _IS_X86 else (),
+    "avx2": ("-mavx2", "-mfma", "-mf16c"),
+    "portable": (),
+}
+_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+
+
+class BuildError(RuntimeError):
+    """The kernels cannot be compiled or loaded here."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    macros: str
+    """What it predefines for this processor: its version, and every instruction set in reach."""
+
+    def load(self, name: str, source: str) -> ctypes.CDLL:
+        """The library for `source`, which may include any file under kernels/.
+
+        An entry appears by one rename and is named for its own digest, so processes need no lock
+        and a damaged file is never loaded.
+        """
+        key = _digest(repr((self.command, self.macros, source, _included(source))).encode())
+        try:
+            entry = cache_directory() / f"{name}-{key}"
+            for path in entry.glob("*.so"):
+                with contextlib.suppress(OSError):
+                    if _digest(path.read_bytes()) == path.stem:
+                        return ctypes.CDLL(str(path))
+            entry.mkdir(parents=True, exist_ok=True)
+            return self._build(name, source, entry)
+        except OSError:  # the cache is read-only, full, or mounted without execute permission
+            pass
+        try:
+            with tempfile.TemporaryDirectory(prefix="amp-") as private:
+                return self._build(name, source, Path(private))
+        except OSError as error:
+            raise BuildError(f"cannot build or load the {name} kernels: {error}") from error
+
+    def _build(self, name: str, source: str, entry: Path) -> ctypes.CDLL:
+        with tempfile.TemporaryDirectory(dir=entry) as workspace:
+            output = Path(workspace, f"{name}.so")
+            _run((*self.command, f"-I{KERNELS}", "-x", "c++", "-", "-o", str(output)), source)
+            path = output.replace(entry / f"{_digest(output.read_bytes())}.so")
+        return ctypes.CDLL(str(path))
+
+
+def find_compiler() -> Compiler:
+    """The compiler that $CXX names, or else the first on the path, set up for $AMP_CPU_ISA."""
+    isa = os.environ.get("AMP_CPU_ISA") or "native"
+    if isa not in _ISA_FLAGS:
+        raise unknown_name("AMP_CPU_ISA", isa, _ISA_FLAGS)
+    if os.name != "posix":
+        raise BuildError("the kernels need a POSIX system")
+    program = shlex.split(os.environ.get("CXX", ""))
+    program = program or [name for name in ("c++", "g++", "clang++") if shutil.which(name)][:1]
+    if not program:
+        raise BuildError("no C++ compiler was found: install g++ or clang++, or set CXX")
+    macros = _run((*program, *_ISA_FLAGS["native"], "-dM", "-E", "-x", "c++", "-"), "")
+    if isa == "avx2" and not all(f"__{name}__" in macros for name in ("AVX2", "FMA", "F16C")):
+        raise BuildError("AMP_CPU_ISA is avx2, but this processor lacks AVX2, FMA or F16C")
+    return Compiler((*program, *_FLAGS, *_ISA_FLAGS[isa]), "\n".join(sorted(macros.splitlines())))
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("AMP_CACHE_DIR"):
+        return Path(chosen).absolute()
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if not base.is_absolute():
+        raise FileNotFoundError("there is no home directory")
+    return base / "amp"
+
+
+def _included(source: str) -> dict[str, str]:
+    """The text of each of our files that `source` includes, directly or not."""
+    texts: dict[str, str] = {}
+    pending = _INCLUDE.findall(source)
+    while pending:
+        if (name := pending.pop()) not in texts:
+            texts[name] = (KERNELS / name).read_text(encoding="utf-8")
+            pending += _INCLUDE.findall(texts[name])
+    return texts
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def _run(command: tuple[str, ...], source: str) -> str:
+    try:
+        done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise BuildError(f"cannot run the compiler {command[0]!r}: {error.strerror}") from error
+    if done.returncode:
+        message = f"the compiler {command[0]!r} failed with status {done.returncode}"
+        raise BuildError(f"{message}\n{done.stderr[:4000]}".strip())
+    return done.stdout

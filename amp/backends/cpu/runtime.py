@@ -1,0 +1,140 @@
+"""The libraries that this process has loaded, and the thread pool and memory that they share."""
+
+import ctypes
+import math
+import os
+import threading
+from collections.abc import Sequence
+from ctypes import c_bool, c_int, c_int64, c_void_p, py_object
+from typing import Any
+
+import numpy as np
+
+from amp.backends.cpu.compiler import BuildError, Compiler, find_compiler
+from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+
+BOOL: np.dtype = np.dtype(np.bool_)
+FORMATS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, BOOL: 3}
+"""The values of `amp::Format`."""
+
+_LARGE_BYTES = 32 << 10  # memory::kLarge
+
+_lock = threading.RLock()
+_libraries: list["Library"] = []
+_started: tuple[Compiler, int] | None = None
+
+
+class Library:
+    """C++ that is compiled and loaded when one of its functions is first looked up.
+
+    A signature is the result's ctypes type, then the arguments'. A function that takes or
+    returns a `py_object` is called with the GIL held, and any other without it.
+
+        scaling = Library("scaling", including("cpu/scaling.cpp"), halve=(None, c_void_p, c_int64))
+        scaling.halve(x.ctypes.data, x.size)
+    """
+
+    def __init__(self, name: str, source: str, **signatures: Sequence[Any]) -> None:
+        self._name = name
+        self._source = source
+        self._signatures = signatures
+        _libraries.append(self)
+
+    def __getattr__(self, function: str) -> Any:
+        if function.startswith("_") or function not in self._signatures:
+            raise AttributeError(function)
+        with _lock:
+            compiler, pool = start()
+            if function not in vars(self):
+                loaded = compiler.load(self._name, self._source)
+                if hasattr(loaded, "amp_attach"):
+                    loaded.amp_attach(c_void_p(pool))
+                self._bind(loaded)
+            return vars(self)[function]
+
+    def _bind(self, loaded: ctypes.CDLL) -> None:
+        for function, types in self._signatures.items():
+            prototype = ctypes.PYFUNCTYPE if py_object in types else ctypes.CFUNCTYPE
+            setattr(self, function, prototype(*types)((function, loaded)))
+
+
+def including(*files: str) -> str:
+    """A source made of these files under kernels/."""
+    return "".join(f'#include "{file}"\n' for file in files)
+
+
+_CORE_FILES = ("pool", "memory", "arrays")
+
+core = Library(
+    "core",
+    including(*(f"cpu/{name}.cpp" for name in _CORE_FILES)),
+    amp_empty=(py_object, py_object, c_int, c_void_p),
+    amp_idle_bytes=(c_int64,),
+)
+
+
+def start() -> tuple[Compiler, int]:
+    """Load the core library, once. Returns the compiler and the thread pool's address."""
+    global _started
+    with _lock:
+        if _started is None:
+            threads = thread_count()
+            idle_limit = _setting("AMP_IDLE_MEMORY_MB", default=512, least=0) << 20
+            compiler = find_compiler()
+            loaded = compiler.load(core._name, core._source)
+            _connect_numpy(loaded)
+            ctypes.CFUNCTYPE(None, c_int64)(("amp_start_memory", loaded))(idle_limit)
+            pool = ctypes.CFUNCTYPE(c_void_p, c_int64)(("amp_start_pool", loaded))(threads)
+            core._bind(loaded)
+            _started = compiler, pool
+        return _started
+
+
+def restart() -> None:
+    """Have the next call read the environment again. For tests: no kernel may be running."""
+    global _started
+    with _lock:
+        _started = None
+        for library in _libraries:
+            for function in library._signatures:
+                vars(library).pop(function, None)
+
+
+def thread_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return _setting("AMP_NUM_THREADS", default=len(os.sched_getaffinity(0)), least=1)
+    return _setting("AMP_NUM_THREADS", default=os.cpu_count() or 1, least=1)
+
+
+def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """Like `np.empty`, but a large array reuses the memory of one that has died."""
+    dtype = np.dtype(dtype)
+    if math.prod(shape) * dtype.itemsize < _LARGE_BYTES:
+        return np.empty(shape, dtype)
+    return core.amp_empty(dtype, len(shape), (ctypes.c_ssize_t * len(shape))(*shape))
+
+
+def _setting(name: str, *, default: int, least: int) -> int:
+    text = os.environ.get(name, "").strip() or str(default)
+    if not text.isdecimal() or not least <= int(text) < 2**31:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {text!r}")
+    return int(text)
+
+
+def _connect_numpy(loaded: ctypes.CDLL) -> None:
+    from numpy._core._multiarray_umath import _ARRAY_API  # what `import_array()` reads
+
+    connect = ctypes.PYFUNCTYPE(c_bool, py_object, py_object, py_object)
+    probe = np.arange(6, dtype=FLOAT32).reshape(2, 3)
+    if not connect(("amp_start_numpy", loaded))(_ARRAY_API, tuple(FORMATS), probe):
+        raise BuildError("this build of Python or NumPy lays out its objects in an unknown way")
+
+
+def _replace_lock() -> None:
+    """The thread that held it, in the middle of a build, does not exist in a forked child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_replace_lock)

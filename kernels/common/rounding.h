@@ -1,0 +1,65 @@
+// The 16-bit formats: exact widening, and rounding to nearest even.
+// Every result has the bits that NumPy or ml_dtypes gives, NaNs included.
+#pragma once
+
+#include "common/scalar.h"
+
+namespace amp {
+
+struct Float16 {
+  unsigned short bits;
+};
+
+struct BFloat16 {
+  unsigned short bits;
+};
+
+AMP_INLINE float widen(float x) { return x; }
+
+AMP_INLINE float widen(BFloat16 x) { return from_bits(unsigned(x.bits) << 16); }
+
+AMP_INLINE float widen(Float16 x) {
+  const unsigned sign = (x.bits & 0x8000u) << 16;
+  const int magnitude = x.bits & 0x7fff;
+  const unsigned rebias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
+  const unsigned normal = (magnitude << 13) + (rebias << 23);
+  const unsigned subnormal = to_bits(float(magnitude) * 0x1p-24f);
+  return from_bits(sign | (magnitude < 0x0400 ? subnormal : normal));
+}
+
+template <class T>
+AMP_INLINE T narrow(float x);
+
+template <>
+AMP_INLINE float narrow<float>(float x) {
+  return x;
+}
+
+// Drops the low `Count` bits. A carry runs on into the exponent, and from there to infinity.
+template <int Count, class Bits>
+AMP_INLINE Bits shift_to_nearest_even(Bits bits) {
+  return (bits + ((1u << (Count - 1)) - 1) + ((bits >> Count) & 1)) >> Count;
+}
+
+template <>
+AMP_INLINE BFloat16 narrow<BFloat16>(float x) {
+  const unsigned bits = to_bits(x);
+  const unsigned nan = ((bits >> 16) & 0x8000) | 0x7fc0;
+  return {static_cast<unsigned short>(x != x ? nan : shift_to_nearest_even<16>(bits))};
+}
+
+template <>
+AMP_INLINE Float16 narrow<Float16>(float x) {
+  const unsigned sign = (to_bits(x) >> 16) & 0x8000;
+  const float size = fabsf(x);
+  const unsigned normal = shift_to_nearest_even<13>(to_bits(size) - ((127 - 15) << 23));
+  // Floats from 0.5 up are spaced like float16's subnormals, so this addition does the rounding.
+  const unsigned subnormal = to_bits(size + 0.5f) - to_bits(0.5f);
+  const unsigned payload = (to_bits(x) >> 13) & 0x03ff;
+  unsigned bits = size < 0x1p-14f ? subnormal : normal;
+  bits = size >= 65536.0f ? 0x7c00 : bits;
+  bits = x != x ? 0x7c00 | (payload ? payload : 1) : bits;
+  return {static_cast<unsigned short>(sign | bits)};
+}
+
+}  // namespace amp

@@ -1,0 +1,94 @@
+// Moves runs of elements between their storage format and float32 tiles that stay in L1, so that
+// arithmetic is written once, over floats. A source and its destination must not overlap.
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#include <type_traits>
+
+#include "common/rounding.h"
+#include "cpu/simd.h"
+
+namespace amp {
+
+constexpr int kTile = 1024;
+
+// The numbering is that of FORMATS in amp/backends/cpu/runtime.py.
+enum class Format : int32_t { float32, float16, bfloat16, boolean };
+
+struct Boolean {
+  unsigned char byte;
+};
+
+AMP_INLINE float widen(Boolean x) { return x.byte != 0; }
+
+template <>
+AMP_INLINE Boolean narrow<Boolean>(float x) {
+  return {x != 0};
+}
+
+constexpr int size_of(Format format) {
+  return format == Format::float32 ? 4 : format == Format::boolean ? 1 : 2;
+}
+
+// Calls `body` with a value of the format's element type.
+template <class Body>
+AMP_INLINE void with_type(Format format, Body body) {
+  switch (format) {
+    case Format::float32: return body(float{});
+    case Format::float16: return body(Float16{});
+    case Format::bfloat16: return body(BFloat16{});
+    case Format::boolean: return body(Boolean{});
+  }
+}
+
+template <class From, class To>
+__attribute__((noinline)) void convert_each(const From* __restrict from, To* __restrict to,
+                                            int64_t count) {
+  for (int64_t i = 0; i < count; ++i) to[i] = narrow<To>(widen(from[i]));
+}
+
+template <class From, class To>
+inline void convert(const From* from, To* to, int64_t count) {
+  if constexpr (std::is_same_v<From, To>) {
+    memcpy(to, from, count * sizeof(To));
+#ifdef AMP_SIMD
+  } else if constexpr (sizeof(From) > 1 && sizeof(To) > 1) {
+    if (count < simd::kLanes) return convert_each(from, to, count);
+    bool has_nan = false;
+    const auto convert_vector = [&](int64_t i) {
+      const simd::Floats x = simd::load(from + i);
+      has_nan |= simd::any_nan(x);
+      simd::store(to + i, x);
+    };
+    const int64_t last = count - simd::kLanes;  // overlaps its neighbour, in place of a tail
+    for (int64_t i = 0; i < last; i += simd::kLanes) convert_vector(i);
+    convert_vector(last);
+    if (has_nan) convert_each(from, to, count);  // for NumPy's payloads
+#endif
+  } else {
+    convert_each(from, to, count);
+  }
+}
+
+// Widens `count` contiguous elements into `tile`.
+inline void load(Format format, const void* from, float* tile, int64_t count) {
+  with_type(format, [&](auto type) {
+    convert(static_cast<const decltype(type)*>(from), tile, count);
+  });
+}
+
+// Like `load`, but returns float32 where it lies.
+inline const float* widened(Format format, const void* from, float* tile, int64_t count) {
+  if (format == Format::float32) return static_cast<const float*>(from);
+  load(format, from, tile, count);
+  return tile;
+}
+
+// Rounds `count` floats into contiguous elements.
+inline void store(Format format, const float* tile, void* to, int64_t count) {
+  with_type(format, [&](auto type) { convert(tile, static_cast<decltype(type)*>(to), count); });
+}
+
+}  // namespace amp
