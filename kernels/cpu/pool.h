@@ -27,8 +27,8 @@ constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 
 // Calls body(task, thread) for each task in [0, tasks), and returns when all are done.
-// `thread` is below pool.threads, and no two tasks of one call hold it at once, so it can index
-// scratch memory. Which thread gets a task varies: a result must depend on `task` alone.
+// `thread` is below both `tasks` and pool.threads, and no two tasks hold it at once, so it can
+// index scratch memory. Which thread gets a task varies: a result must depend on `task` alone.
 template <class Body>
 void parallel_for(int64_t tasks, const Body& body) {
   const auto run = [](const void* erased, int64_t task, int thread) {

@@ -11,7 +11,7 @@ struct PyObject {
 
 #pragma GCC visibility push(default)
 extern "C" {
-extern PyObject _Py_NoneStruct, PyBool_Type, PyFloat_Type, PyLong_Type;
+extern PyObject _Py_NoneStruct, PyBool_Type, PyFloat_Type, PyLong_Type, PyTuple_Type;
 
 void Py_IncRef(PyObject*);
 void Py_DecRef(PyObject*);
@@ -34,6 +34,12 @@ namespace amp {
 inline PyObject* decline() {
   Py_IncRef(&_Py_NoneStruct);
   return &_Py_NoneStruct;
+}
+
+// Gives up an unfinished result, and raises MemoryError.
+inline PyObject* out_of_memory(PyObject* result) {
+  Py_DecRef(result);
+  return PyErr_NoMemory();
 }
 
 // Lets other Python threads run during a scope, if its work outweighs getting the lock back.

@@ -19,6 +19,7 @@ using Halves = __m256i;
 
 AMP_INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
 AMP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+AMP_INLINE float sum(Floats x) { return _mm512_reduce_add_ps(x); }
 AMP_INLINE bool any_nan(Floats x) { return _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q); }
 AMP_INLINE Words extend(Halves x) { return Words(_mm512_cvtepu16_epi32(x)); }
 AMP_INLINE Halves truncate(Words x) { return _mm512_cvtepi32_epi16(__m512i(x)); }
@@ -42,6 +43,10 @@ using Halves = __m128i;
 
 AMP_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
 AMP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+AMP_INLINE float sum(Floats x) {
+  const __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+  return (half[0] + half[2]) + (half[1] + half[3]);
+}
 AMP_INLINE bool any_nan(Floats x) { return _mm256_movemask_ps(_mm256_cmp_ps(x, x, _CMP_UNORD_Q)); }
 AMP_INLINE Words extend(Halves x) { return Words(_mm256_cvtepu16_epi32(x)); }
 AMP_INLINE Halves truncate(Words x) {

@@ -43,10 +43,23 @@ AMP_INLINE void with_type(Format format, Body body) {
   }
 }
 
+template <class To, class From>
+AMP_INLINE To convert(From x) {
+  if constexpr (std::is_same_v<From, To>) return x;
+  else return narrow<To>(widen(x));
+}
+
+// ml_dtypes drops a NaN's payload on this path, where NumPy would keep it.
+template <>
+AMP_INLINE Float16 convert<Float16>(BFloat16 x) {
+  const float wide = widen(x);
+  return narrow<Float16>(wide != wide ? copysignf(NAN, wide) : wide);
+}
+
 template <class From, class To>
 __attribute__((noinline)) void convert_each(const From* __restrict from, To* __restrict to,
                                             int64_t count) {
-  for (int64_t i = 0; i < count; ++i) to[i] = narrow<To>(widen(from[i]));
+  for (int64_t i = 0; i < count; ++i) to[i] = convert<To>(from[i]);
 }
 
 template <class From, class To>

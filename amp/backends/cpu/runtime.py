@@ -63,13 +63,19 @@ def including(*files: str) -> str:
     return "".join(f'#include "{file}"\n' for file in files)
 
 
-_CORE_FILES = ("pool", "memory", "arrays")
+_CORE_FILES = ("pool", "memory", "arrays", "copy", "elementwise", "reduce", "scatter", "matmul")
 
 core = Library(
     "core",
     including(*(f"cpu/{name}.cpp" for name in _CORE_FILES)),
     amp_empty=(py_object, py_object, c_int, c_void_p),
     amp_idle_bytes=(c_int64,),
+    amp_cast=(py_object, py_object, py_object, c_bool),
+    amp_assign=(py_object, py_object, py_object),
+    amp_elementwise=(py_object, c_void_p, py_object, py_object),
+    amp_reduce=(py_object, c_void_p, py_object, py_object, c_bool, c_bool, py_object),
+    amp_scatter_rows=(py_object, py_object, c_void_p, c_int64, py_object),
+    amp_matmul=(py_object, py_object, py_object, py_object),
 )
 
 

@@ -1,0 +1,86 @@
+"""Finds each op's kernel. Operands are checked in C++, where that costs nanoseconds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import c_void_p
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from amp.backends import reference
+from amp.backends.cpu import movement, runtime
+from amp.backends.cpu.generator import loops_source
+from amp.backends.cpu.runtime import BOOL, Library, core
+from amp.ir.formats import Array
+from amp.primitives import PRIMITIVES, Kind, Primitive
+
+Operands: TypeAlias = Sequence[Array]
+Attrs: TypeAlias = Mapping[str, Any]
+Kernel: TypeAlias = Callable[[Operands, Attrs, np.dtype | None], Array]
+"""Computes one op, or returns None for operands that it does not take."""
+
+_kernels: dict[Primitive, Kernel] = {}
+
+
+def run(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+    """Compute `op` and round its result to `dtype`, as `reference.run` does."""
+    kernel = _kernels.get(op) or _kernels.setdefault(op, _kernel_for(op))
+    result = kernel(operands, attrs, dtype)
+    return reference.run(op, operands, attrs, dtype) if result is None else result
+
+
+def restart() -> None:
+    """Have the next op read the environment again. For tests: no kernel may be running."""
+    _kernels.clear()
+    runtime.restart()
+
+
+def _kernel_for(op: Primitive) -> Kernel:
+    if op in _WRITTEN_BY_HAND:
+        return _WRITTEN_BY_HAND[op]
+    if op.scalar is not None and op.kind is Kind.ELEMENTWISE:
+        return _elementwise(op)
+    if op.scalar is not None and op.kind is Kind.REDUCTION:
+        return _reduction(op)
+    return lambda operands, attrs, dtype: None
+
+
+def _loops(op: Primitive) -> c_void_p:
+    return c_void_p(Library(op.name, loops_source(op), amp_loops=(c_void_p,)).amp_loops())
+
+
+def _elementwise(op: Primitive) -> Kernel:
+    walk, loops, arity = core.amp_elementwise, _loops(op), len(op.operands)
+    unless_given = BOOL if op.discrete else None
+
+    def kernel(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+        if attrs or len(operands) != arity:
+            return None
+        return walk(loops, tuple(operands), unless_given if dtype is None else dtype)
+
+    return kernel
+
+
+def _reduction(op: Primitive) -> Kernel:
+    walk, loops, averages = core.amp_reduce, _loops(op), op is PRIMITIVES["mean"]
+
+    def kernel(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+        return walk(loops, operands[0], attrs["axis"], attrs["keepdims"], averages, dtype)
+
+    return kernel
+
+
+def _cast(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+    return core.amp_cast(operands[0], dtype, True)
+
+
+def _matmul(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+    return core.amp_matmul(operands[0], operands[1], dtype)
+
+
+_WRITTEN_BY_HAND: dict[Primitive, Kernel] = {
+    PRIMITIVES["cast"]: _cast,
+    PRIMITIVES["matmul"]: _matmul,
+    PRIMITIVES["copy"]: movement.copy,
+    PRIMITIVES["reshape"]: movement.reshape,
+    PRIMITIVES["scatter_add"]: movement.scatter_add,
+}

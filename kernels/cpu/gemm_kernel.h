@@ -1,0 +1,113 @@
+// The arithmetic of a matrix product: one block of sums, held in registers.
+//
+// The summed axis is counted in 32-bit words. A word is one float for `FloatProduct`, and two
+// neighbouring bfloat16 values for `PairProduct`, so both share their packing and their loops.
+#pragma once
+
+#include "cpu/nest.h"
+
+namespace amp::gemm {
+
+using simd::Floats;
+using simd::kLanes;
+
+// The block is kRows by kVectors registers. With the operands, that fills the register file.
+constexpr int kRows = 6;
+constexpr int kVectors = kLanes == 16 ? 4 : 2;
+constexpr int kColumns = kVectors * kLanes;
+
+struct FloatProduct {
+  static constexpr int kPerWord = 1;
+  static AMP_INLINE Floats add(Floats sum, Floats a, Floats b) { return simd::fma(a, b, sum); }
+};
+
+#ifdef __AVX512BF16__
+// The instruction treats subnormal inputs as zero, and flushes subnormal sums.
+struct PairProduct {
+  static constexpr int kPerWord = 2;
+  static AMP_INLINE Floats add(Floats sum, Floats a, Floats b) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  }
+};
+#endif
+
+// out = earlier + left @ right
+struct Block {
+  const char* left;
+  int64_t left_row_bytes, left_word_bytes;
+  const float* right;  // kColumns words to a row
+  int64_t words;
+  const float* earlier;  // the sums over earlier words, or null
+  int64_t earlier_stride;
+  View out;  // with contiguous rows
+};
+
+template <class T, int Rows, int Vectors>
+AMP_INLINE void store_sums(const Floats (&sums)[Rows][Vectors], const View& out) {
+  T* const data = reinterpret_cast<T*>(out.data);
+  const int64_t stride = out.row_stride;
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i) {
+    simd::store(data + i / Vectors * stride + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
+  }
+}
+
+template <class Product, int Rows, int Vectors>
+__attribute__((noinline)) void multiply_block(const Block& block) {
+  Floats sums[Rows][Vectors] = {};
+  const char* left = block.left;
+  const float* right = block.right;
+  for (int64_t word = block.words; word > 0; --word) {
+    Floats b[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) b[v] = simd::load(right + v * kLanes);
+#pragma GCC unroll 6
+    for (int row = 0; row < Rows; ++row) {
+      const Floats a = simd::splat(simd::read<float>(left + row * block.left_row_bytes));
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) sums[row][v] = Product::add(sums[row][v], a, b[v]);
+    }
+    left += block.left_word_bytes;
+    right += kColumns;
+  }
+  if (block.earlier) {
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      const int row = i / Vectors, v = i % Vectors;
+      sums[row][v] += simd::load(block.earlier + row * block.earlier_stride + v * kLanes);
+    }
+  }
+  switch (block.out.format) {
+    case Format::float16: return store_sums<Float16>(sums, block.out);
+    case Format::bfloat16: return store_sums<BFloat16>(sums, block.out);
+    default: return store_sums<float>(sums, block.out);
+  }
+}
+
+using BlockKernel = void (*)(const Block&);
+
+template <class Product, int Rows>
+BlockKernel kernel_with_rows(int vectors) {
+  if constexpr (kVectors == 4) {
+    if (vectors == 4) return multiply_block<Product, Rows, 4>;
+    if (vectors == 3) return multiply_block<Product, Rows, 3>;
+  }
+  return vectors == 2 ? multiply_block<Product, Rows, 2> : multiply_block<Product, Rows, 1>;
+}
+
+// Only these heights are compiled. An edge of 3 or 5 rows takes two blocks.
+constexpr int block_height(int64_t rows_left) {
+  return rows_left >= kRows ? kRows : rows_left >= 4 ? 4 : rows_left >= 2 ? 2 : 1;
+}
+
+template <class Product>
+BlockKernel kernel_for(int rows, int vectors) {
+  switch (rows) {
+    case kRows: return kernel_with_rows<Product, kRows>(vectors);
+    case 4: return kernel_with_rows<Product, 4>(vectors);
+    case 2: return kernel_with_rows<Product, 2>(vectors);
+    default: return kernel_with_rows<Product, 1>(vectors);
+  }
+}
+
+}  // namespace amp::gemm

@@ -1,0 +1,105 @@
+// Rearranges an operand of a matrix product into the order in which the kernel reads it, and
+// widens it on the way. This is the only place where its format and strides matter.
+#pragma once
+
+#include "cpu/gemm_kernel.h"
+
+namespace amp::gemm {
+
+// An operand as lanes (rows of the left one, columns of the right one) by words. It is cut into
+// panels of `Width` lanes, and within a panel each word's lanes are contiguous.
+template <int Width>
+struct Panels {
+  float* data;
+  int64_t words;
+
+  float* at(int64_t lane, int64_t word) const {
+    return data + (lane / Width * words + word) * Width + lane % Width;
+  }
+};
+
+// Reads words of `PerWord` elements, whose neighbours along the summed axis are `step` apart.
+template <int PerWord, class T>
+struct Reader {
+  static AMP_INLINE float one(const T* x, int64_t step, bool is_whole) {
+    if constexpr (PerWord == 1) return widen(*x);
+    else return from_bits(x->bits | (is_whole ? unsigned(x[step].bits) << 16 : 0));
+  }
+
+  static AMP_INLINE Floats across_lanes(const T* x, int64_t step) {
+    if constexpr (PerWord == 1) return simd::load(x);
+    const auto bits = [](const T* at) { return simd::extend(simd::read<simd::Halves>(at)); };
+    return Floats(bits(x) | bits(x + step) << 16);
+  }
+
+  static AMP_INLINE Floats along_lane(const T* x) {
+    return PerWord == 1 ? simd::load(x) : simd::read<Floats>(x);
+  }
+};
+
+template <int PerWord, class T, int Width>
+void pack_as(const View& from, Extent extent, const Panels<Width> to) {
+  using Read = Reader<PerWord, T>;
+  const int64_t lanes = extent.rows, depth = extent.columns;
+  const int64_t lane_stride = from.row_stride, step = from.column_stride;
+  const T* const data = reinterpret_cast<const T*>(from.data);
+  const auto source = [&](int64_t lane, int64_t word) {
+    return data + lane * lane_stride + word * PerWord * step;
+  };
+
+  // Whole vectors, along whichever axis is contiguous.
+  const int64_t fast_lanes = lanes / kLanes * kLanes;
+  int64_t fast_words = 0;
+  if (lane_stride == 1) {
+    fast_words = depth / PerWord;
+    for (int64_t word = 0; word < fast_words; ++word) {
+      for (int64_t panel = 0; panel < fast_lanes; panel += Width) {
+        float* out = to.at(panel, word);
+#pragma GCC unroll 4
+        for (int lane = 0; lane < Width; lane += kLanes) {
+          if (panel + lane == fast_lanes) break;
+          simd::store(out + lane, Read::across_lanes(source(panel + lane, word), step));
+        }
+      }
+    }
+  } else if (step == 1) {
+    fast_words = depth / PerWord / kLanes * kLanes;
+    for (int64_t lane = 0; lane < fast_lanes; lane += kLanes) {
+      for (int64_t word = 0; word < fast_words; word += kLanes) {
+        Floats square[kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) square[i] = Read::along_lane(source(lane + i, word));
+        simd::transpose(square);
+        float* out = to.at(lane, word);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) simd::store(out + i * Width, square[i]);
+      }
+    }
+  }
+
+  // The edges. Lanes that fill up the last vector are zero, since a stale subnormal could be slow.
+  for (int64_t lane = 0; lane < lanes; lane += kLanes) {
+    const int64_t count = min(kLanes, lanes - lane);
+    for (int64_t word = lane < fast_lanes ? fast_words : 0; word < to.words; ++word) {
+      float* out = to.at(lane, word);
+      const bool is_whole = (word + 1) * PerWord <= depth;
+      simd::store(out, Floats{});
+#pragma GCC unroll 1
+      for (int64_t i = 0; i < count; ++i) out[i] = Read::one(source(lane + i, word), step, is_whole);
+    }
+  }
+}
+
+// `from` has a row for each lane.
+template <class Product, int Width>
+void pack(const View& from, Extent extent, const Panels<Width>& to) {
+  static_assert(Width % kLanes == 0);
+  if constexpr (Product::kPerWord == 2) return pack_as<2, BFloat16>(from, extent, to);
+  switch (from.format) {
+    case Format::float16: return pack_as<1, Float16>(from, extent, to);
+    case Format::bfloat16: return pack_as<1, BFloat16>(from, extent, to);
+    default: return pack_as<1, float>(from, extent, to);
+  }
+}
+
+}  // namespace amp::gemm

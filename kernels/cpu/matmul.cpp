@@ -1,0 +1,78 @@
+// np.matmul on operands of rank 2 or more: its shapes, and the choice of a kernel.
+#include "cpu/layout.h"
+
+#ifndef AMP_SIMD
+
+// Without AVX2, widening the operands for NumPy's BLAS is faster than anything written here.
+AMP_EXPORT PyObject* amp_matmul(PyObject*, PyObject*, PyObject*) { return amp::decline(); }
+
+#else
+
+#include "cpu/gemv.h"
+
+namespace amp {
+namespace {
+
+View matrix_of(const Array& x) {
+  return {x.data, x.format, x.strides[x.rank - 2], x.strides[x.rank - 1]};
+}
+
+// (B, T, K) @ (K, N) is one product of B * T rows, if those rows are evenly spaced.
+gemm::Batch stack_rows(gemm::Problem p, const Nest& batch) {
+  Nest rows;
+  rows.wrap({p.m, {p.out.row_stride, p.left.row_stride, 0}});
+  rows.wrap(batch[0]);
+  if (rows.rank() > 1 || rows[0].strides.of[2] != 0) return {p, batch};
+  p.m = rows[0].length;
+  p.out.row_stride = rows[0].strides.of[0];
+  p.left.row_stride = rows[0].strides.of[1];
+  Nest rest;
+  for (int i = 1; i < batch.rank(); ++i) rest.wrap(batch[i]);
+  return {p, rest};
+}
+
+// Returns false if memory runs out.
+bool multiply(const gemm::Batch& all) {
+  const WithoutGil unlocked(all.multiplications() / 8);
+  const gemm::Problem& p = all.first;
+  if (gemm::is_matrix_times_vector(p)) return gemm::multiply_vector(all), true;
+  if (gemm::is_matrix_times_vector(p.transposed())) {
+    return gemm::multiply_vector(all.transposed()), true;
+  }
+#ifdef __AVX512BF16__
+  if (p.left.format == Format::bfloat16 && p.right.format == Format::bfloat16) {
+    return gemm::multiply<gemm::PairProduct>(all);
+  }
+#endif
+  return gemm::multiply<gemm::FloatProduct>(all);
+}
+
+}  // namespace
+
+AMP_EXPORT PyObject* amp_matmul(PyObject* x, PyObject* y, PyObject* dtype) {
+  Array arrays[3];
+  Array &out = arrays[0], &left = arrays[1], &right = arrays[2];
+  if (!parse_array(x, left) || !parse_array(y, right) || !parse_format(dtype, out.format) ||
+      left.rank < 2 || right.rank < 2 || !broadcast(arrays + 1, 2, out, 2)) {
+    return decline();
+  }
+  for (const Array& array : arrays) {
+    if (array.format == Format::boolean) return decline();
+  }
+  const int batch_rank = out.rank - 2;
+  const int64_t m = out.shape[batch_rank] = left.shape[batch_rank];
+  const int64_t n = out.shape[batch_rank + 1] = right.shape[batch_rank + 1];
+  const int64_t k = left.shape[batch_rank + 1];
+  if (k != right.shape[batch_rank]) return decline();
+
+  const AxisOrder order = ufunc_order(arrays + 1, 2, batch_rank);
+  PyObject* result = new_array(out, order);
+  if (!result) return nullptr;
+  const gemm::Problem first = {matrix_of(out), matrix_of(left), matrix_of(right), m, n, k};
+  const bool done = multiply(stack_rows(first, nest_over(arrays, 3, order, batch_rank)));
+  return done ? result : out_of_memory(result);
+}
+
+}  // namespace amp
+
+#endif

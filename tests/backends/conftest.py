@@ -1,0 +1,50 @@
+from unittest import mock
+
+import pytest
+from numpy._core._multiarray_umath import __cpu_features__
+
+from amp import backends
+from amp.backends import cpu
+from amp.backends.cpu import dispatch
+
+
+@pytest.fixture(scope="module", params=["native", "avx2", "portable"])
+def isa(request):
+    """Runs a module's tests on each build, with more threads than divide the work evenly."""
+    if request.param == "avx2" and not all(map(__cpu_features__.get, ("AVX2", "FMA3", "F16C"))):
+        pytest.skip("this processor lacks AVX2, FMA or F16C")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AMP_CPU_ISA", request.param)
+        patch.setenv("AMP_NUM_THREADS", "3")
+        cpu.restart()
+        with backends.use("cpu"):
+            yield request.param
+    cpu.restart()
+
+
+@pytest.fixture(scope="module")
+def compiled(isa):
+    """Like `cpu.run`, but fails if the op is handed to the reference."""
+
+    class NoReference:
+        def run(op, *_):
+            raise AssertionError(f"{op} fell back to the reference in the {isa} build")
+
+    def run(op, operands, attrs, dtype):
+        with mock.patch.object(dispatch, "reference", NoReference):
+            return cpu.run(op, operands, attrs, dtype)
+
+    return run
+
+
+@pytest.fixture
+def configure(monkeypatch):
+    """Sets environment variables, and has the backend read them as a new process would."""
+
+    def apply(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        cpu.restart()
+
+    yield apply
+    cpu.restart()
