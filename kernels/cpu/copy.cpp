@@ -4,62 +4,72 @@
 namespace amp {
 namespace {
 
-template <class T>
-AMP_INLINE void move(const T* __restrict from, int64_t from_stride, T* __restrict to,
-                     int64_t to_stride, int64_t count) {
+using Convert = void (*)(const char* from, char* to, int64_t count);
+using Move = void (*)(const char* from, int64_t from_stride, char* to, int64_t to_stride,
+                      int64_t count);
+
+template <class From, class To>
+void convert_run(const char* from, char* to, int64_t count) {
+  convert(reinterpret_cast<const From*>(from), reinterpret_cast<To*>(to), count);
+}
+
+template <class Bits>
+void move_run(const char* source, int64_t from_stride, char* target, int64_t to_stride,
+              int64_t count) {
+  const Bits* __restrict from = reinterpret_cast<const Bits*>(source);
+  Bits* __restrict to = reinterpret_cast<Bits*>(target);
+  if (from_stride == 0 && to_stride == 1) {
+    const Bits value = *from;
+    for (int64_t i = 0; i < count; ++i) to[i] = value;
+  } else {
 #pragma GCC unroll 4
-  for (int64_t i = 0; i < count; ++i) to[i * to_stride] = from[i * from_stride];
+    for (int64_t i = 0; i < count; ++i) to[i * to_stride] = from[i * from_stride];
+  }
+}
+
+Convert converter(Format from, Format to) {
+  Convert chosen = nullptr;
+  with_type(from, [&](auto source) {
+    with_type(to, [&](auto target) { chosen = convert_run<decltype(source), decltype(target)>; });
+  });
+  return chosen;
+}
+
+Move mover(Format format) {
+  const int size = size_of(format);
+  return size == 4 ? move_run<uint32_t> : size == 2 ? move_run<uint16_t> : move_run<uint8_t>;
 }
 
 // Elements are lined up on the way, so that the conversion still runs on whole vectors.
-template <class From, class To>
-void convert_strided(const From* from, int64_t from_stride, To* to, int64_t to_stride,
-                     int64_t count) {
-  if constexpr (std::is_same_v<From, To>) return move(from, from_stride, to, to_stride, count);
-  constexpr int kBatch = 64;
-  From before[kBatch];
-  To after[kBatch];
+void convert_strided(Convert convert, const View& from, const View& to, int64_t count) {
+  constexpr int kBatch = 256;
+  alignas(64) char before[kBatch * sizeof(float)], after[kBatch * sizeof(float)];
+  if (from.column_stride == 0) {
+    convert(from.data, after, 1);
+    return mover(to.format)(after, 0, to.data, to.column_stride, count);
+  }
   for (int64_t i = 0; i < count; i += kBatch) {
     const int64_t batch = min(kBatch, count - i);
-    move(from + i * from_stride, from_stride, before, 1, batch);
-    convert(before, to_stride == 1 ? to + i : after, batch);
-    if (to_stride != 1) move(after, 1, to + i * to_stride, to_stride, batch);
+    char *const source = from.at(0, i).data, *const target = to.at(0, i).data;
+    const bool gathers = from.column_stride != 1, scatters = to.column_stride != 1;
+    if (gathers) mover(from.format)(source, from.column_stride, before, 1, batch);
+    convert(gathers ? before : source, scatters ? after : target, batch);
+    if (scatters) mover(to.format)(after, 1, target, to.column_stride, batch);
   }
 }
 
-template <class From, class To>
-void transfer_as(const View& source, const View& target, Extent extent) {
-  const From* from = reinterpret_cast<const From*>(source.data);
-  To* to = reinterpret_cast<To*>(target.data);
-  const int64_t from_stride = source.column_stride, to_stride = target.column_stride;
-  if (source.row_stride == from_stride * extent.columns &&
-      target.row_stride == to_stride * extent.columns) {
-    extent = {1, extent.size()};
-  }
-  const auto each_row = [&](auto body) {
-    for (int64_t row = 0; row < extent.rows; ++row) {
-      body(from + row * source.row_stride, to + row * target.row_stride);
-    }
-  };
-  if (from_stride == 1 && to_stride == 1) {
-    each_row([&](const From* x, To* out) { convert(x, out, extent.columns); });
-  } else if (from_stride == 0 && to_stride == 1) {
-    each_row([&](const From* x, To* out) {
-      const To value = convert<To>(*x);
-      for (int64_t i = 0; i < extent.columns; ++i) out[i] = value;
-    });
-  } else {
-    each_row([&](const From* x, To* out) {
-      convert_strided(x, from_stride, out, to_stride, extent.columns);
-    });
-  }
+// Whether a copy is better made column by column: its rows are tiny, or cut across memory.
+bool prefers_columns(const View& from, const View& to, Extent extent) {
+  if (min(extent.rows, extent.columns) < 8) return extent.rows > extent.columns;
+  return max(magnitude(from.row_stride), magnitude(to.row_stride)) <
+         max(magnitude(from.column_stride), magnitude(to.column_stride));
 }
 
 // arrays[0] = arrays[1], which has been broadcast to its shape.
-void assign(const Array (&arrays)[2], const AxisOrder& order) {
+void copy(const Array (&arrays)[2], const AxisOrder& order) {
   const Array &to = arrays[0], &from = arrays[1];
   const Nest nest = nest_over(arrays, 2, order, to.rank);
-  const Tiling tiles(nest, kTaskElements / 4);
+  const Tiling tiles(nest, kTaskElements);
   const WithoutGil unlocked(nest.size());
   const int64_t grain = tiles.tiles_for(2 * kTaskElements);
   parallel_ranges(tiles.count(), grain, [&](int64_t begin, int64_t end, int) {
@@ -72,16 +82,30 @@ void assign(const Array (&arrays)[2], const AxisOrder& order) {
 
 }  // namespace
 
-void transfer(const View& from, const View& to, Extent extent) {
-  with_type(from.format, [&](auto source) {
-    with_type(to.format, [&](auto target) {
-      transfer_as<decltype(source), decltype(target)>(from, to, extent);
-    });
-  });
+void transfer(View from, View to, Extent extent) {
+  if (from.row_stride == from.column_stride * extent.columns &&
+      to.row_stride == to.column_stride * extent.columns) {
+    extent = {1, extent.size()};
+  } else if (prefers_columns(from, to, extent)) {
+    from = from.transposed();
+    to = to.transposed();
+    extent = {extent.columns, extent.rows};
+  }
+  const Convert convert = converter(from.format, to.format);
+  const Move move = mover(from.format);
+  for (int64_t row = 0; row < extent.rows; ++row, from = from.at(1, 0), to = to.at(1, 0)) {
+    if (from.column_stride == 1 && to.column_stride == 1) {
+      convert(from.data, to.data, extent.columns);
+    } else if (from.format == to.format) {
+      move(from.data, from.column_stride, to.data, to.column_stride, extent.columns);
+    } else {
+      convert_strided(convert, from, to, extent.columns);
+    }
+  }
 }
 
 // x.astype(dtype, order="K" if keep_order else "C")
-AMP_EXPORT PyObject* amp_cast(PyObject* x, PyObject* dtype, bool keep_order) {
+PyObject* cast(PyObject* x, PyObject* dtype, bool keep_order) {
   Array arrays[2];
   Array &out = arrays[0], &in = arrays[1];
   if (!parse_array(x, in)) return decline();
@@ -89,21 +113,24 @@ AMP_EXPORT PyObject* amp_cast(PyObject* x, PyObject* dtype, bool keep_order) {
   if (!parse_format(dtype, out.format)) return decline();
   const AxisOrder order = keep_order ? copy_order(in) : AxisOrder(in.rank);
   PyObject* result = new_array(out, order);
-  if (result) assign(arrays, order);
+  if (result) copy(arrays, order);
   return result;
 }
 
 // target[...] = x, for a writable target that does not overlap x. Returns the target.
-AMP_EXPORT PyObject* amp_assign(PyObject* target, PyObject* x) {
+PyObject* assign(PyObject* target, PyObject* x) {
   Array arrays[2], both;
   Array &to = arrays[0], &from = arrays[1];
   if (!parse_array(target, to) || !parse_operand(x, from) || from.rank > to.rank ||
       !broadcast(arrays, 2, both) || memcmp(both.shape, to.shape, to.rank * sizeof(int64_t))) {
     return decline();
   }
-  assign(arrays, copy_order(to));
+  copy(arrays, copy_order(to));
   Py_IncRef(target);
   return target;
 }
+
+AMP_BUILTIN(cast)
+AMP_BUILTIN(assign)
 
 }  // namespace amp

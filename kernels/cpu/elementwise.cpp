@@ -47,7 +47,7 @@ void map_tiles(const Loops& loops, const Array* arrays, int count, const Tiling&
 
 }  // namespace
 
-AMP_EXPORT PyObject* amp_elementwise(const Loops* loops, PyObject* operands, PyObject* dtype) {
+PyObject* elementwise(const Loops* loops, PyObject* operands, PyObject* dtype) {
   Array arrays[kMaxArrays];
   Array &out = arrays[0], *in = arrays + 1;
   const int count = int(PyTuple_Size(operands));
@@ -75,5 +75,7 @@ AMP_EXPORT PyObject* amp_elementwise(const Loops* loops, PyObject* operands, PyO
   });
   return result;
 }
+
+AMP_BUILTIN(elementwise)
 
 }  // namespace amp

@@ -1,16 +1,14 @@
 // np.matmul on operands of rank 2 or more: its shapes, and the choice of a kernel.
 #include "cpu/layout.h"
 
-#ifndef AMP_SIMD
-
-// Without AVX2, widening the operands for NumPy's BLAS is faster than anything written here.
-AMP_EXPORT PyObject* amp_matmul(PyObject*, PyObject*, PyObject*) { return amp::decline(); }
-
-#else
-
+#ifdef AMP_SIMD
 #include "cpu/gemv.h"
+#endif
 
 namespace amp {
+
+#ifdef AMP_SIMD
+
 namespace {
 
 View matrix_of(const Array& x) {
@@ -35,9 +33,9 @@ gemm::Batch stack_rows(gemm::Problem p, const Nest& batch) {
 bool multiply(const gemm::Batch& all) {
   const WithoutGil unlocked(all.multiplications() / 8);
   const gemm::Problem& p = all.first;
-  if (gemm::is_matrix_times_vector(p)) return gemm::multiply_vector(all), true;
-  if (gemm::is_matrix_times_vector(p.transposed())) {
-    return gemm::multiply_vector(all.transposed()), true;
+  if (gemm::is_matrix_times_vector(p) || gemm::is_matrix_times_vector(p.transposed())) {
+    gemm::multiply_vector(gemm::is_matrix_times_vector(p) ? all : all.transposed());
+    return true;
   }
 #ifdef __AVX512BF16__
   if (p.left.format == Format::bfloat16 && p.right.format == Format::bfloat16) {
@@ -49,7 +47,7 @@ bool multiply(const gemm::Batch& all) {
 
 }  // namespace
 
-AMP_EXPORT PyObject* amp_matmul(PyObject* x, PyObject* y, PyObject* dtype) {
+PyObject* matmul(PyObject* x, PyObject* y, PyObject* dtype) {
   Array arrays[3];
   Array &out = arrays[0], &left = arrays[1], &right = arrays[2];
   if (!parse_array(x, left) || !parse_array(y, right) || !parse_format(dtype, out.format) ||
@@ -73,6 +71,13 @@ AMP_EXPORT PyObject* amp_matmul(PyObject* x, PyObject* y, PyObject* dtype) {
   return done ? result : out_of_memory(result);
 }
 
-}  // namespace amp
+#else
+
+// Without AVX2, widening the operands for NumPy's BLAS is faster than anything written here.
+PyObject* matmul(PyObject*, PyObject*, PyObject*) { return decline(); }
 
 #endif
+
+AMP_BUILTIN(matmul)
+
+}  // namespace amp

@@ -111,7 +111,7 @@ inline View view_of(float* data, int64_t row_stride) {
 }
 
 // Copies a matrix, rounding it if the formats differ.
-void transfer(const View& from, const View& to, Extent extent);
+void transfer(View from, View to, Extent extent);
 
 // The matrix as contiguous floats: where it lies if it is that already, and else in `tile`.
 inline const float* gather(const View& from, Extent extent, float* tile) {

@@ -98,7 +98,7 @@ int axis_to_fold(const Nest& axes) {
 }
 
 // Returns false if memory runs out.
-bool reduce(const Reduction& whole) {
+bool fold_all(const Reduction& whole) {
   const int folded = axis_to_fold(whole.axes);
   const int64_t length = folded < 0 ? 1 : whole.axes[folded].length;
   const int64_t stride = folded < 0 ? 0 : whole.axes[folded].strides.of[kIn];
@@ -113,7 +113,10 @@ bool reduce(const Reduction& whole) {
     is_last &= !is_reduced(whole.axes[i]);
     pass.results.wrap(whole.axes[i]);
   }
-  if (is_last) return run(pass), true;
+  if (is_last) {
+    run(pass);
+    return true;
+  }
 
   // The partial results are contiguous, with the block as their outermost axis.
   const int64_t blocks = length / count, left_over = length % count;
@@ -143,14 +146,14 @@ bool reduce(const Reduction& whole) {
   pass.results.wrap({blocks, {along ? stride * count : stride, others}});
   pass.stride = along ? stride : stride * blocks;
   run(pass);
-  return reduce(rest);
+  return fold_all(rest);
 }
 
 }  // namespace
 
 // `axes` is a tuple. With `average`, the fold is divided by the count before it is rounded.
-AMP_EXPORT PyObject* amp_reduce(const Loops* loops, PyObject* x, PyObject* axes, bool keepdims,
-                                bool average, PyObject* dtype) {
+PyObject* reduce(const Loops* loops, PyObject* x, PyObject* axes, bool keepdims, bool average,
+                 PyObject* dtype) {
   Array arrays[2], out;
   Array &in = arrays[kIn], &spread = arrays[kOut];
   if (!parse_array(x, in) || in.format == Format::boolean || !parse_format(dtype, out.format) ||
@@ -187,10 +190,12 @@ AMP_EXPORT PyObject* amp_reduce(const Loops* loops, PyObject* x, PyObject* axes,
   bool done;
   {
     const WithoutGil unlocked(in.size());
-    done = reduce({*loops, {in.data, in.format}, {out.data, out.format},
-                   nest_over(arrays, 2, order, in.rank), average ? in.size() / out.size() : 1});
+    done = fold_all({*loops, {in.data, in.format}, {out.data, out.format},
+                     nest_over(arrays, 2, order, in.rank), average ? in.size() / out.size() : 1});
   }
   return done ? scalar_if_rank_0(result) : out_of_memory(result);
 }
+
+AMP_BUILTIN(reduce)
 
 }  // namespace amp

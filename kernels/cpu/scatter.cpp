@@ -40,8 +40,7 @@ void sum_row(const View& in, const Sources& sources, int64_t row, const View& ou
 }  // namespace
 
 // A matrix of `rows` rows, in which row indices[i] has x[i] added to it.
-AMP_EXPORT PyObject* amp_scatter_rows(PyObject* x, const intptr_t* indices, int64_t rows,
-                                      PyObject* dtype) {
+PyObject* scatter_rows(PyObject* x, const intptr_t* indices, int64_t rows, PyObject* dtype) {
   Array in, out;
   if (!parse_array(x, in) || in.rank != 2 || in.format == Format::boolean || rows < 1 ||
       !parse_format(dtype, out.format)) {
@@ -56,7 +55,10 @@ AMP_EXPORT PyObject* amp_scatter_rows(PyObject* x, const intptr_t* indices, int6
   const memory::Scratch<int64_t> links(rows + count);
   if (!links.data()) return out_of_memory(result);
   const Sources sources = {links.data(), links.data() + rows};
-  if (!link(indices, count, rows, sources)) return Py_DecRef(result), decline();
+  if (!link(indices, count, rows, sources)) {
+    Py_DecRef(result);
+    return decline();
+  }
 
   const View from = {in.data, in.format, in.strides[0], in.strides[1]};
   const View to = {out.data, out.format, width, 1};
@@ -67,5 +69,7 @@ AMP_EXPORT PyObject* amp_scatter_rows(PyObject* x, const intptr_t* indices, int6
   });
   return result;
 }
+
+AMP_BUILTIN(scatter_rows)
 
 }  // namespace amp

@@ -10,7 +10,7 @@
 
 namespace amp::simd {
 
-#ifdef __AVX512F__
+#ifdef __AVX512BW__
 
 constexpr int kLanes = 16;
 using Floats = float __attribute__((vector_size(64)));
@@ -20,9 +20,13 @@ using Halves = __m256i;
 AMP_INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
 AMP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 AMP_INLINE float sum(Floats x) { return _mm512_reduce_add_ps(x); }
-AMP_INLINE bool any_nan(Floats x) { return _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q); }
+AMP_INLINE bool any_nan(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q); }
 AMP_INLINE Words extend(Halves x) { return Words(_mm512_cvtepu16_epi32(x)); }
 AMP_INLINE Halves truncate(Words x) { return _mm512_cvtepi32_epi16(__m512i(x)); }
+AMP_INLINE Words truncate(Words a, Words b) {
+  const Words even = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x20000;
+  return Words(_mm512_permutex2var_epi16(__m512i(a), __m512i(even), __m512i(b)));
+}
 AMP_INLINE Floats from_float16(Halves x) { return _mm512_cvtph_ps(x); }
 AMP_INLINE Halves to_float16(Floats x) { return _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
@@ -47,11 +51,16 @@ AMP_INLINE float sum(Floats x) {
   const __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
   return (half[0] + half[2]) + (half[1] + half[3]);
 }
-AMP_INLINE bool any_nan(Floats x) { return _mm256_movemask_ps(_mm256_cmp_ps(x, x, _CMP_UNORD_Q)); }
+AMP_INLINE bool any_nan(Floats a, Floats b) {
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+}
 AMP_INLINE Words extend(Halves x) { return Words(_mm256_cvtepu16_epi32(x)); }
 AMP_INLINE Halves truncate(Words x) {
   const __m256i words = __m256i(x);
   return _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+}
+AMP_INLINE Words truncate(Words a, Words b) {
+  return Words(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a), __m256i(b)), 0xd8));
 }
 AMP_INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps(x); }
 AMP_INLINE Halves to_float16(Floats x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
@@ -87,6 +96,17 @@ AMP_INLINE void store(Float16* to, Floats x) { write(to, to_float16(x)); }
 // The processor's own conversion to bfloat16 flushes subnormals to zero.
 AMP_INLINE void store(BFloat16* to, Floats x) {
   write(to, truncate(x != x ? Words{} + 0x7fc0 : shift_to_nearest_even<16>(Words(x))));
+}
+
+// Stores two vectors side by side. Neither may hold a NaN.
+template <class T>
+AMP_INLINE void store_numbers(T* to, Floats a, Floats b) {
+  store(to, a);
+  store(to + kLanes, b);
+}
+
+AMP_INLINE void store_numbers(BFloat16* to, Floats a, Floats b) {
+  write(to, truncate(shift_to_nearest_even<16>(Words(a)), shift_to_nearest_even<16>(Words(b))));
 }
 
 AMP_INLINE void transpose(Floats (&rows)[kLanes]) {

@@ -68,17 +68,18 @@ inline void convert(const From* from, To* to, int64_t count) {
     memcpy(to, from, count * sizeof(To));
 #ifdef AMP_SIMD
   } else if constexpr (sizeof(From) > 1 && sizeof(To) > 1) {
-    if (count < simd::kLanes) return convert_each(from, to, count);
-    bool has_nan = false;
-    const auto convert_vector = [&](int64_t i) {
-      const simd::Floats x = simd::load(from + i);
-      has_nan |= simd::any_nan(x);
-      simd::store(to + i, x);
+    constexpr int kStep = 2 * simd::kLanes;
+    if (count < kStep) return convert_each(from, to, count);
+    const auto convert_step = [from, to](int64_t i) {
+      const simd::Floats a = simd::load(from + i), b = simd::load(from + i + simd::kLanes);
+      // The processor's NaN payloads are not NumPy's.
+      if (__builtin_expect(simd::any_nan(a, b), false)) return convert_each(from + i, to + i, kStep);
+      simd::store_numbers(to + i, a, b);
     };
-    const int64_t last = count - simd::kLanes;  // overlaps its neighbour, in place of a tail
-    for (int64_t i = 0; i < last; i += simd::kLanes) convert_vector(i);
-    convert_vector(last);
-    if (has_nan) convert_each(from, to, count);  // for NumPy's payloads
+    const int64_t last = count - kStep;  // overlaps its neighbour, in place of a tail
+#pragma GCC unroll 2
+    for (int64_t i = 0; i < last; i += kStep) convert_step(i);
+    convert_step(last);
 #endif
   } else {
     convert_each(from, to, count);

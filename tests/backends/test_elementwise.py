@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from amp.backends import cpu, reference
 from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
 from amp.primitives import PRIMITIVES, Kind, Primitive
-from amp.primitives.elementwise import add, cast, multiply, where
+from amp.primitives.elementwise import add, cast, multiply, power, where
 from tests.backends.operands import (
     BOOL,
     FLOATS,
@@ -31,6 +31,8 @@ OPS.remove(cast)
 CORRECTLY_ROUNDED = {"sqrtf", "fabsf", "floorf", "ceilf", "truncf", "rintf", "copysignf", "fmodf"}
 # NumPy's own choice between 0.0 and -0.0 depends on the processor.
 EXTREMA = {"maximum", "minimum"}
+# These round an argument on its way into a steep function, and their references round otherwise.
+ILL_CONDITIONED = {"gelu_tanh", "ndtr"}
 
 
 def calls(op):
@@ -53,6 +55,10 @@ def check(compiled, op, operands, dtype):
         slack = 11 * 2.0**-23 * np.abs(unrounded) + 256 * 2.0**-149
     if op.name == "logaddexp":  # its two terms, of which one is below 1, may cancel
         slack += 2.0**-22
+    if op.name in ILL_CONDITIONED:  # add what moving the operand by two ulps would change
+        x = wide[0].astype(np.float64)
+        here, near = (reference.run(op, (at,), {}, None) for at in (x, x * (1 + 2.0**-22)))
+        slack += np.abs(np.subtract(near, here, where=np.isfinite(here), out=np.zeros_like(x)))
     assert_rounds_from(actual, unrounded, slack)
     if not calls(op) & EXTREMA and op.name not in ("fmax", "fmin"):
         zeros = (unrounded == 0) & (actual == 0)
@@ -88,6 +94,19 @@ def test_op_agrees_with_the_reference(compiled, op, shape, dtype, rng):
 def test_op_agrees_on_every_combination_of_special_values(compiled, op):
     specials = np.array(SPECIALS + NON_FINITE, FLOAT32)
     check(compiled, op, np.meshgrid(*[specials] * len(op.operands)), FLOAT32)
+
+
+@pytest.mark.parametrize("exponent", [-1, 0.5, 1, 2, 3, 3.0, np.float32(0.5), 4, 1.5])
+def test_power_with_a_scalar_exponent(compiled, exponent):
+    check(compiled, power, (np.array(SPECIALS + NON_FINITE, FLOAT32), exponent), FLOAT32)
+
+
+@pytest.mark.parametrize("op", OPS, ids=repr)
+def test_a_result_does_not_depend_on_its_position(compiled, op):
+    rng, dtype = np.random.default_rng(0), None if op.discrete else FLOAT32
+    operands = [rng.random(320, FLOAT32) for _ in op.operands]
+    pieces = [compiled(op, [x[i : i + 5] for x in operands], {}, dtype) for i in range(0, 320, 5)]
+    np.testing.assert_array_equal(np.concatenate(pieces), compiled(op, operands, {}, dtype))
 
 
 @pytest.mark.slow

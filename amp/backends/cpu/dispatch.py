@@ -1,5 +1,8 @@
 """Finds each op's kernel. Operands are checked in C++, where that costs nanoseconds."""
 
+import dataclasses
+import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_void_p
 from typing import Any, TypeAlias
@@ -37,6 +40,8 @@ def restart() -> None:
 def _kernel_for(op: Primitive) -> Kernel:
     if op in _WRITTEN_BY_HAND:
         return _WRITTEN_BY_HAND[op]
+    if op is PRIMITIVES["power"]:
+        return _power(op)
     if op.scalar is not None and op.kind is Kind.ELEMENTWISE:
         return _elementwise(op)
     if op.scalar is not None and op.kind is Kind.REDUCTION:
@@ -44,8 +49,9 @@ def _kernel_for(op: Primitive) -> Kernel:
     return lambda operands, attrs, dtype: None
 
 
-def _loops(op: Primitive) -> c_void_p:
-    return c_void_p(Library(op.name, loops_source(op), amp_loops=(c_void_p,)).amp_loops())
+def _loops(op: Primitive) -> int:
+    """The address of the op's `amp::Loops`."""
+    return Library(op.name, loops_source(op), amp_loops=(c_void_p,)).amp_loops()
 
 
 def _elementwise(op: Primitive) -> Kernel:
@@ -56,6 +62,27 @@ def _elementwise(op: Primitive) -> Kernel:
         if attrs or len(operands) != arity:
             return None
         return walk(loops, tuple(operands), unless_given if dtype is None else dtype)
+
+    return kernel
+
+
+def _power(op: Primitive) -> Kernel:
+    """A common exponent is compiled in: a vector loop would call `powf` whichever branch it took."""
+
+    @functools.cache
+    def variant(exponent: float | None) -> Kernel:
+        if exponent is None:
+            return _elementwise(op)
+        scalar = re.sub(r"\by\b", f"{exponent}f", str(op.scalar))
+        # NumPy takes the square root, which differs from the power at -0.0 and -inf.
+        return _elementwise(
+            dataclasses.replace(op, scalar="sqrtf(x)" if exponent == 0.5 else scalar)
+        )
+
+    def kernel(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+        y = operands[1]
+        is_common = isinstance(y, int | float | np.floating) and y in (-1, 0.5, 1, 2, 3)
+        return variant(float(y) if is_common else None)(operands, attrs, dtype)
 
     return kernel
 

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import sys
 import threading
 from collections.abc import Sequence
 from ctypes import c_bool, c_int, c_int64, c_void_p, py_object
@@ -16,6 +17,9 @@ from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
 BOOL: np.dtype = np.dtype(np.bool_)
 FORMATS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, BOOL: 3}
 """The values of `amp::Format`."""
+
+BUILTIN = (py_object,)
+"""The signature of a function that is exported with `AMP_BUILTIN`."""
 
 _LARGE_BYTES = 32 << 10  # memory::kLarge
 
@@ -55,7 +59,8 @@ class Library:
     def _bind(self, loaded: ctypes.CDLL) -> None:
         for function, types in self._signatures.items():
             prototype = ctypes.PYFUNCTYPE if py_object in types else ctypes.CFUNCTYPE
-            setattr(self, function, prototype(*types)((function, loaded)))
+            exported = prototype(*types)((function, loaded))
+            setattr(self, function, exported() if types is BUILTIN else exported)
 
 
 def including(*files: str) -> str:
@@ -70,12 +75,12 @@ core = Library(
     including(*(f"cpu/{name}.cpp" for name in _CORE_FILES)),
     amp_empty=(py_object, py_object, c_int, c_void_p),
     amp_idle_bytes=(c_int64,),
-    amp_cast=(py_object, py_object, py_object, c_bool),
-    amp_assign=(py_object, py_object, py_object),
-    amp_elementwise=(py_object, c_void_p, py_object, py_object),
-    amp_reduce=(py_object, c_void_p, py_object, py_object, c_bool, c_bool, py_object),
-    amp_scatter_rows=(py_object, py_object, c_void_p, c_int64, py_object),
-    amp_matmul=(py_object, py_object, py_object, py_object),
+    amp_cast=BUILTIN,
+    amp_assign=BUILTIN,
+    amp_elementwise=BUILTIN,
+    amp_reduce=BUILTIN,
+    amp_scatter_rows=BUILTIN,
+    amp_matmul=BUILTIN,
 )
 
 
@@ -128,11 +133,10 @@ def _setting(name: str, *, default: int, least: int) -> int:
 
 
 def _connect_numpy(loaded: ctypes.CDLL) -> None:
-    from numpy._core._multiarray_umath import _ARRAY_API  # what `import_array()` reads
-
+    api = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API  # as `import_array()` does
     connect = ctypes.PYFUNCTYPE(c_bool, py_object, py_object, py_object)
     probe = np.arange(6, dtype=FLOAT32).reshape(2, 3)
-    if not connect(("amp_start_numpy", loaded))(_ARRAY_API, tuple(FORMATS), probe):
+    if not connect(("amp_start_numpy", loaded))(api, tuple(FORMATS), probe):
         raise BuildError("this build of Python or NumPy lays out its objects in an unknown way")
 
 
