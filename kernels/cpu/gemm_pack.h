@@ -85,7 +85,9 @@ void pack_as(const View& from, Extent extent, const Panels<Width> to) {
       const bool is_whole = (word + 1) * PerWord <= depth;
       simd::store(out, Floats{});
 #pragma GCC unroll 1
-      for (int64_t i = 0; i < count; ++i) out[i] = Read::one(source(lane + i, word), step, is_whole);
+      for (int64_t i = 0; i < count; ++i) {
+        out[i] = Read::one(source(lane + i, word), step, is_whole);
+      }
     }
   }
 }

@@ -43,7 +43,7 @@ int64_t nanoseconds() {
   return now.tv_sec * int64_t{1'000'000'000} + now.tv_nsec;
 }
 
-// Polls for a few microseconds. If that fails it yields, in case the awaited thread needs this core.
+// Polls for a few microseconds, and then yields in case the awaited thread needs this core.
 template <class Condition>
 bool poll(Condition holds) {
   for (int i = 0; i < 256; ++i) {

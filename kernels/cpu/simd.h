@@ -24,7 +24,8 @@ AMP_INLINE bool any_nan(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _C
 AMP_INLINE Words extend(Halves x) { return Words(_mm512_cvtepu16_epi32(x)); }
 AMP_INLINE Halves truncate(Words x) { return _mm512_cvtepi32_epi16(__m512i(x)); }
 AMP_INLINE Words truncate(Words a, Words b) {
-  const Words even = Words{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x20000;
+  const Words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const Words even = 4 * lane | (4 * lane + 2) << 16;  // the 16-bit indices 0, 2, 4, ...
   return Words(_mm512_permutex2var_epi16(__m512i(a), __m512i(even), __m512i(b)));
 }
 AMP_INLINE Floats from_float16(Halves x) { return _mm512_cvtph_ps(x); }

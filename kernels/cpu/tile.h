@@ -73,7 +73,7 @@ inline void convert(const From* from, To* to, int64_t count) {
     const auto convert_step = [from, to](int64_t i) {
       const simd::Floats a = simd::load(from + i), b = simd::load(from + i + simd::kLanes);
       // The processor's NaN payloads are not NumPy's.
-      if (__builtin_expect(simd::any_nan(a, b), false)) return convert_each(from + i, to + i, kStep);
+      if (__builtin_expect(simd::any_nan(a, b), 0)) return convert_each(from + i, to + i, kStep);
       simd::store_numbers(to + i, a, b);
     };
     const int64_t last = count - kStep;  // overlaps its neighbour, in place of a tail

@@ -67,7 +67,7 @@ def _elementwise(op: Primitive) -> Kernel:
 
 
 def _power(op: Primitive) -> Kernel:
-    """A common exponent is compiled in: a vector loop would call `powf` whichever branch it took."""
+    """A common exponent is compiled in: a vector loop calls `powf` whichever branch it takes."""
 
     @functools.cache
     def variant(exponent: float | None) -> Kernel:
