@@ -3,23 +3,30 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import optree
 
+from amp.ir.errors import unknown_name
+
 Tree: TypeAlias = Any
-Structure: TypeAlias = optree.PyTreeSpec
+Structure: TypeAlias = Any
+"""An `optree.PyTreeSpec`."""
 
 _NAMESPACE = "amp"
 _OPAQUE_PACKAGES = (sys.stdlib_module_names - {"__main__"}) | {"amp", "numpy", "scipy", "torch"}
 _ARRAY_PROTOCOLS = ("__array__", "__array_ufunc__", "__array_priority__", "__dlpack__")
 
 
+def is_record(x: Any) -> bool:
+    """Whether `x` is no more than its attributes, and so can be rebuilt from them."""
+    return _is_record_class(x.__class__)
+
+
 @functools.lru_cache(maxsize=1024)
-def is_record(cls: type) -> bool:
-    """Whether an instance of `cls` is no more than its attributes, and so can be rebuilt."""
+def _is_record_class(cls: Any) -> bool:
     return cls is SimpleNamespace or (
         cls.__new__ is object.__new__
         and str(cls.__module__).partition(".")[0] not in _OPAQUE_PACKAGES
@@ -53,11 +60,36 @@ def flatten(tree: Tree) -> tuple[list[Any], Structure]:
             leaves, structure = optree.tree_flatten(tree, none_is_leaf=True, namespace=_NAMESPACE)
         except RecursionError:
             raise ValueError("the parameters contain themselves, so they are not a tree") from None
-        records = [cls for cls in set(map(type, leaves)) if is_record(cls)]
+        records = [cls for cls in set(map(type, leaves)) if _is_record_class(cls)]
         if not records:
             return leaves, structure
         for cls in records:
             _register(cls)
+
+
+def flatten_like(tree: Tree, structure: Structure, name: str, model: str) -> list[Any]:
+    """The leaves of `tree`, which must have `structure`. The error calls the two by these names."""
+    leaves, found = flatten(tree)
+    if found == structure:
+        return leaves
+    given, expected = paths(found), paths(structure)
+    if sorted(given) == sorted(expected):  # a list for a tuple, say
+        by_path = dict(zip(given, leaves, strict=True))
+        if len(by_path) == len(leaves):
+            return [by_path[path] for path in expected]
+    missing = [path or "(root)" for path in expected if path not in given]
+    extra = [path or "(root)" for path in given if path not in expected]
+    problems = [f"missing {summary(missing)}"] if missing else []
+    if extra:
+        problems.append(str(unknown_name("entry", extra[0], missing[:1000])).partition(" Valid")[0])
+    raise ValueError(
+        f"the tree of the {name} differs from that of the {model}: {'; '.join(problems)}"
+    )
+
+
+def summary(names: Sequence[str], most: int = 5) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + rest
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:

@@ -6,7 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from amp.ir.formats import Array
+from amp.primitives import promotion
 
 
 class Kind(enum.Enum):
@@ -65,6 +68,8 @@ class Primitive:
     """For a reduction, the C++ value that `acc` starts from."""
     discrete: bool = False
     """The result is a boolean or an index, whatever the operands are."""
+    promote: Callable[..., np.dtype] = promotion.common
+    """The result's dtype outside autocast. A ufunc is asked instead."""
     variadic: bool = False
     """Any number of operands hold values, and they share one rule."""
 
@@ -77,8 +82,16 @@ class Primitive:
     def __repr__(self) -> str:
         return self.name
 
-    def holds_values(self, position: int) -> bool:
-        return self.variadic or position < len(self.operands)
+    def values(self, operands: Sequence[Any]) -> Sequence[Any]:
+        """Those of `operands` that are not indices."""
+        return operands if self.variadic else operands[: len(self.operands)]
+
+    def natural_dtype(self, stand_ins: Sequence[Array]) -> np.dtype:
+        """The dtype that NumPy would give the result, for operands like these."""
+        if isinstance(self.reference, np.ufunc):
+            with np.errstate(all="ignore"):
+                return self.reference(*stand_ins).dtype
+        return np.dtype(np.intp) if self.discrete else self.promote(*stand_ins)
 
     def gradient(self, position: int) -> Gradient | None:
         if self.variadic:
@@ -103,3 +116,8 @@ def declare(
     gradients = tuple(r if r is None or isinstance(r, Gradient) else Gradient(r) for r in rules)
     PRIMITIVES[name] = Primitive(name, kind, reference, (*operands.split(),), gradients, **fields)
     return PRIMITIVES[name]
+
+
+def composite(name: str, reference: Callable[..., Array], **fields: Any) -> Primitive:
+    """Declare an op that is written in terms of others, yet is listed and rounded as one."""
+    return declare(name, reference, kind=Kind.COMPOSITE, promote=promotion.inexact, **fields)

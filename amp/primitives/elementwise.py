@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from amp.ir.formats import Array, widened
+from amp.primitives import promotion
 from amp.primitives.declaration import Kind, Primitive, Rule, declare, single_op
 
 
@@ -32,16 +33,25 @@ cast = elementwise("cast", lambda x: x, "x", _same)
 
 add = ufunc(np.add, "x + y", _same, _same)
 subtract = ufunc(np.subtract, "x - y", _same, _negated)
-multiply = ufunc(
-    np.multiply, "x * y", single_op(lambda g, y: g * y), single_op(lambda g, x: g * x)
-)
+multiply = ufunc(np.multiply, "x * y", single_op(lambda g, y: g * y), single_op(lambda g, x: g * x))
 divide = ufunc(np.divide, "x / y", single_op(lambda g, y: g / y), lambda g, x, y: g * (x / y) / -y)
 ufunc(np.negative, "-x", _negated)
 ufunc(np.positive, "x", _same)
 square = ufunc(np.square, "x * x", lambda g, x: 2 * g * x)
 ufunc(np.reciprocal, "1 / x", lambda g, x: -g / x / x)
 sqrt = ufunc(np.sqrt, "sqrtf(x)", lambda g, out: 0.5 * g / out)
+ufunc(np.cbrt, "cbrtf(x)", lambda g, out: g / (3 * out * out))
 ufunc(np.absolute, "fabsf(x)", lambda g, x: g * np.sign(x))
+ufunc(np.fabs, "fabsf(x)", lambda g, x: g * np.sign(x))
+ufunc(np.copysign, "copysignf(x, y)", lambda g, x, out: g * np.sign(x) * np.sign(out), None)
+ufunc(np.remainder, None, _same, lambda g, x, y: -g * (x // y))
+ufunc(np.fmod, "fmodf(x, y)", _same, lambda g, x, y: -g * np.trunc(x / y))
+ufunc(
+    np.hypot,
+    "hypotf(x, y)",
+    lambda g, x, out: g * x / (out + (out == 0)),
+    lambda g, y, out: g * y / (out + (out == 0)),
+)
 
 
 def _power_base_vjp(g: Array, x: Array, y: Array) -> Array:
@@ -53,7 +63,13 @@ def _power_exponent_vjp(g: Array, x: Array, y: Array) -> Array:
     return g * x**y * np.log(x + (x == 0))
 
 
-power = ufunc(np.power, "powf(x, y)", _power_base_vjp, _power_exponent_vjp)
+power = ufunc(
+    np.power,
+    "y == 2 ? x * x : y == 3 ? x * x * x : powf(x, y)",
+    _power_base_vjp,
+    _power_exponent_vjp,
+)
+ufunc(np.float_power, "powf(x, y)", _power_base_vjp, _power_exponent_vjp)
 
 # Exponentials and logarithms
 
@@ -71,10 +87,35 @@ ufunc(
     lambda g, x, y: g * sigmoid(y - x),
 )
 
+ufunc(
+    np.logaddexp2,
+    None,
+    lambda g, x, y: g * sigmoid((x - y) * math.log(2)),
+    lambda g, x, y: g * sigmoid((y - x) * math.log(2)),
+)
+
 # Trigonometry
 
 ufunc(np.sin, "sinf(x)", lambda g, x: g * np.cos(x))
 ufunc(np.cos, "cosf(x)", lambda g, x: -g * np.sin(x))
+ufunc(np.tan, "tanf(x)", lambda g, out: g * (1 + out * out))
+ufunc(np.arcsin, "asinf(x)", lambda g, x: g / np.sqrt(1 - x * x))
+ufunc(np.arccos, "acosf(x)", lambda g, x: -g / np.sqrt(1 - x * x))
+ufunc(np.arctan, "atanf(x)", lambda g, x: g / (1 + x * x))
+ufunc(
+    np.arctan2,
+    "atan2f(x, y)",
+    lambda g, x, y: g * y / (x * x + y * y + ((x == 0) & (y == 0))),
+    lambda g, x, y: -g * x / (x * x + y * y + ((x == 0) & (y == 0))),
+)
+for _to_radians, _to_degrees in ((np.deg2rad, np.rad2deg), (np.radians, np.degrees)):
+    ufunc(_to_radians, "x * 0.017453292f", single_op(lambda g: np.deg2rad(g)))
+    ufunc(_to_degrees, "x * 57.295776f", single_op(lambda g: np.rad2deg(g)))
+ufunc(np.sinh, "sinhf(x)", lambda g, x: g * np.cosh(x))
+ufunc(np.cosh, "coshf(x)", lambda g, x: g * np.sinh(x))
+ufunc(np.arcsinh, "asinhf(x)", lambda g, x: g / np.sqrt(x * x + 1))
+ufunc(np.arccosh, "acoshf(x)", lambda g, x: g / (np.sqrt(x - 1) * np.sqrt(x + 1)))
+ufunc(np.arctanh, "atanhf(x)", lambda g, x: g / (1 - x * x))
 ufunc(np.tanh, "amp::tanh(x)", lambda g, out: g * (1 - out * out))
 
 # Selection. Ties share the gradient equally, as in PyTorch and JAX.
@@ -89,7 +130,7 @@ where = elementwise(
     operands="condition x y",
 )
 
-if_greater = elementwise(
+if_greater: Primitive = elementwise(
     "if_greater",
     lambda g, x, y: np.where(x < y, 0, np.where(x == y, 0.5 * g, g)),
     "x < y ? 0.0f : x == y ? 0.5f * z : z",
@@ -101,6 +142,33 @@ _if_y_greater = single_op(lambda g, x, y: if_greater(g, y, x))
 ufunc(np.maximum, "amp::maximum(x, y)", _if_x_greater, _if_y_greater)
 ufunc(np.minimum, "amp::minimum(x, y)", _if_y_greater, _if_x_greater)
 
+
+def _unless(y_wins: Callable[[Array, Array], Array]) -> tuple[Rule, Rule]:
+    """Rules that give ties, and two NaNs, wholly to `x`."""
+
+    def wins(x: Array, y: Array) -> Array:
+        return y_wins(x, y) | ((x != x) & (y == y))
+
+    return (
+        single_op(lambda g, x, y: np.where(wins(x, y), 0, g)),
+        single_op(lambda g, x, y: np.where(wins(x, y), g, 0)),
+    )
+
+
+ufunc(np.fmax, "(y > x) | (x != x) ? y : x", *_unless(np.less))
+ufunc(np.fmin, "(y < x) | (x != x) ? y : x", *_unless(np.greater))
+
+# A value that is on a bound keeps its whole gradient, as in PyTorch.
+clip = elementwise(
+    "clip",
+    lambda x, low, high: np.minimum(np.maximum(x, low), high),
+    "amp::minimum(amp::maximum(x, low), high)",
+    single_op(lambda g, x, low, high: np.where((x < low) | (x > high), 0, g)),
+    single_op(lambda g, x, low, high: np.where((x < low) & (low <= high), g, 0)),
+    single_op(lambda g, x, low, high: np.where((x > high) | (low > high), g, 0)),
+    operands="x low high",
+)
+
 # Steps, whose gradient is zero
 
 ufunc(np.sign, "x > 0 ? 1.0f : x < 0 ? -1.0f : x == 0 ? 0.0f : x")
@@ -108,6 +176,9 @@ ufunc(np.floor, "floorf(x)")
 ufunc(np.ceil, "ceilf(x)")
 ufunc(np.trunc, "truncf(x)")
 ufunc(np.rint, "rintf(x)")
+ufunc(np.floor_divide, None)
+ufunc(np.heaviside, "x == 0 ? y : x < 0 ? 0.0f : x > 0 ? 1.0f : x", None, lambda g, x: g * (x == 0))
+round_ = elementwise("round", np.round, None)
 
 # Predicates
 
@@ -124,8 +195,14 @@ ufunc(np.logical_and, "(x != 0) & (y != 0)", discrete=True)
 ufunc(np.logical_or, "(x != 0) | (y != 0)", discrete=True)
 ufunc(np.logical_xor, "(x != 0) != (y != 0)", discrete=True)
 ufunc(np.logical_not, "x == 0", discrete=True)
+for _on_bits in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.signbit):
+    ufunc(_on_bits, None, discrete=True)
+ufunc(np.left_shift, None, discrete=True)
+ufunc(np.right_shift, None, discrete=True)
 
 # Activations
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 def _from_math(function: Callable[[float], float]) -> Callable[[Array], Array]:
@@ -153,23 +230,44 @@ def _gelu_vjp(g: Array, x: Array) -> Array:
     return 0.5 * g * (erfc(z) - z * _gaussian(z))
 
 
+def _gelu_tanh_gate(x: Array) -> Array:
+    """z, where (1 + tanh(z / 2)) / 2 = sigmoid(z), which does not cancel for negative `x`."""
+    return x * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * x * x)
+
+
+def _gelu_tanh_vjp(g: Array, x: Array) -> Array:
+    z = _gelu_tanh_gate(x)
+    dz = _GELU_SLOPE + _GELU_SLOPE * 3 * 0.044715 * x * x
+    return g * sigmoid(z) * (1 + x * sigmoid(-z) * dz)
+
+
 def _silu_vjp(g: Array, x: Array) -> Array:
     return g * sigmoid(x) * (1 + x * sigmoid(-x))
 
 
-erf = elementwise("erf", _from_math(math.erf), "amp::erf(x)", lambda g, x: g * _gaussian(x))
-erfc = elementwise("erfc", _from_math(math.erfc), "amp::erfc(x)", lambda g, x: -g * _gaussian(x))
-sigmoid = elementwise(
+def activation(name: str, reference: Callable[..., Array], scalar: str, vjp: Rule) -> Primitive:
+    return elementwise(name, reference, scalar, vjp, promote=promotion.inexact)
+
+
+erf = activation("erf", _from_math(math.erf), "amp::erf(x)", lambda g, x: g * _gaussian(x))
+erfc = activation("erfc", _from_math(math.erfc), "amp::erfc(x)", lambda g, x: -g * _gaussian(x))
+sigmoid: Primitive = activation(
     "sigmoid", _sigmoid, "amp::sigmoid(x)", lambda g, x: g * sigmoid(x) * sigmoid(-x)
 )
-silu = elementwise("silu", lambda x: x * _sigmoid(x), "x * amp::sigmoid(x)", _silu_vjp)
-gelu = elementwise(
+silu = activation("silu", lambda x: x * _sigmoid(x), "x * amp::sigmoid(x)", _silu_vjp)
+gelu = activation(
     "gelu",
     lambda x: 0.5 * x * erfc(x * -math.sqrt(0.5)),
     "0.5f * x * amp::erfc(x * -0.70710678f)",
     _gelu_vjp,
 )
-dropout = elementwise(
+gelu_tanh = activation(
+    "gelu_tanh",
+    lambda x: x * _sigmoid(_gelu_tanh_gate(x)),
+    "x * amp::sigmoid(x * (1.5957691216f + 0.0713548163f * x * x))",
+    _gelu_tanh_vjp,
+)
+dropout: Primitive = elementwise(
     "dropout",
     lambda x, keep, scale: np.where(keep, x * scale, 0),
     "keep != 0 ? x * scale : 0.0f",

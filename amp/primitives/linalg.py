@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from amp.ir.formats import Array
-from amp.primitives.declaration import declare, single_op
+from amp.primitives import promotion
+from amp.primitives.declaration import Primitive, declare, single_op
 
 
 def _rows(x: Array) -> Array:
@@ -24,4 +25,12 @@ matmul = declare(
     np.matmul,
     operands="x y",
     vjp=(single_op(lambda g, y: g @ y.mT), single_op(_matmul_right_vjp)),
+)
+
+solve: Primitive = declare(
+    "solve",
+    np.linalg.solve,
+    operands="x y",
+    vjp=(lambda g, x, out: -solve(x.mT, g) @ out.mT, lambda g, x: solve(x.mT, g)),
+    promote=promotion.solver,
 )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from amp.ir.formats import Array
+from amp.primitives import promotion
 from amp.primitives.declaration import Kind, Primitive, Rule, declare, single_op
 
 Shape = tuple[int, ...]
@@ -63,7 +64,7 @@ def _scatter_add(x: Array, *arrays: Array, index: Index, to: Shape) -> Array:
     return out
 
 
-scatter_add = declare(
+scatter_add: Primitive = declare(
     "scatter_add",
     _scatter_add,
     vjp=single_op(lambda g, indices, index: getitem(g, *indices, index=index)),
@@ -87,10 +88,11 @@ def _assigned_vjp(g: Array, indices: tuple[Array, ...], index: Index) -> Array:
     return np.where(getitem(winners, *indices, index=index) == writers, picked, 0)
 
 
-setitem = declare(
+setitem: Primitive = declare(
     "setitem",
     _setitem,
     operands="x y",
+    promote=promotion.first,
     vjp=(
         single_op(lambda g, indices, index: setitem(g, 0, *indices, index=index)),
         single_op(_assigned_vjp),
@@ -108,4 +110,36 @@ concatenate = declare(
     lambda *parts, axis: np.concatenate(parts, axis),
     vjp=single_op(_concatenate_vjp),
     variadic=True,
+)
+
+
+def _overlap_add(x: np.ndarray, size: int, axis: int) -> np.ndarray:
+    """The transpose of `windows`: each window is added back where it was taken from."""
+    count = x.shape[axis]
+    out = np.zeros((*x.shape[:axis], count + size - 1, *x.shape[axis + 1 : -1]), x.dtype)
+    for offset in range(size):
+        out[(slice(None),) * axis + (slice(offset, offset + count),)] += x[..., offset]
+    return out
+
+
+windows = movement(
+    "windows",
+    lambda x, size, axis: np.lib.stride_tricks.sliding_window_view(x, size, axis),
+    single_op(lambda g, size, axis: overlap_add(g, size=size, axis=axis)),
+)
+overlap_add: Primitive = declare(
+    "overlap_add",
+    _overlap_add,
+    vjp=single_op(lambda g, size, axis: windows(g, size=size, axis=axis)),
+)
+
+
+def _diagonal_vjp(g: Array, shape: Shape, offset: int) -> Array:
+    steps = np.arange(g.shape[-1])
+    rows, columns = steps + max(-offset, 0), steps + max(offset, 0)
+    return scatter_add(g, rows, columns, index=(..., OPERAND, OPERAND), to=shape)
+
+
+diagonal = movement(
+    "diagonal", lambda x, offset: x.diagonal(offset, -2, -1), single_op(_diagonal_vjp)
 )

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from amp.ir.formats import Array
-from amp.primitives.declaration import Kind, Primitive, declare, single_op
+from amp.primitives import promotion
+from amp.primitives.declaration import Kind, Primitive, composite, declare, single_op
+from amp.primitives.scans import shifted
 
 Axes = tuple[int, ...]
 
@@ -38,10 +40,72 @@ def _extremum_vjp(g: Array, x: Array, out: Array, axis: Axes) -> Array:
 
 sum_ = reduction("sum", np.sum, scalar="acc + x", identity="0.0f", vjp=single_op(_sum_vjp))
 # A kernel divides this fold by the count before it rounds.
-mean = reduction("mean", np.mean, scalar="acc + x", identity="0.0f", vjp=single_op(_mean_vjp))
+mean = reduction(
+    "mean",
+    np.mean,
+    scalar="acc + x",
+    identity="0.0f",
+    vjp=single_op(_mean_vjp),
+    promote=promotion.inexact,
+)
 max_ = reduction(
     "max", np.max, scalar="amp::maximum(acc, x)", identity="-INFINITY", vjp=_extremum_vjp
 )
 min_ = reduction(
     "min", np.min, scalar="amp::minimum(acc, x)", identity="INFINITY", vjp=_extremum_vjp
 )
+
+
+def _var(x: Array, axis: Axes, keepdims: bool, ddof: float) -> Array:
+    centred = x - x.mean(axis, keepdims=True)
+    return np.square(centred).sum(axis, keepdims=keepdims) / _degrees(x.shape, axis, ddof)
+
+
+def _var_vjp(g: Array, x: Array, axis: Axes, ddof: float) -> Array:
+    centred = x - x.mean(axis, keepdims=True)
+    return centred * (2 * unreduce(g, x.shape, axis) / _degrees(x.shape, axis, ddof))
+
+
+def _std_vjp(g: Array, x: Array, axis: Axes, ddof: float) -> Array:
+    """Where all the values are equal the gradient is taken to be zero, as in PyTorch."""
+    variance = var(x, axis=axis, keepdims=True, ddof=ddof)
+    scaled = unreduce(g, x.shape, axis) / (2 * np.sqrt(variance + (variance == 0)))
+    return _var_vjp(scaled, x, axis, ddof)
+
+
+def _degrees(shape: tuple[int, ...], axis: Axes, ddof: float) -> float:
+    return max(math.prod(shape[i] for i in axis) - ddof, 0)
+
+
+var = composite("var", _var, vjp=_var_vjp)
+std = composite("std", lambda x, **attrs: np.sqrt(_var(x, **attrs)), vjp=_std_vjp)
+
+
+def _norm_vjp(g: Array, x: Array, axis: Axes) -> Array:
+    """At the origin the gradient is taken to be zero, as in PyTorch."""
+    squares = np.square(x).sum(axis, keepdims=True)
+    return x * (unreduce(g, x.shape, axis) / np.sqrt(squares + (squares == 0)))
+
+
+norm = composite(
+    "norm",
+    lambda x, axis, keepdims: np.sqrt(np.square(x).sum(axis, keepdims=keepdims)),
+    vjp=_norm_vjp,
+)
+
+
+def _prod_vjp(g: Array, x: Array, axis: Axes) -> Array:
+    """The product of the others, as those before times those after, so that zeros are safe."""
+    last = range(x.ndim - len(axis), x.ndim)
+    moved = np.moveaxis(x, axis, last)
+    rows = moved.reshape(*moved.shape[: last.start], math.prod(moved.shape[last.start :]))
+    before = shifted(rows.cumprod(-1), last.start, 1)
+    after = shifted(rows[..., ::-1].cumprod(-1), last.start, 1)[..., ::-1]
+    return unreduce(g, x.shape, axis) * np.moveaxis(
+        (before * after).reshape(moved.shape), last, axis
+    )
+
+
+prod = declare("prod", np.prod, vjp=_prod_vjp)
+any_ = declare("any", np.any, discrete=True)
+all_ = declare("all", np.all, discrete=True)

@@ -31,8 +31,6 @@ OPS.remove(cast)
 CORRECTLY_ROUNDED = {"sqrtf", "fabsf", "floorf", "ceilf", "truncf", "rintf", "copysignf", "fmodf"}
 # NumPy's own choice between 0.0 and -0.0 depends on the processor.
 EXTREMA = {"maximum", "minimum"}
-# These round an argument on its way into a steep function, and their references round otherwise.
-ILL_CONDITIONED = {"gelu_tanh", "ndtr"}
 
 
 def calls(op):
@@ -55,10 +53,6 @@ def check(compiled, op, operands, dtype):
         slack = 11 * 2.0**-23 * np.abs(unrounded) + 256 * 2.0**-149
     if op.name == "logaddexp":  # its two terms, of which one is below 1, may cancel
         slack += 2.0**-22
-    if op.name in ILL_CONDITIONED:  # add what moving the operand by two ulps would change
-        x = wide[0].astype(np.float64)
-        here, near = (reference.run(op, (at,), {}, None) for at in (x, x * (1 + 2.0**-22)))
-        slack += np.abs(np.subtract(near, here, where=np.isfinite(here), out=np.zeros_like(x)))
     assert_rounds_from(actual, unrounded, slack)
     if not calls(op) & EXTREMA and op.name not in ("fmax", "fmin"):
         zeros = (unrounded == 0) & (actual == 0)

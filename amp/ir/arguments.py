@@ -1,0 +1,38 @@
+"""Checks on numbers that users pass, with errors that name the argument."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+
+def real(
+    name: str,
+    value: Any,
+    *,
+    at_least: float = -math.inf,
+    above: float = -math.inf,
+    at_most: float = math.inf,
+    below: float = math.inf,
+) -> float:
+    """`value` as a finite float within the bounds."""
+    if isinstance(value, bool) or not (
+        isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+    ):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    number = float(value)
+    if not (above < number < below and at_least <= number <= at_most):
+        bounds = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+        wanted = [f"{word} {bound:g}" for word, bound in bounds.items() if math.isfinite(bound)]
+        raise ValueError(f"{name} must be {' and '.join(['finite', *wanted])}, not {number:g}")
+    return number
+
+
+def count(name: str, value: Any, *, at_least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if number < at_least:
+        raise ValueError(f"{name} must be at least {at_least}, not {number}")
+    return number

@@ -1,0 +1,91 @@
+"""Where in the user's source an op was written."""
+
+import itertools
+import linecache
+import os
+import re
+import sys
+import warnings
+from types import CodeType
+
+import numpy as np
+
+_LIBRARY_FOLDERS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(np.__file__) + os.sep,
+)
+_HIDDEN_SCOPES = re.compile(r"\.<(locals|listcomp|dictcomp|setcomp|genexpr)>")
+
+
+class Site:
+    """One instruction of the user's code. Its line and text are looked up only when asked for."""
+
+    __slots__ = ("code", "offset")
+
+    def __init__(self, code: CodeType, offset: int) -> None:
+        self.code = code
+        self.offset = offset
+
+    def __hash__(self) -> int:
+        return hash((id(self.code), self.offset))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Site) and self.code is other.code and self.offset == other.offset
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line} in {self.function}"
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def function(self) -> str:
+        """The qualified name, without the scopes that differ between versions of Python."""
+        return _HIDDEN_SCOPES.sub("", self.code.co_qualname)
+
+    @property
+    def line(self) -> int:
+        return self._span()[0]
+
+    @property
+    def line_text(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    @property
+    def expression(self) -> str:
+        """The op's own source text, on one line. Empty where the source is not to be had."""
+        first, last, start, end = self._span()
+        lines = [linecache.getline(self.file, n).encode() for n in range(first, last + 1)]
+        lines[-1] = lines[-1][:end]
+        lines[0] = lines[0][start:]
+        return " ".join(b" ".join(lines).decode(errors="replace").split())
+
+    def explain(self, problem: str, remedy: str) -> str:
+        """A message that names this site, underlines the op, and gives the way out."""
+        first, last, start, end = self._span()
+        raw = linecache.getline(self.file, first).rstrip().encode()
+        if not raw:
+            return f"{self}: {problem}\n{remedy}"
+        before = raw[:start].decode(errors="replace").lstrip()
+        marked = raw[start : end if first == last else None].decode(errors="replace")
+        underline = " " * len(before) + "^" * len(marked)
+        return f"{self}: {problem}\n    {self.line_text}\n    {underline}\n{remedy}"
+
+    def warn(self, message: str, category: type[Warning]) -> None:
+        warnings.warn_explicit(message, category, self.file, self.line)
+
+    def _span(self) -> tuple[int, int, int | None, int | None]:
+        """First and last line, and the byte offsets in them."""
+        positions = itertools.islice(self.code.co_positions(), self.offset // 2, None)
+        first, last, start, end = next(positions)
+        first = first or self.code.co_firstlineno
+        return first, last or first, start, end
+
+
+def caller() -> Site:
+    """The innermost frame that belongs to neither amp nor NumPy."""
+    frame = sys._getframe(1)
+    while frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) and frame.f_back is not None:
+        frame = frame.f_back
+    return Site(frame.f_code, frame.f_lasti)
