@@ -1,0 +1,63 @@
+"""Reading the YAML of lists and policies as plain text, mappings and lists."""
+
+from typing import TypeAlias
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 8
+VERSION = 1
+
+Document: TypeAlias = "str | list[Document] | dict[str, Document] | None"
+
+
+def parse(raw: bytes) -> dict[str, Document]:
+    """The top-level mapping, without its version.
+
+    Every scalar stays a string, so `source: 1e3` and `function: on` mean what they say, and no
+    tag can construct an object.
+    """
+    import yaml
+
+    if len(raw) > MAX_BYTES:
+        raise ValueError(f"the file is larger than {MAX_BYTES} bytes")
+
+    def plain(node: yaml.Node) -> Document:
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item) for item in node.value]
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.tag == "tag:yaml.org,2002:null" else node.value.strip()
+        mapping: dict[str, Document] = {}
+        for key_node, value in node.value:
+            key, line = plain(key_node), key_node.start_mark.line + 1
+            if not isinstance(key, str):
+                raise ValueError(f"line {line}: a key must be a name")
+            if key.lower() in mapping:
+                raise ValueError(f"line {line}: {key!r} is given twice")
+            mapping[key.lower()] = plain(value)
+        return mapping
+
+    try:
+        depth = 0
+        for event in yaml.parse(raw, yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            if depth > MAX_DEPTH:
+                raise ValueError(f"line {line}: nested more than {MAX_DEPTH} deep")
+            if isinstance(event, yaml.AliasEvent) or getattr(event, "tag", None):
+                raise ValueError(f"line {line}: YAML tags and aliases are not supported")
+        root = yaml.compose(raw, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise ValueError(f"{where}not valid YAML: {error.problem}") from None
+    except yaml.YAMLError:
+        raise ValueError("not UTF-8 or UTF-16 text") from None
+
+    document = None if root is None else plain(root)
+    if document is None:
+        raise ValueError("the file is empty")
+    if not isinstance(document, dict):
+        raise ValueError("expected keys such as `dtype:` and `deny:` at the top level")
+    version = document.pop("version", None) or str(VERSION)
+    if version not in (str(VERSION), f"{VERSION}.0"):
+        raise ValueError(f"version {version} is not one that this release reads ({VERSION})")
+    return document

@@ -1,0 +1,70 @@
+"""The built-in allow, deny and follow lists, and the op names that a user may write."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from amp.ir.errors import unknown_name
+from amp.ir.resources import LISTS
+from amp.policy import document
+
+LIST_NAMES = ("allow", "deny", "follow")
+
+# NumPy has several spellings for some ops, and each runs the same primitive.
+SYNONYMS = {
+    "abs": "absolute",
+    "amax": "max",
+    "amin": "min",
+    "dot": "matmul",
+    "einsum": "matmul",
+    "pow": "power",
+    "tensordot": "matmul",
+    "true_divide": "divide",
+}
+
+
+class Listing(NamedTuple):
+    list: str
+    reason: str
+
+
+@functools.cache
+def built_in(dtype: str) -> Mapping[str, Listing]:
+    """Each op's listing for "float16" or "bfloat16". Both know the same ops."""
+    lists = document.parse((LISTS / f"{dtype}.yaml").read_bytes())
+    return {
+        op: Listing(name, reason.replace("_", " "))
+        for name, groups in lists.items()
+        if isinstance(groups, dict)
+        for reason, ops in groups.items()
+        for op in _names(ops)
+    }
+
+
+def op_name(spelling: object) -> str:
+    """The name under which an op is listed."""
+    name = str(getattr(spelling, "__name__", spelling)).strip().lower().rpartition(".")[2]
+    name = SYNONYMS.get(name, name)
+    if name not in built_in("float16"):
+        raise unknown_name("op", spelling, built_in("float16"))
+    return name
+
+
+def op_names(listed: object) -> tuple[str, ...]:
+    """The ops in a list, which may also be one name, or groups of names under their reasons."""
+    return tuple(sorted(set(map(op_name, _names(listed)))))
+
+
+def _names(listed: object) -> Iterator[str]:
+    if isinstance(listed, str):
+        yield from listed.replace(",", " ").split()
+    elif isinstance(listed, Mapping):
+        for reason, group in listed.items():
+            if group is None:
+                raise ValueError(f"`{reason}:` lists no ops; write `reason: [op, op]` or `- op`")
+            yield from _names(group)
+    elif isinstance(listed, Iterable):
+        for item in listed:
+            yield from _names(item)
+    elif listed is not None:
+        yield str(getattr(listed, "__name__", listed))

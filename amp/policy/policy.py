@@ -1,0 +1,109 @@
+"""`Policy`: all that the precision rule is told, and its file format."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from amp.ir.errors import unknown_name
+from amp.ir.files import write_atomically
+from amp.ir.formats import parse_format
+from amp.ir.sites import Site
+from amp.policy import document
+from amp.policy.lists import LIST_NAMES, Listing, built_in, op_names
+from amp.policy.site_entry import SiteEntry, matches
+
+LEVELS = ("OD", "O1", "O2")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A format, a level, changes to the built-in lists, and sites to keep in float32.
+
+    >>> policy = Policy("bf16", deny=["tanh"], sites=[{"function": "rotary", "op": "matmul"}])
+    >>> policy.dtype, policy.deny
+    ('bfloat16', ('tanh',))
+    """
+
+    dtype: Any = "float16"
+    _: KW_ONLY
+    level: str = "O1"
+    allow: Any = ()
+    deny: Any = ()
+    follow: Any = ()
+    sites: Any = ()
+
+    def __post_init__(self) -> None:
+        level = str(self.level).strip().upper()
+        if level not in LEVELS:
+            raise unknown_name("level", self.level, LEVELS)
+        lists = {name: op_names(getattr(self, name)) for name in LIST_NAMES}
+        seen: dict[str, str] = {}
+        for name, ops in lists.items():
+            for op in ops:
+                if seen.setdefault(op, name) != name:
+                    raise ValueError(f"the op {op!r} is in two lists, {seen[op]} and {name}")
+        sites = [self.sites] if isinstance(self.sites, Mapping | str) else self.sites
+        normalised = {
+            "dtype": parse_format(self.dtype).name,
+            "level": level,
+            "sites": tuple(map(SiteEntry.parse, sites)),
+            **lists,
+        }
+        for field, value in normalised.items():
+            object.__setattr__(self, field, value)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Policy":
+        """Read a policy file. A malformed one raises `ValueError`, with its path and the cause."""
+        with open(os.fspath(path), "rb") as file:
+            raw = file.read(document.MAX_BYTES + 1)
+        try:
+            fields: dict[str, Any] = document.parse(raw)
+            keys = ["version", *(field.name for field in dataclasses.fields(cls))]
+            for key in fields:
+                if key not in keys:
+                    raise unknown_name("key", key, keys)
+            return cls(**{key: value for key, value in fields.items() if value})
+        except ValueError as error:
+            raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a policy file, atomically."""
+        import yaml
+
+        fields = {"version": document.VERSION, "dtype": self.dtype, "level": self.level}
+        fields |= {name: list(getattr(self, name)) for name in LIST_NAMES}
+        fields["sites"] = [entry.fields() for entry in self.sites]
+        given = {key: value for key, value in fields.items() if value}
+        text = yaml.safe_dump(given, sort_keys=False, allow_unicode=True, width=1000)
+        write_atomically(path, text.encode())
+
+
+def overridden(policy: Policy, dtype: object, level: str | None, allow: Any, deny: Any) -> Policy:
+    """`policy` with the arguments of `autocast` laid over it."""
+    given = Policy(
+        policy.dtype if dtype is None else dtype,
+        level=policy.level if level is None else level,
+        allow=allow,
+        deny=deny,
+    )
+    moved = {*given.allow, *given.deny}
+    lists: dict[str, Any] = {
+        name: [*getattr(given, name), *set(getattr(policy, name)) - moved] for name in LIST_NAMES
+    }
+    return dataclasses.replace(given, sites=policy.sites, **lists)
+
+
+def listing(policy: Policy, op: str) -> Listing:
+    """The list that `op` is in. Ops that only gradient rules emit are in none, and follow."""
+    for name in LIST_NAMES:
+        if op in getattr(policy, name):
+            return Listing(name, "your list")
+    return built_in(policy.dtype).get(op, Listing("follow", "unlisted"))
+
+
+def entries_at(policy: Policy, op: str, site: Site) -> list[SiteEntry]:
+    """The site entries that keep this op in float32."""
+    return [entry for entry in policy.sites if matches(entry, op, site)]

@@ -1,0 +1,121 @@
+"""The precision rule. Eager execution and the cast-insertion pass both call `decide`.
+
+It sees dtypes, ranks and constant scalars, never an array's values, so it gives the same answer
+on every device and for every batch.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from amp.ir.formats import (
+    COMPLEX64,
+    FLOAT32,
+    HALVES,
+    is_float,
+    is_inexact,
+    normal_range,
+    parse_format,
+    widest,
+)
+from amp.policy.policy import Policy, listing
+
+
+class Operand(NamedTuple):
+    dtype: np.dtype
+    rank: int
+    constant: complex | None = None
+    """The value, if this is a constant scalar."""
+    weak: bool = False
+    """It is a Python number, which takes the dtype of what it meets."""
+
+
+class Decision(NamedTuple):
+    dtype: np.dtype | None
+    """The result's dtype; None where the result is not a float, and NumPy decides."""
+    casts: tuple[tuple[int, np.dtype], ...]
+    """Operand positions and what to cast them to, in order.
+
+    No 16-bit operand is ever cast up: that is exact, so the op widens it as it reads.
+    """
+    reason: str
+
+
+def decide(
+    policy: Policy, op: str, operands: Sequence[Operand], natural: np.dtype, pinned: str = ""
+) -> Decision:
+    """The precision of one op.
+
+    `operands` leaves out indices. `natural` is the dtype that NumPy would give the result.
+    `pinned` names what holds the op in float32, if a region or a site entry does.
+    """
+    casts = _to_single_precision(operands, integers_too=is_inexact(natural))
+    if not is_inexact(natural):
+        return Decision(None, casts, "")
+    if natural.kind == "c":
+        return Decision(COMPLEX64, casts, "complex")
+    if pinned or policy.dtype == "float32":
+        return Decision(FLOAT32, casts, pinned or "float32")
+
+    low = parse_format(policy.dtype)
+    listed = listing(policy, op)
+    if listed.list == "allow" and not any(x.dtype.kind == "c" for x in operands):
+        casts += tuple(
+            (i, low) for i, x in enumerate(operands) if x.constant is None and x.dtype != low
+        )
+        return Decision(low, casts, "allow")
+    if listed.list != "follow":
+        return Decision(FLOAT32, casts, "deny")
+    if policy.level == "OD":
+        return Decision(FLOAT32, casts, "level OD")
+
+    dtype = _widest_chooser(operands)
+    if dtype in HALVES:
+        for x in operands:
+            if x.constant is not None and not _in_normal_range(abs(x.constant), dtype):
+                return Decision(FLOAT32, casts, "constant out of range")
+    return Decision(dtype, casts, "follow")
+
+
+def entry_casts(policy: Policy, argument: Operand) -> tuple[np.dtype, ...]:
+    """The casts that an argument goes through as it enters a decorated function."""
+    low = parse_format(policy.dtype)
+    if policy.level != "O2" or low == FLOAT32:
+        return ()
+    if argument.rank < 2 or not is_float(argument.dtype) or argument.dtype == low:
+        return ()
+    return (FLOAT32, low) if argument.dtype.itemsize > 4 else (low,)
+
+
+def _to_single_precision(
+    operands: Sequence[Operand], *, integers_too: bool
+) -> tuple[tuple[int, np.dtype], ...]:
+    """float64 counts as float32, and so do integers that meet floats."""
+    casts = []
+    for position, x in enumerate(operands):
+        if x.constant is not None:
+            continue
+        if x.dtype.kind == "c":
+            if x.dtype != COMPLEX64:
+                casts.append((position, COMPLEX64))
+        elif x.dtype.itemsize > 4 if is_float(x.dtype) else integers_too and x.dtype.kind != "b":
+            casts.append((position, FLOAT32))
+    return tuple(casts)
+
+
+def _widest_chooser(operands: Sequence[Operand]) -> np.dtype:
+    """Booleans and constants never choose; nor does a scalar or vector beside a higher rank."""
+    candidates = [x for x in operands if x.constant is None and x.dtype.kind != "b"]
+    if not candidates:
+        return FLOAT32
+    rank = min(2, max(x.rank for x in candidates))
+    choosers = (x.dtype if x.dtype in HALVES else FLOAT32 for x in candidates if x.rank >= rank)
+    return functools.reduce(widest, choosers)
+
+
+def _in_normal_range(magnitude: float, dtype: np.dtype) -> bool:
+    smallest, largest = normal_range(dtype)
+    return not (0 < magnitude < smallest or largest < magnitude < math.inf)

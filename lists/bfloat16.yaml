@@ -1,0 +1,36 @@
+# The precision of each op under bfloat16 autocast. Each group is named for its reason.
+# bfloat16 has float32's range but only 8 significant bits, so its reasons are about precision.
+# docs/precision.md has the rule that reads these lists.
+version: 1
+
+allow:  # operands and result in 16 bits
+  accumulates_in_float32: [matmul]  # and is where the time goes
+
+deny:  # result in float32
+  # a variance or a partition function is summed from these, and would inherit their rounding
+  feeds_a_statistic:
+    [cosh, cumprod, exp, exp2, expm1, float_power, power, prod, reciprocal, sinh, square, tan]
+  # bfloat16 cannot add 1 to 256
+  accumulates: [cumsum, mean, norm, std, sum, var]
+  # a logarithm near 10 moves in steps of 0.06, which is 6% of the number that it stands for
+  needs_absolute_precision: [gammaln, log, log10, log1p, log2, logit, psi]
+  # 1 - p is 0 from p = 0.998 on, so the logarithm that follows is -inf
+  gives_probabilities: [erfc, ndtr, sigmoid, softmax]
+  is_a_loss:
+    [cross_entropy, entr, log_expit, log_softmax, logaddexp, logaddexp2, logsumexp, rel_entr,
+     xlog1py, xlogy]
+  # the slope is unbounded at the ends of the domain
+  steep_at_the_ends: [arccos, arccosh, arcsin, arctanh, erfinv]
+  # the result's error is the operands' times the condition number, or their ratio
+  ill_conditioned: [floor_divide, fmod, remainder, solve]
+  # the gradient is a small difference of large terms
+  normalises: [layer_norm, rms_norm]
+
+follow:  # the widest operand's precision
+  rounds_once: [add, deg2rad, degrees, divide, dropout, hypot, multiply, rad2deg, radians, subtract]
+  stays_in_range:
+    [arcsinh, arctan, arctan2, cbrt, cos, erf, gelu, gelu_tanh, round, silu, sin, sqrt, tanh]
+  is_exact:
+    [absolute, ceil, conjugate, copysign, fabs, floor, heaviside, negative, positive, rint, sign,
+     trunc]
+  selects: [clip, concatenate, fmax, fmin, max, maximum, min, minimum, setitem, where]

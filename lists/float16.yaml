@@ -1,0 +1,35 @@
+# The precision of each op under float16 autocast. Each group is named for its reason.
+# docs/precision.md has the rule that reads these lists.
+version: 1
+
+allow:  # operands and result in 16 bits
+  accumulates_in_float32: [matmul]  # and is where the time goes
+
+deny:  # result in float32
+  # float16 ends at 65504, which is exp(11.09), and 256 squared
+  outgrows_the_range:
+    [cosh, cumprod, exp, exp2, expm1, float_power, power, prod, reciprocal, sinh, square, tan]
+  # float16 cannot add 1 to 2048
+  accumulates: [cumsum, mean, norm, std, sum, var]
+  # the gradient is 1 / x, which overflows for x under 1.5e-5
+  steep_near_zero: [gammaln, log, log10, log1p, log2, logit, psi]
+  # 1 - p is 0 from p = 0.9998 on, and p itself under 3e-8, so the logarithm that follows is -inf
+  gives_probabilities: [erfc, ndtr, sigmoid, softmax]
+  is_a_loss:
+    [cross_entropy, entr, log_expit, log_softmax, logaddexp, logaddexp2, logsumexp, rel_entr,
+     xlog1py, xlogy]
+  # the slope is unbounded at the ends of the domain
+  steep_at_the_ends: [arccos, arccosh, arcsin, arctanh, erfinv]
+  # the result's error is the operands' times the condition number, or their ratio
+  ill_conditioned: [floor_divide, fmod, remainder, solve]
+  # the gradient divides by a standard deviation, which may be tiny
+  normalises: [layer_norm, rms_norm]
+
+follow:  # the widest operand's precision
+  rounds_once: [add, deg2rad, degrees, divide, dropout, hypot, multiply, rad2deg, radians, subtract]
+  stays_in_range:
+    [arcsinh, arctan, arctan2, cbrt, cos, erf, gelu, gelu_tanh, round, silu, sin, sqrt, tanh]
+  is_exact:
+    [absolute, ceil, conjugate, copysign, fabs, floor, heaviside, negative, positive, rint, sign,
+     trunc]
+  selects: [clip, concatenate, fmax, fmin, max, maximum, min, minimum, setitem, where]
