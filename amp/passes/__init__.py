@@ -1,0 +1,1 @@
+"""Transformations of recorded graphs, one to a file."""

@@ -1,0 +1,80 @@
+"""Activations and dropout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from amp.ir.formats import Array
+from amp.primitives import elementwise, normalisation
+from amp.tracing.bind import bind
+from amp.tracing.lowerings.dispatch import array
+from amp.tracing.lowerings.reductions import axes
+
+
+def softmax(x: Array, axis: int | Sequence[int] = -1) -> Array:
+    """`exp(x) / sum(exp(x))` along `axis`, safe for large `x`.
+
+    >>> softmax(np.array([1000.0, 1000.0], np.float16))
+    array([0.5, 0.5], dtype=float16)
+    """
+    x = array(x)
+    return bind(normalisation.softmax, x, axis=axes(axis, x.ndim))
+
+
+def log_softmax(x: Array, axis: int | Sequence[int] = -1) -> Array:
+    """The logarithm of `softmax`, finite even where that underflows.
+
+    >>> log_softmax(np.array([0.0, -1000.0]))
+    array([    0., -1000.])
+    """
+    x = array(x)
+    return bind(normalisation.log_softmax, x, axis=axes(axis, x.ndim))
+
+
+def gelu(x: Array, *, approximate: bool | str = False) -> Array:
+    """`x` times the normal distribution function of `x`; or its tanh form, as in GPT-2.
+
+    `approximate` is a boolean, or PyTorch's "none" or "tanh".
+
+    >>> gelu(np.array([-1.0, 1.0])).round(4)
+    array([-0.1587,  0.8413])
+    """
+    if approximate not in (False, True, "none", "tanh"):
+        raise ValueError(f"approximate must be False, True, 'none' or 'tanh', not {approximate!r}")
+    return bind(
+        elementwise.gelu_tanh if approximate in (True, "tanh") else elementwise.gelu, array(x)
+    )
+
+
+def silu(x: Array) -> Array:
+    """`x * sigmoid(x)`.
+
+    >>> silu(np.array([0.0, 1.0])).round(4)
+    array([0.    , 0.7311])
+    """
+    return bind(elementwise.silu, array(x))
+
+
+def dropout(x: Array, p: float, *, rng: np.random.Generator | None, training: bool = True) -> Array:
+    """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`.
+
+    It draws one key from `rng`. The mask depends on that key and on the shape alone, so it is the
+    same in every format.
+
+    >>> np.unique(dropout(np.ones(100), 0.5, rng=np.random.default_rng(0)))
+    array([0., 2.])
+    """
+    if not 0 <= p <= 1:
+        raise ValueError(f"the dropout probability must be between 0 and 1, not {p}")
+    x = array(x)
+    if not training or p == 0:
+        return x
+    if not isinstance(rng, np.random.Generator):
+        raise TypeError(f"rng must come from np.random.default_rng(), but is {type(rng).__name__}")
+    key = int(rng.integers(1 << 64, dtype=np.uint64))
+    draws = np.random.Philox(key=key).random_raw(math.ceil(x.size / 2)).view(np.uint32)
+    keep = draws[: x.size].reshape(x.shape) >= round(p * (1 << 32))
+    return bind(elementwise.dropout, x, keep, 1 / (1 - float(p)) if p < 1 else 0.0)

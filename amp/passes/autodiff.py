@@ -1,0 +1,126 @@
+"""Reverse-mode differentiation of recorded ops.
+
+The ops were recorded after their casts, so each gradient has its forward op's precision. The
+rules are made of primitives, so running them under another tape gives higher derivatives.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from amp.ir.formats import Array, is_float, widened, widest
+from amp.ir.graph import Value
+from amp.ir.sites import Site
+from amp.primitives import Kind, Primitive
+from amp.primitives.elementwise import add, cast
+from amp.primitives.reductions import sum_
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """A primitive that ran, with what its gradient rules asked to keep."""
+
+    op: Primitive
+    inputs: Sequence[Value | None]
+    """None for an operand that needs no gradient."""
+    output: Value
+    saved: dict[str, Any]
+    site: Site
+
+
+@dataclass(slots=True, eq=False)
+class CustomStep:
+    """A function whose gradient the user wrote."""
+
+    op: str
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value | None]
+    pullback: Callable[[list[Array | None]], Sequence[Array | None]]
+    saved: dict[str, Any]
+    site: Site
+
+
+class Emitter(Protocol):
+    def __call__(self, step: Step | CustomStep | None, dtype: np.dtype) -> None:
+        """From now on, ops belong to the gradient of `step` and give floats of this dtype."""
+
+
+def backward(
+    steps: Iterable[Step | CustomStep],
+    seeds: Iterable[tuple[Value, Array]],
+    wanted: Sequence[Value],
+    emit_in: Emitter,
+) -> list[Array | None]:
+    """The cotangents of `wanted`, or None for one that is zero. `steps` come last first."""
+    cotangents = _Cotangents(emit_in)
+    for seeded, seed in seeds:
+        cotangents.add(seeded, seed, None)
+    for step in steps:
+        if isinstance(step, CustomStep):
+            incoming = [output and cotangents.pop(output) for output in step.outputs]
+            if any(g is not None for g in incoming):
+                for value, part in zip(step.inputs, step.pullback(incoming), strict=True):
+                    if value is not None and part is not None:
+                        cotangents.add(value, part, step)
+        elif (g := cotangents.pop(step.output)) is not None:
+            for position, value in enumerate(step.inputs):
+                if value is not None:
+                    cotangents.add(value, _pull_back(step, position, value, g, emit_in), step)
+    return [cotangents.pop(value) for value in wanted]
+
+
+def _pull_back(step: Step, position: int, operand: Value, g: Array, emit_in: Emitter) -> Array:
+    rule = step.op.gradient(position)
+    assert rule is not None
+    # A float32 bias that is added to 16-bit rows gets a float32 gradient, summed in float32.
+    dtype = widest(step.output.dtype, operand.dtype)
+    summed_later = step.op.kind is Kind.ELEMENTWISE and operand.shape != step.output.shape
+    emit_in(step, dtype if rule.single_op and not summed_later else widened(dtype))
+
+    known: Mapping[str, Any] = {"shape": operand.shape, "position": position, **step.saved}
+    needed = [known[name] for name in rule.needs]
+    if step.output.dtype.kind == "c":  # PyTorch's convention: the conjugate of the derivative
+        part = rule.function(g.conj(), *needed).conj()
+    else:
+        part = rule.function(g, *needed)
+    if is_float(operand.dtype) and part.dtype.kind == "c":
+        part = part.real
+    if part.shape != operand.shape:
+        emit_in(step, dtype)
+        part = _unbroadcast(part, operand.shape)
+    return part
+
+
+def _unbroadcast(x: Array, shape: tuple[int, ...]) -> Array:
+    aligned = ((1,) * x.ndim + shape)[len(shape) :]
+    axis = tuple(i for i, n in enumerate(aligned) if n != x.shape[i])
+    return (sum_(x, axis=axis, keepdims=True) if axis else x).reshape(shape)
+
+
+class _Cotangents:
+    """Sums each value's cotangents in float32, and rounds the total once.
+
+    The latest part is held back, so that the last addition can write the value's own dtype.
+    """
+
+    def __init__(self, emit_in: Emitter) -> None:
+        self._emit_in = emit_in
+        self._parts: dict[Value, tuple[Array | None, Array, Step | CustomStep | None]] = {}
+
+    def add(self, value: Value, part: Array, step: Step | CustomStep | None) -> None:
+        total, latest, _ = self._parts.get(value, (None, None, None))
+        if total is not None:
+            self._emit_in(step, widened(value.dtype))
+            latest = add(total, latest)
+        self._parts[value] = (latest, part, step)
+
+    def pop(self, value: Value) -> Array | None:
+        if value not in self._parts:
+            return None
+        total, latest, step = self._parts.pop(value)
+        if total is None and latest.dtype == value.dtype:
+            return latest
+        self._emit_in(step, value.dtype)
+        return cast(latest) if total is None else add(total, latest)

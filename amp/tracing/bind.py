@@ -1,0 +1,173 @@
+"""The one path that every op takes: choose the precision, cast, execute, record."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from amp import backends
+from amp.ir.formats import HALVES, Array, is_inexact, widened
+from amp.ir.graph import Node
+from amp.ir.sites import caller
+from amp.policy.policy import entries_at
+from amp.policy.rule import Decision
+from amp.primitives import Kind, Primitive
+from amp.primitives.elementwise import cast
+from amp.primitives.movement import transpose
+from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Call, Region, setting
+from amp.tracing.term import Scalar, Term, constant
+from amp.tracing.tracer import Origin, Tracer, term_of
+
+_MOVED = Decision(None, (), "")
+
+
+def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
+    """Run `op`. In traced code the result is a tracer, and elsewhere a plain array."""
+    region = REGION.get() or _inherited_region(operands)
+    terms = list(map(term_of, operands))
+    if op.kind is Kind.MOVEMENT:
+        return _move(op, operands, terms, attrs, region)
+    decision = choose(op, terms, region)
+    for position, dtype in decision.casts:
+        terms[position] = convert(terms[position], dtype, region, f"for {op}")
+    term = _execute(op, terms, attrs, decision, region)
+    return term.data if region is OUTSIDE else Tracer(term, region)
+
+
+Tracer.__amp_bind__ = staticmethod(bind)
+
+
+def bind_as(dtype: np.dtype, op: Primitive, *operands: Array, **attrs: Any) -> Array:
+    """Run `op` with a result dtype that was asked for, whatever the policy says."""
+    region = REGION.get() or _inherited_region(operands)
+    terms = list(map(term_of, operands))
+    term = _execute(op, terms, attrs, Decision(dtype, (), "explicit"), region, explicit=True)
+    return term.data if region is OUTSIDE else Tracer(term, region)
+
+
+def choose(op: Primitive, terms: list[Term], region: Region) -> Decision:
+    policy, at_site_entry = region.policy, False
+    if policy is not None:
+        for term in terms:
+            if type(term) is Scalar and hasattr(term.data, "dtype"):
+                _weaken_scalars(op, terms)
+                break
+        if policy.sites and (entries := entries_at(policy, op.name, caller())):
+            region.call.matched.update(entries)
+            at_site_entry = True
+    return region.choose(op, at_site_entry, *[term.operand for term in op.values(terms)])
+
+
+def convert(term: Term, dtype: np.dtype, region: Region, reason: str) -> Term:
+    """Cast a term, at most once in a call."""
+    return _derive(term, dtype, cast, {}, Decision(dtype, (), reason), region)
+
+
+def _execute(
+    op: Primitive,
+    terms: Sequence[Term],
+    attrs: dict[str, Any],
+    decision: Decision,
+    region: Region,
+    explicit: bool = False,
+) -> Term:
+    dtype = decision.dtype
+    if op.kind is Kind.COMPOSITE and dtype is not None:
+        out = Term(_run_composite(op, terms, attrs, dtype))
+    else:
+        out = Term(backends.current().run(op, [term.data for term in terms], attrs, dtype))
+    if dtype in HALVES and op is not cast:
+        region.call.low_ops += 1
+
+    tapes = terms[0].tapes
+    for term in terms:
+        if term.tapes != tapes:
+            tapes += tuple([tape for tape in term.tapes if tape not in tapes])
+    if op.kind is Kind.MOVEMENT:
+        out.borrowed = terms[0].borrowed and np.may_share_memory(out.data, terms[0].data)
+    for tape in tapes:
+        if tape.open and is_inexact(out.data.dtype):
+            tape.record(op, terms, attrs, out, caller())
+
+    if observers := OBSERVERS.get():
+        step = region.backward_of
+        node = Node(
+            op,
+            tuple(term.identity() for term in terms),
+            attrs,
+            out.identity(),
+            step.site if step else caller(),
+            keep_fp32=region.keep_fp32,
+            explicit=explicit or (region.policy is None and op.kind is not Kind.MOVEMENT),
+            backward_of=step and step.op,
+            reason=f"gradient of {step.op}" if step else decision.reason,
+        )
+        for observe in observers:
+            observe(node, terms, out)
+    return out
+
+
+def _move(
+    op: Primitive,
+    operands: Sequence[Array],
+    terms: list[Term],
+    attrs: dict[str, Any],
+    region: Region,
+) -> Array:
+    """Run a movement, and if it gives a view, tie that to the tracer that it is a view of."""
+    source = operands[0]
+    if op is transpose:
+        term = _derive(terms[0], attrs["axes"], op, attrs, _MOVED, region)
+    else:
+        term = _execute(op, terms, attrs, _MOVED, region)
+    if region is OUTSIDE or (type(source) is not Tracer and term.borrowed):
+        return term.data
+    result = Tracer(term, region)
+    if type(source) is Tracer and np.may_share_memory(term.data, terms[0].data):
+        root = source.root
+        indices = tuple([index.data for index in terms[1:]])
+        result.origin = Origin(op, source, indices, attrs, root, root._term)
+    return result
+
+
+def _derive(
+    term: Term, key: Any, op: Primitive, attrs: dict[str, Any], decision: Decision, region: Region
+) -> Term:
+    # Between calls the user may write to an array, so nothing is kept from one to the next.
+    if region is OUTSIDE:
+        return _execute(op, (term,), attrs, decision, region)
+    if term.derived is None:
+        term.derived = {}
+    key = (op, key, region.call)
+    if key not in term.derived:
+        term.derived[key] = _execute(op, (term,), attrs, decision, region)
+    return term.derived[key]
+
+
+def _run_composite(
+    op: Primitive, terms: Sequence[Term], attrs: dict[str, Any], dtype: np.dtype
+) -> Array:
+    """Run the ops that it is made of in float32, unrecorded, and round the result once."""
+    inside = Region(Call(), fixed=widened(dtype))
+    with setting(REGION, inside), setting(OBSERVERS, ()):
+        operands = [
+            Tracer(Term(t.data), inside) if hasattr(t.data, "dtype") else t.data for t in terms
+        ]
+        result = op.reference(*operands, **attrs).term.data
+    return result if result.dtype == dtype else backends.current().run(cast, [result], {}, dtype)
+
+
+def _weaken_scalars(op: Primitive, terms: list[Term]) -> None:
+    """Under autocast a NumPy scalar beside a float counts as a Python number would."""
+    values = op.values(terms)
+    scalars = [position for position, term in enumerate(values) if type(term) is Scalar]
+    if len(scalars) < len(values) and any(is_inexact(term.dtype) for term in values):
+        for position in scalars:
+            terms[position] = constant(np.asarray(terms[position].data).item())
+
+
+def _inherited_region(operands: Sequence[Array]) -> Region:
+    for x in operands:
+        if type(x) is Tracer and (region := x.region.call.innermost):
+            return region
+    return OUTSIDE

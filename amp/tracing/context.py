@@ -1,0 +1,117 @@
+"""What is in force while traced code runs. It lives in context variables, one set per thread."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from amp.ir.formats import COMPLEX64, FLOAT32, HALVES, is_inexact, widest
+from amp.policy.policy import Policy
+from amp.policy.rule import Decision, Operand, decide
+from amp.policy.site_entry import SiteEntry
+from amp.primitives import Primitive
+
+if TYPE_CHECKING:
+    from amp.passes.autodiff import CustomStep, Step
+    from amp.tracing.tape import Tape
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """The outermost traced call. Those nested in it share this."""
+
+    arguments: list[np.ndarray] = field(default_factory=list)
+    """The callers' arrays that tracers stand for."""
+    tapes: list["Tape"] = field(default_factory=list)
+    """The gradients that were begun in this call."""
+    innermost: "Region | None" = None
+    """For threads that the call starts, which do not inherit its context."""
+    low_ops: int = 0
+    matched: set[SiteEntry] = field(default_factory=set)
+
+    @property
+    def running(self) -> bool:
+        return self.innermost is not None
+
+
+@dataclass(slots=True, eq=False)
+class Region:
+    """A stretch of traced code with one way of choosing precision."""
+
+    call: Call
+    policy: Policy | None = None
+    """None outside autocast, where NumPy's promotion holds."""
+    keep_fp32: bool = False
+    assumed: bool = False
+    """An optimizer supplied the policy, for a function that seemed to have none."""
+    fixed: np.dtype | None = None
+    """Inside a gradient rule or a composite op, the dtype of every float result."""
+    backward_of: "Step | CustomStep | None" = None
+    choose: Callable[..., Decision] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.choose = _chooser(self.policy, self.keep_fp32, self.fixed)
+
+
+REGION: ContextVar[Region | None] = ContextVar("amp.region", default=None)
+
+OBSERVERS: ContextVar[tuple[Callable[..., None], ...]] = ContextVar("amp.observers", default=())
+"""Each is shown every op that runs, as a `Node` with the terms that went in and came out."""
+
+
+def move_to(region: Region | None) -> None:
+    """Enter a region, or go back to the one around it."""
+    if known := region or REGION.get():
+        known.call.innermost = region
+    REGION.set(region)
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+@functools.lru_cache(maxsize=64)
+def _chooser(
+    policy: Policy | None, keep_fp32: bool, fixed: np.dtype | None
+) -> Callable[..., Decision]:
+    """A memo of the decisions in one kind of region, which takes the rule off the hot path."""
+
+    @functools.lru_cache(maxsize=4096)
+    def choose(op: Primitive, at_site_entry: bool, *described: tuple[Any, ...]) -> Decision:
+        operands = [Operand(*fields) for fields in described]
+        stand_ins = [np.ones((1, 1), x.dtype) for x in operands]
+        natural = op.natural_dtype(
+            [a.item() if x.weak else a for x, a in zip(operands, stand_ins, strict=True)]
+        )
+        if policy is not None:
+            pinned = "site entry" if at_site_entry else "keep_fp32" if keep_fp32 else ""
+            return decide(policy, op.name, operands, natural, pinned)
+        if not is_inexact(natural):
+            return Decision(None, (), "")
+        if fixed is not None:
+            return Decision(_with_precision(natural, fixed), (), "backward")
+        if keep_fp32 and natural in HALVES:
+            return Decision(FLOAT32, (), "keep_fp32")
+        return Decision(natural, (), "no autocast")
+
+    return choose
+
+
+def _with_precision(kind: np.dtype, precision: np.dtype) -> np.dtype:
+    """The real or complex dtype, as `kind` is, that has the precision of `precision`."""
+    if kind.kind == "c":
+        return widest(precision, COMPLEX64)
+    return np.finfo(precision).dtype if precision.kind == "c" else precision
+
+
+OUTSIDE = Region(Call())
+"""Where ops run when no traced call does."""

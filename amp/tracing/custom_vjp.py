@@ -1,0 +1,170 @@
+"""`custom_vjp`: a function with a gradient that the user writes."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from amp.ir import trees
+from amp.ir.errors import TracingError
+from amp.ir.formats import Array, is_inexact
+from amp.ir.graph import Value
+from amp.ir.sites import caller
+from amp.passes.autodiff import CustomStep
+from amp.tracing.context import REGION, Region, setting
+from amp.tracing.grad import as_cotangent, current_region, fresh_term
+from amp.tracing.tape import Tape, keep
+from amp.tracing.term import Term
+from amp.tracing.tracer import Tracer, term_of
+
+
+class custom_vjp:
+    """Give a function its own gradient, as in JAX.
+
+    `fwd` takes the function's arguments and returns `(result, residuals)`. `bwd` takes the
+    `nondiff_argnums` arguments, the residuals and the result's cotangent, and returns a tuple
+    with a cotangent, or None, for each other argument. Both run under the autocast of the call.
+
+    >>> import amp, numpy as np
+    >>> @custom_vjp
+    ... def clip_gradient(x):
+    ...     return x
+    >>> clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (np.minimum(g, 1.0),))
+    >>> amp.grad(lambda x: 5 * clip_gradient(x))(2.0)
+    np.float64(1.0)
+    """
+
+    def __init__(self, fn: Callable[..., Any], nondiff_argnums: Sequence[int] = ()) -> None:
+        functools.update_wrapper(self, fn)
+        self._function = fn
+        self._name = getattr(fn, "__name__", "custom_vjp")
+        self._static = sorted(nondiff_argnums)
+        self._rules: tuple[Callable[..., Any], Callable[..., Any]] | None = None
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
+        self._rules = (fwd, bwd)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args = self._positional(args, kwargs)
+        dynamic = [i for i in range(len(args)) if i not in self._static]
+        leaves, structure = trees.flatten(tuple(args[i] for i in dynamic))
+        tracers = [leaf for leaf in leaves if type(leaf) is Tracer]
+        tapes = [tape for tracer in tracers for tape in tracer.term.open_tapes()]
+        if not tapes:
+            return self._function(*args)
+        if self._rules is None:
+            raise TracingError(
+                f"{self._name} has no gradient yet: call {self._name}.defvjp(fwd, bwd)"
+            )
+        forward, backward = self._rules
+
+        # Only the innermost gradient uses the rule. Outer ones see `fwd` and `bwd` as plain code.
+        tape = max(tapes, key=lambda tape: tape.serial)
+        region = next(tracer for tracer in tracers if tracer.term.open_tapes()).current_region
+        inputs = [x.term.value if _is_on(x, tape) else None for x in leaves]
+        hidden = structure.unflatten([_off_tape(x, tape, region) for x in leaves])
+        inner = dict(enumerate(args)) | dict(zip(dynamic, hidden, strict=True))
+        with setting(REGION, region):
+            pair = forward(*inner.values())
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(f"the fwd of {self._name} must return (result, residuals)")
+            results, result_structure = trees.flatten(pair[0])
+            residuals, residual_structure = trees.flatten(pair[1])
+            if any(_is_on(x, tape) for x in (*results, *residuals)):
+                problem = (
+                    f"{self._name} uses a differentiated array that is not among its arguments"
+                )
+                raise TracingError(caller().explain(problem, "Pass it as an ordinary argument."))
+            terms = [_output_term(x, tape) for x in results]
+        outputs = [term.identity() if term else None for term in terms]
+        kept = tuple(keep(term_of(x)) if isinstance(x, np.ndarray) else x for x in residuals)
+        static = [args[i] for i in self._static]
+
+        def pullback(incoming: list[Array | None]) -> list[Array | None]:
+            inside = dataclasses.replace(region, call=current_region().call, backward_of=step)
+            with setting(REGION, inside):
+                saved = residual_structure.unflatten([_off_tape(x, tape, inside) for x in kept])
+                g = result_structure.unflatten(map(_owned_cotangent, incoming, outputs))
+                return self._checked(backward(*static, saved, g), structure, inputs)
+
+        step = CustomStep(self._name, inputs, outputs, pullback, {"residuals": kept}, caller())
+        tape.steps.append(step)
+        pairs = zip(terms, results, strict=True)
+        return result_structure.unflatten([Tracer(t, region) if t else x for t, x in pairs])
+
+    def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        try:
+            signature = inspect.signature(self._function)
+        except ValueError:  # a built-in
+            signature = inspect.signature(lambda *args: None)
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if bound.kwargs:
+            raise TypeError(
+                f"{self._name} has a custom_vjp, so it cannot have keyword-only arguments"
+            )
+        return bound.args
+
+    def _checked(
+        self, parts: Any, structure: trees.Structure, inputs: list[Value | None]
+    ) -> list[Array | None]:
+        """What `bwd` returned, as one cotangent for each leaf of the arguments."""
+        arguments = structure.children()
+        if not isinstance(parts, tuple | list) or len(parts) != len(arguments):
+            raise TypeError(
+                f"the bwd of {self._name} must return a tuple of {len(arguments)} cotangents, "
+                "one for each argument"
+            )
+        leaves: list[Any] = []
+        for part, argument in zip(parts, arguments, strict=True):
+            if part is None:
+                leaves += [None] * argument.num_leaves
+            else:
+                leaves += trees.flatten_like(part, argument, "cotangent", "argument")
+        return [
+            as_cotangent(g, value, f"the cotangent from {self._name} for argument {path}")
+            if value is not None and g is not None
+            else None
+            for g, value, path in zip(leaves, inputs, trees.paths(structure), strict=True)
+        ]
+
+
+def _is_on(x: Any, tape: Tape) -> bool:
+    return type(x) is Tracer and tape in x.term.tapes
+
+
+def _off_tape(x: Any, tape: Tape, region: Region) -> Any:
+    if type(x) is not Tracer:
+        return x
+    term = x.term.holding(x.term.data)
+    term.value, term.borrowed = x.term.identity(), x.term.borrowed
+    term.tapes = tuple(other for other in term.tapes if other is not tape)
+    hidden = Tracer(term, region)
+    hidden.lock = "it is an argument or a residual of a function with a custom_vjp"
+    return hidden
+
+
+def _output_term(x: Any, tape: Tape) -> Term | None:
+    if not isinstance(x, float | np.ndarray | np.generic) or not is_inexact(term_of(x).dtype):
+        return None
+    term = fresh_term(x)
+    if type(x) is Tracer and x.root.lock:  # a view of an argument, which a write must not reach
+        term = term.holding(term.data.copy("K"))
+    term.tapes += (tape,)
+    return term
+
+
+def _owned_cotangent(g: Array | None, output: Value | None) -> Array | None:
+    """A cotangent that `bwd` may write to: zeros where none arrived."""
+    if output is None:
+        return None
+    if g is None:
+        return Tracer(Term(np.zeros(output.shape, output.dtype)), current_region())
+    return g.copy("K")

@@ -1,0 +1,87 @@
+"""What happens when a tracer is turned into something that amp cannot follow."""
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from amp.ir.errors import PrecisionWarning, TracingError
+from amp.ir.formats import Array, is_inexact
+from amp.ir.sites import caller
+
+if TYPE_CHECKING:
+    from amp.tracing.tracer import Tracer
+
+_TO_ARRAY = "a traced array becomes a plain one here"
+_STAY_TRACED = (
+    "Drop np.asarray(x); write np.stack(items) for np.array(items), plain @ x for plain.dot(x), "
+    "and make a buffer that you assign to with np.zeros_like(x, shape=...)."
+)
+_STOP = "If no gradient should flow here, wrap the array in amp.stop_gradient()."
+
+_warned: set[tuple[str, int]] = set()
+
+
+class _Loan:
+    """The base of a read-only array that was handed out. It lives as long as any view of that."""
+
+    def __init__(self, data: np.ndarray) -> None:
+        self.data = data
+        self.__array_interface__ = dict(data.__array_interface__)
+        self.__array_interface__["data"] = (self.__array_interface__["data"][0], True)
+
+
+def to_array(tracer: "Tracer", dtype: Any, copy: bool | None) -> np.ndarray:
+    """`np.asarray(tracer)`, and all that NumPy does through it."""
+    if dtype is None or is_inexact(np.dtype(dtype)):
+        report(tracer, _TO_ARRAY, _STAY_TRACED)
+    if copy or dtype not in (None, tracer.dtype):
+        return np.array(tracer.term.data, dtype or tracer.dtype)
+    return np.asarray(lend(tracer))
+
+
+def to_python(tracer: "Tracer") -> Array:
+    """The value behind `float(tracer)`, `.item()` and `.tolist()`."""
+    refuse_gradient(
+        tracer,
+        "a traced value becomes a Python number here",
+        "Use NumPy's functions in place of math's, and np.zeros_like(x, shape=...) for a buffer "
+        "that you assign to. To log it, print it as it is or return it with has_aux=True.",
+    )
+    return tracer.term.data
+
+
+def lend(tracer: "Tracer") -> Array:
+    """The value, in the dtype that the tracer reports.
+
+    It is read-only, since a write to it could not reach the tracer, and while it lives the
+    tracer refuses writes, which could not reach it.
+    """
+    data = tracer.term.data.astype(tracer.dtype, copy=False)
+    if isinstance(data, np.generic) or not tracer.region.call.running:
+        return data
+    loan = _Loan(data.view(f"V{data.itemsize}"))
+    root = tracer.root
+    root.loans = (*(ref for ref in root.loans if ref() is not None), weakref.ref(loan))
+    return np.asarray(loan).view(data.dtype)
+
+
+def report(tracer: "Tracer", problem: str, remedy: str) -> None:
+    """A float leaves the trace: an error under a gradient, and a warning under autocast."""
+    refuse_gradient(tracer, problem, remedy)
+    policy = tracer.current_region.policy
+    if policy is None or policy.dtype == "float32" or not tracer.region.call.running:
+        return
+    if is_inexact(tracer.dtype) and tracer.ndim:
+        site = caller()
+        if (site.file, site.line) not in _warned:
+            _warned.add((site.file, site.line))
+            site.warn(
+                site.explain(f"{problem}, so it goes on in float32", remedy), PrecisionWarning
+            )
+
+
+def refuse_gradient(tracer: "Tracer", problem: str, remedy: str) -> None:
+    if tracer.term.open_tapes():
+        problem += ", which would lose its gradient"
+        raise TracingError(caller().explain(problem, f"{remedy} {_STOP}".lstrip()))

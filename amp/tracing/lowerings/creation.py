@@ -1,0 +1,62 @@
+"""The `*_like` constructors. They give tracers, so a buffer can be assigned traced values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from amp.ir.formats import Array
+from amp.tracing.lowerings.dispatch import array, lowers, traced
+from amp.tracing.lowerings.shapes import integers
+from amp.tracing.tracer import LOWERINGS, Tracer
+
+
+@lowers(np.full_like)
+def _full_like(
+    a: Tracer,
+    fill_value: Any,
+    dtype: Any = None,
+    order: Any = "K",
+    subok: bool = True,
+    shape: Any = None,
+) -> Array:
+    shape = None if shape is None else integers(shape)
+    buffer = np.empty_like(a.term.data, a.dtype if dtype is None else dtype, order, shape=shape)
+    if type(fill_value) is not Tracer:
+        np.copyto(buffer, fill_value, casting="unsafe")
+        return traced(buffer, a)
+    result = traced(buffer, a)
+    result[...] = fill_value
+    return result
+
+
+def _filled_with(value: int) -> Callable[..., Array]:
+    def like(
+        a: Tracer, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None
+    ) -> Array:
+        return _full_like(a, value, dtype, order, subok, shape)
+
+    return like
+
+
+lowers(np.zeros_like, np.empty_like)(_filled_with(0))
+lowers(np.ones_like)(_filled_with(1))
+
+
+def _given_like(function: Callable[..., np.ndarray]) -> Callable[..., Array]:
+    return lambda *args, **kwargs: traced(function(*args, **kwargs), None)
+
+
+# These reach a tracer only through `like=`, as in `np.zeros(shape, like=x)`.
+LOWERINGS.update({f: _given_like(f) for f in (np.zeros, np.ones, np.full, np.eye, np.arange)})
+LOWERINGS[np.empty] = LOWERINGS[np.zeros]
+
+
+@lowers(np.asarray, np.asanyarray)
+def _asarray(a: Any, dtype: Any = None) -> Array:
+    return array(a) if dtype is None else array(a).astype(dtype, copy=False)
+
+
+@lowers(np.array)
+def _array(object: Any, dtype: Any = None) -> Array:
+    return np.copy(_asarray(object, dtype))

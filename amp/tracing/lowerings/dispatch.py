@@ -1,0 +1,114 @@
+"""`__array_function__`: find a call's lowering, or fall back."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from amp.ir.formats import Array, is_inexact
+from amp.tracing import escapes
+from amp.tracing.context import OUTSIDE, REGION, setting
+from amp.tracing.lowerings.fallback import run_untraced
+from amp.tracing.term import Term
+from amp.tracing.tracer import LOWERINGS, Tracer, term_of
+from amp.tracing.writes import overwrite
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class NoRule(Exception):
+    """Raised by a lowering for arguments that it does not cover."""
+
+
+def lowers(*keys: Any) -> Callable[[F], F]:
+    def register(lowering: F) -> F:
+        LOWERINGS.update(dict.fromkeys(keys, lowering))
+        return lowering
+
+    return register
+
+
+def reuse(*functions: Any) -> None:
+    """Use NumPy's own Python for functions that only index, transpose and call other functions."""
+    LOWERINGS.update({function: function.__wrapped__ for function in functions})
+
+
+def array(x: Any) -> Array:
+    """`np.asarray`, but tracers stay traced, also those in nested lists."""
+    if type(x) is Tracer:
+        return x
+    if isinstance(x, list | tuple) and _holds_tracer(x):
+        return np.stack([array(item) for item in x])
+    return np.asanyarray(x)
+
+
+def traced(data: Array, beside: Any) -> Array:
+    """A new array as a tracer, so that it can be assigned traced values."""
+    region = beside.current_region if type(beside) is Tracer else REGION.get() or OUTSIDE
+    return data if region is OUTSIDE else Tracer(Term(data), region)
+
+
+def with_dtype(dtype: Any, function: Callable[..., Array], *operands: Any) -> Array:
+    """Honour `dtype=`: cast the operands, and compute as NumPy would, whatever the policy."""
+    if dtype is None:
+        return function(*operands)
+    arrays = [array(x).astype(dtype, copy=False) for x in operands]
+    region = next((x.current_region for x in arrays if type(x) is Tracer), OUTSIDE)
+    with setting(REGION, region if region is OUTSIDE else dataclasses.replace(region, policy=None)):
+        result = function(*arrays)
+    return result.astype(dtype, copy=False)
+
+
+def write_out(out: Array, result: Array, casting: Any = "same_kind") -> Array:
+    """Honour `out=`. A plain array cannot hold a tracer, so writing to one is an escape."""
+    given, wanted = term_of(result).dtype, term_of(out).dtype
+    both_real = is_inexact(given) and is_inexact(wanted) and given.kind != "c"
+    if not (both_real and casting == "same_kind") and not np.can_cast(
+        result.dtype, out.dtype, casting
+    ):
+        raise TypeError(f"cannot cast a result of {given} to {wanted} under the rule {casting!r}")
+    if result.shape != out.shape:
+        result = np.broadcast_to(result, out.shape).copy()
+    if type(out) is Tracer:
+        overwrite(out, result)
+        return out
+    if type(result) is Tracer:
+        escapes.report(
+            result,
+            "a traced array is written into a plain one here",
+            "Write `a = a + x` for `a += x`, or make the buffer with np.zeros_like(x, shape=...).",
+        )
+    out[...] = term_of(result).data
+    return out
+
+
+@lowers("function")
+def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    lowering = LOWERINGS.get(function)
+    out = kwargs.pop("out", None)
+    try:
+        if lowering is None:
+            raise NoRule
+        try:
+            result = lowering(*args, **kwargs)
+        except TypeError:
+            if _accepts(lowering, args, kwargs):
+                raise
+            raise NoRule from None
+    except NoRule:
+        result = run_untraced(function, args, kwargs, partly_covered=lowering is not None)
+    return result if out is None else write_out(out, result)
+
+
+def _accepts(lowering: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(lowering).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _holds_tracer(x: Any) -> bool:
+    return type(x) is Tracer or (isinstance(x, list | tuple) and any(map(_holds_tracer, x)))

@@ -1,0 +1,111 @@
+"""`np.einsum`, as transposes and batched matmuls, two operands at a time."""
+
+import math
+import string
+from typing import Any
+
+import numpy as np
+
+from amp.ir.formats import Array
+from amp.tracing.lowerings.dispatch import array, lowers, with_dtype
+from amp.tracing.lowerings.products import matmul
+from amp.tracing.lowerings.shapes import shape_only
+
+Labelled = tuple[Array, str]
+
+# Labels for the axes under an ellipsis. No subscript can hold them.
+_BROADCAST_LABELS = "".join(map(chr, range(0x100, 0x140)))
+
+
+@lowers(np.einsum)
+def _einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Array:
+    subscripts, *arrays = operands if isinstance(operands[0], str) else _from_sublists(operands)
+    return with_dtype(dtype, lambda *xs: _evaluate(subscripts, xs), *map(array, arrays))
+
+
+def _evaluate(subscripts: str, arrays: tuple[Array, ...]) -> Array:
+    path = np.einsum_path(subscripts, *map(shape_only, arrays), optimize="greedy")[0][1:]
+    labels, output = _parse(subscripts, [x.ndim for x in arrays])
+    sizes: dict[str, int] = {}
+    for x, names in zip(arrays, labels, strict=True):
+        sizes.update(
+            {n: size for n, size in zip(names, x.shape, strict=True) if sizes.get(n, 1) == 1}
+        )
+    pending = [_prepared(x, names, sizes) for x, names in zip(arrays, labels, strict=True)]
+    for group in path:
+        taken = [pending.pop(i) for i in sorted(group, reverse=True)]
+        result = taken.pop()
+        while taken:
+            other = taken.pop()
+            needed = output + "".join(names for _, names in (*taken, *pending))
+            result = _contract(result, other, needed)
+        pending.append(result)
+    x, names = _summed(pending[0], output)
+    x = x.transpose([names.index(n) for n in output]) if names != output else x
+    return x if x.ndim else x[()]
+
+
+def _parse(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
+    """Each operand's labels and the result's, with the ellipses spelt out."""
+    inputs, arrow, output = subscripts.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    spread = _BROADCAST_LABELS[: max(counts)]
+    if not arrow:
+        output = "..." + "".join(sorted(n for n in inputs if n.isalpha() and inputs.count(n) == 1))
+    elif spread and "..." not in output:
+        raise ValueError("einsum: the operands have axes under '...', but the output has no '...'")
+    labels = [
+        t.replace("...", spread[len(spread) - n :]) for t, n in zip(terms, counts, strict=True)
+    ]
+    return labels, output.replace("...", spread)
+
+
+def _prepared(x: Array, names: str, sizes: dict[str, int]) -> Labelled:
+    """Take the diagonal for a repeated label, and drop the axes that broadcast."""
+    for name in sorted(set(names)):
+        while names.count(name) > 1:
+            i, j = names.index(name), names.rindex(name)
+            if x.shape[i] != x.shape[j]:
+                raise ValueError(f"einsum: the label {name!r} has two sizes in one operand")
+            x, names = x.diagonal(0, i, j), names[:i] + names[i + 1 : j] + names[j + 1 :] + name
+    kept = "".join(n for n, size in zip(names, x.shape, strict=True) if size == sizes[n])
+    return (x if kept == names else x.reshape([sizes[n] for n in kept])), kept
+
+
+def _summed(operand: Labelled, needed: str) -> Labelled:
+    x, names = operand
+    axis = tuple(i for i, n in enumerate(names) if n not in needed)
+    if axis:
+        x = x.sum(axis) if x.dtype.kind in "fcV" else x.sum(axis, x.dtype)
+    return x, "".join(n for n in names if n in needed)
+
+
+def _contract(first: Labelled, second: Labelled, needed: str) -> Labelled:
+    (x, left), (y, right) = _summed(first, needed + second[1]), _summed(second, needed + first[1])
+    sizes = dict(zip(left + right, x.shape + y.shape, strict=True))
+    batch = "".join(n for n in left if n in right and n in needed)
+    inner = "".join(n for n in left if n in right and n not in needed)
+    rows = "".join(n for n in left if n not in right)
+    columns = "".join(n for n in right if n not in left)
+
+    def as_matrices(z: Array, names: str, down: str, across: str) -> Array:
+        z = z.transpose([names.index(n) for n in batch + down + across])
+        extents = (math.prod(sizes[n] for n in group) for group in (down, across))
+        return z.reshape([*(sizes[n] for n in batch), *extents])
+
+    x, y = as_matrices(x, left, rows, inner), as_matrices(y, right, inner, columns)
+    names = batch + rows + columns
+    return (matmul(x, y) if inner else x * y).reshape([sizes[n] for n in names]), names
+
+
+def _from_sublists(operands: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`einsum(a, [0, 1], b, [1, 2], [0, 2])` in the form with a string."""
+
+    def spelt(sublist: Any) -> str:
+        letters = string.ascii_uppercase + string.ascii_lowercase
+        return "".join("..." if n is Ellipsis else letters[n] for n in sublist)
+
+    arrays = operands[: len(operands) // 2 * 2 : 2]
+    output = "->" + spelt(operands[-1]) if len(operands) % 2 else ""
+    return (",".join(map(spelt, operands[1::2])) + output, *arrays)

@@ -1,0 +1,63 @@
+"""Running a NumPy function that has no lowering: on plain float32 arrays, with no gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from amp.ir.formats import is_inexact
+from amp.tracing import escapes
+from amp.tracing.containers import rebuilt
+from amp.tracing.context import OUTSIDE
+from amp.tracing.term import Term, is_numeric, is_plain_array
+from amp.tracing.tracer import Tracer
+
+# They return nothing, and yet no value goes on through them.
+_WRITERS_OF_FILES = {np.save, np.savetxt, np.savez, np.savez_compressed}
+
+
+def run_untraced(
+    function: Callable[..., Any], args: Any, kwargs: Any, *, partly_covered: bool = False
+) -> Any:
+    """Call `function` on the tracers' values, and trace the arrays that it returns.
+
+    A result that holds no float, such as `np.allclose`'s, loses neither precision nor gradient.
+    """
+    tracers: list[Tracer] = []
+
+    def unwrap(x: Any) -> Any:
+        if type(x) is not Tracer:
+            return x
+        tracers.append(x)
+        return escapes.lend(x)
+
+    result = function(*_map(unwrap, args), **{k: _map(unwrap, v) for k, v in kwargs.items()})
+    if not tracers:
+        return result
+    region = tracers[0].current_region
+    lossy = result is None and function not in _WRITERS_OF_FILES
+
+    def wrap(x: Any) -> Any:
+        nonlocal lossy
+        lossy |= isinstance(x, float | complex)
+        if not (is_plain_array(x) or (isinstance(x, np.generic) and is_numeric(x.dtype))):
+            return x
+        lossy |= is_inexact(x.dtype)
+        return x if region is OUTSIDE else Tracer(Term(x, borrowed=True), region)
+
+    result = _map(wrap, result)
+    if lossy:
+        name = getattr(function, "__name__", function)
+        problem = f"amp has no rule for {name}" + " with these arguments" * partly_covered
+        remedy = "Write it with other NumPy functions, or give it a gradient with amp.custom_vjp."
+        # np.linalg has no 16-bit code at all, so float32 is what its user expects.
+        expected = getattr(function, "__module__", "") == "numpy.linalg"
+        for tracer in tracers:
+            (escapes.refuse_gradient if expected else escapes.report)(tracer, problem, remedy)
+    return result
+
+
+def _map(visit: Callable[[Any], Any], x: Any) -> Any:
+    if type(x) is list:
+        return [_map(visit, item) for item in x]
+    return rebuilt(x, lambda item: _map(visit, item)) if isinstance(x, tuple) else visit(x)

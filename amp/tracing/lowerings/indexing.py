@@ -1,0 +1,124 @@
+"""Reading and writing by index."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from amp.ir.formats import Array
+from amp.primitives.elementwise import where
+from amp.primitives.movement import OPERAND, Index, getitem, scatter_add
+from amp.tracing.bind import bind
+from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse, write_out
+from amp.tracing.tracer import Tracer
+from amp.tracing.writes import assign
+
+reuse(np.take_along_axis)
+
+
+def parse_index(index: Any) -> tuple[Index, tuple[Array, ...]]:
+    """Split an index into its fixed part and the arrays that become operands."""
+    template: list[Any] = []
+    arrays = []
+    for item in index if isinstance(index, tuple) else (index,):
+        if type(item) is slice:
+            bounds = (item.start, item.stop, item.step)
+            template.append(slice(*[n if n is None else operator.index(n) for n in bounds]))
+        elif type(item) is Tracer or isinstance(item, np.ndarray):
+            template.append(OPERAND)
+            arrays.append(item)
+        elif isinstance(item, list | tuple | range):
+            template.append(OPERAND)
+            arrays.append(np.array(item, None if np.size(item) else np.intp))
+        else:
+            template.append(item)
+    return tuple(template), tuple(arrays)
+
+
+@lowers(operator.getitem)
+def _getitem(x: Array, index: Any) -> Array:
+    template, arrays = parse_index(index)
+    return bind(getitem, x, *arrays, index=template)
+
+
+@lowers(operator.setitem)
+def _setitem(x: Tracer, index: Any, value: Any) -> None:
+    value = value if isinstance(value, int | float | complex) else array(value)
+    assign(x, *parse_index(index), value)
+
+
+@lowers(np.ndarray.fill)
+def _fill(x: Tracer, value: Any) -> None:
+    x[...] = value
+
+
+@lowers(np.copyto)
+def _copyto(dst: Array, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    chosen = np.where(where, src, dst) if where is not True or np.isscalar(src) else array(src)
+    write_out(dst, np.broadcast_to(chosen, dst.shape).copy(), casting)
+
+
+@lowers(np.put_along_axis)
+def _put_along_axis(arr: Array, indices: Array, values: Any, axis: int | None) -> None:
+    if axis is None:
+        raise NoRule
+    np.put_along_axis.__wrapped__(arr, indices, values, axis)  # type: ignore[attr-defined]
+
+
+@lowers(np.fill_diagonal)
+def _fill_diagonal(a: Array, val: Any) -> None:
+    if a.ndim != 2 or np.shape(val) not in ((), (min(a.shape),)):
+        raise NoRule
+    a[np.diag_indices(min(a.shape))] = val
+
+
+@lowers(np.take)
+def _take(a: Any, indices: Any, axis: int | None = None) -> Array:
+    a, indices = array(a), array(indices)
+    if axis is None:
+        a, axis = a.reshape(-1), 0
+    if indices.dtype.kind == "b" or not indices.size:
+        indices = indices.astype(np.intp)
+    taken = _getitem(a, (slice(None),) * normalize_axis_index(axis, a.ndim) + (indices,))
+    return taken if indices.ndim else taken.copy()
+
+
+@lowers(np.where)
+def _where(condition: Any, *choices: Any) -> Any:
+    if len(choices) != 2:
+        raise NoRule
+    condition = array(condition)
+    choices = tuple(x if isinstance(x, int | float | complex) else array(x) for x in choices)
+    return bind(where, condition if condition.dtype == bool else condition != 0, *choices)
+
+
+@lowers(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = _where(condition, choice, default)
+    return default
+
+
+def _lower_triangle(m: Array, k: int) -> np.ndarray:
+    return np.tri(m.shape[-2:][0], m.shape[-1], k, bool)
+
+
+@lowers(np.tril)
+def _tril(m: Array, k: int = 0) -> Array:
+    return _where(_lower_triangle(m, k), m, False)
+
+
+@lowers(np.triu)
+def _triu(m: Array, k: int = 0) -> Array:
+    return _where(_lower_triangle(m, k - 1), False, m)
+
+
+@lowers(np.diag)
+def _diag(v: Array, k: int = 0) -> Array:
+    if v.ndim != 1:
+        np.diag(np.empty((0,) * v.ndim))
+        return v.diagonal(k)
+    steps, size = np.arange(len(v)), len(v) + abs(k)
+    template, arrays = parse_index((steps + max(-k, 0), steps + max(k, 0)))
+    return bind(scatter_add, v, *arrays, index=template, to=(size, size))

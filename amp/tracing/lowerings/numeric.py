@@ -1,0 +1,73 @@
+"""Elementwise functions that are not ufuncs, and differences."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from amp.ir.formats import Array, is_float, normal_range
+from amp.primitives import complex_numbers, elementwise
+from amp.tracing.bind import bind
+from amp.tracing.lowerings.dispatch import NoRule, array, lowers
+
+
+@lowers(np.clip)
+def _clip(
+    a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Array:
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    a = array(a)
+    if is_float(a.dtype):
+        return bind(
+            elementwise.clip, a, -np.inf if low is None else low, np.inf if high is None else high
+        )
+    a = a.copy("K") if low is None else np.maximum(a, low)
+    return a if high is None else np.minimum(a, high)
+
+
+@lowers(np.ndarray.clip)
+def _clip_method(a: Array, min: Any = None, max: Any = None, out: Any = None) -> Array:
+    return np.clip(a, min, max, out=out)
+
+
+@lowers(np.round, np.around)
+def _round(a: Array, decimals: int = 0) -> Array:
+    if not is_float(a.dtype):
+        raise NoRule
+    return bind(elementwise.round_, a, decimals=decimals) if decimals else np.rint(a)
+
+
+@lowers(np.nan_to_num)
+def _nan_to_num(x: Array, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+    if not is_float(x.dtype):
+        raise NoRule
+    largest = normal_range(x.dtype)[1]
+    x = np.where(x == np.inf, largest if posinf is None else posinf, x)
+    x = np.where(x == -np.inf, -largest if neginf is None else neginf, x)
+    return np.where(np.isnan(x), nan, x)[()]
+
+
+@lowers(np.real)
+def _real(val: Array) -> Array:
+    return bind(complex_numbers.real, val) if val.dtype.kind == "c" else val
+
+
+@lowers(np.imag)
+def _imag(val: Array) -> Array:
+    return bind(complex_numbers.imag, val) if val.dtype.kind == "c" else np.zeros_like(val)
+
+
+@lowers(np.angle)
+def _angle(z: Array, deg: bool = False) -> Array:
+    angle = np.arctan2(z.imag, z.real)
+    return np.degrees(angle) if deg else angle
+
+
+@lowers(np.diff)
+def _diff(a: Array, n: int = 1, axis: int = -1) -> Array:
+    if n < 0 or not a.ndim or a.dtype == bool:
+        raise NoRule
+    before = (slice(None),) * normalize_axis_index(axis, a.ndim)
+    for _ in range(n):
+        a = a[(*before, slice(1, None))] - a[(*before, slice(None, -1))]
+    return a

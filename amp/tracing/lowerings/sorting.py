@@ -1,0 +1,65 @@
+"""Ordering. The order is a discrete op, and the values are gathered with it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from amp.ir.formats import Array
+from amp.primitives import Primitive, ordering
+from amp.tracing.bind import bind
+from amp.tracing.lowerings.dispatch import lowers
+from amp.tracing.lowerings.reductions import axes
+from amp.tracing.lowerings.shapes import laid_out_as
+from amp.tracing.tracer import LOWERINGS
+
+
+def _position_of(op: Primitive) -> Callable[..., Array]:
+    return lambda a, axis=None, *, keepdims=False: bind(op, a, axis=axis, keepdims=keepdims)
+
+
+LOWERINGS[np.argmax] = _position_of(ordering.argmax)
+LOWERINGS[np.argmin] = _position_of(ordering.argmin)
+
+
+@lowers(np.argsort)
+def _argsort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
+    return bind(ordering.argsort, a, axis=axis, kind="stable" if stable else kind)
+
+
+@lowers(np.argpartition)
+def _argpartition(a: Array, kth: Any, axis: int | None = -1) -> Array:
+    return bind(ordering.argpartition, a, kth=np.array(kth).tolist(), axis=axis)
+
+
+@lowers(np.sort)
+def _sort(a: Array, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Array:
+    return _in_order(a, _argsort(a, axis, "stable"), axis)
+
+
+@lowers(np.partition)
+def _partition(a: Array, kth: Any, axis: int | None = -1) -> Array:
+    return _in_order(a, _argpartition(a, kth, axis), axis)
+
+
+@lowers(np.ndarray.sort)
+def _sort_in_place(a: Array, axis: int = -1, kind: Any = None, *, stable: Any = None) -> None:
+    a[...] = _sort(a, normalize_axis_index(axis, a.ndim))
+
+
+@lowers(np.median)
+def _median(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    over = axes(axis, a.ndim)
+    kept = [n for i, n in enumerate(a.shape) if i not in over]
+    rows = _sort(np.moveaxis(a, over, range(-len(over), 0)).reshape(*kept, -1))
+    count, last = rows.shape[-1], rows[..., -1:]
+    middle = rows[..., (count - 1) // 2 : count // 2 + 1]
+    median = np.where(last != last, last, middle).mean(-1)  # NaN sorts last, and must show
+    return np.expand_dims(median, over) if keepdims else median
+
+
+def _in_order(a: Array, order: Array, axis: int | None) -> Array:
+    if axis is None:
+        return a.reshape(-1)[order]
+    return laid_out_as(a, np.take_along_axis(a, order, axis))

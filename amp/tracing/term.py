@@ -1,0 +1,84 @@
+"""`Term`: an array at one moment, with what is being recorded about it."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from amp.ir.formats import BFLOAT16, Array
+from amp.ir.graph import Value
+from amp.passes.casts import describe
+
+if TYPE_CHECKING:
+    from amp.tracing.tape import Tape
+
+_NUMBER_DTYPES = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
+
+
+class Term:
+    """A term never changes. A write to a tracer gives that tracer a new term."""
+
+    __slots__ = ("borrowed", "data", "derived", "operand", "tapes", "value")
+
+    def __init__(self, data: Array, borrowed: bool = False, operand: Any = None) -> None:
+        self.data = data
+        self.borrowed = borrowed
+        """The user can write to `data` behind our back, so it is copied if it has to be kept."""
+        self.operand: tuple[Any, ...] = operand or (data.dtype, data.ndim)
+        """The fields of the `Operand` that the precision rule is given."""
+        self.value: Value | None = None
+        self.tapes: tuple[Tape, ...] = ()
+        self.derived: dict[Any, Term] | None = None
+        """Its casts and transposes, so that a weight that is used in a loop is cast once."""
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.operand[0]
+
+    def identity(self) -> Value:
+        """The value that stands for this term in tapes and graphs."""
+        if self.value is None:
+            self.value = Value(getattr(self.data, "shape", ()), self.dtype)
+        return self.value
+
+    def open_tapes(self) -> list["Tape"]:
+        """The gradients that flow through this term, outermost first."""
+        return [tape for tape in self.tapes if tape.open]
+
+    def holding(self, data: Array) -> "Term":
+        """The same value, held in another array."""
+        term = Term(data)
+        term.value, term.tapes = self.value, self.tapes
+        return term
+
+
+class Scalar(Term):
+    """A constant of rank 0, whose value the precision rule may read."""
+
+    __slots__ = ()
+
+
+def constant(x: Any) -> Term:
+    """The term for an operand that is not a tracer."""
+    dtype = _NUMBER_DTYPES.get(type(x))
+    if dtype is not None:
+        return Scalar(x, False, (dtype, 0, x, True))
+    if not isinstance(x, np.generic):
+        if isinstance(x, np.ndarray) and not is_plain_array(x):
+            raise TypeError(f"amp cannot trace a {type(x).__name__} of dtype {x.dtype}")
+        x = np.asarray(x)
+    if not is_numeric(x.dtype):
+        raise TypeError(f"expected numbers, got an operand of dtype {x.dtype}")
+    if not x.dtype.isnative:
+        x = x.astype(x.dtype.newbyteorder())
+    if x.ndim:
+        return Term(x, borrowed=True)
+    return Scalar(x[()], False, describe(x.dtype, 0, x))
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" or dtype == BFLOAT16
+
+
+def is_plain_array(x: object) -> bool:
+    """Subclasses such as masked arrays and `np.matrix` give the operators other meanings."""
+    return type(x) in (np.ndarray, np.memmap) and is_numeric(x.dtype)  # type: ignore[attr-defined]

@@ -1,0 +1,237 @@
+"""`Tracer`: the duck array that traced code is given. It only forwards to the lowerings."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from amp.ir.formats import COMPLEX64, FLOAT32, Array, is_float
+from amp.primitives import Primitive
+from amp.tracing import escapes
+from amp.tracing.context import OUTSIDE, REGION, Region
+from amp.tracing.term import Term, constant
+
+LOWERINGS: dict[Any, Callable[..., Any]] = {}
+"""What runs in place of each NumPy function, array method and protocol."""
+
+
+@dataclass(slots=True)
+class Origin:
+    """How a view was taken, so that it can be taken again after a write, or written through."""
+
+    op: Primitive
+    parent: "Tracer"
+    indices: tuple[Array, ...]
+    attrs: dict[str, Any]
+    root: "Tracer"
+    seen: Term
+    """The root's term when the view was taken."""
+
+
+def _method(key: Any) -> Any:
+    return lambda self, *args, **kwargs: LOWERINGS[key](self, *args, **kwargs)
+
+
+def _function(function: Callable[..., Any]) -> Any:
+    return lambda self, *args, **kwargs: function(self, *args, **kwargs)
+
+
+def _binary(ufunc: np.ufunc, *, reflected: bool = False) -> Any:
+    def apply(self: "Tracer", other: Any) -> Any:
+        if getattr(other, "__array_ufunc__", True) is None:
+            return NotImplemented
+        return LOWERINGS[ufunc](other, self) if reflected else LOWERINGS[ufunc](self, other)
+
+    return apply
+
+
+def _equality(ufunc: np.ufunc, compare: Callable[[Any, Any], Any]) -> Any:
+    def apply(self: "Tracer", other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return compare(self.term.data, other)
+        return LOWERINGS[ufunc](self, other)
+
+    return apply
+
+
+def _arithmetic(ufunc: np.ufunc) -> tuple[Any, Any, Any]:
+    def in_place(self: "Tracer", other: Any) -> Any:
+        if isinstance(self.term.data, np.generic):  # NumPy's scalars are immutable
+            return LOWERINGS[ufunc](self, other)
+        return ufunc(self, other, out=self)
+
+    return _binary(ufunc), _binary(ufunc, reflected=True), in_place
+
+
+class Tracer:
+    """Stands for an array in traced code, and as its value once the call has returned."""
+
+    __slots__ = ("_term", "home", "loans", "lock", "origin", "region")
+
+    __amp_bind__: ClassVar[Callable[..., Array]]
+
+    def __init__(self, term: Term, region: Region) -> None:
+        self._term = term
+        self.region = region
+        self.origin: Origin | None = None
+        self.home: np.ndarray | None = None
+        """The caller's array, which writes must reach."""
+        self.lock = ""
+        """Why it cannot be written to, if it cannot."""
+        self.loans: tuple[Any, ...] = ()
+        """Weak references to the plain arrays that were made of it."""
+
+    @property
+    def term(self) -> Term:
+        origin = self.origin
+        if origin is not None and origin.seen is not origin.root._term:
+            view = origin.op(origin.parent, *origin.indices, **origin.attrs)
+            self._term = view._term if type(view) is Tracer else Term(view)
+            origin.seen = origin.root._term
+        return self._term
+
+    @property
+    def root(self) -> "Tracer":
+        """The tracer that this is a view of, or else itself."""
+        return self if self.origin is None else self.origin.root
+
+    @property
+    def current_region(self) -> Region:
+        return REGION.get() or self.region.call.innermost or OUTSIDE
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Under autocast every float reports float32, so no code can depend on the choice."""
+        dtype = self.term.data.dtype
+        if self.current_region.policy is None:
+            return dtype
+        return FLOAT32 if is_float(dtype) else COMPLEX64 if dtype.kind == "c" else dtype
+
+    # `isinstance(x, np.ndarray)` must take the branch that it takes without amp.
+    __class__ = property(lambda self: type(self._term.data))
+
+    shape = property(lambda self: self._term.data.shape)
+    ndim = property(lambda self: self._term.data.ndim)
+    size = property(lambda self: self._term.data.size)
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+    device = property(lambda self: self._term.data.device)
+    strides = property(lambda self: self.term.data.astype(self.dtype, copy=False).strides)
+    flags = property(lambda self: self._term.data.flags)
+    T = property(_method(np.transpose))
+    mT = property(_method(np.matrix_transpose))
+    real = property(_function(np.real))
+    imag = property(_function(np.imag))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        return LOWERINGS["ufunc"](ufunc, method, inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return LOWERINGS["function"](function, args, kwargs)
+
+    __add__, __radd__, __iadd__ = _arithmetic(np.add)
+    __sub__, __rsub__, __isub__ = _arithmetic(np.subtract)
+    __mul__, __rmul__, __imul__ = _arithmetic(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _arithmetic(np.remainder)
+    __pow__, __rpow__, __ipow__ = _arithmetic(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic(np.matmul)
+    __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
+    __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
+    __divmod__, __rdivmod__, _ = _arithmetic(np.divmod)
+    __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
+    __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
+    __eq__, __ne__ = _equality(np.equal, operator.eq), _equality(np.not_equal, operator.ne)
+    __neg__, __pos__ = _method(np.negative), _method(np.positive)
+    __abs__, __invert__ = _method(np.absolute), _method(np.invert)
+    __getitem__, __setitem__ = _method(operator.getitem), _method(operator.setitem)
+
+    astype = _method(np.ndarray.astype)
+    clip = _method(np.ndarray.clip)
+    copy = _method(np.ndarray.copy)
+    fill = _method(np.ndarray.fill)
+    flatten = _method(np.ndarray.flatten)
+    reshape = _method(np.ndarray.reshape)
+    sort = _method(np.ndarray.sort)
+    transpose = _method(np.ndarray.transpose)
+
+    def __copy__(self) -> Any:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy("K")
+
+    def __len__(self) -> int:
+        return len(self._term.data)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(np.any(self == item))
+
+    # Looking at a value loses no gradient where the result is discrete, or is text.
+
+    def __bool__(self) -> bool:
+        return bool(self.term.data)
+
+    def __int__(self) -> int:
+        return int(self.term.data)
+
+    def __index__(self) -> int:
+        return operator.index(self.term.data)
+
+    def __hash__(self) -> int:
+        return hash(self.term.data)
+
+    def __str__(self) -> str:
+        return str(self.term.data)
+
+    def __repr__(self) -> str:
+        return f"Tracer({self.term.data!r})"
+
+    def __format__(self, spec: str) -> str:
+        data = self.term.data
+        return format(data.item() if spec and not data.ndim else data, spec)
+
+    # These leave the trace.
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return escapes.to_array(self, dtype, copy)
+
+    def __float__(self) -> float:
+        return float(escapes.to_python(self))
+
+    def __complex__(self) -> complex:
+        return complex(escapes.to_python(self))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(float(self.term.data)) if digits is None else np.round(self, digits)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.array(self).__reduce_ex__(protocol)
+
+    def item(self, *index: Any) -> Any:
+        return escapes.to_python(self).item(*index)
+
+    def tolist(self) -> Any:
+        return escapes.to_python(self).tolist()
+
+
+_METHODS_THAT_ARE_FUNCTIONS = """
+    all any argmax argmin argpartition argsort choose conj conjugate cumprod cumsum diagonal
+    dot max mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take
+    trace var
+"""
+for _name in _METHODS_THAT_ARE_FUNCTIONS.split():
+    setattr(Tracer, _name, _function(getattr(np, _name)))
+
+
+def term_of(x: Array) -> Term:
+    return x.term if type(x) is Tracer else constant(x)

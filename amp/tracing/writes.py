@@ -1,0 +1,145 @@
+"""Writes to a tracer: item assignment, in-place operators and `out=`.
+
+A write makes a new term for the array at the root of the target's views, which notice and are
+taken again. So what a tape saved is never disturbed, and a write may widen its target. Where
+neither matters, the write is done in place.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from amp.ir.errors import TracingError
+from amp.ir.formats import Array, is_inexact, widest
+from amp.ir.sites import caller
+from amp.primitives import Primitive
+from amp.primitives.elementwise import cast
+from amp.primitives.movement import Index, fill, getitem, reshape, setitem, transpose
+from amp.tracing.bind import bind, bind_as, choose
+from amp.tracing.context import OBSERVERS, OUTSIDE
+from amp.tracing.term import Term
+from amp.tracing.tracer import Tracer, term_of
+
+
+def assign(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array) -> None:
+    """`target[index] = value`."""
+    term = term_of(value)
+    dtype = choose(setitem, [target.term, term], target.current_region).dtype
+    plain_index = fill(index, tuple(term_of(array).data for array in arrays))
+    _write(
+        target,
+        plain_index,
+        term.data,
+        dtype,
+        lambda: bind(setitem, target, value, *arrays, index=index),
+    )
+
+
+def overwrite(target: Tracer, result: Tracer) -> None:
+    """Make a fresh `result` the whole of `target`. Under autocast it brings its own dtype."""
+    held, dtype = target.term.dtype, term_of(result).dtype
+    if dtype != held and not (target.current_region.policy and is_inexact(held)):
+        result, dtype = bind_as(held, cast, result), held
+    _write(target, ..., term_of(result).data, dtype, lambda: result)
+
+
+def _write(
+    target: Tracer, index: Any, data: Array, dtype: np.dtype | None, updated: Callable[[], Tracer]
+) -> None:
+    """Store `data` at `index`, or else replace the target with `updated()`."""
+    root, region = target.root, target.current_region
+    _check_writable(target)
+    stores = [] if root.home is None else [root.home]
+    recording = region.call.tapes or OBSERVERS.get()
+    if region is OUTSIDE or (not recording and dtype in (None, target.term.dtype)):
+        if root.home is not root._term.data:
+            stores.insert(0, root._term.data)
+        root._term = Term(root._term.data, root._term.borrowed)
+    else:
+        before = root._term.data
+        _replace(target, updated())
+        if before is root.home:
+            for tape in region.call.tapes:
+                tape.detach(*stores)
+    with np.errstate(over="ignore"):
+        for store in stores:
+            _same_view(target, store)[index] = data
+
+
+def _replace(target: Tracer, new: Tracer) -> None:
+    while (origin := target.origin) is not None:
+        new = _WRITE_BACK[origin.op](origin.parent, new, *origin.indices, **origin.attrs)
+        target = origin.parent
+    term, old = new.term, target._term.data
+    if isinstance(term.data, np.generic) or _steps(term.data) != _steps(old):
+        # Whether a later reshape is a view depends on the layout, so a write must keep it.
+        term = term.holding(_laid_out_like(old, term.data))
+    target._term = term
+
+
+def _put_back(parent: Tracer, part: Tracer, *arrays: Array, index: Index) -> Tracer:
+    dtype = widest(parent.term.dtype, part.term.dtype)
+    return bind_as(dtype, setitem, parent, part, *arrays, index=index)
+
+
+_WRITE_BACK: dict[Primitive, Callable[..., Tracer]] = {
+    getitem: _put_back,
+    reshape: lambda parent, view, to: view.reshape(parent.shape),
+    transpose: lambda parent, view, axes: view.transpose(np.argsort(axes)),
+}
+
+
+def _check_writable(target: Tracer) -> None:
+    if isinstance(target.term.data, np.generic):
+        raise TypeError(f"a {type(target.term.data).__name__} scalar cannot be written to")
+    view = target
+    while view.origin is not None:
+        if view.origin.op not in _WRITE_BACK:
+            _refuse(f"it is a view made by {view.origin.op}")
+        view = view.origin.parent
+    root = view
+    if not (root._term.data if root.home is None else root.home).flags.writeable:
+        _refuse("it is read-only")
+    if not root.region.call.running:
+        return
+    if root.lock:
+        _refuse(root.lock)
+    if any(loan() is not None for loan in root.loans):
+        _refuse("a plain array that was made of it, as by np.asarray, would not see the write")
+    if root.home is not None:
+        overlapping = [a for a in root.region.call.arguments if np.shares_memory(a, root.home)]
+        if len(overlapping) > 1:
+            _refuse("it shares memory with another argument")
+
+
+def _refuse(reason: str) -> NoReturn:
+    remedy = "Write to a copy: `x = x + y` in place of `x += y`, or `x = x.copy()` first."
+    raise TracingError(caller().explain(f"cannot write to this array, because {reason}", remedy))
+
+
+def _same_view(target: Tracer, store: np.ndarray) -> np.ndarray:
+    """The view of `store` that `target` is of its root."""
+    origin = target.origin
+    if origin is None:
+        return store
+    parent = _same_view(origin.parent, store)
+    view = origin.op.reference(parent, *origin.indices, **origin.attrs)
+    if view.size and not np.may_share_memory(view, parent):
+        _refuse("reshaping the caller's array makes a copy of it")
+    return view
+
+
+def _steps(x: np.ndarray) -> list[int]:
+    return [stride // x.itemsize for stride, n in zip(x.strides, x.shape, strict=True) if n > 1]
+
+
+def _laid_out_like(model: np.ndarray, data: Array) -> np.ndarray:
+    """A copy of `data` with the strides of `model`, counted in elements."""
+    strides = [stride // model.itemsize * data.itemsize for stride in model.strides]
+    reaches = [stride * max(n - 1, 0) for stride, n in zip(strides, model.shape, strict=True)]
+    memory = np.empty(sum(map(abs, reaches)) + data.itemsize, np.uint8)
+    start = -sum(reach for reach in reaches if reach < 0)
+    copy = np.ndarray(model.shape, data.dtype, memory, start, strides)
+    copy[...] = data
+    return copy

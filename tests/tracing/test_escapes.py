@@ -1,0 +1,77 @@
+import math
+import warnings
+
+import numpy as np
+import pytest
+
+import amp
+
+X = np.array([[1, 2], [3, 4]], np.float32)
+
+
+def assigned(h):
+    buffer = np.zeros((2, 2))
+    buffer[:] = h
+    return buffer
+
+
+def accumulated(h):
+    total = np.zeros((2, 2))
+    total += h
+    return total
+
+
+def assigned_element(h):
+    buffer = np.zeros(1)
+    buffer[0] = h[0, 0]
+    return buffer
+
+
+TO_ARRAYS = {
+    "asarray": lambda h: np.asarray(h),
+    "array of a list": lambda h: np.array([h, h]),
+    "plain.dot": lambda h: X.dot(h),
+    "assignment": assigned,
+    "in-place operator": accumulated,
+    "no rule": lambda h: np.cov(h),
+    "no rule for a ufunc": lambda h: np.spacing(h),
+    "no rule for an argument": lambda h: np.pad(h, 1, "mean"),
+}
+TO_NUMBERS = {
+    "math": lambda h: h * math.exp(h[0, 0]),
+    "item": lambda h: h * h[0, 0].item(),
+    "element": assigned_element,
+}
+
+
+@pytest.mark.parametrize("escape", TO_ARRAYS.values(), ids=TO_ARRAYS)
+def test_under_autocast_an_escape_gives_float32_and_warns_once_per_line(escape):
+    function = amp.autocast(lambda x: escape(x @ x))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [function(X), function(X)]
+    assert [(w.category, w.filename) for w in caught] == [(amp.PrecisionWarning, __file__)]
+    np.testing.assert_array_equal(results[1], escape(X @ X), strict=True)
+
+
+@pytest.mark.parametrize("escape", (TO_ARRAYS | TO_NUMBERS).values(), ids=TO_ARRAYS | TO_NUMBERS)
+def test_under_a_gradient_an_escape_raises_with_the_line(escape):
+    with pytest.raises(amp.TracingError, match=r"(?s)test_escapes.py:\d+ .*lose its gradient.*\^"):
+        amp.grad(lambda x: escape(x).sum())(X)
+
+
+def test_what_carries_no_gradient_may_escape():
+    def loss(x, data):
+        order = np.asarray(x.argmax(0))
+        text = f"{x.sum():.1f} {x[0]}"
+        factor = np.asarray(data)[order] * float(amp.stop_gradient(x)[0, 1])
+        return (x * factor).sum() * np.allclose(x, X), text
+
+    gradient, text = amp.grad(loss, has_aux=True)(X, np.array([5.0, 7.0]))
+    np.testing.assert_array_equal(gradient, 14)
+    assert text == "10.0 [1. 2.]"
+
+
+def test_linalg_runs_in_float32_without_a_warning():
+    values = amp.autocast(lambda x: np.linalg.svd(x @ x).S)(X)
+    np.testing.assert_array_equal(values, np.linalg.svd(X @ X).S, strict=True)
