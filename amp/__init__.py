@@ -1,1 +1,37 @@
-"""Automatic mixed precision for plain NumPy."""
+"""Automatic mixed precision for plain NumPy. docs/api.md lists all that is public."""
+
+from amp import ops, optim
+from amp.ir.errors import NonFiniteError, PrecisionWarning, TracingError
+from amp.optim.scaling import LossScaler, check_finite_and_unscale, update_loss_scaling
+from amp.optim.wrapper import MixedPrecision, StepResult
+from amp.policy import Policy
+from amp.tracing.autocast import autocast, keep_fp32
+from amp.tracing.check_nan_inf import check_nan_inf
+from amp.tracing.custom_vjp import custom_vjp
+from amp.tracing.grad import grad, stop_gradient, value_and_grad, vjp
+from amp.tracing.make_graph import make_graph
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LossScaler",
+    "MixedPrecision",
+    "NonFiniteError",
+    "Policy",
+    "PrecisionWarning",
+    "StepResult",
+    "TracingError",
+    "autocast",
+    "check_finite_and_unscale",
+    "check_nan_inf",
+    "custom_vjp",
+    "grad",
+    "keep_fp32",
+    "make_graph",
+    "ops",
+    "optim",
+    "stop_gradient",
+    "update_loss_scaling",
+    "value_and_grad",
+    "vjp",
+]

@@ -1,0 +1,5 @@
+"""Update rules, for `amp.MixedPrecision` to apply."""
+
+from amp.optim.rules import SGD, Adam, AdamW
+
+__all__ = ["SGD", "Adam", "AdamW"]

@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+
+import amp
+from tests.numerics import recorded
+
+RECORDED = recorded("loss_scaling")
+SETTINGS = {
+    "incr_every_n_steps": 2,
+    "decr_every_n_nan_or_inf": 1,
+    "incr_ratio": 2,
+    "decr_ratio": 0.5,
+}
+
+
+@pytest.mark.parametrize("trace", RECORDED["traces"], ids=lambda trace: trace["name"])
+def test_the_scale_follows_paddles_traces_exactly(trace):
+    config = dict(trace["config"])
+    state = (config.pop("init_loss_scaling"), 0, 0)
+    scaler = amp.LossScaler(state[0], **config)
+    for step in trace["steps"]:
+        state = amp.update_loss_scaling(step["found_inf"], *state, **config)
+        scaler.update(step["found_inf"])
+        assert state == (step["scale"], step["good_steps"], step["bad_steps"])
+        assert state == (scaler.scale, scaler.good_steps, scaler.bad_steps)
+
+
+@pytest.mark.parametrize("case", RECORDED["unscale"], ids=lambda case: case["name"])
+def test_unscaling_matches_paddle_exactly(case, backend):
+    grads = [np.array(list(map(float, g)), np.float32) for g in case["grads"]]
+    unscaled, found_inf = amp.check_finite_and_unscale(grads, case["scale"])
+    assert found_inf is case["found_inf"]
+    for got, wanted in zip(unscaled, case["unscaled"] or (), strict=not found_inf):
+        np.testing.assert_array_equal(got, np.float32(wanted), strict=True)
+
+
+def test_unscaling_neither_underflows_nor_writes_to_its_input(backend):
+    grads = {"w": np.array([[1e-3, 1]], np.float16).T, "n": None, "wide": np.array([1e300])}
+    unscaled, found_inf = amp.check_finite_and_unscale(grads, 2**20)
+    assert (found_inf, unscaled["n"], grads["w"][1], unscaled["wide"]) == (
+        False,
+        None,
+        1,
+        1e300 / 2**20,
+    )
+    np.testing.assert_array_equal(unscaled["w"], np.float32(grads["w"]) / 2**20, strict=True)
+
+
+def test_an_overflow_zeroes_the_gradients_even_when_the_update_is_stopped():
+    grads = {"w": np.array([np.inf, 1])}
+    assert amp.update_loss_scaling(False, 8, 0, 0, grads=grads, **SETTINGS) == (8, 1, 0)
+    assert grads["w"].all()
+    assert amp.update_loss_scaling(True, 8, 1, 0, grads=grads, stop_update=True, **SETTINGS) == (
+        8,
+        1,
+        0,
+    )
+    assert not grads["w"].any()
+
+
+def test_a_static_scale_never_moves():
+    scaler = amp.LossScaler(8, incr_every_n_steps=1, dynamic=False)
+    for found_inf in (True, False):
+        scaler.update(found_inf)
+        assert scaler.scale == 8
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"init_scale": 0},
+        {"init_scale": np.inf},
+        {"incr_ratio": 0.5},
+        {"decr_ratio": 1},
+        {"incr_every_n_steps": 0},
+        {"min_scale": 2**17},
+    ],
+)
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        amp.LossScaler(**setting)
