@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-full lint bench
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/train_gpt.py
+
+test: $(VENV)/.test
+	$(BIN)/pytest -m "not slow"
+
+test-full: $(VENV)/.test
+	$(BIN)/pytest
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+BENCHMARKS ?= $(filter-out __init__ timing,$(basename $(notdir $(wildcard benchmarks/*.py))))
+
+# Without these two variables OpenBLAS picks its best kernels, which is fair to the peers.
+bench: $(VENV)/.bench
+	for name in $(BENCHMARKS); do \
+	  env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.$$name || exit; \
+	done
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp for each extra that has been installed.
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,58 @@
+"""A whole float16 AdamW step, beside PyTorch's fused one. Run: python -m benchmarks.optimizer"""
+
+import numpy as np
+import torch
+
+import amp
+from benchmarks.timing import Contender, compare, machine
+
+CASES = {"64 arrays of 512x1024": (64, (512, 1024), 2.2), "2,000 of 16x16": (2000, (16, 16), 1.0)}
+SCALE = 1024.0
+
+
+def ours(params: list[np.ndarray], grads: list[np.ndarray]) -> Contender:
+    scaler = amp.LossScaler(SCALE, incr_every_n_steps=10**9)
+    opt = amp.MixedPrecision(amp.optim.AdamW(1e-3), params, scaler=scaler)
+
+    def step() -> None:
+        assert opt.step(grads, scaled=True).applied
+
+    return step
+
+
+def pytorch(params: list[np.ndarray], grads: list[np.ndarray]) -> Contender:
+    """Copy the gradients up, check them, update with the unscaling fused in, and copy down."""
+    masters = [torch.tensor(p, requires_grad=True) for p in params]
+    working = [p.detach().half() for p in masters]
+    narrow_grads = [torch.from_numpy(g) for g in grads]
+    wide_grads = [torch.zeros_like(p) for p in masters]
+    for master, grad in zip(masters, wide_grads, strict=True):
+        master.grad = grad
+    opt = torch.optim.AdamW(masters, 1e-3, fused=True)
+    scaler = torch.amp.GradScaler("cpu", SCALE, growth_interval=10**9)
+    scaler.scale(torch.ones(()))
+
+    def step() -> None:
+        with torch.no_grad():
+            torch._foreach_copy_(wide_grads, narrow_grads)
+            scaler.step(opt)
+            scaler.update()
+            torch._foreach_copy_(working, masters)
+
+    return step
+
+
+def main() -> None:
+    print(machine("torch"))
+    print(f"{'':24}{'amp ms':>9}{'torch ms':>10}{'ratio':>7}{'target':>8}")
+    rng = np.random.default_rng(0)
+    for name, (count, shape, target) in CASES.items():
+        params = [rng.standard_normal(shape, np.float32) for _ in range(count)]
+        grads = [rng.standard_normal(shape, np.float32).astype(np.float16) for _ in range(count)]
+        times = compare({"amp": ours(params, grads), "torch": pytorch(params, grads)}, burst=0.2)
+        mine, theirs = times["amp"], times["torch"]
+        print(f"{name:24}{mine * 1e3:9.2f}{theirs * 1e3:10.2f}{theirs / mine:7.2f}{target:8.1f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,152 @@
+"""Train the GPT of gpt.py, unchanged, in float32, float16 and bfloat16, and compare the runs.
+
+python examples/train_gpt.py [--steps N] [--text FILE]
+"""
+
+import argparse
+import statistics
+import time
+import tracemalloc
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import gpt
+import numpy as np
+from matplotlib.figure import Figure
+from rich.console import Console
+from rich.progress import Progress, TaskID, TextColumn
+from rich.table import Table
+
+import amp
+
+FORMATS = ("float32", "float16", "bfloat16")
+VALIDATION_BATCHES = 16
+SHORTEST_TEXT = 20 * (gpt.TIME + 1)
+
+
+@dataclass
+class Run:
+    dtype: str
+    steps: list[amp.StepResult] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    validation_loss: float = np.nan
+    activation_bytes: int = 0
+
+
+def train(dtype: str, text: bytes, steps: int, report: Callable[[float], None]) -> Run:
+    """Every format starts from the same weights and sees the same batches."""
+    rng = np.random.default_rng(0)
+    training, validation = split(text)
+
+    loss = amp.autocast(dtype)(gpt.loss)
+    opt = amp.MixedPrecision(amp.optim.AdamW(lr=3e-4), gpt.init(rng), dtype=dtype, clip_norm=1.0)
+
+    run = Run(dtype)
+    for _ in range(steps):
+        tokens, targets = batch(training, rng)
+        start = time.perf_counter()
+        run.steps.append(opt.minimize(loss, tokens, targets))
+        run.seconds.append(time.perf_counter() - start)
+        report(run.steps[-1].loss or 0.0)
+
+    rng = np.random.default_rng(1)
+    held_out = [batch(validation, rng) for _ in range(VALIDATION_BATCHES)]
+    run.validation_loss = statistics.fmean(loss(opt.params, *pair) for pair in held_out)
+    run.activation_bytes = activation_bytes(loss, opt.params, *held_out[0])
+    return run
+
+
+def default_text() -> bytes:
+    """The English of Python's own `help()`."""
+    return "\n".join(topics.values()).encode()
+
+
+def split(text: bytes) -> tuple[np.ndarray, np.ndarray]:
+    tokens = np.frombuffer(text, np.uint8).astype(np.int64)
+    cut = len(tokens) * 9 // 10
+    return tokens[:cut], tokens[cut:]
+
+
+def batch(tokens: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    starts = rng.integers(len(tokens) - gpt.TIME, size=(gpt.BATCH, 1))
+    windows = tokens[starts + np.arange(gpt.TIME + 1)]
+    return windows[:, :-1], windows[:, 1:]
+
+
+def activation_bytes(loss: Callable[..., np.ndarray], *args: object) -> int:
+    """The memory that the forward pass has allocated, and still holds, when backward begins."""
+
+    def measured(*args: object) -> tuple[np.ndarray, int]:
+        return loss(*args), tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        return amp.grad(measured, has_aux=True)(*args)[1]
+    finally:
+        tracemalloc.stop()
+
+
+def summary(runs: list[Run]) -> Table:
+    table = Table("format")
+    for heading in ("validation loss", "ms a step", "activations, MiB", "skipped steps"):
+        table.add_column(heading, justify="right")
+    for run in runs:
+        table.add_row(
+            run.dtype,
+            f"{run.validation_loss:.4f}",
+            f"{statistics.median(run.seconds) * 1e3:.0f}",
+            f"{run.activation_bytes / 2**20:.0f}",
+            str(sum(step.skipped for step in run.steps)),
+        )
+    return table
+
+
+def plot(runs: list[Run], path: Path) -> None:
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    losses, scales = figure.subplots(2, sharex=True, height_ratios=[3, 1])
+    for run, style in zip(runs, ("-", "--", ":"), strict=True):
+        losses.plot([step.loss for step in run.steps], style, label=run.dtype)
+        scales.plot([step.scale for step in run.steps], style, drawstyle="steps-post")
+    losses.set(ylabel="training loss, nats a byte")
+    losses.legend()
+    scales.set(xlabel="step", ylabel="loss scale")
+    scales.set_yscale("log", base=2)
+    figure.savefig(path, dpi=120)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=300, help="for each format (default 300)")
+    parser.add_argument("--text", type=Path, help="a file to learn (default: Python's help text)")
+    parser.add_argument("--plot", type=Path, default=Path("train_gpt.png"), help="the PNG to write")
+    args = parser.parse_args()
+    if args.steps < 1:
+        parser.error("--steps must be at least 1")
+    if not args.plot.parent.is_dir():
+        parser.error(f"there is no folder {args.plot.parent} for the plot")
+    try:
+        text = args.text.read_bytes() if args.text else default_text()
+    except OSError as error:
+        parser.error(f"cannot read {args.text}: {error.strerror}")
+    if len(text) < SHORTEST_TEXT:
+        parser.error(f"{args.text} has {len(text)} bytes; training needs {SHORTEST_TEXT} or more")
+
+    console, runs = Console(), []
+    columns = (*Progress.get_default_columns(), TextColumn("{task.fields[status]}"))
+    with Progress(*columns, console=console, refresh_per_second=2) as progress:
+        for dtype in FORMATS:
+            task = progress.add_task(dtype, total=args.steps, status="compiling kernels")
+
+            def report(loss: float, task: TaskID = task) -> None:
+                progress.update(task, advance=1, status=f"loss {loss:.3f}")
+
+            runs.append(train(dtype, text, args.steps, report))
+    console.print(summary(runs))
+    plot(runs, args.plot)
+    console.print(f"Loss and loss scale are plotted in {args.plot}", markup=False, highlight=False)
+
+
+if __name__ == "__main__":
+    main()
