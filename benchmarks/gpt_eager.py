@@ -1,10 +1,10 @@
 """The GPT's eager loss and gradients, beside HIPS autograd. Run: python -m benchmarks.gpt_eager"""
 
 import functools
+import inspect
 import types
 
 import autograd
-import autograd.numpy as anp
 import gpt
 import numpy as np
 from threadpoolctl import threadpool_info
@@ -15,15 +15,15 @@ from benchmarks.timing import Contender, compare, machine
 
 
 def for_autograd() -> types.ModuleType:
-    """The same source on autograd's NumPy, with indexing for the one function that it lacks."""
+    """The same source on autograd's NumPy, with the two spellings that it lacks replaced."""
+    source = inspect.getsource(gpt).replace("import numpy as np", "import autograd.numpy as np")
+    source = source.replace("transpose(0, 2, 1, 3)", "transpose((0, 2, 1, 3))")
+    source = source.replace(
+        "np.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]",
+        "logits[(*np.indices(targets.shape, sparse=True), targets)]",
+    )
     module = types.ModuleType("gpt_for_autograd")
-    with open(gpt.__file__, encoding="utf-8") as source:
-        exec(source.read(), vars(module))
-
-    def take_along_axis(x: np.ndarray, indices: np.ndarray, axis: int) -> np.ndarray:
-        return x[(*np.indices(indices.shape, sparse=True)[:-1], indices)]
-
-    vars(module)["np"] = types.SimpleNamespace(**vars(anp) | {"take_along_axis": take_along_axis})
+    exec(source, vars(module))
     return module
 
 

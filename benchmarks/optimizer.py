@@ -42,16 +42,25 @@ def pytorch(params: list[np.ndarray], grads: list[np.ndarray]) -> Contender:
     return step
 
 
+def memory_floor(params: list[np.ndarray]) -> Contender:
+    """Negate, in place, as many bytes as a step must write: 14 for each parameter."""
+    return torch.from_numpy(np.ones(sum(p.size for p in params) * 14 // 4, np.float32)).neg_
+
+
 def main() -> None:
     print(machine("torch"))
-    print(f"{'':24}{'amp ms':>9}{'torch ms':>10}{'ratio':>7}{'target':>8}")
+    print(f"{'':24}{'amp ms':>9}{'torch ms':>10}{'ratio':>7}{'target':>8}{'floor ms':>10}")
     rng = np.random.default_rng(0)
     for name, (count, shape, target) in CASES.items():
         params = [rng.standard_normal(shape, np.float32) for _ in range(count)]
         grads = [rng.standard_normal(shape, np.float32).astype(np.float16) for _ in range(count)]
-        times = compare({"amp": ours(params, grads), "torch": pytorch(params, grads)}, burst=0.2)
-        mine, theirs = times["amp"], times["torch"]
-        print(f"{name:24}{mine * 1e3:9.2f}{theirs * 1e3:10.2f}{theirs / mine:7.2f}{target:8.1f}")
+        contenders = {
+            "amp": ours(params, grads),
+            "torch": pytorch(params, grads),
+            "floor": memory_floor(params),
+        }
+        mine, theirs, floor = (t * 1e3 for t in compare(contenders, rounds=21, burst=0.1).values())
+        print(f"{name:24}{mine:9.2f}{theirs:10.2f}{theirs / mine:7.2f}{target:8.1f}{floor:10.2f}")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ The ops were recorded after their casts, so each gradient has its forward op's p
 rules are made of primitives, so running them under another tape gives higher derivatives.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -79,13 +79,13 @@ def _pull_back(step: Step, position: int, operand: Value, g: Array, emit_in: Emi
     summed_later = step.op.kind is Kind.ELEMENTWISE and operand.shape != step.output.shape
     emit_in(step, dtype if rule.single_op and not summed_later else widened(dtype))
 
-    known: Mapping[str, Any] = {"shape": operand.shape, "position": position, **step.saved}
-    needed = [known[name] for name in rule.needs]
+    step.saved["shape"], step.saved["position"] = operand.shape, position
+    needed = map(step.saved.__getitem__, rule.needs)
     if step.output.dtype.kind == "c":  # PyTorch's convention: the conjugate of the derivative
         part = rule.function(g.conj(), *needed).conj()
     else:
         part = rule.function(g, *needed)
-    if is_float(operand.dtype) and part.dtype.kind == "c":
+    if step.output.dtype.kind == "c" and is_float(operand.dtype):
         part = part.real
     if part.shape != operand.shape:
         emit_in(step, dtype)

@@ -123,7 +123,8 @@ def _move(
     if region is OUTSIDE or (type(source) is not Tracer and term.borrowed):
         return term.data
     result = Tracer(term, region)
-    if type(source) is Tracer and np.may_share_memory(term.data, terms[0].data):
+    is_users = region.fixed is None and type(source) is Tracer  # our own rules write to no view
+    if is_users and np.may_share_memory(term.data, terms[0].data):
         root = source.root
         indices = tuple([index.data for index in terms[1:]])
         result.origin = Origin(op, source, indices, attrs, root, root._term)

@@ -175,8 +175,12 @@ class _Watched:
     ) -> tuple[Tree, ...]:
         region = current_region()
 
+        in_dtype = functools.cache(lambda dtype: Region(region.call, fixed=dtype))
+
         def emit_in(step: Step | CustomStep | None, dtype: np.dtype) -> None:
-            REGION.set(Region(region.call, fixed=dtype, backward_of=step))
+            inside = in_dtype(dtype)
+            inside.backward_of = step
+            REGION.set(inside)
 
         wanted = [value for value in self._values if value is not None]
         with setting(REGION, Region(region.call)):

@@ -33,19 +33,26 @@ def test_each_norm_is_the_sum_of_that_arrays_squares(isa, table):
     np.testing.assert_allclose(cpu.squared_norms(grads), expected, rtol=1e-12)
 
 
+def updated(backend, method, table):
+    coefficients = Coefficients(0.1, 0.3, 0.01, 0.99, 0.9, 0.1, 0.95, 0.05, 1.7, 1e-8)
+    rng = np.random.default_rng(1)
+    masters, *moments = (
+        [rng.random(size, np.float32) for size, *_ in table] for _ in range(1 + method.moments)
+    )
+    working = [w.astype(row[2], copy=False) for w, row in zip(masters, table, strict=True)]
+    backend.update(method, coefficients, gradients(table), Weights(masters, working, moments))
+    return [np.float32(x) for column in (masters, working, *moments) for x in column]
+
+
 @pytest.mark.parametrize("method", Method)
 @settings(max_examples=20)
 @given(TABLES)
 def test_the_fused_update_equals_the_reference(isa, method, table):
-    coefficients = Coefficients(0.1, 0.3, 0.01, 0.99, 0.9, 0.1, 0.95, 0.05, 1.7, 1e-8)
+    np.testing.assert_equal(updated(cpu, method, table), updated(reference, method, table))
 
-    def updated(backend):
-        rng = np.random.default_rng(1)
-        masters, *moments = (
-            [rng.random(size, np.float32) for size, *_ in table] for _ in range(1 + method.moments)
-        )
-        working = [w.astype(row[2], copy=False) for w, row in zip(masters, table, strict=True)]
-        backend.update(method, coefficients, gradients(table), Weights(masters, working, moments))
-        return [np.float32(x) for column in (masters, working, *moments) for x in column]
 
-    np.testing.assert_equal(updated(cpu), updated(reference))
+def test_an_update_too_large_for_the_cache_equals_the_reference(isa):
+    table = [(3, np.float32, BF16, 0.0), ((1 << 22) + 5, BF16, np.float16, 0.0)]
+    np.testing.assert_equal(
+        updated(cpu, Method.ADAM, table), updated(reference, Method.ADAM, table)
+    )

@@ -56,13 +56,14 @@ np.split(x, 2, -1); np.split(x, [1, 2], 1); np.array_split(v, 3); np.hsplit(m, 2
 np.vsplit(m, [1]); np.dsplit(x, 2); np.pad(m, 1); np.pad(m, ((0, 1), (2, 0)), constant_values=-1)
 np.pad(m, (1, 2), "reflect"); np.pad(v, 5, "wrap"); np.pad(m, 1, mode="edge"); np.tile(m, 2)
 np.tile(v, (2, 1, 3)); np.repeat(m, 2); m.repeat(2, 0); np.repeat(m, [0, 1, 2], 0); np.roll(m, 5)
-np.roll(x, (1, -1), (0, 2)); np.zeros_like(x) + v; np.full_like(x, v[0]); np.ones_like(v, shape=(2, 4))
-np.array([v, v], like=v); np.zeros((2, 4), like=v) + v
-abs(np.fft.fft(x)); np.fft.ifft(x, 6, 1).imag; np.fft.rfft(x, 3).real; np.fft.irfft(np.fft.rfft(x) ** 2)
+np.roll(x, (1, -1), (0, 2)); np.zeros_like(x) + v; np.full_like(x, v[0])
+np.ones_like(v, shape=(2, 4)); np.array([v, v], like=v); np.zeros((2, 4), like=v) + v
+abs(np.fft.fft(x)); np.fft.ifft(x, 6, 1).imag; np.fft.rfft(x, 3).real
+np.fft.irfft(np.fft.rfft(x) ** 2)
 np.fft.irfft(np.fft.rfft(m, axis=0), 3, 0, "ortho"); np.fft.fft2(x).real; np.fft.ifftn(x).real
 np.fft.irfft2(np.fft.rfft2(x) * 1j, (3, 5)); np.fft.fftshift(x); np.fft.ifftshift(m, 0)
-((x + 1j * m) * np.exp(1j * v)).conj().imag; np.angle(x + 1j); np.var(x * (1 + 2j)); np.sign(v + 1j).real
-np.linalg.norm(v + 1j * m); x.real; np.imag(x) + x
+((x + 1j * m) * np.exp(1j * v)).conj().imag; np.angle(x + 1j); np.var(x * (1 + 2j))
+np.sign(v + 1j).real; np.linalg.norm(v + 1j * m); x.real; np.imag(x) + x
 sp.erf(x); sp.erfc(x); sp.expit(x); sp.log_expit(x); sp.ndtr(x); sp.logit(sp.expit(x))
 sp.gammaln(x + 5); sp.digamma(x + 5); sp.xlogy(x, m + 5); sp.erfinv(np.tanh(x) / 2); sp.entr(x + 5)
 """
@@ -144,8 +145,8 @@ def test_in_16_bits_value_and_gradient_stay_close(expression, dtype, tolerance):
 @pytest.mark.parametrize(
     "expression",
     expressions("""
-    x + s; x @ s; v @ s; x @ v[0]; x[2]; x[0, 0, 0, 0]; x[[5]]; x[v]; x[s > 0]; x.sum(3); x.sum((0, 0))
-    x.reshape(5); x.transpose(0, 1); x[:0].max(); np.concatenate([x, m]); np.stack([m, s])
+    x + s; x @ s; v @ s; x @ v[0]; x[2]; x[0, 0, 0, 0]; x[[5]]; x[v]; x[s > 0]; x.sum(3)
+    x.sum((0, 0)); x.reshape(5); x.transpose(0, 1); x[:0].max(); np.concatenate([x, m]); np.stack([m, s])
     np.split(v, 3); np.einsum("ij,jk", m, s); np.einsum("ij->k", m); np.take(v, 4); x & x
     np.broadcast_to(v, 3); x.squeeze(0); np.pad(v, -1); np.tensordot(m, s); np.linalg.solve(m, v)
     sliding_window_view(v, 5); np.take_along_axis(m, np.full((3, 1), 4), 1); bool(v); len(v[0])

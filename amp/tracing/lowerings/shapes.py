@@ -92,8 +92,9 @@ LOWERINGS.update({f: _at_least(f) for f in (np.atleast_1d, np.atleast_2d, np.atl
 
 @lowers(np.transpose)
 def _transpose(a: Array, axes: Any = None) -> Array:
-    axes = range(a.ndim)[::-1] if axes is None else integers(axes)
-    return bind(movement.transpose, a, axes=normalize_axis_tuple(axes, a.ndim))
+    ndim = a.ndim
+    axes = range(ndim)[::-1] if axes is None else integers(axes)
+    return bind(movement.transpose, a, axes=tuple([normalize_axis_index(i, ndim) for i in axes]))
 
 
 @lowers(np.ndarray.transpose)

@@ -1,0 +1,78 @@
+import subprocess
+import sys
+
+import gpt
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import train_gpt
+
+import amp
+from amp.ir import trees
+from tests.numerics import relative_l2
+
+
+def torch_loss(params, tokens, targets):
+    """The same model from PyTorch's own layers."""
+
+    def norm(x, p):
+        return F.layer_norm(x, x.shape[-1:], p["gain"], p["bias"])
+
+    x = params["tokens"][tokens] + params["positions"][: tokens.shape[1]]
+    for block in params["blocks"]:
+        qkv = (norm(x, block["norm1"]) @ block["qkv"]).unflatten(-1, (3, gpt.HEADS, -1))
+        attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
+        x = x + attended.transpose(1, 2).flatten(2) @ block["out"]
+        x = x + F.gelu(norm(x, block["norm2"]) @ block["up"], approximate="tanh") @ block["down"]
+    return F.cross_entropy((norm(x, params["norm"]) @ params["tokens"].T).mT, targets)
+
+
+@pytest.fixture(scope="module")
+def problem():
+    rng = np.random.default_rng(0)
+    params, batch = gpt.init(rng), rng.integers(gpt.VOCAB, size=(2, 2, 48))
+    exact = trees.map_leaves(lambda x: torch.tensor(np.float64(x)), params)
+    grads, loss = torch.func.grad_and_value(torch_loss)(exact, *torch.tensor(batch))
+    return params, batch, float(loss), trees.flatten(grads)[0]
+
+
+@pytest.mark.parametrize("level", ["OD", "O1", "O2"])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 3e-3), ("bfloat16", 2e-2)]
+)
+def test_loss_and_gradients_agree_with_pytorch(problem, dtype, tolerance, level, backend):
+    params, batch, expected_loss, expected = problem
+    model, scale = amp.autocast(dtype, level=level)(gpt.loss), 1024
+    loss, grads = amp.value_and_grad(lambda p: model(p, *batch) * scale)(params)
+    assert loss / scale == pytest.approx(expected_loss, rel=tolerance / 10)
+    for got, wanted in zip(trees.flatten(grads)[0], expected, strict=True):
+        assert relative_l2(got / scale, wanted) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("steps", "ceiling"), [(10, 4), pytest.param(150, 2.6, marks=pytest.mark.slow)]
+)
+def test_16_bit_training_keeps_up_with_float32_in_less_memory(steps, ceiling):
+    text = train_gpt.default_text()
+    baseline, *others = (train_gpt.train(d, text, steps, lambda _: None) for d in train_gpt.FORMATS)
+    assert baseline.validation_loss < ceiling
+    for run in others:
+        assert run.validation_loss <= 1.01 * baseline.validation_loss
+        assert run.activation_bytes <= 0.7 * baseline.activation_bytes
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--steps", "0"], "at least 1"),
+        (["--text", "missing.txt"], "cannot read missing.txt"),
+        (["--text", "short.txt"], "has 5 bytes"),
+    ],
+)
+def test_the_demo_names_bad_input(tmp_path, arguments, message):
+    (tmp_path / "short.txt").write_text("hello")
+    command = [sys.executable, train_gpt.__file__, *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert message in done.stderr
