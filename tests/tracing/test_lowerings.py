@@ -146,8 +146,9 @@ def test_in_16_bits_value_and_gradient_stay_close(expression, dtype, tolerance):
     "expression",
     expressions("""
     x + s; x @ s; v @ s; x @ v[0]; x[2]; x[0, 0, 0, 0]; x[[5]]; x[v]; x[s > 0]; x.sum(3)
-    x.sum((0, 0)); x.reshape(5); x.transpose(0, 1); x[:0].max(); np.concatenate([x, m]); np.stack([m, s])
-    np.split(v, 3); np.einsum("ij,jk", m, s); np.einsum("ij->k", m); np.take(v, 4); x & x
+    x.sum((0, 0)); x.reshape(5); x.transpose(0, 1); x[:0].max(); np.concatenate([x, m])
+    np.stack([m, s]); np.split(v, 3); np.einsum("ij,jk", m, s)
+    np.einsum("ij->k", m); np.take(v, 4); x & x
     np.broadcast_to(v, 3); x.squeeze(0); np.pad(v, -1); np.tensordot(m, s); np.linalg.solve(m, v)
     sliding_window_view(v, 5); np.take_along_axis(m, np.full((3, 1), 4), 1); bool(v); len(v[0])
     """),
