@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import HFValidationError
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -196,6 +197,8 @@ def main() -> None:
     try:
         model = load(args.model, args.dtype)
         tokenizer = Tokenizer.from_file(fetch(args.model, "tokenizer.json"))
+    except HFValidationError:
+        parser.error(f"{args.model} is neither a folder nor a name such as {DEFAULT_MODEL}")
     except Exception as error:  # the errors of the three libraries have no narrower base
         parser.error(f"cannot load {args.model}: {error}")
     prompt = tokenizer.encode(args.prompt).ids

@@ -148,6 +148,7 @@ def test_the_seed_decides_the_text(run):
         (["x", "--temperature", "nan"], "--temperature must be"),
         (["x", "--seed", "-1"], "--seed must be"),
         (["x", "--dtype", "int8"], "invalid choice"),
+        (["x", "--model", "./no/such/folder"], "neither a folder nor a name"),
     ],
 )
 def test_bad_arguments_are_refused(refusal, arguments, message):
