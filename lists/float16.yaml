@@ -3,7 +3,8 @@
 version: 1
 
 allow:  # operands and result in 16 bits
-  accumulates_in_float32: [matmul]  # and is where the time goes
+  # and these are where the time goes
+  accumulates_in_float32: [addmm, attention, conv, conv_transpose, matmul, multi_dot]
 
 deny:  # result in float32
   # float16 ends at 65504, which is exp(11.09), and 256 squared
@@ -27,6 +28,8 @@ deny:  # result in float32
 
 follow:  # the widest operand's precision
   rounds_once: [add, deg2rad, degrees, divide, dropout, hypot, multiply, rad2deg, radians, subtract]
+  computes_in_float32_inside:
+    [batch_norm, clip_by_norm, fake_quantize, index_add, index_multiply, prelu]
   stays_in_range:
     [arcsinh, arctan, arctan2, cbrt, cos, erf, gelu, gelu_tanh, round, silu, sin, sqrt, tanh]
   is_exact:

@@ -51,3 +51,17 @@ def check_gradients(function, *args, order=1):
         np.testing.assert_allclose(np.vdot(g, direction).real, expected, rtol=1e-5, atol=1e-6)
     if order > 1:
         check_gradients(gradient, *args, order=order - 1)
+
+
+def assert_agrees_with_pytorch(ours, theirs, *arrays):
+    """The value and every gradient, in float64."""
+    import torch
+
+    result, pullback = amp.vjp(ours, *arrays)
+    expected, torch_pullback = torch.func.vjp(theirs, *map(torch.tensor, arrays))
+    np.testing.assert_allclose(result, expected, atol=1e-13)
+    cotangent = random_like(np.random.default_rng(0), result)
+    for got, wanted in zip(
+        pullback(cotangent), torch_pullback(torch.tensor(cotangent)), strict=True
+    ):
+        np.testing.assert_allclose(got, wanted, atol=1e-11)

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from amp.ir.formats import Array
-from amp.primitives import elementwise, normalisation
+from amp.ops.conventions import channel_axis, generator, on_tracers, per_channel
+from amp.primitives import elementwise, layers, normalisation
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import array
 from amp.tracing.lowerings.reductions import axes
 
 
-def softmax(x: Array, axis: int | Sequence[int] = -1) -> Array:
+def softmax(x: Array, *, axis: int | Sequence[int] = -1) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`, safe for large `x`.
 
     >>> softmax(np.array([1000.0, 1000.0], np.float16))
@@ -24,7 +25,7 @@ def softmax(x: Array, axis: int | Sequence[int] = -1) -> Array:
     return bind(normalisation.softmax, x, axis=axes(axis, x.ndim))
 
 
-def log_softmax(x: Array, axis: int | Sequence[int] = -1) -> Array:
+def log_softmax(x: Array, *, axis: int | Sequence[int] = -1) -> Array:
     """The logarithm of `softmax`, finite even where that underflows.
 
     >>> log_softmax(np.array([0.0, -1000.0]))
@@ -58,6 +59,20 @@ def silu(x: Array) -> Array:
     return bind(elementwise.silu, array(x))
 
 
+@on_tracers
+def prelu(x: Array, weight: Array, *, data_format: str = "NCHW") -> Array:
+    """`x` where it is positive, else `weight * x`. There is one weight, or one for each channel.
+
+    >>> prelu(np.array([[-2.0, 3.0]]), np.array([0.25]))
+    array([[-0.5,  3. ]])
+    """
+    axis = channel_axis(data_format, x.ndim)
+    if weight.size == 1:
+        return bind(layers.prelu, x, weight.reshape(()))
+    rows = np.moveaxis(x, axis, -1)
+    return np.moveaxis(bind(layers.prelu, rows, per_channel(weight, "weight", rows)), -1, axis)
+
+
 def dropout(x: Array, p: float, *, rng: np.random.Generator | None, training: bool = True) -> Array:
     """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`.
 
@@ -72,9 +87,7 @@ def dropout(x: Array, p: float, *, rng: np.random.Generator | None, training: bo
     x = array(x)
     if not training or p == 0:
         return x
-    if not isinstance(rng, np.random.Generator):
-        raise TypeError(f"rng must come from np.random.default_rng(), but is {type(rng).__name__}")
-    key = int(rng.integers(1 << 64, dtype=np.uint64))
+    key = int(generator(rng).integers(1 << 64, dtype=np.uint64))
     draws = np.random.Philox(key=key).random_raw(math.ceil(x.size / 2)).view(np.uint32)
     keep = draws[: x.size].reshape(x.shape) >= round(p * (1 << 32))
     return bind(elementwise.dropout, x, keep, 1 / (1 - float(p)) if p < 1 else 0.0)

@@ -1,12 +1,15 @@
 """Normalisation layers."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from amp.ir.formats import Array
-from amp.primitives import normalisation
-from amp.tracing.bind import bind
+from amp.ir.arguments import real
+from amp.ir.formats import Array, widened
+from amp.ops.conventions import channel_axis, move_towards, on_tracers, per_channel
+from amp.primitives import layers, normalisation, reductions
+from amp.tracing.bind import bind, bind_as
 from amp.tracing.lowerings.dispatch import array
 from amp.tracing.lowerings.shapes import integers
 
@@ -48,6 +51,72 @@ def rms_norm(
     axis = _trailing_axes(x, normalized_shape)
     weight = _fitted(weight, 1.0, "weight", x, axis)
     return bind(normalisation.rms_norm, x, weight, axis=axis, epsilon=float(epsilon))
+
+
+@on_tracers
+def batch_norm(
+    x: Array,
+    running_mean: Array = None,
+    running_var: Array = None,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    training: bool = False,
+    momentum: float = 0.1,
+    epsilon: float = 1e-5,
+    data_format: str = "NCHW",
+) -> Array:
+    """Normalise each channel: by the batch's statistics in training, else by the running ones.
+
+    Training moves the running statistics, if given, towards the batch's by `momentum`, in place,
+    as PyTorch does. A channel that overflowed leaves them alone, since its step will be skipped.
+
+    >>> batch_norm(np.array([[1.0], [3.0]]), training=True, epsilon=0)
+    array([[-1.],
+           [ 1.]])
+    """
+    axis = channel_axis(data_format, x.ndim)
+    rows = np.moveaxis(x, axis, -1)
+    given = {
+        "running_mean": running_mean,
+        "running_var": running_var,
+        "weight": weight,
+        "bias": bias,
+    }
+    for name, vector in given.items():
+        if vector is not None:
+            per_channel(vector, name, rows)
+    if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
+        raise ValueError("batch_norm needs both running statistics, or training=True and neither")
+
+    mean, var, wide = running_mean, running_var, widened(x.dtype)
+    if training:
+        momentum, count = (
+            real("momentum", momentum, at_least=0, at_most=1),
+            math.prod(rows.shape[:-1]),
+        )
+        if count < 2:
+            raise ValueError(
+                f"training needs more than one value for each channel, but x is {x.shape}"
+            )
+        over = {"axis": tuple(range(x.ndim - 1)), "keepdims": False}
+        mean = bind_as(wide, reductions.mean, rows, **over)
+        var = bind_as(wide, reductions.var, rows, ddof=0, **over)
+        if running_mean is not None:
+            move_towards(running_mean, mean, momentum)
+            move_towards(running_var, var * (count / (count - 1)), momentum)
+    factor = (1 if weight is None else weight) / np.sqrt(var.astype(wide) + epsilon)
+    normalised = bind(layers.batch_norm, rows, mean, factor, 0 if bias is None else bias)
+    return np.moveaxis(normalised, -1, axis)
+
+
+def clip_by_norm(x: Array, max_norm: float) -> Array:
+    """`x`, scaled down if need be so that its L2 norm is at most `max_norm`.
+
+    >>> clip_by_norm(np.array([300, 400], np.float16), 5)
+    array([3., 4.], dtype=float16)
+    """
+    return bind(layers.clip_by_norm, array(x), max_norm=real("max_norm", max_norm, above=0))
 
 
 def _trailing_axes(x: Array, normalized_shape: int | Sequence[int] | None) -> tuple[int, ...]:

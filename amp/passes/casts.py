@@ -4,12 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.ir.formats import HALVES, Array, widened
 from amp.ir.graph import Graph, Node, Value
 from amp.ir.sites import Site
 from amp.policy.policy import Policy, entries_at
 from amp.policy.rule import Decision, Operand, decide, entry_casts
-from amp.primitives import Kind
+from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
@@ -21,6 +21,17 @@ def describe(dtype: np.dtype, rank: int, constant: Array = None) -> Operand:
         return Operand(dtype, rank)
     weak = type(constant) in _PYTHON_NUMBERS
     return Operand(dtype, 0, constant if weak else constant.item(), weak)
+
+
+def decide_for(
+    op: Primitive, policy: Policy, operands: list[Operand], natural: np.dtype, pinned: str
+) -> Decision:
+    """The rule's decision, with what the op's declaration says of its accumulator."""
+    dtype, casts, reason = decide(policy, op.listed_name, operands, natural, pinned)
+    if op.uncast is not None:
+        spared = op.operands.index(op.uncast)
+        casts = tuple((i, to) for i, to in casts if i != spared or to not in HALVES)
+    return Decision(widened(dtype) if dtype and op.keeps_accumulator else dtype, casts, reason)
 
 
 def insert_casts(graph: Graph, policy: Policy) -> Graph:
@@ -64,6 +75,6 @@ def _decide(node: Node, inputs: list[Value], policy: Policy) -> Decision:
         return Decision(inputs[0].dtype, (), "")
     operands = [describe(x.dtype, len(x.shape), x.constant) for x in node.op.values(inputs)]
     pinned = "keep_fp32" if node.keep_fp32 else ""
-    if entries_at(policy, node.op.name, node.site):
+    if entries_at(policy, node.op.listed_name, node.site):
         pinned = "site entry"
-    return decide(policy, node.op.name, operands, node.output.dtype, pinned)
+    return decide_for(node.op, policy, operands, node.output.dtype, pinned)

@@ -10,11 +10,16 @@ from amp.policy import document
 
 LIST_NAMES = ("allow", "deny", "follow")
 
-# NumPy has several spellings for some ops, and each runs the same primitive.
+# Some ops have several spellings, and each runs the same primitive.
 SYNONYMS = {
     "abs": "absolute",
     "amax": "max",
     "amin": "min",
+    "conv1d": "conv",
+    "conv2d": "conv",
+    "conv2d_transpose": "conv_transpose",
+    "conv3d": "conv",
+    "conv3d_transpose": "conv_transpose",
     "dot": "matmul",
     "einsum": "matmul",
     "pow": "power",

@@ -2,7 +2,9 @@
 
 from amp.primitives import (  # noqa: F401
     complex_numbers,
+    convolution,
     elementwise,
+    layers,
     linalg,
     movement,
     normalisation,
@@ -10,6 +12,7 @@ from amp.primitives import (  # noqa: F401
     reductions,
     scans,
     special,
+    windows,
 )
 from amp.primitives.declaration import PRIMITIVES, Gradient, Kind, Primitive
 

@@ -30,7 +30,7 @@ class Gradient:
     Its other parameters are filled by name, and nothing that it does not name is saved:
 
     - an operand or attribute of the op, or `out`, the op's result;
-    - `indices`, the op's index operands;
+    - `indices`, the op's index operands, or `values`, all the operands of a variadic op;
     - `shape` and `position`, of the operand being differentiated, and `shapes`, of them all.
 
     The rule runs in float32 and its result is rounded once. Broadcasting is undone for it.
@@ -72,6 +72,12 @@ class Primitive:
     """The result's dtype outside autocast. A ufunc is asked instead."""
     variadic: bool = False
     """Any number of operands hold values, and they share one rule."""
+    uncast: str | None = None
+    """An operand that is only added to the float32 accumulator, so that no list narrows it."""
+    keeps_accumulator: bool = False
+    """The result is float32 even where the operands are narrowed."""
+    listed_as: str | None = None
+    """Its name in lists and policies, if that is not its own."""
 
     def __call__(self, *operands: Array, **attrs: Any) -> Array:
         for operand in operands:
@@ -81,6 +87,10 @@ class Primitive:
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def listed_name(self) -> str:
+        return self.listed_as or self.name
 
     def values(self, operands: Sequence[Any]) -> Sequence[Any]:
         """Those of `operands` that are not indices."""

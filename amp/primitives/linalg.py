@@ -6,7 +6,7 @@ import numpy as np
 
 from amp.ir.formats import Array
 from amp.primitives import promotion
-from amp.primitives.declaration import Primitive, declare, single_op
+from amp.primitives.declaration import Primitive, composite, declare, single_op
 
 
 def _rows(x: Array) -> Array:
@@ -33,4 +33,45 @@ solve: Primitive = declare(
     operands="x y",
     vjp=(lambda g, x, out: -solve(x.mT, g) @ out.mT, lambda g, x: solve(x.mT, g)),
     promote=promotion.solver,
+)
+
+addmm = composite(
+    "addmm",
+    lambda x, y, input, alpha, beta: alpha * (x @ y) + (beta * input if beta else 0),
+    operands="x y input",
+    uncast="input",
+    vjp=(
+        lambda g, y, alpha: alpha * (g @ y.mT),
+        lambda g, x, alpha: alpha * (x.mT @ g),
+        lambda g, beta: beta * g,
+    ),
+)
+
+
+def _chain(*matrices: Array) -> Array:
+    return np.linalg.multi_dot(matrices) if len(matrices) > 1 else matrices[0]
+
+
+def _chain_vjp(g: Array, values: tuple[Array, ...], position: int) -> Array:
+    before, after = values[:position], values[position + 1 :]
+    return _chain(*(x.mT for x in before[::-1]), g, *(x.mT for x in after[::-1]))
+
+
+multi_dot = composite("multi_dot", _chain, operands="", variadic=True, vjp=_chain_vjp)
+
+# The two products of attention. Scores can be far outside float16's range, so they stay float32.
+attention_scores = composite(
+    "attention_scores",
+    lambda x, y, scale: x @ y * scale,
+    operands="x y",
+    vjp=(lambda g, y, scale: g @ y.mT * scale, lambda g, x, scale: x.mT @ g * scale),
+    keeps_accumulator=True,
+    listed_as="attention",
+)
+attention_values = composite(
+    "attention_values",
+    lambda x, y: x @ y,
+    operands="x y",
+    vjp=matmul.gradients,
+    listed_as="attention",
 )

@@ -52,7 +52,7 @@ def choose(op: Primitive, terms: list[Term], region: Region) -> Decision:
             if type(term) is Scalar and hasattr(term.data, "dtype"):
                 _weaken_scalars(op, terms)
                 break
-        if policy.sites and (entries := entries_at(policy, op.name, caller())):
+        if policy.sites and (entries := entries_at(policy, op.listed_name, caller())):
             region.call.matched.update(entries)
             at_site_entry = True
     return region.choose(op, at_site_entry, *[term.operand for term in op.values(terms)])

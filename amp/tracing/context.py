@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from amp.ir.formats import COMPLEX64, FLOAT32, HALVES, is_inexact, widest
+from amp.passes.casts import decide_for
 from amp.policy.policy import Policy
-from amp.policy.rule import Decision, Operand, decide
+from amp.policy.rule import Decision, Operand
 from amp.policy.site_entry import SiteEntry
 from amp.primitives import Primitive
 
@@ -94,13 +95,13 @@ def _chooser(
         )
         if policy is not None:
             pinned = "site entry" if at_site_entry else "keep_fp32" if keep_fp32 else ""
-            return decide(policy, op.name, operands, natural, pinned)
+            return decide_for(op, policy, operands, natural, pinned)
         if not is_inexact(natural):
             return Decision(None, (), "")
         if fixed is not None:
             return Decision(_with_precision(natural, fixed), (), "backward")
-        if keep_fp32 and natural in HALVES:
-            return Decision(FLOAT32, (), "keep_fp32")
+        if natural in HALVES and (keep_fp32 or op.keeps_accumulator):
+            return Decision(FLOAT32, (), "keep_fp32" if keep_fp32 else "no autocast")
         return Decision(natural, (), "no autocast")
 
     return choose

@@ -43,7 +43,7 @@ class Tape:
                 saved[name] = keep(terms[position])
             elif name == "out":
                 saved[name] = keep(out)
-            elif name == "indices":
+            elif name in ("indices", "values"):
                 saved[name] = tuple(map(keep, terms[len(op.operands) :]))
             elif name == "shapes":
                 saved[name] = [np.shape(term.data) for term in terms]

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 
 import amp
 from amp import ops
-from tests.numerics import BF16
+from tests.numerics import BF16, assert_agrees_with_pytorch
 
 TARGETS = np.array([[0, 4, -100], [2, 2, 1]])
 LAYERS = {
-    "softmax": (lambda x, w: ops.softmax(x, 1), lambda x, w: F.softmax(x, 1)),
+    "softmax": (lambda x, w: ops.softmax(x, axis=1), lambda x, w: F.softmax(x, 1)),
     "log_softmax": (lambda x, w: ops.log_softmax(x), lambda x, w: F.log_softmax(x, -1)),
     "gelu": (lambda x, w: ops.gelu(x), lambda x, w: F.gelu(x)),
     "gelu_tanh": (
@@ -39,11 +39,7 @@ def inputs(dtype):
 
 @pytest.mark.parametrize(("ours", "theirs"), LAYERS.values(), ids=LAYERS)
 def test_values_and_gradients_agree_with_pytorch(ours, theirs):
-    result, pullback = amp.vjp(ours, *inputs(np.float64))
-    expected, torch_pullback = torch.func.vjp(theirs, *map(torch.tensor, inputs(np.float64)))
-    np.testing.assert_allclose(result, expected, atol=1e-13)
-    for got, wanted in zip(pullback(result), torch_pullback(expected), strict=True):
-        np.testing.assert_allclose(got, wanted, atol=1e-11)
+    assert_agrees_with_pytorch(ours, theirs, *inputs(np.float64))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BF16])
@@ -65,7 +61,7 @@ def test_a_plain_16_bit_array_keeps_its_dtype_and_is_rounded_once(ours, theirs, 
         (lambda x: ops.cross_entropy(x, TARGETS, reduction="avg"), ValueError, "reduction"),
         (lambda x: ops.layer_norm(x, np.ones(3)), ValueError, r"weight has shape \(3,\)"),
         (lambda x: ops.rms_norm(x, normalized_shape=3), ValueError, "not the end"),
-        (lambda x: ops.softmax(x, 3), IndexError, "axis 3"),
+        (lambda x: ops.softmax(x, axis=3), IndexError, "axis 3"),
         (lambda x: ops.dropout(x, 1.5, rng=None), ValueError, "between 0 and 1"),
         (lambda x: ops.dropout(x, 0.5, rng=0), TypeError, "default_rng"),
     ],

@@ -150,6 +150,7 @@ def test_a_site_entry_that_matches_nothing_warns():
 def test_the_lists_hold_every_op_whose_precision_can_be_chosen(dtype):
     internal = {
         "cast",
+        "conv_weight",
         "fft",
         "if_greater",
         "overlap_add",
@@ -158,6 +159,8 @@ def test_the_lists_hold_every_op_whose_precision_can_be_chosen(dtype):
         "scatter_add",
     }
     choosable = {
-        n for n, op in PRIMITIVES.items() if op.kind is not Kind.MOVEMENT and not op.discrete
+        op.listed_name
+        for op in PRIMITIVES.values()
+        if op.kind is not Kind.MOVEMENT and not op.discrete
     }
     assert set(built_in(dtype)) == choosable - internal

@@ -4,13 +4,18 @@ import numpy as np
 import pytest
 
 from amp.primitives import PRIMITIVES, Kind
+from amp.primitives.im2col import Geometry
 from amp.primitives.movement import OPERAND
+from amp.primitives.windows import Window
 from tests.numerics import check_gradients
 
 ROWS = np.array([2, 0, 2, 1])
 REDUCE = {"axis": (0, 2), "keepdims": False}
 NORM = {"axis": (1, 2), "epsilon": 1e-3}
 CUBE = (2, 3, 4)
+ALONG = (Window(axis=1, size=2, stride=2, dilation=2),)
+IMAGE, KERNEL, FEATURES = (2, 4, 5, 6), (6, 2, 3, 2), (2, 6, 3, 5)
+GEOMETRY = Geometry(stride=(2, 1), dilation=(1, 2), before=(1, 0), groups=2)
 
 # The shapes of the operands that hold values, then any index operands, then the attributes.
 CASES = {
@@ -28,7 +33,7 @@ CASES = {
     "log_softmax": ([CUBE], [], {"axis": (1,)}),
     "logsumexp": ([CUBE], [], REDUCE),
     "matmul": ([(2, 1, 3, 4), (5, 4, 2)], [], {}),
-    "overlap_add": ([CUBE], [], {"size": 4, "axis": 1}),
+    "overlap_add": ([(2, 2, 2)], [], {"along": ALONG, "to": (2, 6)}),
     "polygamma": ([CUBE], [], {"order": 1}),
     "recurrence": ([CUBE, CUBE], [], {"axis": 2}),
     "reshape": ([CUBE], [], {"to": (4, -1)}),
@@ -38,7 +43,17 @@ CASES = {
     "softmax": ([CUBE], [], {"axis": (1,)}),
     "solve": ([(2, 3, 3), (3, 2)], [], {}),
     "transpose": ([CUBE], [], {"axes": (1, 2, 0)}),
-    "windows": ([CUBE], [], {"size": 2, "axis": 1}),
+    "windows": ([(2, 6)], [], {"along": ALONG}),
+    "addmm": ([(2, 3), (3, 4), (4,)], [], {"alpha": 2.0, "beta": -0.5}),
+    "attention_scores": ([CUBE, (4, 3)], [], {"scale": 0.3}),
+    "attention_values": ([CUBE, (2, 4, 3)], [], {}),
+    "clip_by_norm": ([CUBE], [], {"max_norm": 1.0}),
+    "conv": ([IMAGE, KERNEL, (6,)], [], {"geometry": GEOMETRY, "to": FEATURES[2:]}),
+    "conv_transpose": ([FEATURES, KERNEL, (4,)], [], {"geometry": GEOMETRY, "to": IMAGE[2:]}),
+    "conv_weight": ([IMAGE, FEATURES], [], {"geometry": GEOMETRY, "to": KERNEL[2:]}),
+    "index_add": ([(3, 2), (4, 1)], [ROWS], {"index": (OPERAND,)}),
+    "index_multiply": ([(3, 2), (4, 1)], [ROWS], {"index": (OPERAND,)}),
+    "multi_dot": ([(2, 3), (3, 4), (4, 2)], [], {}),
     **{name: ([CUBE], [], REDUCE) for name in ("max", "mean", "min", "norm", "prod", "sum")},
     **{name: ([CUBE], [], {**REDUCE, "ddof": 1}) for name in ("std", "var")},
     **{name: ([CUBE], [], {}) for name in ("imag", "real")},
@@ -51,14 +66,19 @@ COMPLEX_TOO = """
     mean multiply negative power prod real reciprocal reshape setitem sin solve sqrt square
     subtract sum tanh
 """
-DIFFERENTIABLE = [name for name, op in PRIMITIVES.items() if any(op.gradients)]
+# The gradient of fake_quantize is by design not its derivative.
+DIFFERENTIABLE = [n for n, op in PRIMITIVES.items() if any(op.gradients) and n != "fake_quantize"]
 
 
 def case(name, rng):
     op = PRIMITIVES[name]
     if name not in CASES:
         assert op.kind is Kind.ELEMENTWISE, f"add a case for {name}"
-    shapes, indices, attrs = CASES.get(name) or ([(3, 4), (4,), (3, 1)][: len(op.operands)], [], {})
+    shapes, indices, attrs = CASES.get(name) or (
+        [(3, 4), (4,), (3, 1), ()][: len(op.operands)],
+        [],
+        {},
+    )
     values = [rng.uniform(0.1, 0.9, shape) + (name == "arccosh") for shape in shapes]
     if name not in (*POSITIVE_ONLY.split(), "arccosh"):
         values = [x * rng.choice([-1, 1], x.shape) for x in values]

@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from amp.ir.formats import Array, is_inexact
 from amp.primitives import movement
 from amp.primitives.elementwise import cast
+from amp.primitives.windows import Window, windows
 from amp.tracing.bind import bind, bind_as
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse
 from amp.tracing.lowerings.fallback import run_untraced
@@ -143,8 +144,10 @@ def _sliding_window_view(x: Array, window_shape: Any, axis: Any = None) -> Array
     sizes = integers(window_shape)
     sliding_window_view(shape_only(x), sizes, axis)
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
-    for size, along in zip(sizes, axes, strict=True):
-        x = bind(movement.windows, x, size=size, axis=along)
+    along = tuple(map(Window, axes, sizes))
+    # Windows on one axis nest, so they are taken in turn.
+    for group in [along] if len(set(axes)) == len(along) else zip(along):
+        x = bind(windows, x, along=group)
     return x
 
 

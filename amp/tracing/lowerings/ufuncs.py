@@ -9,7 +9,7 @@ import numpy as np
 
 from amp.ir.formats import Array, is_float, is_inexact
 from amp.primitives import PRIMITIVES, Kind, elementwise, special
-from amp.primitives.movement import scatter_add
+from amp.primitives.movement import index_add, index_multiply
 from amp.primitives.normalisation import logsumexp
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, with_dtype, write_out
@@ -131,11 +131,13 @@ def _outer(
 
 
 def _at(ufunc: np.ufunc, lowering: object, target: Array, index: Any, *values: Any) -> None:
-    if ufunc in (np.add, np.subtract) and is_inexact(target.dtype):
+    if ufunc in (np.add, np.subtract, np.multiply) and is_inexact(target.dtype):
         template, arrays = parse_index(index)
-        spread = np.broadcast_to(array(values[0]), target[index].shape)
-        wide = spread.astype(np.result_type(target.dtype, np.float32))
-        result = ufunc(target, bind(scatter_add, wide, *arrays, index=template, to=target.shape))
+        value = values[0] if isinstance(values[0], int | float) else array(values[0])
+        op = index_multiply if ufunc is np.multiply else index_add
+        result = bind(
+            op, target, -value if ufunc is np.subtract else value, *arrays, index=template
+        )
     else:
 
         def at(*arguments: Any) -> np.ndarray:

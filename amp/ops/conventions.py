@@ -1,0 +1,85 @@
+"""What the ops share: how they take their arrays, and how they read their arguments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from amp.ir.errors import unknown_name
+from amp.ir.formats import Array, widened
+from amp.tracing.boundary import Boundary
+from amp.tracing.grad import stop_gradient
+from amp.tracing.lowerings.dispatch import array
+from amp.tracing.lowerings.shapes import integers
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_CHANNELS_FIRST = ("NC", "NCL", "NCHW", "NCDHW")
+_CHANNELS_LAST = ("NLC", "NHWC", "NDHWC")
+
+
+def on_tracers(op: Callable[P, R]) -> Callable[P, R]:
+    """Trace an op's plain arrays too, so that the NumPy in its body keeps the rounding contract."""
+
+    @functools.wraps(op)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        with Boundary() as boundary:
+            inner_args, inner_kwargs = boundary.enter((args, kwargs))
+            return boundary.release(op(*inner_args, **inner_kwargs))
+
+    return wrapper
+
+
+def channel_axis(data_format: str, rank: int) -> int:
+    if data_format not in (*_CHANNELS_FIRST, *_CHANNELS_LAST):
+        raise unknown_name("data_format", data_format, (*_CHANNELS_FIRST, *_CHANNELS_LAST))
+    return 1 if data_format in _CHANNELS_FIRST else rank - 1
+
+
+def per_channel(vector: Array, name: str, rows: Array) -> Array:
+    """`vector`, which must have an entry for each place on the last axis of `rows`."""
+    if np.shape(vector) != rows.shape[-1:]:
+        raise ValueError(f"{name} has shape {np.shape(vector)}, for {rows.shape[-1]} channels")
+    return vector
+
+
+def per_axis(value: Any, name: str, rank: int, *, at_least: int = 1) -> tuple[int, ...]:
+    """One integer for each spatial axis, from one for all or one for each."""
+    try:
+        numbers = integers(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer or {rank} of them, not {value!r}") from None
+    if len(numbers) not in (1, rank) or min(numbers) < at_least:
+        raise ValueError(
+            f"{name} must be 1 or {rank} integers of {at_least} or more, not {value!r}"
+        )
+    return numbers * (rank // len(numbers))
+
+
+def check_rank(x: Array, name: str, rank: int) -> None:
+    if np.ndim(x) != rank:
+        raise ValueError(f"{name} must have {rank} axes, but has shape {np.shape(x)}")
+
+
+def integer_array(index: Any, name: str = "index") -> Array:
+    """An array of integers. A boolean one would be taken for a mask."""
+    index = array(index)
+    if index.dtype.kind not in "iu":
+        raise IndexError(f"{name} must hold integers, but has dtype {index.dtype}")
+    return index
+
+
+def generator(rng: Any) -> np.random.Generator:
+    if not isinstance(rng, np.random.Generator):
+        raise TypeError(f"rng must come from np.random.default_rng(), but is {type(rng).__name__}")
+    return rng
+
+
+def move_towards(average: Array, value: Array, rate: Array) -> None:
+    """One step of a moving average, in place. An inf or a NaN would stay in it for ever."""
+    old, value = average.astype(widened(average.dtype)), stop_gradient(value)
+    average[...] = np.where(np.isfinite(value), old + (value - old) * rate, old)

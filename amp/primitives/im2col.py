@@ -1,0 +1,188 @@
+"""Convolutions as unfold and matmul, a tile at a time, so that scratch memory is bounded.
+
+Channels come last in memory, which makes the unfold copy long runs. Results are left that way,
+and elementwise ops keep the layout, so a stack of convolutions transposes only its first input.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from amp.ir.formats import Array, widened
+from amp.primitives.movement import Shape
+from amp.primitives.windows import Window, windows
+
+TILE_BYTES = 8 << 20
+
+Tile = tuple[slice, ...]
+
+
+class Geometry(NamedTuple):
+    """Output place `o` reads the input at `o * stride + k * dilation - before`, or zero outside it."""
+
+    stride: Shape
+    dilation: Shape
+    before: Shape
+    groups: int
+
+
+class Convolver:
+    """The algorithm, on NumPy. A backend overrides the first four methods with its kernels."""
+
+    def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        return np.empty(shape, dtype)
+
+    def assign(self, target: np.ndarray, source: Array) -> None:
+        target[...] = source
+
+    def add(self, x: np.ndarray, y: Array, dtype: np.dtype) -> np.ndarray:
+        return (x + y).astype(dtype, copy=False)
+
+    def matmul(self, x: np.ndarray, y: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return (x @ y).astype(dtype, copy=False)
+
+    def conv(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array,
+        geometry: Geometry,
+        to: Shape,
+        dtype: Array = None,
+    ) -> np.ndarray:
+        out = self.empty((len(x), *to, len(weight)), dtype or np.result_type(x, weight, bias))
+        self._correlate(_channels_last(x), _grouped(weight, geometry), bias, geometry, out)
+        return np.moveaxis(out, -1, 1)
+
+    def conv_transpose(
+        self,
+        y: Array,
+        weight: Array,
+        bias: Array,
+        geometry: Geometry,
+        to: Shape,
+        dtype: Array = None,
+    ) -> np.ndarray:
+        """The places that are equal modulo the stride meet the same taps, and so are one `conv`."""
+        channels = weight.shape[1] * geometry.groups
+        out = self.empty((len(y), *to, channels), dtype or np.result_type(y, weight, bias))
+        flipped = _grouped(weight, geometry).swapaxes(1, 2)
+        axes = zip(weight.shape[2:], *geometry[:3], strict=True)
+        for phase in itertools.product(*itertools.starmap(_phases, axes)):
+            places, taps, dilation, before = zip(*phase, strict=True)
+            part, kernel = out[:, *places], flipped[:, :, :, *taps]
+            if kernel.size:
+                dense = Geometry((1,) * len(to), dilation, before, geometry.groups)
+                self._correlate(_channels_last(y), kernel, bias, dense, part)
+            else:
+                self.assign(part, bias)
+        return np.moveaxis(out, -1, 1)
+
+    def conv_weight(
+        self, x: Array, y: Array, geometry: Geometry, to: Shape, dtype: Array = None
+    ) -> np.ndarray:
+        dtype, groups = dtype or np.result_type(x, y), geometry.groups
+        inputs, outputs = x.shape[1] // groups, y.shape[1] // groups
+        y, wide = _channels_last(y), widened(dtype)
+        total = None
+        for tile, columns in self._unfold(_channels_last(x), to, geometry, y.shape):
+            rows = self._packed(y[tile]).reshape(-1, groups, outputs).swapaxes(0, 1)
+            part = self.matmul(columns.mT, rows, wide)
+            total = part if total is None else self.add(total, part, wide)
+        out = self.empty((groups * outputs, inputs, *to), dtype)
+        target = np.moveaxis(_grouped(out, geometry), (1, 2), (-1, -2))
+        self.assign(target, 0 if total is None else total.reshape(target.shape))
+        return out
+
+    def _correlate(
+        self, x: np.ndarray, kernel: np.ndarray, bias: Array, geometry: Geometry, out: np.ndarray
+    ) -> None:
+        """Fill `out`, for a `kernel` of (groups, outputs, inputs, *taps)."""
+        groups, outputs, inputs, *taps = kernel.shape
+        matrix = self._packed(np.moveaxis(kernel, 2, -1))
+        matrix = matrix.reshape(groups, outputs, math.prod(taps) * inputs).mT
+        has_bias = np.ndim(bias) > 0
+        for tile, columns in self._unfold(x, taps, geometry, out.shape):
+            product = self.matmul(columns, matrix, widened(out.dtype) if has_bias else out.dtype)
+            if has_bias:
+                product = self.add(product, bias.reshape(groups, 1, outputs), out.dtype)
+            target = out[tile].reshape(*out[tile].shape[:-1], groups, outputs)
+            self.assign(target, product.swapaxes(0, 1).reshape(target.shape))
+
+    def _unfold(
+        self, x: np.ndarray, taps: Sequence[int], geometry: Geometry, output: Shape
+    ) -> Iterator[tuple[Tile, np.ndarray]]:
+        """Each tile of the output, with its patches as (groups, places, taps and channels)."""
+        rank, groups = len(taps), geometry.groups
+        along = tuple(map(Window, itertools.count(1), taps, geometry.stride, geometry.dilation))
+        depth = math.prod(taps) * x.shape[-1]
+        for tile in _tiles(output[:-1], max(depth * x.itemsize, output[-1] * 4, 1)):
+            spans = [
+                (
+                    cut.start * window.stride - before,
+                    (cut.stop - 1) * window.stride - before + window.span,
+                )
+                for cut, window, before in zip(tile[1:], along, geometry.before, strict=True)
+            ]
+            slab = self._padded(x[tile[0]], spans)
+            slab = slab.reshape(*slab.shape[:-1], groups, x.shape[-1] // groups)
+            patches = self._packed(np.moveaxis(windows(slab, along=along), rank + 2, -1))
+            places = math.prod(patches.shape[: rank + 1])
+            yield tile, patches.reshape(places, groups, depth // groups).swapaxes(0, 1)
+
+    def _padded(self, x: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:
+        """These spans of the spatial axes, which may reach outside `x`, with channels contiguous."""
+        inside = x[:, *(slice(max(start, 0), max(stop, 0)) for start, stop in spans)]
+        shape = (len(x), *(stop - start for start, stop in spans), x.shape[-1])
+        if inside.shape == shape:
+            return inside if x.strides[-1] == x.itemsize else self._packed(inside)
+        slab = self.empty(shape, x.dtype)
+        self.assign(slab, 0)
+        corner = slab[:, *(slice(max(-start, 0), None) for start, _ in spans)]
+        self.assign(corner[*map(slice, inside.shape)], inside)
+        return slab
+
+    def _packed(self, x: np.ndarray) -> np.ndarray:
+        if x.flags.c_contiguous:
+            return x
+        packed = self.empty(x.shape, x.dtype)
+        self.assign(packed, x)
+        return packed
+
+
+NUMPY = Convolver()
+
+
+def _channels_last(x: np.ndarray) -> np.ndarray:
+    return np.moveaxis(x, 1, -1)
+
+
+def _grouped(weight: np.ndarray, geometry: Geometry) -> np.ndarray:
+    return weight.reshape(geometry.groups, len(weight) // geometry.groups, *weight.shape[1:])
+
+
+def _tiles(shape: Shape, bytes_each: int) -> Iterator[Tile]:
+    """Cut `shape` into blocks of about equal size, and of at most `TILE_BYTES`."""
+    room, cuts = max(TILE_BYTES // bytes_each, 1), []
+    for n in reversed(shape):
+        size = math.ceil(n / math.ceil(n / room)) if n else 1
+        cuts.append([slice(start, min(start + size, n)) for start in range(0, n, size)])
+        room = max(room // size, 1)
+    return itertools.product(*reversed(cuts))
+
+
+def _phases(
+    size: int, stride: int, dilation: int, before: int
+) -> list[tuple[slice, slice, int, int]]:
+    """Along one axis of a transposed convolution: the places, taps, dilation and padding of each."""
+    shared = math.gcd(stride, dilation)
+    phases = []
+    for start in range(stride):
+        taps = [k for k in range(size) if (start + before - k * dilation) % stride == 0]
+        backwards = slice(taps[-1], None, -stride // shared) if taps else slice(0)
+        padding = (taps[-1] * dilation - start - before) // stride if taps else 0
+        phases.append((slice(start, None, stride), backwards, dilation // shared, padding))
+    return phases

@@ -1,0 +1,63 @@
+"""The N-dimensional unfold, as a view. Pooling and the convolutions are built on it."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from amp.primitives.declaration import Primitive, declare, single_op
+from amp.primitives.movement import Shape, movement
+
+
+class Window(NamedTuple):
+    """How a window slides along one axis."""
+
+    axis: int
+    size: int
+    stride: int = 1
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, length: int) -> int:
+        """How many places it has on an axis of this length."""
+        return (length - self.span) // self.stride + 1
+
+
+def _windows(x: np.ndarray, along: tuple[Window, ...]) -> np.ndarray:
+    """Each axis in `along` counts places, and gains an axis at the end for what the window holds."""
+    shape, strides = list(x.shape), list(x.strides)
+    for window in along:
+        if (count := window.count(x.shape[window.axis])) < 1:
+            raise ValueError(f"a window of {window.span} does not fit in the shape {x.shape}")
+        shape[window.axis] = count
+        strides[window.axis] *= window.stride
+        shape.append(window.size)
+        strides.append(x.strides[window.axis] * window.dilation)
+    # as_strided goes through the array interface, which has no name for bfloat16.
+    raw = x.view(f"V{x.itemsize}")
+    return np.lib.stride_tricks.as_strided(raw, shape, strides, writeable=False).view(x.dtype)
+
+
+def _overlap_add(x: np.ndarray, along: tuple[Window, ...], to: Shape) -> np.ndarray:
+    """The transpose of `windows`: each window is added back where it was taken from."""
+    out = np.zeros_like(x[(..., *[0] * len(along))], shape=to) if x.size else np.zeros(to, x.dtype)
+    index = [slice(None)] * len(to)
+    for offsets in itertools.product(*(range(window.size) for window in along)):
+        for window, offset in zip(along, offsets, strict=True):
+            start = offset * window.dilation
+            index[window.axis] = slice(
+                start, start + x.shape[window.axis] * window.stride, window.stride
+            )
+        out[tuple(index)] += x[(..., *offsets)]
+    return out
+
+
+windows = movement(
+    "windows", _windows, single_op(lambda g, along, shape: overlap_add(g, along=along, to=shape))
+)
+overlap_add: Primitive = declare(
+    "overlap_add", _overlap_add, vjp=single_op(lambda g, along: windows(g, along=along))
+)
