@@ -35,4 +35,6 @@ follow:  # the widest operand's precision
   is_exact:
     [absolute, ceil, conjugate, copysign, fabs, floor, heaviside, negative, positive, rint, sign,
      trunc]
-  selects: [clip, concatenate, fmax, fmin, max, maximum, min, minimum, setitem, where]
+  selects:
+    [clip, concatenate, fmax, fmin, index_maximum, index_minimum, max, maximum, min, minimum,
+     setitem, where]

@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -33,3 +34,8 @@ def test_the_api_page_has_every_public_name():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)[^)]*\)", re.sub(r"`[^`]*`", "", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_ops_page_is_current():
+    generate = runpy.run_path(str(ROOT / "docs/generate_ops.py"))["page"]
+    assert (ROOT / "docs/ops.md").read_text() == generate(), "run python docs/generate_ops.py"

@@ -36,3 +36,9 @@ def count(name: str, value: Any, *, at_least: int) -> int:
     if number < at_least:
         raise ValueError(f"{name} must be at least {at_least}, not {number}")
     return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (False, True):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)

@@ -47,6 +47,11 @@ def is_inexact(dtype: np.dtype) -> bool:
     return dtype.kind in "fc" or dtype == BFLOAT16
 
 
+def is_inexact_number(x: object) -> bool:
+    """Whether `x` is a Python or NumPy scalar that can carry a gradient."""
+    return isinstance(x, float | complex | np.generic) and is_inexact(np.asarray(x).dtype)
+
+
 def widened(dtype: np.dtype) -> np.dtype:
     """The dtype in which arithmetic on `dtype` is done."""
     return FLOAT32 if dtype in HALVES else dtype

@@ -7,13 +7,16 @@ import re
 import sys
 import warnings
 from types import CodeType
+from typing import Any
 
 import numpy as np
 
+_SITE_PACKAGES = os.path.dirname(os.path.dirname(np.__file__))
 _LIBRARY_FOLDERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    os.path.dirname(np.__file__) + os.sep,
+    *(os.path.join(_SITE_PACKAGES, name, "") for name in ("numpy", "scipy")),
 )
+_WARNED: dict[Any, Any] = {}
 _HIDDEN_SCOPES = re.compile(r"\.<(locals|listcomp|dictcomp|setcomp|genexpr)>")
 
 
@@ -73,7 +76,7 @@ class Site:
         return f"{self}: {problem}\n    {self.line_text}\n    {underline}\n{remedy}"
 
     def warn(self, message: str, category: type[Warning]) -> None:
-        warnings.warn_explicit(message, category, self.file, self.line)
+        warnings.warn_explicit(message, category, self.file, self.line, registry=_WARNED)
 
     def _span(self) -> tuple[int, int, int | None, int | None]:
         """First and last line, and the byte offsets in them."""
@@ -84,7 +87,7 @@ class Site:
 
 
 def caller() -> Site:
-    """The innermost frame that belongs to neither amp nor NumPy."""
+    """The innermost frame that belongs to none of amp, NumPy and SciPy."""
     frame = sys._getframe(1)
     while frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) and frame.f_back is not None:
         frame = frame.f_back

@@ -1,56 +1,24 @@
 """Nested parameters: dicts, lists, tuples, namedtuples, dataclasses and plain objects."""
 
 import contextlib
-import functools
-import sys
-from collections.abc import Callable, Iterable, Sequence
-from types import MemberDescriptorType, SimpleNamespace
+import gc
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
 
+import numpy as np
 import optree
 
+from amp.ir import containers
+from amp.ir.containers import ATOMS, Shell
 from amp.ir.errors import unknown_name
+from amp.ir.formats import is_inexact
 
 Tree: TypeAlias = Any
 Structure: TypeAlias = Any
 """An `optree.PyTreeSpec`."""
 
 _NAMESPACE = "amp"
-_OPAQUE_PACKAGES = (sys.stdlib_module_names - {"__main__"}) | {"amp", "numpy", "scipy", "torch"}
-_ARRAY_PROTOCOLS = ("__array__", "__array_ufunc__", "__array_priority__", "__dlpack__")
-
-
-def is_record(x: Any) -> bool:
-    """Whether `x` is no more than its attributes, and so can be rebuilt from them."""
-    return _is_record_class(x.__class__)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_record_class(cls: Any) -> bool:
-    return cls is SimpleNamespace or (
-        cls.__new__ is object.__new__
-        and str(cls.__module__).partition(".")[0] not in _OPAQUE_PACKAGES
-        and not any(hasattr(cls, name) for name in (*_ARRAY_PROTOCOLS, "__del__"))
-    )
-
-
-def attributes(record: object) -> dict[str, Any]:
-    """A record's attributes, whether they live in `__dict__` or in slots."""
-    found = dict(getattr(record, "__dict__", ()))
-    for cls in type(record).__mro__:
-        if "__slots__" in vars(cls):
-            for name, slot in vars(cls).items():
-                if isinstance(slot, MemberDescriptorType) and hasattr(record, name):
-                    found[name] = getattr(record, name)
-    return found
-
-
-def build_record(cls: Any, fields: Iterable[tuple[str, Any]]) -> Any:
-    """An instance with these attributes. `__init__` does not run, and frozen classes work."""
-    record = cls.__new__(cls)
-    for name, value in fields:
-        object.__setattr__(record, name, value)
-    return record
 
 
 def flatten(tree: Tree) -> tuple[list[Any], Structure]:
@@ -59,11 +27,17 @@ def flatten(tree: Tree) -> tuple[list[Any], Structure]:
         try:
             leaves, structure = optree.tree_flatten(tree, none_is_leaf=True, namespace=_NAMESPACE)
         except RecursionError:
-            raise ValueError("the parameters contain themselves, so they are not a tree") from None
-        records = [cls for cls in set(map(type, leaves)) if _is_record_class(cls)]
-        if not records:
+            raise ValueError(
+                "the parameters are not a tree: one part refers back to another that holds it"
+            ) from None
+        unknown = [
+            cls
+            for cls in set(map(type, leaves))
+            if containers.is_mutable_container(cls) or issubclass(cls, tuple)
+        ]
+        if not unknown:
             return leaves, structure
-        for cls in records:
+        for cls in unknown:
             _register(cls)
 
 
@@ -77,7 +51,7 @@ def flatten_like(tree: Tree, structure: Structure, name: str, model: str) -> lis
         by_path = dict(zip(given, leaves, strict=True))
         if len(by_path) == len(leaves):
             return [by_path[path] for path in expected]
-    missing = [path or "(root)" for path in expected if path not in given]
+    missing = [path for path in expected if path not in given]
     extra = [path or "(root)" for path in given if path not in expected]
     problems = [f"missing {summary(missing)}"] if missing else []
     if extra:
@@ -89,7 +63,7 @@ def flatten_like(tree: Tree, structure: Structure, name: str, model: str) -> lis
 
 def summary(names: Sequence[str], most: int = 5) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + rest
+    return ", ".join(repr(name or "(root)") for name in names[:most]) + rest
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
@@ -105,16 +79,49 @@ def paths(structure: Structure) -> list[str]:
     ]
 
 
-def _register(cls: type) -> None:
-    def take_apart(record: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
-        fields = attributes(record)
-        names = tuple(sorted(fields))
-        return [fields[name] for name in names], names, names
+def check_parameters(tree: Tree, original: Callable[[Any], Any] = lambda x: x) -> None:
+    """Refuse a tree with floats that no gradient would reach. `original` unwraps a traced leaf."""
+    leaves, structure = flatten(tree)
+    for i, leaf in enumerate(leaves):
+        if type(leaf) in ATOMS or leaf.__class__ is np.ndarray or isinstance(leaf, np.generic):
+            continue
+        if isinstance(leaf, FunctionType):
+            own = {id(original(x)) for x in leaves}
+            if not any(id(x) in own for x in _floats_in(gc.get_referents(*leaf.__closure__ or ()))):
+                continue
+            problem = (
+                "is a closure over the parameters, and would see their old values; use a method"
+            )
+        elif hasattr(type(leaf), "__array__") and type(leaf) is not np.memmap:
+            problem = f"is a {type(leaf).__name__}; pass a plain NumPy array"
+        elif not isinstance(leaf, type | ModuleType) and _floats_in(
+            [containers.attributes(leaf), dict(leaf) if isinstance(leaf, Mapping) else None]
+        ):
+            problem = (
+                f"is a {type(leaf).__name__}, which amp cannot rebuild; keep its arrays in a dict"
+            )
+        else:
+            continue
+        raise TypeError(f"the parameter {paths(structure)[i]!r} {problem}")
 
-    def put_together(names: Any, values: Iterable[Any]) -> Any:
-        return build_record(cls, zip(names, values, strict=True))
+
+def _floats_in(x: Any) -> list[Any]:
+    found = (part for _, part in containers.reachable(x) if isinstance(part, np.ndarray))
+    return [array for array in found if is_inexact(array.dtype)]
+
+
+def _register(cls: type) -> None:
+    def take_apart(x: Any) -> tuple[Iterable[Any], Any, Iterable[Any]]:
+        children = dict(containers.parts(x))
+        return children.values(), (Shell.of(x), *children), children
+
+    def put_together(layout: Any, values: Iterable[Any]) -> Any:
+        shell, *keys = layout
+        return (
+            cls(values) if issubclass(cls, tuple) else shell.build(zip(keys, values, strict=True))
+        )
 
     with contextlib.suppress(ValueError):  # another thread registered it first
         optree.register_pytree_node(
-            cls, take_apart, put_together, path_entry_type=optree.GetAttrEntry, namespace=_NAMESPACE
+            cls, take_apart, put_together, path_entry_type=optree.PyTreeEntry, namespace=_NAMESPACE
         )

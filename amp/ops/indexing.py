@@ -9,12 +9,15 @@ from amp.ir.arguments import count
 from amp.ir.errors import unknown_name
 from amp.ir.formats import Array
 from amp.ops.conventions import check_rank, integer_array, on_tracers
-from amp.primitives import movement, ordering
+from amp.primitives import accumulation, movement, ordering
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.indexing import parse_index
 
-
-_COMBINE = {"assign": movement.setitem, "add": movement.index_add, "mul": movement.index_multiply}
+_COMBINE = {
+    "assign": movement.setitem,
+    "add": accumulation.index_add,
+    "mul": accumulation.index_multiply,
+}
 
 
 @on_tracers
@@ -95,7 +98,7 @@ def index_add(x: Array, index: Array, value: Array, axis: int) -> Array:
     if np.shape(value) != expected:
         raise ValueError(f"value has shape {np.shape(value)}, but x and index need {expected}")
     template, arrays = parse_index((*[slice(None)] * axis, index))
-    return bind(movement.index_add, x, value, *arrays, index=template)
+    return bind(accumulation.index_add, x, value, *arrays, index=template)
 
 
 @on_tracers

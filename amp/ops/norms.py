@@ -32,7 +32,14 @@ def layer_norm(
     x = array(x)
     axis = _trailing_axes(x, normalized_shape)
     weight, bias = _fitted(weight, 1.0, "weight", x, axis), _fitted(bias, 0.0, "bias", x, axis)
-    return bind(normalisation.layer_norm, x, weight, bias, axis=axis, epsilon=float(epsilon))
+    return bind(
+        normalisation.layer_norm,
+        x,
+        weight,
+        bias,
+        axis=axis,
+        epsilon=real("epsilon", epsilon, at_least=0),
+    )
 
 
 def rms_norm(
@@ -50,7 +57,9 @@ def rms_norm(
     x = array(x)
     axis = _trailing_axes(x, normalized_shape)
     weight = _fitted(weight, 1.0, "weight", x, axis)
-    return bind(normalisation.rms_norm, x, weight, axis=axis, epsilon=float(epsilon))
+    return bind(
+        normalisation.rms_norm, x, weight, axis=axis, epsilon=real("epsilon", epsilon, at_least=0)
+    )
 
 
 @on_tracers

@@ -14,9 +14,10 @@ from amp import backends
 from amp.backends.updates import Weights
 from amp.ir import trees
 from amp.ir.errors import unknown_name
-from amp.ir.formats import FLOAT32, HALVES, is_float, is_inexact, normal_range
+from amp.ir.formats import FLOAT32, HALVES, is_float, is_inexact, is_inexact_number, normal_range
 from amp.ir.trees import Tree
 from amp.primitives.elementwise import cast
+from amp.tracing.mirror import copy_with
 from amp.tracing.term import is_plain_array
 
 _KERNEL_DTYPES = HALVES | {FLOAT32}
@@ -29,13 +30,15 @@ class Parameters:
     def __init__(
         self, params: Tree, dtype: np.dtype, keep_fp32: Sequence[str], moments: int
     ) -> None:
+        trees.check_parameters(params)
+        params = copy_with(params, is_inexact_number, np.asarray)
         leaves, self._structure = trees.flatten(params)
         self._paths = trees.paths(self._structure)
         self._places = _places(leaves, self._paths)
         """For each parameter, its positions among the leaves."""
         if not self._places:
             raise ValueError("params holds no float array, so there is nothing to train")
-        sources = [np.asarray(leaves[places[0]]) for places in self._places]
+        sources = [leaves[places[0]] for places in self._places]
         shapes = [x.shape for x in sources]
         masters = _side_by_side(shapes, FLOAT32)
         with np.errstate(over="ignore"):
@@ -54,28 +57,36 @@ class Parameters:
         self.weights = Weights(
             masters, working, [_side_by_side(shapes, FLOAT32) for _ in range(moments)]
         )
-        self._check_finite()
+        if problem := self.first_nonfinite():
+            raise ValueError(problem)
 
-        self._leaves = [x.copy() if _is_discrete(x) else x for x in leaves]
-        self._leaves = self._leaves_with(working)
-        self.tree = self._structure.unflatten(self._leaves)
+        owners = {id(leaves[place]): i for i, places in enumerate(self._places) for place in places}
+        self.tree = _copy(params, {key: working[i] for key, i in owners.items()})
+        self._leaves = trees.flatten(self.tree)[0]
 
-    def tree_of(self, arrays: Sequence[Any]) -> Tree:
-        """The tree with these arrays, one for each parameter, in the parameters' places."""
-        return self._structure.unflatten(self._leaves_with(arrays))
+    def master(self) -> Tree:
+        """A copy of the tree, with each parameter's float32 value."""
+        pairs = zip(self.weights.working, self.weights.masters, strict=True)
+        return _copy(self.tree, {id(working): master.copy() for working, master in pairs})
 
     def paths(self, chosen: Sequence[int]) -> tuple[str, ...]:
         return tuple(self._paths[place] for i in chosen for place in self._places[i])
 
     def check_intact(self) -> None:
-        """An array that was put into the working tree would be neither used nor trained."""
-        leaves = trees.flatten_like(self.tree, self._structure, "opt.params", "params it was given")
-        if not all(map(operator.is_, leaves, self._leaves)):
-            pairs = zip(self._paths, leaves, self._leaves, strict=True)
-            replaced = [path for path, leaf, own in pairs if leaf is not own]
+        """An array that took a parameter's place in the working tree would never be trained."""
+        leaves, structure = trees.flatten(self.tree)
+        if structure == self._structure and all(map(operator.is_, leaves, self._leaves)):
+            return
+        found = dict(zip(trees.paths(structure), leaves, strict=True))
+        places = itertools.chain.from_iterable(self._places)
+        replaced = [
+            self._paths[i] for i in places if found.get(self._paths[i]) is not self._leaves[i]
+        ]
+        if replaced:
             raise ValueError(
                 f"{trees.summary(replaced)} in opt.params was replaced, which the optimizer cannot "
-                "follow. Change opt.master's copy, and make a new optimizer from that."
+                "follow. Keep state that the model changes, such as running statistics, in another "
+                "argument. To change a weight, make a new optimizer from an edited opt.master."
             )
 
     def gradients(self, grads: Tree) -> list[np.ndarray]:
@@ -102,13 +113,6 @@ class Parameters:
             raise TypeError(f"the gradient of {self._paths[place]!r} has dtype {g.dtype}")
         return for_kernels(g)
 
-    def _leaves_with(self, arrays: Sequence[Any]) -> list[Any]:
-        leaves = list(self._leaves)
-        for places, array in zip(self._places, arrays, strict=True):
-            for place in places:
-                leaves[place] = array
-        return leaves
-
     def _matching(self, patterns: Sequence[str]) -> set[int]:
         """The parameters with a path that matches a glob, or that lies under one that does."""
         owners = {
@@ -123,17 +127,19 @@ class Parameters:
             found.update(owners[path] for path in paths)
         return found
 
-    def _check_finite(self) -> None:
+    def first_nonfinite(self) -> str | None:
+        """What is wrong with the first working array that holds an inf or a NaN, if one does."""
         squares = backends.current().squared_norms(self.weights.working)
         for i in np.flatnonzero(~np.isfinite(squares)).tolist():
             (path, *_), dtype = self.paths([i]), self.weights.working[i].dtype
             largest = np.abs(self.weights.masters[i]).max()
             if not np.isfinite(largest):
-                raise ValueError(f"the parameter {path!r} holds an inf or a NaN in float32")
-            raise ValueError(
+                return f"the parameter {path!r} holds an inf or a NaN in float32"
+            return (
                 f"the parameter {path!r} reaches {largest:.3g}, and {dtype} ends at "
-                f"{normal_range(dtype)[1]:g}. Pass keep_fp32=[{path!r}]."
+                f"{normal_range(dtype)[1]:g}; pass keep_fp32=[{path!r}]"
             )
+        return None
 
 
 def for_kernels(g: np.ndarray) -> np.ndarray:
@@ -150,35 +156,30 @@ def _sum(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return np.asarray(first.astype(FLOAT32) + second.astype(FLOAT32))
 
 
+def _copy(tree: Tree, replacements: dict[int, np.ndarray]) -> Tree:
+    def replaced(x: np.ndarray) -> np.ndarray:
+        return replacements[id(x)] if id(x) in replacements else x.copy()
+
+    return copy_with(tree, is_plain_array, replaced)
+
+
 def _places(leaves: Sequence[Any], paths: Sequence[str]) -> list[list[int]]:
     places: dict[Any, list[int]] = {}
-    for place, (leaf, path) in enumerate(zip(leaves, paths, strict=True)):
-        if isinstance(leaf, float | np.generic) and is_float(np.asarray(leaf).dtype):
-            places[place] = [place]  # equal numbers may be one object, but are not tied
-        elif is_plain_array(leaf) and is_float(leaf.dtype):
-            layout = (
-                leaf.ctypes.data if leaf.size else id(leaf),
-                leaf.shape,
-                leaf.strides,
-                leaf.dtype,
-            )
+    for place, (x, path) in enumerate(zip(leaves, paths, strict=True)):
+        if is_plain_array(x) and is_inexact(x.dtype):
+            if not is_float(x.dtype):
+                raise TypeError(
+                    f"the parameter {path!r} is {x.dtype}; only real floats can be trained"
+                )
+            layout = (x.ctypes.data if x.size else id(x), x.shape, x.strides, x.dtype)
             places.setdefault(layout, []).append(place)
-        elif isinstance(leaf, complex) or (hasattr(leaf, "__array__") and not _is_discrete(leaf)):
-            raise TypeError(
-                f"the parameter {path!r} must be a NumPy array of real floats, but is a "
-                f"{type(leaf).__name__} of {getattr(leaf, 'dtype', 'complex')}"
-            )
     _check_disjoint([(leaves[first], paths[first]) for first, *_ in places.values()])
     return list(places.values())
 
 
-def _is_discrete(leaf: Any) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic) and not is_inexact(leaf.dtype)
-
-
 def _check_disjoint(named: Sequence[tuple[Any, str]]) -> None:
     """Copying a weight and its transpose apart would untie them in silence."""
-    spans = [(*byte_bounds(x), x, path) for x, path in named if isinstance(x, np.ndarray)]
+    spans = [(*byte_bounds(x), x, path) for x, path in named]
     spans.sort(key=operator.itemgetter(0))
     for i, (_, end, x, path) in enumerate(spans):
         for j in range(i + 1, len(spans)):

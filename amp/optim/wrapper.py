@@ -9,7 +9,7 @@ import numpy as np
 
 from amp import backends
 from amp.ir import trees
-from amp.ir.arguments import real
+from amp.ir.arguments import flag, real
 from amp.ir.errors import NonFiniteError, unknown_name
 from amp.ir.formats import FLOAT16, FLOAT32, parse_format, widened
 from amp.ir.sites import caller
@@ -19,7 +19,9 @@ from amp.optim.rules import Optimizer
 from amp.optim.scaling import LossScaler, can_fall
 from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
-from amp.tracing.grad import scalar_loss, split_aux, value_and_grad
+from amp.tracing.boundary import Boundary
+from amp.tracing.grad import scalar_loss, split_aux
+from amp.tracing.variables import Variables
 
 HOPELESS_SKIPS = 50
 """After this many skips in a row that a lower scale cannot cure, a step raises."""
@@ -96,7 +98,7 @@ class MixedPrecision:
     @property
     def master(self) -> Tree:
         """A copy of the tree with each parameter's float32 value."""
-        return self._parameters.tree_of([x.copy() for x in self._parameters.weights.masters])
+        return self._parameters.master()
 
     @property
     def scale(self) -> float:
@@ -112,20 +114,22 @@ class MixedPrecision:
         `has_aux` it returns `(loss, aux)`.
         """
         self._parameters.check_intact()
-        scale, tree_of = self.scale, self._parameters.tree_of
-
-        def scaled(working: Any, fn: Any, args: Any, kwargs: Any) -> Any:
-            result = under_optimizer(fn, self._policy)(tree_of(working), *args, **kwargs)
-            loss, aux = split_aux(result) if has_aux else (result, None)
-            term = scalar_loss(loss)
-            if not term.open_tapes():
-                message = "the loss does not depend on its first argument, so nothing is learnt"
-                caller().warn(message, RuntimeWarning)
-            # A float16 loss could not hold its product with the scale.
-            return np.multiply(loss, scale, dtype=widened(term.dtype)), (loss, aux)
-
-        working = self._parameters.weights.working
-        (_, (loss, aux)), grads = value_and_grad(scaled, has_aux=True)(working, fn, args, kwargs)
+        scale = self.scale
+        with Boundary() as boundary:
+            # Entered first, so that every way to reach a weight leads to the same variable.
+            working = boundary.enter(self._parameters.weights.working)
+            with Variables(working, in_place=True) as variables:
+                model, params, args, kwargs = boundary.enter((fn, self.params, args, kwargs))
+                result = under_optimizer(model, self._policy)(params, *args, **kwargs)
+                loss, aux = split_aux(result) if has_aux else (result, None)
+                # A float16 loss could not hold its product with the scale.
+                wide = widened(scalar_loss(loss).dtype)
+                scaled = scalar_loss(np.multiply(loss, scale, dtype=wide))
+                if not scaled.open_tapes():
+                    message = "the loss does not depend on the parameters, so nothing is learnt"
+                    caller().warn(message, RuntimeWarning)
+            grads, loss, aux = boundary.release((variables.gradients_of(scaled), loss, aux))
+        self._parameters.check_intact()
         return self._apply(list(map(for_kernels, grads)), scale, float(loss), aux)
 
     def step(self, grads: Tree, *, scaled: bool | None = None) -> StepResult:
@@ -138,8 +142,9 @@ class MixedPrecision:
                 "this optimizer has a loss scaler, so say whether the gradients carry opt.scale: "
                 "pass scaled=True or scaled=False"
             )
+        carried = self.scale if flag("scaled", scaled or False) else 1.0
         self._parameters.check_intact()
-        return self._apply(self._parameters.gradients(grads), self.scale if scaled else 1.0)
+        return self._apply(self._parameters.gradients(grads), carried)
 
     def _apply(
         self, grads: list[np.ndarray], carried: float, loss: float | None = None, aux: Any = None
@@ -148,6 +153,8 @@ class MixedPrecision:
         squares = backend.squared_norms(grads)
         norm = math.sqrt(squares.sum()) / carried
         skipped = not (math.isfinite(norm) and math.isfinite(loss or 0))
+        if skipped and (problem := self._parameters.first_nonfinite()):
+            raise NonFiniteError(f"training has diverged: {problem}")
         if not skipped:
             coefficients = self._optimizer._coefficients(self._applied)
             clip = 1.0 if self._clip_norm is None else min(1.0, self._clip_norm / (norm + 1e-6))

@@ -1,6 +1,7 @@
 """`Policy`: all that the precision rule is told, and its file format."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -65,7 +66,7 @@ class Policy:
             for key in fields:
                 if key not in keys:
                     raise unknown_name("key", key, keys)
-            return cls(**{key: value for key, value in fields.items() if value})
+            return cls(**{key: value for key, value in fields.items() if value is not None})
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from None
 
@@ -81,19 +82,15 @@ class Policy:
         write_atomically(path, text.encode())
 
 
-def overridden(policy: Policy, dtype: object, level: str | None, allow: Any, deny: Any) -> Policy:
-    """`policy` with the arguments of `autocast` laid over it."""
-    given = Policy(
-        policy.dtype if dtype is None else dtype,
-        level=policy.level if level is None else level,
-        allow=allow,
-        deny=deny,
-    )
-    moved = {*given.allow, *given.deny}
-    lists: dict[str, Any] = {
-        name: [*getattr(given, name), *set(getattr(policy, name)) - moved] for name in LIST_NAMES
+@functools.lru_cache(maxsize=256)
+def laid_over(base: Policy, top: Policy, inherited: tuple[str, ...]) -> Policy:
+    """`top`, with the sites of `base`, its `inherited` fields, and its lists for other ops."""
+    moved = {op for name in LIST_NAMES for op in getattr(top, name)}
+    fields = {name: getattr(base, name) for name in inherited}
+    fields |= {
+        name: [*getattr(top, name), *set(getattr(base, name)) - moved] for name in LIST_NAMES
     }
-    return dataclasses.replace(given, sites=policy.sites, **lists)
+    return dataclasses.replace(top, sites=tuple(dict.fromkeys(base.sites + top.sites)), **fields)
 
 
 def listing(policy: Policy, op: str) -> Listing:

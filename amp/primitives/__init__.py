@@ -1,6 +1,7 @@
 """One declaration for each op, by family. Importing this package fills `PRIMITIVES`."""
 
 from amp.primitives import (  # noqa: F401
+    accumulation,
     complex_numbers,
     convolution,
     elementwise,

@@ -21,7 +21,7 @@ Tile = tuple[slice, ...]
 
 
 class Geometry(NamedTuple):
-    """Output place `o` reads the input at `o * stride + k * dilation - before`, or zero outside it."""
+    """Place `o` reads the input at `o * stride + k * dilation - before`, or zero outside it."""
 
     stride: Shape
     dilation: Shape
@@ -134,7 +134,7 @@ class Convolver:
             yield tile, patches.reshape(places, groups, depth // groups).swapaxes(0, 1)
 
     def _padded(self, x: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:
-        """These spans of the spatial axes, which may reach outside `x`, with channels contiguous."""
+        """These spans of the spatial axes, zero outside `x`, with the channels contiguous."""
         inside = x[:, *(slice(max(start, 0), max(stop, 0)) for start, stop in spans)]
         shape = (len(x), *(stop - start for start, stop in spans), x.shape[-1])
         if inside.shape == shape:
@@ -177,7 +177,7 @@ def _tiles(shape: Shape, bytes_each: int) -> Iterator[Tile]:
 def _phases(
     size: int, stride: int, dilation: int, before: int
 ) -> list[tuple[slice, slice, int, int]]:
-    """Along one axis of a transposed convolution: the places, taps, dilation and padding of each."""
+    """The places, taps, dilation and padding of each phase of one transposed axis."""
     shared = math.gcd(stride, dilation)
     phases = []
     for start in range(stride):

@@ -113,50 +113,6 @@ concatenate = declare(
 )
 
 
-def _combined_at(combine: np.ufunc) -> Callable[..., Array]:
-    """A copy of `x` with `y` combined into it at the index, as by `ufunc.at`."""
-
-    def reference(x: Array, y: Array, *arrays: Array, index: Index) -> Array:
-        out = np.array(x, np.result_type(x, y), order="K")
-        combine.at(out, fill(index, arrays), y)
-        return out
-
-    return reference
-
-
-def _factor_vjp(g: Array, x: Array, y: Array, indices: tuple[Array, ...], index: Index) -> Array:
-    """Each factor's gradient is the product of the others, so zeros are counted, not divided by."""
-
-    def picked(array: Array) -> Array:
-        return getitem(array, *indices, index=index)
-
-    is_zero = np.broadcast_to(y == 0, picked(g).shape)
-    nonzero = y + is_zero
-    product = index_multiply(g * x, nonzero, *indices, index=index)
-    zeros = index_add(np.zeros(x.shape, int), is_zero, *indices, index=index)
-    return np.where(picked(zeros) > is_zero, 0, picked(product) / nonzero)
-
-
-index_add: Primitive = declare(
-    "index_add",
-    _combined_at(np.add),
-    operands="x y",
-    vjp=(
-        single_op(lambda g: g),
-        single_op(lambda g, indices, index: getitem(g, *indices, index=index)),
-    ),
-)
-index_multiply: Primitive = declare(
-    "index_multiply",
-    _combined_at(np.multiply),
-    operands="x y",
-    vjp=(
-        single_op(lambda g, y, indices, index: index_multiply(g, y, *indices, index=index)),
-        _factor_vjp,
-    ),
-)
-
-
 def _diagonal_vjp(g: Array, shape: Shape, offset: int) -> Array:
     steps = np.arange(g.shape[-1])
     rows, columns = steps + max(-offset, 0), steps + max(offset, 0)

@@ -18,7 +18,7 @@ def _top_k(x: np.ndarray, k: int, largest: bool) -> np.ndarray:
 def _pool_argmax(
     x: np.ndarray, along: tuple[Window, ...], sides: tuple[tuple[int, int], ...]
 ) -> np.ndarray:
-    """Where in its plane each window's largest value is. The first of a tie wins, and so does NaN."""
+    """Where in its plane each window's largest value is. NaN wins, else the first of a tie."""
     plane = np.arange(math.prod(x.shape[2:]), dtype=np.int32).reshape(1, 1, *x.shape[2:])
     # Repeating the edge pads a window with elements that it holds anyway, in the same order.
     values, positions = (

@@ -27,7 +27,7 @@ class Window(NamedTuple):
 
 
 def _windows(x: np.ndarray, along: tuple[Window, ...]) -> np.ndarray:
-    """Each axis in `along` counts places, and gains an axis at the end for what the window holds."""
+    """Each axis in `along` counts places, and a new last axis runs through the window."""
     shape, strides = list(x.shape), list(x.strides)
     for window in along:
         if (count := window.count(x.shape[window.axis])) < 1:

@@ -2,50 +2,61 @@
 
 import dataclasses
 import functools
-import inspect
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar, overload
 
+from amp.ir.arguments import flag
 from amp.ir.errors import PrecisionWarning, TracingError
 from amp.ir.sites import caller
-from amp.policy.policy import Policy, overridden
+from amp.policy.policy import Policy, laid_over
 from amp.policy.rule import Operand, entry_casts
 from amp.tracing.bind import convert
-from amp.tracing.boundary import Boundary
-from amp.tracing.context import REGION, Region, move_to
+from amp.tracing.boundary import Boundary, check_traceable
+from amp.tracing.context import KEEPING_FP32, REGION, Region, move_to
 from amp.tracing.tracer import Tracer
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_ENCLOSING: ContextVar[tuple[Region | None, ...]] = ContextVar("amp.enclosing", default=())
+_ENCLOSING: ContextVar[tuple[tuple[Region | None, bool], ...]] = ContextVar(
+    "amp.blocks", default=()
+)
 
 
 class _Block:
     """A change of region that `with` makes. It holds no state, so it may be reused and shared."""
 
-    def _changed(self, region: Region | None) -> Region | None:
+    def _begin(self, region: Region | None) -> None:
         raise NotImplementedError
 
     def __enter__(self) -> None:
-        region = REGION.get()
-        move_to(self._changed(region))
-        _ENCLOSING.set((*_ENCLOSING.get(), region))
+        enclosing = (REGION.get(), KEEPING_FP32.get())
+        self._begin(enclosing[0])
+        _ENCLOSING.set((*_ENCLOSING.get(), enclosing))
 
     def __exit__(self, *exception: object) -> None:
-        *rest, region = _ENCLOSING.get()
+        *rest, (region, keeping) = _ENCLOSING.get()
         move_to(region)
+        KEEPING_FP32.set(keeping)
         _ENCLOSING.set(tuple(rest))
 
 
+@dataclasses.dataclass(frozen=True)
 class _Autocast(_Block):
-    def __init__(self, policy: Policy | None, *, assumed: bool = False) -> None:
-        self.policy = policy
-        self.assumed = assumed
+    policy: Policy | None
+    unspecified: tuple[str, ...] = ()
+    """Of "dtype" and "level", those that a block takes from the code around it."""
+    assumed: bool = False
 
-    def _changed(self, region: Region | None) -> Region:
+    def _inside(self, outer: Region | None, inherited: tuple[str, ...] = ()) -> Policy | None:
+        """The lists and site entries of the code around it stay in force."""
+        if self.policy is None or outer is None or outer.policy is None:
+            return self.policy
+        return laid_over(outer.policy, self.policy, inherited)
+
+    def _begin(self, region: Region | None) -> None:
         if region is None:
             raise TracingError(
                 caller().explain(
@@ -53,33 +64,39 @@ class _Autocast(_Block):
                     "Use it as a decorator, on a function that takes its arrays as arguments.",
                 )
             )
-        return dataclasses.replace(region, policy=self.policy, assumed=False)
+        policy = self._inside(region, self.unspecified)
+        move_to(dataclasses.replace(region, policy=policy, assumed=False))
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         if isinstance(function, staticmethod | classmethod):
             return type(function)(self(function.__func__))
         check_traceable(function, "autocast")
-        reported: set[str] = set()
+        name = getattr(function, "__qualname__", type(function).__name__)
 
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-            policy, outer = self.policy, REGION.get()
+            outer = REGION.get()
+            policy = self._inside(outer)
             if policy and outer and outer.assumed and policy.dtype != "float32":
                 _check_agreement(policy, outer.policy)
-            narrows = (
-                policy is not None and policy.level == "O2" and not (outer and outer.keep_fp32)
-            )
+            narrows = policy and policy.level == "O2" and not (outer and outer.keep_fp32)
             adapt = _cast_on_entry if narrows else None
             with Boundary(adapt, policy=policy, assumed=self.assumed) as boundary:
                 call = boundary.region.call
                 low_ops = call.low_ops
                 inner, inner_args, inner_kwargs = boundary.enter((function, args, kwargs))
                 result = boundary.release(inner(*inner_args, **inner_kwargs))
-            if policy is not None and not (outer and outer.policy and not outer.assumed):
-                for problem in _problems(policy, function, call.low_ops > low_ops, call.matched):
-                    if problem not in reported:
-                        reported.add(problem)
-                        caller().warn(problem, PrecisionWarning)
+            is_outermost = not (outer and outer.policy)
+            if policy and is_outermost and policy.dtype != "float32" and call.low_ops == low_ops:
+                caller().warn(
+                    f"no op in {name} ran in {policy.dtype}. Autocast sees the arrays that arrive "
+                    "as arguments or on `self`, and starts to use 16 bits at a matmul.",
+                    PrecisionWarning,
+                )
+            for entry in self.policy.sites if self.policy else ():
+                if entry not in call.matched:
+                    problem = f"the policy's site entry ({entry}) matched no op in {name}"
+                    caller().warn(f"{problem}; has the source changed?", PrecisionWarning)
             return result
 
         wrapper.__amp_policy__ = self.policy  # type: ignore[attr-defined]
@@ -110,7 +127,8 @@ def autocast(
     """Run a NumPy function in mixed precision. It takes and returns plain arrays.
 
     `dtype` and `level` default to those of `policy`, and else to "float16" and "O1". `allow` and
-    `deny` move ops to those lists. Inside traced code it also works as a `with` block.
+    `deny` move ops to those lists. Inside traced code it also works as a `with` block, which
+    takes from the code around it what it does not say.
 
     >>> import numpy as np
     >>> @autocast("bfloat16")
@@ -127,25 +145,44 @@ def autocast(
         policy = Policy.load(policy)
     elif not isinstance(policy, Policy | None):
         raise TypeError(f"policy must be a path or an amp.Policy, not {type(policy).__name__}")
-    chosen = overridden(policy or Policy(), dtype, level, allow, deny)
-    return _Autocast(chosen if enabled else None)
+    given = Policy(
+        "float16" if dtype is None else dtype,
+        level="O1" if level is None else level,
+        allow=allow,
+        deny=deny,
+    )
+    unspecified = tuple(
+        name for name, value in (("dtype", dtype), ("level", level)) if value is None
+    )
+    if not flag("enabled", enabled):
+        return _Autocast(None)
+    return (
+        _Autocast(laid_over(policy, given, unspecified))
+        if policy
+        else _Autocast(given, unspecified)
+    )
 
 
 def under_optimizer(function: Callable[P, R], policy: Policy) -> Callable[P, R]:
-    """`function` as an optimizer runs it: under `policy`, unless it has one that agrees."""
-    inner: Any = function
-    while isinstance(inner, functools.partial):
-        inner = inner.func
-    for candidate in (inner, type(inner).__call__):
-        if hasattr(candidate, "__amp_policy__"):
-            _check_agreement(candidate.__amp_policy__, policy)
-            return function
+    """`function` as an optimizer runs it: under `policy`, with which its decorator must agree."""
+    _check_agreement(declared_policy(function), policy)
     return _Autocast(policy, assumed=True)(function)
 
 
+def declared_policy(function: Any) -> Policy | None:
+    """The policy that a function, a partial of one or a callable object is decorated with."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    on_call = getattr(type(function).__call__, "__amp_policy__", None)
+    return on_call or getattr(function, "__amp_policy__", None)
+
+
 class _KeepFp32(_Block):
-    def _changed(self, region: Region | None) -> Region | None:
-        return region and dataclasses.replace(region, keep_fp32=True)
+    def _begin(self, region: Region | None) -> None:
+        if region is None:
+            KEEPING_FP32.set(True)
+        else:
+            move_to(dataclasses.replace(region, keep_fp32=True))
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         check_traceable(function, "keep_fp32")
@@ -177,21 +214,6 @@ def keep_fp32(function: Callable[..., Any] | None = None, /) -> Any:
     return _KeepFp32() if function is None else _KeepFp32()(function)
 
 
-def check_traceable(function: object, name: str) -> None:
-    if not callable(function) or isinstance(function, type):
-        raise TypeError(f"amp.{name} takes a function or a method, not {function!r}")
-    deferred = (
-        inspect.isgeneratorfunction,
-        inspect.iscoroutinefunction,
-        inspect.isasyncgenfunction,
-    )
-    if any(test(function) for test in deferred):
-        raise TypeError(
-            f"amp.{name} cannot wrap a generator or a coroutine, whose body runs after the call "
-            "has returned. Wrap the function that computes one step."
-        )
-
-
 def _cast_on_entry(tracer: Tracer) -> Tracer:
     region, term = tracer.current_region, tracer.term
     assert region.policy is not None
@@ -200,10 +222,7 @@ def _cast_on_entry(tracer: Tracer) -> Tracer:
     if term is tracer.term:
         return tracer
     narrowed = Tracer(term, region)
-    if tracer.region is region:
-        narrowed.home = tracer.home
-    else:
-        narrowed.lock = "level O2 made it a 16-bit copy of an array that is traced further out"
+    narrowed.lock = "level O2 made it a 16-bit copy of the argument (level O1 does not)"
     return narrowed
 
 
@@ -213,18 +232,3 @@ def _check_agreement(decorated: Policy | None, optimizers: Policy | None) -> Non
             f"the function is decorated with autocast({decorated.dtype!r}), but the optimizer has "
             f"dtype={optimizers.dtype!r}. Give both the same dtype."
         )
-
-
-def _problems(policy: Policy, function: Any, ran_low: bool, matched: set[Any]) -> list[str]:
-    name = getattr(function, "__qualname__", type(function).__name__)
-    problems = [
-        f"the policy's site entry ({entry}) matched no op in {name}; has the source changed?"
-        for entry in policy.sites
-        if entry not in matched
-    ]
-    if not ran_low and policy.dtype != "float32":
-        problems.append(
-            f"no op in {name} ran in {policy.dtype}. Autocast sees the arrays that arrive as "
-            "arguments or on `self`, and starts to use 16 bits at a matmul."
-        )
-    return problems

@@ -169,6 +169,6 @@ def _weaken_scalars(op: Primitive, terms: list[Term]) -> None:
 
 def _inherited_region(operands: Sequence[Array]) -> Region:
     for x in operands:
-        if type(x) is Tracer and (region := x.region.call.innermost):
-            return region
+        if type(x) is Tracer and x.region.call.running:
+            return x.current_region
     return OUTSIDE

@@ -60,7 +60,7 @@ def _inspect(node: Node, operands: Sequence[Term], out: Term) -> None:
 
 def _describe(node: Node, inputs: list[Array], result: Array, at_fault: Array) -> str:
     dtype = node.output.dtype
-    what = f"the cast {node.reason}".strip() if node.op is cast else node.op.name
+    what = f"the cast {node.reason}" if node.op is cast and not node.explicit else node.op.name
     if node.backward_of is not None:
         what = f"the gradient of {node.backward_of}"
     with np.errstate(all="ignore"):
@@ -70,6 +70,8 @@ def _describe(node: Node, inputs: list[Array], result: Array, at_fault: Array) -
         limit = normal_range(dtype)[1]
         problem = f"{what} overflows {dtype} (largest value {largest:.3g}, limit {limit:g})"
         remedy = "Keep it in float32 with `with amp.keep_fp32():`."
+        if node.explicit and node.backward_of is None:
+            remedy = "Its dtype was asked for, or autocast is off here, so no policy can widen it."
         if node.backward_of is not None:
             remedy += " Under a loss scaler, a rare overflow is normal and only skips the step."
     else:

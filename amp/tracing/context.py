@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -62,6 +62,21 @@ REGION: ContextVar[Region | None] = ContextVar("amp.region", default=None)
 
 OBSERVERS: ContextVar[tuple[Callable[..., None], ...]] = ContextVar("amp.observers", default=())
 """Each is shown every op that runs, as a `Node` with the terms that went in and came out."""
+
+
+KEEPING_FP32: ContextVar[bool] = ContextVar("amp.keeping_fp32", default=False)
+"""A `keep_fp32` block is open in a thread that has no region of its own."""
+
+
+def current_region() -> Region:
+    return REGION.get() or OUTSIDE
+
+
+def inherited_region(call: Call) -> Region:
+    """The region of a thread that traced code started, as found through one of its tracers."""
+    if call.innermost is not None and KEEPING_FP32.get():
+        return replace(call.innermost, keep_fp32=True)
+    return call.innermost or OUTSIDE
 
 
 def move_to(region: Region | None) -> None:

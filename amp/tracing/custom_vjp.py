@@ -15,11 +15,11 @@ from amp.ir.formats import Array, is_inexact
 from amp.ir.graph import Value
 from amp.ir.sites import caller
 from amp.passes.autodiff import CustomStep
-from amp.tracing.context import REGION, Region, setting
-from amp.tracing.grad import as_cotangent, current_region, fresh_term
+from amp.tracing.context import REGION, Region, current_region, setting
 from amp.tracing.tape import Tape, keep
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer, term_of
+from amp.tracing.variables import as_cotangent, fresh_term
 
 
 class custom_vjp:

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 _TO_ARRAY = "a traced array becomes a plain one here"
 _STAY_TRACED = (
     "Drop np.asarray(x); write np.stack(items) for np.array(items), plain @ x for plain.dot(x), "
-    "and make a buffer that you assign to with np.zeros_like(x, shape=...)."
+    "amp.ops.softmax or log_softmax for SciPy's, and np.zeros_like(x, shape=...) for a buffer "
+    "that you assign to."
 )
 _STOP = "If no gradient should flow here, wrap the array in amp.stop_gradient()."
 
@@ -85,3 +86,8 @@ def refuse_gradient(tracer: "Tracer", problem: str, remedy: str) -> None:
     if tracer.term.open_tapes():
         problem += ", which would lose its gradient"
         raise TracingError(caller().explain(problem, f"{remedy} {_STOP}".lstrip()))
+
+
+def refuse_new_shape(tracer: "Tracer", shape: object) -> None:
+    problem = "the shape of a traced array cannot be assigned to"
+    raise TracingError(caller().explain(problem, "Write `x = x.reshape(...)`."))

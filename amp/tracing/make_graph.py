@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from amp.ir import trees
+from amp.ir.containers import reachable
 from amp.ir.graph import Graph, Node, Value
 from amp.primitives.movement import identity
-from amp.tracing.autocast import check_traceable
-from amp.tracing.boundary import Boundary
-from amp.tracing.containers import reachable
+from amp.tracing.boundary import Boundary, check_traceable
 from amp.tracing.context import OBSERVERS, setting
 from amp.tracing.term import Term, is_plain_array
 from amp.tracing.tracer import Tracer, term_of

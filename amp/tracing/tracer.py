@@ -10,7 +10,7 @@ import numpy as np
 from amp.ir.formats import COMPLEX64, FLOAT32, Array, is_float
 from amp.primitives import Primitive
 from amp.tracing import escapes
-from amp.tracing.context import OUTSIDE, REGION, Region
+from amp.tracing.context import REGION, Region, inherited_region
 from amp.tracing.term import Term, constant
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
@@ -38,9 +38,16 @@ def _function(function: Callable[..., Any]) -> Any:
     return lambda self, *args, **kwargs: function(self, *args, **kwargs)
 
 
+def _takes_precedence(other: Any) -> bool:
+    """Whether NumPy's arrays leave an operator to `other`, as they do to a sparse matrix."""
+    if hasattr(other, "__array_ufunc__"):
+        return other.__array_ufunc__ is None
+    return getattr(other, "__array_priority__", 0) > 0
+
+
 def _binary(ufunc: np.ufunc, *, reflected: bool = False) -> Any:
     def apply(self: "Tracer", other: Any) -> Any:
-        if getattr(other, "__array_ufunc__", True) is None:
+        if type(other) is not Tracer and _takes_precedence(other):
             return NotImplemented
         return LOWERINGS[ufunc](other, self) if reflected else LOWERINGS[ufunc](self, other)
 
@@ -99,7 +106,7 @@ class Tracer:
 
     @property
     def current_region(self) -> Region:
-        return REGION.get() or self.region.call.innermost or OUTSIDE
+        return REGION.get() or inherited_region(self.region.call)
 
     @property
     def dtype(self) -> np.dtype:
@@ -112,7 +119,7 @@ class Tracer:
     # `isinstance(x, np.ndarray)` must take the branch that it takes without amp.
     __class__ = property(lambda self: type(self._term.data))
 
-    shape = property(lambda self: self._term.data.shape)
+    shape = property(lambda self: self._term.data.shape, escapes.refuse_new_shape)
     ndim = property(lambda self: self._term.data.ndim)
     size = property(lambda self: self._term.data.size)
     itemsize = property(lambda self: self.dtype.itemsize)
@@ -154,6 +161,7 @@ class Tracer:
 
     astype = _method(np.ndarray.astype)
     clip = _method(np.ndarray.clip)
+    conj = conjugate = _method(np.ndarray.conj)
     copy = _method(np.ndarray.copy)
     fill = _method(np.ndarray.fill)
     flatten = _method(np.ndarray.flatten)
@@ -225,12 +233,17 @@ class Tracer:
 
 
 _METHODS_THAT_ARE_FUNCTIONS = """
-    all any argmax argmin argpartition argsort choose conj conjugate cumprod cumsum diagonal
+    all any argmax argmin argpartition argsort choose cumprod cumsum diagonal
     dot max mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take
     trace var
 """
 for _name in _METHODS_THAT_ARE_FUNCTIONS.split():
     setattr(Tracer, _name, _function(getattr(np, _name)))
+
+# The rest of an array's interface, such as `.flat` and `.tobytes`, is that of its plain value.
+for _name in dir(np.ndarray):
+    if not _name.startswith("_") and not hasattr(Tracer, _name):
+        setattr(Tracer, _name, property(lambda self, name=_name: getattr(np.asarray(self), name)))  # type: ignore[misc]
 
 
 def term_of(x: Array) -> Term:

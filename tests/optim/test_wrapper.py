@@ -143,7 +143,7 @@ def test_an_unused_parameter_has_a_zero_gradient():
 def test_a_loss_that_ignores_the_parameters_warns():
     opt = amp.MixedPrecision(SGD(1), model(), dtype="float32")
     with pytest.warns(RuntimeWarning, match="nothing is learnt"):
-        opt.minimize(lambda _, x: loss(opt.params, x), X)
+        opt.minimize(lambda _, x: loss(model(), x), X)
 
 
 def test_an_array_that_appears_twice_is_one_parameter():
@@ -241,8 +241,27 @@ def test_a_change_to_the_working_tree_is_not_lost_in_silence():
         ({"w": X, "t": X.T}, {}, "views of the same memory"),
         ({"n": np.arange(2)}, {}, "nothing to train"),
         ({"z": 1j * X}, {}, "real floats"),
+        ({"w": np.ma.array(X)}, {}, "'w' is a MaskedArray"),
     ],
 )
 def test_bad_parameters_or_settings_are_named(params, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         amp.MixedPrecision(SGD(1), params, **options)
+
+
+def test_a_weight_that_is_reached_by_another_way_is_the_same_parameter():
+    opt = amp.MixedPrecision(SGD(1), [np.ones(1)], dtype="float32")
+    assert opt.minimize(lambda p, same: (p[0] + 2 * same[0]).sum(), opt.params).grad_norm == 3
+
+
+def test_code_around_a_decorated_function_is_under_autocast_too():
+    inner = amp.autocast(lambda p, x: x @ p["w"])
+    outer = functools.wraps(inner)(lambda p, x: ((inner(p, x) * 150) ** 2).sum())
+    assert amp.MixedPrecision(SGD(0), model()).minimize(outer, X).loss == 180000
+
+
+def test_a_weight_that_outgrows_float16_is_named_at_the_next_step():
+    opt = amp.MixedPrecision(SGD(1e5), model(), scaler=None)
+    opt.minimize(loss, X)
+    with pytest.raises(amp.NonFiniteError, match=r"'w' reaches 1e\+05"):
+        opt.minimize(loss, X)

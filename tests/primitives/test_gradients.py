@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from amp.primitives import PRIMITIVES, Kind
+from amp.primitives.accumulation import AT
 from amp.primitives.im2col import Geometry
 from amp.primitives.movement import OPERAND
 from amp.primitives.windows import Window
@@ -51,8 +52,7 @@ CASES = {
     "conv": ([IMAGE, KERNEL, (6,)], [], {"geometry": GEOMETRY, "to": FEATURES[2:]}),
     "conv_transpose": ([FEATURES, KERNEL, (4,)], [], {"geometry": GEOMETRY, "to": IMAGE[2:]}),
     "conv_weight": ([IMAGE, FEATURES], [], {"geometry": GEOMETRY, "to": KERNEL[2:]}),
-    "index_add": ([(3, 2), (4, 1)], [ROWS], {"index": (OPERAND,)}),
-    "index_multiply": ([(3, 2), (4, 1)], [ROWS], {"index": (OPERAND,)}),
+    **{op.name: ([(3, 2), (4, 1)], [ROWS], {"index": (OPERAND,)}) for op in AT.values()},
     "multi_dot": ([(2, 3), (3, 4), (4, 2)], [], {}),
     **{name: ([CUBE], [], REDUCE) for name in ("max", "mean", "min", "norm", "prod", "sum")},
     **{name: ([CUBE], [], {**REDUCE, "ddof": 1}) for name in ("std", "var")},
@@ -66,8 +66,12 @@ COMPLEX_TOO = """
     mean multiply negative power prod real reciprocal reshape setitem sin solve sqrt square
     subtract sum tanh
 """
-# The gradient of fake_quantize is by design not its derivative.
-DIFFERENTIABLE = [n for n, op in PRIMITIVES.items() if any(op.gradients) and n != "fake_quantize"]
+# The gradient of fake_quantize is by design not its derivative, and the other two take complex.
+DIFFERENTIABLE = [
+    name
+    for name, op in PRIMITIVES.items()
+    if any(op.gradients) and name not in ("fake_quantize", "imag", "real")
+]
 
 
 def case(name, rng):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import amp
 from tests.numerics import BF16
@@ -180,3 +181,53 @@ def test_a_weight_is_cast_once_in_a_call_and_afresh_in_the_next():
 def test_a_masked_array_is_refused():
     with pytest.raises(TypeError, match="MaskedArray"):
         amp.autocast(np.matmul)(X, np.ma.array(X))
+
+
+def test_nested_code_keeps_what_it_does_not_override():
+    @amp.autocast("bfloat16", deny="add")
+    def outer(x):
+        with amp.autocast(deny="tanh"):
+            h = x @ x
+            return h, np.tanh(h), h + 1, amp.autocast(lambda x: x @ x + 1)(x)
+
+    assert [y.dtype.name for y in outer(X)] == ["bfloat16", "float32", "float32", "float32"]
+
+
+def test_keep_fp32_works_in_a_thread_that_traced_code_starts():
+    @amp.autocast
+    def function(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(amp.keep_fp32(square), x).result(), pool.submit(square, x).result()
+
+    assert [y.dtype for y in function(X)] == [np.float32, np.float16]
+
+
+def test_a_dict_may_be_keyed_by_the_layers():
+    layer, cache = Model(), {}
+    remember = amp.autocast(
+        lambda layer, cache: cache.setdefault(layer, []).append(layer.project())
+    )
+    for _ in range(3):
+        remember(layer, cache)
+    assert [(key, len(values)) for key, values in cache.items()] == [(layer, 3)]
+
+
+def test_an_array_that_is_only_moved_is_not_narrowed_by_level_o2():
+    queue = [X.copy(), X]
+    amp.autocast(level="O2")(lambda queue: square(queue.pop(0)))(queue)
+    assert len(queue) == 1
+    assert queue[0] is X
+
+
+def test_a_list_that_is_also_changed_under_another_name():
+    log = [X]
+    amp.autocast(lambda items: log.append("seen") or square(items[0]))(log)
+    assert log[1:] == ["seen"]
+    with pytest.raises(amp.TracingError, match="cannot be merged"):
+        amp.autocast(lambda items: log.append("seen") or items.append(square(items[0])))(log)
+
+
+def test_a_sparse_matrix_gets_its_turn_at_an_operator():
+    with pytest.warns(amp.PrecisionWarning, match="becomes a plain one"):
+        product = amp.autocast(lambda x: square(x) @ scipy.sparse.eye_array(2, format="csr"))(X)
+    np.testing.assert_array_equal(product, 2)

@@ -33,6 +33,8 @@ TO_ARRAYS = {
     "plain.dot": lambda h: X.dot(h),
     "assignment": assigned,
     "in-place operator": accumulated,
+    "attribute": lambda h: h.flat[:],
+    "objects": lambda h: h.astype(object),
     "no rule": lambda h: np.cov(h),
     "no rule for a ufunc": lambda h: np.spacing(h),
     "no rule for an argument": lambda h: np.pad(h, 1, "mean"),

@@ -144,3 +144,20 @@ def test_a_pullback_can_be_reused_whatever_happens_to_the_arrays():
 def test_misuse_names_the_cause(call, message):
     with pytest.raises(TypeError, match=message):
         call(np.ones(2))
+
+
+def test_a_gradient_penalty_trains_in_float16():
+    def critic(x, params):
+        return (np.tanh(x @ params["w1"]) @ params["w2"]).sum()
+
+    def penalty(params, x):
+        return np.mean((np.linalg.norm(amp.grad(critic)(x, params), axis=-1) - 1) ** 2)
+
+    rng = np.random.default_rng(0)
+    params = {"w1": rng.normal(0, 0.1, (4, 32)), "w2": rng.normal(0, 0.1, (32, 1))}
+    x = rng.standard_normal((64, 4))
+    graph = amp.make_graph(amp.grad(amp.autocast(penalty)))(params, x)
+    assert {n.output.dtype.name for n in graph.nodes if n.op.name == "matmul"} == {"float16"}
+    opt = amp.MixedPrecision(amp.optim.Adam(3e-3), params, dtype="float16")
+    losses = [opt.minimize(penalty, x).loss for _ in range(150)]
+    assert losses[0] > 0.5 > 0.01 > losses[-1]

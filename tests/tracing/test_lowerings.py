@@ -42,7 +42,7 @@ np.take_along_axis(x, np.argsort(x, 1), 1); np.where(x > 0, x, v); np.where(m > 
 np.select([m > 0.5, m > 0], [m, v], 2); np.tril(x); np.triu(m, 1); np.diag(v, -1); np.diag(m, 1)
 x.diagonal(1, 0, 2); np.clip(x, -0.5, 0.5); x.clip(0); x.clip(max=v); np.clip(x, m, 0.5)
 np.nan_to_num(x); np.round(x, 1); np.diff(x, 2); np.sort(x); np.sort(x, 0); np.sort(m, None)
-np.sort(np.partition(x, 1, 1), 1)
+np.sort(np.partition(x, 1, 1), 1); np.nan_to_num(x + 0, copy=False)
 x.reshape(6, -1); x.reshape((4, 6), order="F"); np.reshape(x, -1); x.ravel(); x.T.flatten(); x.T
 x.transpose(1, 0, 2); np.transpose(x, (-1, 0, 1)); x.swapaxes(0, -1); np.moveaxis(x, 0, -1)
 np.rollaxis(x, 2); x[:1].squeeze(); np.expand_dims(m, (0, -1)); np.atleast_3d(v); x.copy()

@@ -10,23 +10,25 @@ import amp
 
 # a and b are earlier arrays, i and j are small integers, and k is an axis of a.
 EXPRESSIONS = """
-a; a.T; a[i]; a[::-1]; a[..., j:]; a[::2]; a[None]; a[..., i]; a.reshape(-1); a.ravel(); a.flatten()
-a.reshape(2, -1); a.reshape(-1, order="F"); a.swapaxes(0, k); np.moveaxis(a, k, 0); a.squeeze()
-np.flip(a, k); np.split(a, 2, k)[i]; np.atleast_2d(a); np.broadcast_to(a, (2, *a.shape)); a.diagonal()
-sliding_window_view(a, 2, k); a[[i, 0, i]]; a[a > 0]; a[:, [0, i]]; a.copy(); np.copy(a); np.rot90(a)
-a + b; a - 1; a * b; -a; abs(a); a * 0.5; a // 2; a > b; np.maximum(a, b); np.where(a > 0, a, b)
-a.clip(-1, 2); a @ b; np.dot(a, b); np.einsum("...i,...i", a, b); np.einsum("ij->ji", a); np.outer(a, b)
-np.tensordot(a, b, 1); np.einsum("ii->i", a); a.sum(k); a.max(k, keepdims=True); a.sum(); a.argmax(k)
-a.cumsum(k); np.sort(a, k); np.concatenate([a, b], k); np.stack([a, b], k); np.roll(a, j, k)
-np.pad(a, 1); np.pad(a, 1, "edge"); np.tile(a, 2); np.repeat(a, 2, k); np.take(a, [0, i], k); np.tril(a)
+a; a.T; a[i]; a[::-1]; a[..., j:]; a[::2]; a[None]; a[..., i]; a.reshape(-1); a.ravel()
+a.flatten(); a.reshape(2, -1); a.reshape(-1, order="F"); a.swapaxes(0, k); np.moveaxis(a, k, 0)
+a.squeeze(); np.flip(a, k); np.split(a, 2, k)[i]; np.atleast_2d(a)
+np.broadcast_to(a, (2, *a.shape)); a.diagonal(); sliding_window_view(a, 2, k); a[[i, 0, i]]
+a[a > 0]; a[:, [0, i]]; a.copy(); np.copy(a); np.rot90(a); a + b; a - 1; a * b; -a; abs(a); a * 0.5
+a // 2; a > b; np.maximum(a, b); np.where(a > 0, a, b); a.clip(-1, 2); a @ b; np.dot(a, b)
+np.einsum("...i,...i", a, b); np.einsum("ij->ji", a); np.outer(a, b); np.tensordot(a, b, 1)
+np.einsum("ii->i", a); a.sum(k); a.max(k, keepdims=True); a.sum(); a.argmax(k); a.cumsum(k)
+np.sort(a, k); np.concatenate([a, b], k); np.stack([a, b], k); np.roll(a, j, k); np.pad(a, 1)
+np.pad(a, 1, "edge"); np.tile(a, 2); np.repeat(a, 2, k); np.take(a, [0, i], k); np.tril(a)
 np.zeros_like(a); np.ones_like(a, float); a.astype(np.float32); a.astype(a.dtype, copy=False)
 a.astype(int); np.diff(a, axis=k); a.real; a.conj(); np.round(a); np.diag(a); np.delete(a, 0, k)
 """
 WRITES = """
-a += 1; a -= b; a *= -1; a[i] = b; a[...] = b; a[i] += j; a[..., :j] = 2; a[a > 1] = j; a[[i, i]] += 1
-a[::-1] = a; a.T[i] = 3; a.fill(j); a.sort(k); np.add(a, b, out=a); np.negative(b, out=a)
-np.add(a, 1, out=a, where=b > 0); np.add.at(a, [i, i], 1); np.copyto(a, b); np.sum(b, 0, out=a)
-np.clip(a, 0, 2, out=a); np.fill_diagonal(a, j); a.reshape(-1)[i] = 4; a.ravel()[-1] = 5
+a += 1; a -= b; a *= -1; a[i] = b; a[...] = b; a[i] += j; a[..., :j] = 2; a[a > 1] = j
+a[[i, i]] += 1; a[::-1] = a; a.T[i] = 3; a.fill(j); a.sort(k); np.add(a, b, out=a)
+np.negative(b, out=a); np.add(a, 1, out=a, where=b > 0); np.add.at(a, [i, i], 1); np.copyto(a, b)
+np.sum(b, 0, out=a); np.clip(a, 0, 2, out=a); np.fill_diagonal(a, j); a.reshape(-1)[i] = 4
+a.ravel()[-1] = 5
 """
 SCOPE = {"np": np, "sliding_window_view": sliding_window_view}
 

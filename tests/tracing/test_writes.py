@@ -47,10 +47,9 @@ def test_writes_give_numpys_values_and_the_right_gradients(program):
     check_gradients(program, x, order=2)
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-def test_a_write_reaches_the_callers_array_and_only_where_it_is_aimed(dtype, level):
-    @amp.autocast("bfloat16", level=level)
+def test_a_write_reaches_the_callers_array_and_only_where_it_is_aimed(dtype):
+    @amp.autocast("bfloat16")
     def store(cache, x):
         cache[1].T[:, :1] = (x @ x)[:, :1]
 
@@ -114,9 +113,15 @@ def while_lent(x):
         (lambda a: untouched(add_one)(a[:2], a[1:]), "shares memory"),
         (lambda a: untouched(add_one)(np.broadcast_to(a, (2, 3))), "read-only"),
         (lambda a: untouched(lambda x: add_one(amp.stop_gradient(x)))(a), "stop_gradient"),
+        (lambda a: amp.autocast(level="O2")(add_one)(a[None]), "level O2"),
+        (
+            lambda a: untouched(lambda x: np.random.default_rng(3).shuffle(x))(a[:, None]),
+            "shuffled",
+        ),
         (lambda a: untouched(while_lent)(a), "would not see the write"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:you are shuffling")
 def test_a_write_that_cannot_be_honoured_raises_and_changes_nothing(call, reason):
     array = np.zeros(3)
     with pytest.raises(amp.TracingError, match=reason):

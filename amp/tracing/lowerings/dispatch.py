@@ -9,7 +9,7 @@ import numpy as np
 
 from amp.ir.formats import Array, is_inexact
 from amp.tracing import escapes
-from amp.tracing.context import OUTSIDE, REGION, setting
+from amp.tracing.context import OUTSIDE, REGION, current_region, setting
 from amp.tracing.lowerings.fallback import run_untraced
 from amp.tracing.term import Term
 from amp.tracing.tracer import LOWERINGS, Tracer, term_of
@@ -46,7 +46,7 @@ def array(x: Any) -> Array:
 
 def traced(data: Array, beside: Any) -> Array:
     """A new array as a tracer, so that it can be assigned traced values."""
-    region = beside.current_region if type(beside) is Tracer else REGION.get() or OUTSIDE
+    region = beside.current_region if type(beside) is Tracer else current_region()
     return data if region is OUTSIDE else Tracer(Term(data), region)
 
 
@@ -99,7 +99,7 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             raise NoRule from None
     except NoRule:
         result = run_untraced(function, args, kwargs, partly_covered=lowering is not None)
-    return result if out is None else write_out(out, result)
+    return result if out is None else write_out(out, result, "unsafe")
 
 
 def _accepts(lowering: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

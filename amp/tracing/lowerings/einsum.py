@@ -9,7 +9,8 @@ import numpy as np
 from amp.ir.formats import Array
 from amp.tracing.lowerings.dispatch import array, lowers, with_dtype
 from amp.tracing.lowerings.products import matmul
-from amp.tracing.lowerings.shapes import shape_only
+from amp.tracing.lowerings.shapes import laid_out_as, shape_only
+from amp.tracing.tracer import term_of
 
 Labelled = tuple[Array, str]
 
@@ -20,7 +21,18 @@ _BROADCAST_LABELS = "".join(map(chr, range(0x100, 0x140)))
 @lowers(np.einsum)
 def _einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Array:
     subscripts, *arrays = operands if isinstance(operands[0], str) else _from_sublists(operands)
-    return with_dtype(dtype, lambda *xs: _evaluate(subscripts, xs), *map(array, arrays))
+    arrays = list(map(array, arrays))
+    result = with_dtype(dtype, lambda *xs: _evaluate(subscripts, xs), *arrays)
+    if result.ndim < 2 or (
+        len(arrays) == 1 and np.may_share_memory(*(term_of(x).data for x in (result, *arrays)))
+    ):
+        return result
+    # NumPy chooses the memory order from the operands', so ask it with small ones.
+    models = [
+        np.zeros_like(term_of(x).data, bool, shape=np.minimum(x.shape, 2).astype(int))
+        for x in arrays
+    ]
+    return laid_out_as(np.einsum(subscripts, *models), result)
 
 
 def _evaluate(subscripts: str, arrays: tuple[Array, ...]) -> Array:

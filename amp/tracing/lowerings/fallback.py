@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from amp.ir.containers import rebuilt
+from amp.ir.errors import TracingError
 from amp.ir.formats import is_inexact
+from amp.ir.sites import caller
 from amp.tracing import escapes
-from amp.tracing.containers import rebuilt
 from amp.tracing.context import OUTSIDE
 from amp.tracing.term import Term, is_numeric, is_plain_array
 from amp.tracing.tracer import Tracer
@@ -31,7 +33,15 @@ def run_untraced(
         tracers.append(x)
         return escapes.lend(x)
 
-    result = function(*_map(unwrap, args), **{k: _map(unwrap, v) for k, v in kwargs.items()})
+    name = getattr(function, "__name__", function)
+    problem = f"amp has no rule for {name}" + " with these arguments" * partly_covered
+    try:
+        result = function(*_map(unwrap, args), **{k: _map(unwrap, v) for k, v in kwargs.items()})
+    except ValueError as error:
+        if "read-only" not in str(error):
+            raise
+        problem += ", so it cannot write to a traced array"
+        raise TracingError(caller().explain(problem, "Assign by index instead.")) from None
     if not tracers:
         return result
     region = tracers[0].current_region
@@ -39,7 +49,7 @@ def run_untraced(
 
     def wrap(x: Any) -> Any:
         nonlocal lossy
-        lossy |= isinstance(x, float | complex)
+        lossy |= isinstance(x, float | complex) or getattr(x, "dtype", None) == np.dtype(object)
         if not (is_plain_array(x) or (isinstance(x, np.generic) and is_numeric(x.dtype))):
             return x
         lossy |= is_inexact(x.dtype)
@@ -47,8 +57,6 @@ def run_untraced(
 
     result = _map(wrap, result)
     if lossy:
-        name = getattr(function, "__name__", function)
-        problem = f"amp has no rule for {name}" + " with these arguments" * partly_covered
         remedy = "Write it with other NumPy functions, or give it a gradient with amp.custom_vjp."
         # np.linalg has no 16-bit code at all, so float32 is what its user expects.
         expected = getattr(function, "__module__", "") == "numpy.linalg"

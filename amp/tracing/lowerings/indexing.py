@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from amp.ir.errors import TracingError
 from amp.ir.formats import Array
+from amp.ir.sites import caller
 from amp.primitives.elementwise import where
 from amp.primitives.movement import OPERAND, Index, getitem, scatter_add
 from amp.tracing.bind import bind
@@ -39,24 +41,41 @@ def parse_index(index: Any) -> tuple[Index, tuple[Array, ...]]:
 @lowers(operator.getitem)
 def _getitem(x: Array, index: Any) -> Array:
     template, arrays = parse_index(index)
-    return bind(getitem, x, *arrays, index=template)
+    picked = bind(getitem, x, *arrays, index=template)
+    # An array of rank 0 reaches the backend as a scalar, which would give a view.
+    copies = any(isinstance(item, np.ndarray) and not item.ndim for item in arrays)
+    return picked.copy() if copies else picked
 
 
 @lowers(operator.setitem)
 def _setitem(x: Tracer, index: Any, value: Any) -> None:
     value = value if isinstance(value, int | float | complex) else array(value)
+    if type(value) is Tracer and value.root is x.root and "shuffle(" in caller().expression:
+        # NumPy takes a tracer for a list and swaps its rows, which are views: rows would be lost.
+        remedy = "Write `x = x[rng.permutation(len(x))]`."
+        raise TracingError(caller().explain("a traced array cannot be shuffled in place", remedy))
     assign(x, *parse_index(index), value)
 
 
 @lowers(np.ndarray.fill)
 def _fill(x: Tracer, value: Any) -> None:
-    x[...] = value
+    if isinstance(x, np.ndarray):
+        x[...] = value
 
 
 @lowers(np.copyto)
 def _copyto(dst: Array, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     chosen = np.where(where, src, dst) if where is not True or np.isscalar(src) else array(src)
+    if all(n == 1 for n in chosen.shape[: -dst.ndim or None]):
+        chosen = chosen.reshape(chosen.shape[max(chosen.ndim - dst.ndim, 0) :])
     write_out(dst, np.broadcast_to(chosen, dst.shape).copy(), casting)
+
+
+@lowers(np.putmask)
+def _putmask(a: Array, mask: Any, values: Any) -> None:
+    if np.shape(values) not in ((), a.shape) or np.shape(mask) != a.shape:
+        raise NoRule
+    _copyto(a, values, where=mask)
 
 
 @lowers(np.put_along_axis)
@@ -68,20 +87,24 @@ def _put_along_axis(arr: Array, indices: Array, values: Any, axis: int | None) -
 
 @lowers(np.fill_diagonal)
 def _fill_diagonal(a: Array, val: Any) -> None:
-    if a.ndim != 2 or np.shape(val) not in ((), (min(a.shape),)):
+    if (
+        a.ndim < 2
+        or (a.ndim > 2 and len(set(a.shape)) > 1)
+        or np.shape(val) not in ((), (min(a.shape),))
+    ):
         raise NoRule
-    a[np.diag_indices(min(a.shape))] = val
+    a[np.diag_indices(min(a.shape), a.ndim)] = val
 
 
 @lowers(np.take)
 def _take(a: Any, indices: Any, axis: int | None = None) -> Array:
     a, indices = array(a), array(indices)
-    if axis is None:
+    if axis is None or not a.ndim:
         a, axis = a.reshape(-1), 0
     if indices.dtype.kind == "b" or not indices.size:
         indices = indices.astype(np.intp)
     taken = _getitem(a, (slice(None),) * normalize_axis_index(axis, a.ndim) + (indices,))
-    return taken if indices.ndim else taken.copy()
+    return taken if indices.ndim and taken.flags.c_contiguous else taken.copy()
 
 
 @lowers(np.where)

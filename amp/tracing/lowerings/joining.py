@@ -11,7 +11,7 @@ from amp.ir.formats import Array
 from amp.primitives.movement import concatenate, scatter_add
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse, with_dtype
-from amp.tracing.lowerings.shapes import integers, laid_out_as, shape_only
+from amp.tracing.lowerings.shapes import in_order_of, integers, laid_out_as, shape_only
 
 reuse(np.split, np.hsplit, np.vsplit, np.dsplit, np.unstack)
 
@@ -77,7 +77,7 @@ def _append(arr: Any, values: Any, axis: int | None = None) -> Array:
 def _delete(arr: Any, obj: Any, axis: int | None = None) -> Array:
     count = np.size(arr) if axis is None else np.shape(arr)[axis]
     obj = obj if isinstance(obj, slice) else np.array(obj, None if np.size(obj) else np.intp)
-    return np.take(arr, np.delete(np.arange(count), obj), axis)
+    return in_order_of(array(arr), np.take(arr, np.delete(np.arange(count), obj), axis))
 
 
 @lowers(np.pad)
@@ -94,14 +94,15 @@ def _pad(
     if (widths < 0).any():
         raise ValueError("index can't contain negative values")
     if mode != "constant":
+        padded = array
         for axis, width in enumerate(widths):
             if width.any() or axis == 0:
-                array = np.take(array, np.pad(np.arange(array.shape[axis]), width, mode), axis)
-        return array
+                padded = np.take(padded, np.pad(np.arange(array.shape[axis]), width, mode), axis)
+        return in_order_of(array, padded)
     sides = list(zip(widths.tolist(), array.shape, strict=True))
     shape = tuple(before + n + after for (before, after), n in sides)
     inside = tuple(slice(before, before + n) for (before, _), n in sides)
-    padded = bind(scatter_add, array, index=inside, to=shape)
+    padded = in_order_of(array, bind(scatter_add, array, index=inside, to=shape))
     if type(constant_values) in (int, float) and constant_values == 0:
         return padded
     border = np.ones(shape, bool)
@@ -123,7 +124,7 @@ def _tile(A: Any, reps: Any) -> Array:
 
 @lowers(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
-    x = array(a) if axis is not None else array(a).reshape(-1)
+    x = array(a) if axis is not None and np.ndim(a) else array(a).reshape(-1)
     axis = normalize_axis_index(axis or 0, x.ndim)
     if np.ndim(repeats):
         return np.take(x, np.repeat(np.arange(x.shape[axis]), np.array(repeats)), axis)

@@ -8,7 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from amp.ir.formats import Array, is_float, normal_range
 from amp.primitives import complex_numbers, elementwise
 from amp.tracing.bind import bind
-from amp.tracing.lowerings.dispatch import NoRule, array, lowers
+from amp.tracing.lowerings.dispatch import NoRule, array, lowers, write_out
 
 
 @lowers(np.clip)
@@ -38,9 +38,13 @@ def _round(a: Array, decimals: int = 0) -> Array:
 
 
 @lowers(np.nan_to_num)
-def _nan_to_num(x: Array, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+def _nan_to_num(
+    x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Array:
     if not is_float(x.dtype):
         raise NoRule
+    if not copy and isinstance(x, np.ndarray):
+        return write_out(x, _nan_to_num(x, True, nan, posinf, neginf))
     largest = normal_range(x.dtype)[1]
     x = np.where(x == np.inf, largest if posinf is None else posinf, x)
     x = np.where(x == -np.inf, -largest if neginf is None else neginf, x)
@@ -55,6 +59,11 @@ def _real(val: Array) -> Array:
 @lowers(np.imag)
 def _imag(val: Array) -> Array:
     return bind(complex_numbers.imag, val) if val.dtype.kind == "c" else np.zeros_like(val)
+
+
+@lowers(np.ndarray.conj)
+def _conj_method(z: Array) -> Array:
+    return np.conjugate(z) if z.dtype.kind == "c" else z
 
 
 @lowers(np.angle)

@@ -16,7 +16,7 @@ from amp.tracing.bind import bind, bind_as
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse
 from amp.tracing.lowerings.fallback import run_untraced
 from amp.tracing.term import is_numeric
-from amp.tracing.tracer import LOWERINGS, Tracer
+from amp.tracing.tracer import LOWERINGS, Tracer, term_of
 
 reuse(np.shape, np.ndim, np.size, np.flip, np.moveaxis, np.rollaxis, np.iscomplexobj, np.isrealobj)
 
@@ -36,11 +36,17 @@ def shape_only(x: Array) -> np.ndarray:
 
 def laid_out_as(model: Array, values: Array) -> Array:
     """`values` in the memory order of `model`, on which it depends whether a reshape is a view."""
-    if model.flags.c_contiguous and values.flags.c_contiguous:
+    strides = term_of(model).data.strides
+    order = sorted(range(model.ndim), key=lambda axis: -abs(strides[axis]))
+    if term_of(values).data.transpose(order).flags.c_contiguous:
         return values
-    copy = model.copy("K")
-    copy[...] = values
-    return copy
+    return values.transpose(order).copy().transpose(np.argsort(order))
+
+
+def in_order_of(model: Array, values: Array) -> Array:
+    """`values` in Fortran order if `model` is, and else in C order."""
+    order = "F" if model.flags.fnc else "C"
+    return values if values.flags[order] else values.copy(order)
 
 
 @lowers(np.reshape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from amp.ir.formats import Array, is_float, is_inexact
 from amp.primitives import PRIMITIVES, Kind, elementwise, special
-from amp.primitives.movement import index_add, index_multiply
+from amp.primitives.accumulation import AT
 from amp.primitives.normalisation import logsumexp
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, with_dtype, write_out
@@ -131,10 +131,10 @@ def _outer(
 
 
 def _at(ufunc: np.ufunc, lowering: object, target: Array, index: Any, *values: Any) -> None:
-    if ufunc in (np.add, np.subtract, np.multiply) and is_inexact(target.dtype):
+    if (ufunc in AT or ufunc is np.subtract) and is_inexact(target.dtype):
         template, arrays = parse_index(index)
         value = values[0] if isinstance(values[0], int | float) else array(values[0])
-        op = index_multiply if ufunc is np.multiply else index_add
+        op = AT[np.add if ufunc is np.subtract else ufunc]
         result = bind(
             op, target, -value if ufunc is np.subtract else value, *arrays, index=template
         )

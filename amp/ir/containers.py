@@ -1,0 +1,161 @@
+"""What can hold an array, what it holds, and how to make another like it.
+
+Parameter trees and traced arguments both go by this one definition.
+"""
+
+import functools
+import os
+import sys
+from collections import UserDict, UserList, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from types import MemberDescriptorType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
+
+ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
+IMMUTABLE = (tuple, MethodType, functools.partial)
+
+_COLLECTIONS = (dict, list, deque)
+_ARRAY_PROTOCOLS = ("__array__", "__array_ufunc__", "__array_priority__", "__dlpack__")
+
+
+class Attribute(NamedTuple):
+    """The key of an attribute, as opposed to an item."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Shell(NamedTuple):
+    """A mutable container without its children."""
+
+    cls: Any
+    setting: Any
+    """A defaultdict's factory, a deque's limit, or whether a dict is its own `__dict__`."""
+
+    @classmethod
+    def of(cls, x: Any) -> "Shell":
+        if isinstance(x, defaultdict | deque):
+            return cls(type(x), x.maxlen if isinstance(x, deque) else x.default_factory)
+        return cls(type(x), isinstance(x, dict) and _own_dict(x) is x)
+
+    def build(self, children: Iterable[tuple[Any, Any]] = ()) -> Any:
+        """A new container. Its `__init__` does not run, and frozen classes work."""
+        x = self.cls.__new__(self.cls)
+        if isinstance(x, deque):
+            deque.__init__(x, (), self.setting)
+        elif isinstance(x, defaultdict):
+            x.default_factory = self.setting
+        elif self.setting:
+            object.__setattr__(x, "__dict__", x)
+        store(x, dict(children))
+        return x
+
+
+@functools.lru_cache(maxsize=1024)
+def is_mutable_container(cls: Any) -> bool:
+    """Whether an instance is no more than its items and attributes, and so can be rebuilt."""
+    if issubclass(cls, _COLLECTIONS) or cls in (SimpleNamespace, UserDict, UserList):
+        return True
+    return (
+        cls.__new__ is object.__new__
+        and (cls.__name__ == "Namespace" or not _is_library(str(cls.__module__).partition(".")[0]))
+        and not any(hasattr(cls, name) for name in (*_ARRAY_PROTOCOLS, "__del__"))
+    )
+
+
+def children_of(x: Any) -> dict[Any, Any] | None:
+    """What a mutable container holds, by key, index or `Attribute`. None for anything else."""
+    cls: Any = type(x)
+    if not is_mutable_container(cls):
+        return None
+    items = (
+        x.items() if isinstance(x, dict) else enumerate(x) if isinstance(x, list | deque) else ()
+    )
+    children = dict(items)
+    if cls not in _COLLECTIONS:
+        children.update((Attribute(name), child) for name, child in attributes(x).items())
+    return children
+
+
+def attributes(x: Any) -> dict[str, Any]:
+    """Whether they live in `__dict__` or in slots."""
+    found = {} if (own := _own_dict(x)) is x else dict(own)
+    for cls in type(x).__mro__:
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, MemberDescriptorType) and hasattr(x, name):
+                found[name] = getattr(x, name)
+    return found
+
+
+def store(x: Any, children: dict[Any, Any], removed: Iterable[Any] = ()) -> None:
+    """Set and remove children. A list's keys are its indices, so it changes only at its end."""
+    for key in reversed(list(removed)):
+        if type(key) is Attribute:
+            object.__delattr__(x, key.name)
+        else:
+            del x[key]
+    for key, child in children.items():
+        if type(key) is Attribute:
+            object.__setattr__(x, key.name, child)
+        elif isinstance(x, dict) or key < len(x):
+            x[key] = child
+        else:
+            x.append(child)
+
+
+def parts(x: Any) -> Iterable[tuple[Any, Any]]:
+    """The children of any container, mutable or not, with their keys."""
+    if isinstance(x, tuple):
+        return zip(getattr(x, "_fields", range(len(x))), x, strict=True)
+    if isinstance(x, MethodType):
+        return [("self", x.__self__)]
+    if isinstance(x, functools.partial):
+        return [("func", x.func), *enumerate(x.args), *x.keywords.items()]
+    return (children_of(x) or {}).items()
+
+
+def rebuilt(x: Any, visit: Callable[[Any], Any]) -> Any:
+    """An immutable container with `visit` applied to its parts; `x` itself if none changes."""
+    old = [part for _, part in parts(x)]
+    new = list(map(visit, old))
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return x
+    if isinstance(x, MethodType):
+        return MethodType(x.__func__, new[0])
+    if isinstance(x, functools.partial):
+        split = 1 + len(x.args)
+        keywords = dict(zip(x.keywords, new[split:], strict=True))
+        return functools.partial(new[0], *new[1:split], **keywords)
+    return type(x)(*new) if hasattr(x, "_fields") else type(x)(new)
+
+
+def reachable(root: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """All but the atoms that can be reached from `root`, depth first, each with its path."""
+    seen = {id(root)}
+    yield (), root
+    pending: list[tuple[tuple[Any, ...], Iterator[tuple[Any, Any]]]] = [((), iter(parts(root)))]
+    while pending:
+        path, remaining = pending[-1]
+        for key, x in remaining:
+            if type(x) not in ATOMS and id(x) not in seen:
+                seen.add(id(x))
+                yield (*path, key), x
+                pending.append(((*path, key), iter(parts(x))))
+                break
+        else:
+            pending.pop()
+
+
+def _own_dict(x: Any) -> Any:
+    return object.__getattribute__(x, "__dict__") if type(x).__dictoffset__ else {}
+
+
+def _is_library(package: str) -> bool:
+    """Loggers, queues, generators and their like have state that a copy would split."""
+    if package in ("amp", "numpy", "scipy", "torch"):
+        return True
+    file = getattr(sys.modules.get(package), "__file__", None) or os.__file__
+    in_stdlib = file.startswith(os.path.dirname(os.__file__)) and "site-packages" not in file
+    return package in sys.stdlib_module_names and in_stdlib

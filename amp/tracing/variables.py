@@ -1,0 +1,134 @@
+"""The arrays that a gradient is taken with respect to, and the backward pass that finds theirs."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from amp import backends
+from amp.ir import trees
+from amp.ir.formats import Array, is_float, is_inexact, is_inexact_number
+from amp.ir.graph import Value
+from amp.ir.trees import Tree
+from amp.passes.autodiff import CustomStep, Step, backward
+from amp.primitives import movement
+from amp.tracing.bind import bind
+from amp.tracing.context import REGION, Region, current_region, setting
+from amp.tracing.mirror import Mirror
+from amp.tracing.tape import Tape
+from amp.tracing.term import Term
+from amp.tracing.tracer import Tracer
+
+Seeds = Iterable[tuple[Value, Tracer]]
+
+
+class Variables:
+    """Traced arguments, of which `.tree` is the version whose floats are on the tape.
+
+    As a context manager it keeps the tape open, and then copies back what was stored in `.tree`.
+    """
+
+    def __init__(self, arguments: Tree, *, in_place: bool = False) -> None:
+        """With `in_place` the arguments' own tracers are put on the tape, under all their names."""
+        self.tape = Tape()
+        self._mirror = Mirror(_is_differentiable, self._watch_copy, lambda x: x, by_position=True)
+        trees.check_parameters(arguments, lambda x: x.root.home if type(x) is Tracer else x)
+        self.tree = list(map(self._watch, arguments)) if in_place else self._mirror.enter(arguments)
+        leaves, self._structure = trees.flatten(self.tree)
+        self._leaves = [
+            (x.term.identity(), isinstance(x.term.data, np.generic))
+            if self.tape in _tapes(x)
+            else None
+            for x in leaves
+        ]
+
+    def __enter__(self) -> "Variables":
+        current_region().call.tapes.append(self.tape)
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        self.tape.open = False
+        if kind is not None:
+            self.tape.steps.clear()
+        self._mirror.close()
+        del self._mirror, self.tree
+
+    def release(self, x: Any) -> Any:
+        return self._mirror.release(x)
+
+    def gradients_of(self, loss: Term) -> Tree:
+        """Run the backward pass once, letting go of what each step saved as soon as it is used."""
+        seed = Tracer(Term(np.ones((), loss.dtype)), current_region())
+        seeds = [(loss.identity(), seed)] if self.tape in loss.tapes else []
+        return self.pull_back(_draining(self.tape.steps), seeds)
+
+    def pull_back(self, steps: Iterable[Step | CustomStep], seeds: Seeds) -> Tree:
+        region = current_region()
+        in_dtype = functools.cache(lambda dtype: Region(region.call, fixed=dtype))
+
+        def emit_in(step: Step | CustomStep | None, dtype: np.dtype) -> None:
+            inside = in_dtype(dtype)
+            inside.backward_of = step
+            REGION.set(inside)
+
+        # An object that appears twice has its whole gradient in its first place, and zeros after.
+        with setting(REGION, Region(region.call)):
+            found = iter(
+                backward(steps, seeds, [leaf[0] for leaf in self._leaves if leaf], emit_in)
+            )
+        handed_out: set[int] = set()
+
+        def finish(value: Value, is_scalar: bool) -> Tracer:
+            g = next(found)
+            term = Term(np.zeros(value.shape, value.dtype)) if g is None else g.term
+            data = np.asarray(term.data)
+            # Rules pass arrays along and return views; each gradient must be its own array.
+            if data.base is not None or not data.flags.c_contiguous or id(data) in handed_out:
+                data = backends.current().run(movement.copy, [data], {"order": "C"}, None)
+            handed_out.add(id(data))
+            return Tracer(term.holding(data[()] if is_scalar else data), region)
+
+        return self._structure.unflatten([leaf and finish(*leaf) for leaf in self._leaves])
+
+    def _watch_copy(self, x: Array) -> Tracer:
+        region = current_region()
+        if type(x) is Tracer and x.root.home is not None:
+            # Listed twice, it cannot be written to under another name either.
+            region.call.arguments.append(x.root.home)
+        return self._watch(Tracer(fresh_term(x), region))
+
+    def _watch(self, x: Tracer) -> Tracer:
+        x.term.tapes += (self.tape,)
+        x.lock = "the gradient is being taken with respect to it"
+        return x
+
+
+def fresh_term(x: Array) -> Term:
+    """A new term with the value of `x`, which outer gradients flow through."""
+    if type(x) is not Tracer:
+        return Term(np.array(x)[()])
+    return bind(movement.identity, x).term
+
+
+def as_cotangent(g: Array, value: Value, what: str) -> Tracer:
+    """A cotangent that the user supplied for `value`, checked and made a tracer."""
+    if np.shape(g) != value.shape:
+        raise ValueError(f"{what} has shape {np.shape(g)}, but its value has {value.shape}")
+    if type(g) is not Tracer:
+        g = Tracer(Term(np.asarray(g)), current_region())
+    same_kind = is_inexact(g.term.dtype) and is_float(g.term.dtype) == is_float(value.dtype)
+    return g if same_kind else g.astype(value.dtype)
+
+
+def _is_differentiable(x: Any) -> bool:
+    return is_inexact(x.term.dtype) if type(x) is Tracer else is_inexact_number(x)
+
+
+def _tapes(x: Any) -> Sequence[Tape]:
+    return x.term.tapes if type(x) is Tracer else ()
+
+
+def _draining(steps: list[Step | CustomStep]) -> Iterator[Step | CustomStep]:
+    while steps:
+        yield steps.pop()
