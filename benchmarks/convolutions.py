@@ -25,7 +25,8 @@ CASES = [
 ]
 
 
-def ours(x: np.ndarray, w: np.ndarray, g: np.ndarray, **options: int) -> Contender:
+def ours(arrays: list[np.ndarray], **options: int) -> Contender:
+    x, w, g = arrays
     conv = getattr(amp.ops, f"conv{x.ndim - 2}d")
 
     @amp.custom_vjp
@@ -54,12 +55,8 @@ def peak_bytes(contender: Contender) -> int:
 
 def main() -> None:
     print(machine("torch"))
-    print(
-        "PyTorch runs in float32, in the faster of its two layouts. The target is a ratio under 2."
-    )
-    print(
-        f"{'ms':36}{'torch':>7}{'float32':>9}{'ratio':>6}{'float16':>9}{'bfloat16':>9}{'peak MiB':>10}"
-    )
+    print("PyTorch runs in float32, in the faster of its two layouts. The target ratio is 2.")
+    print(f"{'ms':38}torch  float32 ratio  float16 bfloat16  peak MiB")
     rng = np.random.default_rng(0)
     for shape, channels, kernel, stride in CASES:
         rank, options = len(shape) - 2, {"stride": stride, "padding": kernel // 2}
@@ -71,7 +68,7 @@ def main() -> None:
             str(m): pytorch(arrays, m, **options) for m in (torch.contiguous_format, last)
         }
         for dtype in ("float32", "float16", "bfloat16"):
-            contenders[dtype] = ours(*(a.astype(dtype) for a in arrays), **options)
+            contenders[dtype] = ours([a.astype(dtype) for a in arrays], **options)
         *peer, single, half, brain = (t * 1e3 for t in compare(contenders, rounds=5).values())
         name = f"{'x'.join(map(str, shape))} to {channels}, k{kernel} s{stride}"
         times = f"{min(peer):7.1f}{single:9.1f}{single / min(peer):6.2f}{half:9.1f}{brain:9.1f}"

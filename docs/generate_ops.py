@@ -14,8 +14,8 @@ PAGE = """# Ops
 
 ## `amp.ops`
 
-What NumPy lacks. Each works on plain arrays, where the result keeps their dtype, and in traced code,
-where the lists decide. Each rounds once, however it is composed.
+What NumPy lacks. Each works on plain arrays, where the result keeps their dtype, and in traced
+code, where the lists decide. Each rounds once, however it is composed.
 
 {functions}
 

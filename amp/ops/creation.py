@@ -56,7 +56,9 @@ def uniform_(x: Array, *, min: float = -1.0, max: float = 1.0, rng: np.random.Ge
     high = high if float(high) < max else np.nextafter(high, -infinity)
     if low > high:
         raise ValueError(f"{dtype} has no value between {min} and {max}")
-    x[...] = generator(rng).uniform(min, max, x.shape).clip(float(low), float(high)).astype(dtype)
+    x[...] = np.clip(generator(rng).uniform(min, max, x.shape), float(low), float(high)).astype(
+        dtype
+    )
     return x
 
 

@@ -13,9 +13,11 @@ import numpy as np
 
 from amp.ir.formats import Array, widened
 from amp.primitives.movement import Shape
-from amp.primitives.windows import Window, windows
+from amp.primitives.windows import Window, overlap_add, windows
 
-TILE_BYTES = 8 << 20
+TILE_BYTES = 4 << 20
+
+_FEW_CHANNELS = 8
 
 Tile = tuple[slice, ...]
 
@@ -69,6 +71,9 @@ class Convolver:
         """The places that are equal modulo the stride meet the same taps, and so are one `conv`."""
         channels = weight.shape[1] * geometry.groups
         out = self.empty((len(y), *to, channels), dtype or np.result_type(y, weight, bias))
+        if weight.shape[1] < _FEW_CHANNELS:
+            self._spread(_channels_last(y), _grouped(weight, geometry), bias, geometry, out)
+            return np.moveaxis(out, -1, 1)
         flipped = _grouped(weight, geometry).swapaxes(1, 2)
         axes = zip(weight.shape[2:], *geometry[:3], strict=True)
         for phase in itertools.product(*itertools.starmap(_phases, axes)):
@@ -112,6 +117,27 @@ class Convolver:
             target = out[tile].reshape(*out[tile].shape[:-1], groups, outputs)
             self.assign(target, product.swapaxes(0, 1).reshape(target.shape))
 
+    def _spread(
+        self, y: np.ndarray, kernel: np.ndarray, bias: Array, geometry: Geometry, out: np.ndarray
+    ) -> None:
+        """Multiply first, and add each tap's plane into place: an unfold would dwarf the result."""
+        groups, outputs, _, *taps = kernel.shape
+        along = tuple(map(Window, itertools.count(2), taps, geometry.stride, geometry.dilation))
+        matrix, wide = self._packed(kernel).reshape(groups, outputs, -1).mT, widened(out.dtype)
+        total = np.zeros((out.shape[-1], *out.shape[:-1]), wide)
+        for tile in _tiles(y.shape[:-1], groups * matrix.shape[1] * wide.itemsize):
+            places = y[tile].shape[:-1]
+            rows = self._packed(y[tile]).reshape(-1, groups, outputs).transpose(1, 2, 0)
+            planes = self.matmul(matrix, rows, wide).reshape(len(total), *taps, *places)
+            planes = np.moveaxis(planes, range(1, 1 + len(taps)), range(-len(taps), 0))
+            spans = _spans(tile, along, geometry)
+            shape = (len(total), places[0], *(stop - start for start, stop in spans))
+            target = total[:, tile[0], *(slice(max(a, 0), max(b, 0)) for a, b in spans)]
+            block = overlap_add(planes, along=along, to=shape)
+            corner = block[:, :, *(slice(max(-start, 0), None) for start, _ in spans)]
+            target += corner[*map(slice, target.shape)]
+        self.assign(out, self.add(np.moveaxis(total, 0, -1), bias, out.dtype))
+
     def _unfold(
         self, x: np.ndarray, taps: Sequence[int], geometry: Geometry, output: Shape
     ) -> Iterator[tuple[Tile, np.ndarray]]:
@@ -120,14 +146,7 @@ class Convolver:
         along = tuple(map(Window, itertools.count(1), taps, geometry.stride, geometry.dilation))
         depth = math.prod(taps) * x.shape[-1]
         for tile in _tiles(output[:-1], max(depth * x.itemsize, output[-1] * 4, 1)):
-            spans = [
-                (
-                    cut.start * window.stride - before,
-                    (cut.stop - 1) * window.stride - before + window.span,
-                )
-                for cut, window, before in zip(tile[1:], along, geometry.before, strict=True)
-            ]
-            slab = self._padded(x[tile[0]], spans)
+            slab = self._padded(x[tile[0]], _spans(tile, along, geometry))
             slab = slab.reshape(*slab.shape[:-1], groups, x.shape[-1] // groups)
             patches = self._packed(np.moveaxis(windows(slab, along=along), rank + 2, -1))
             places = math.prod(patches.shape[: rank + 1])
@@ -162,6 +181,14 @@ def _channels_last(x: np.ndarray) -> np.ndarray:
 
 def _grouped(weight: np.ndarray, geometry: Geometry) -> np.ndarray:
     return weight.reshape(geometry.groups, len(weight) // geometry.groups, *weight.shape[1:])
+
+
+def _spans(tile: Tile, along: Sequence[Window], geometry: Geometry) -> list[tuple[int, int]]:
+    """The stretch of each spatial axis of the input that a tile of the output reads."""
+    return [
+        (cut.start * window.stride - before, (cut.stop - 1) * window.stride - before + window.span)
+        for cut, window, before in zip(tile[1:], along, geometry.before, strict=True)
+    ]
 
 
 def _tiles(shape: Shape, bytes_each: int) -> Iterator[Tile]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from amp.ir.formats import Array
 from amp.primitives.declaration import Primitive, declare, single_op
 from amp.primitives.movement import Shape, movement
 
@@ -41,7 +42,7 @@ def _windows(x: np.ndarray, along: tuple[Window, ...]) -> np.ndarray:
     return np.lib.stride_tricks.as_strided(raw, shape, strides, writeable=False).view(x.dtype)
 
 
-def _overlap_add(x: np.ndarray, along: tuple[Window, ...], to: Shape) -> np.ndarray:
+def _overlap_add(x: Array, along: tuple[Window, ...], to: Shape) -> np.ndarray:
     """The transpose of `windows`: each window is added back where it was taken from."""
     out = np.zeros_like(x[(..., *[0] * len(along))], shape=to) if x.size else np.zeros(to, x.dtype)
     index = [slice(None)] * len(to)

@@ -65,6 +65,50 @@ bool prefers_columns(const View& from, const View& to, Extent extent) {
          max(magnitude(from.column_stride), magnitude(to.column_stride));
 }
 
+#ifdef AMP_SIMD
+
+// Returns false if it met a NaN, whose payload it may have changed.
+template <class T>
+bool transpose_squares(const View& from, const View& to, Extent extent) {
+  using simd::kLanes;
+  bool has_nan = false;
+  // The last square overlaps its neighbour, in place of a tail.
+  for (int64_t i = 0; i < extent.rows; i += kLanes) {
+    for (int64_t j = 0; j < extent.columns; j += kLanes) {
+      const int64_t row = min(i, extent.rows - kLanes), column = min(j, extent.columns - kLanes);
+      const T* source = reinterpret_cast<const T*>(from.at(row, column).data);
+      T* target = reinterpret_cast<T*>(to.at(row, column).data);
+      simd::Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes; ++k) {
+        square[k] = simd::load(source + k * from.column_stride);
+        has_nan |= simd::any_nan(square[k], square[k]);
+      }
+      simd::transpose(square);
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes; ++k) simd::store(target + k * to.row_stride, square[k]);
+    }
+  }
+  return !has_nan;
+}
+
+#endif
+
+// Copies contiguous columns into contiguous rows, in registers. Returns whether it could.
+bool transposed(const View& from, const View& to, Extent extent) {
+  bool done = false;
+#ifdef AMP_SIMD
+  if (from.row_stride == 1 && to.column_stride == 1 && from.format == to.format &&
+      min(extent.rows, extent.columns) >= simd::kLanes) {
+    with_type(from.format, [&](auto type) {
+      using T = decltype(type);
+      if constexpr (sizeof(T) > 1) done = transpose_squares<T>(from, to, extent);
+    });
+  }
+#endif
+  return done;
+}
+
 // arrays[0] = arrays[1], which has been broadcast to its shape.
 void copy(const Array (&arrays)[2], const AxisOrder& order) {
   const Array &to = arrays[0], &from = arrays[1];
@@ -86,6 +130,9 @@ void transfer(View from, View to, Extent extent) {
   if (from.row_stride == from.column_stride * extent.columns &&
       to.row_stride == to.column_stride * extent.columns) {
     extent = {1, extent.size()};
+  } else if (transposed(from, to, extent) ||
+             transposed(from.transposed(), to.transposed(), {extent.columns, extent.rows})) {
+    return;
   } else if (prefers_columns(from, to, extent)) {
     from = from.transposed();
     to = to.transposed();

@@ -38,6 +38,7 @@ def random_case(seed, transposed):
 def test_any_geometry_agrees_with_pytorch_however_it_is_tiled(
     seed, transposed, backend, monkeypatch
 ):
+    monkeypatch.setattr(im2col, "_FEW_CHANNELS", [0, 8][seed % 2])
     monkeypatch.setattr(im2col, "TILE_BYTES", [1 << 10, 1 << 13, 1 << 23][seed % 3])
     ours, theirs, arrays = random_case(seed, transposed)
     assert_agrees_with_pytorch(ours, theirs, *arrays)
