@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/train_gpt.py
+	$(BIN)/amp audit examples/style_loss.py:loss --inputs examples/style_loss.py:photographs \
+	  --html style_loss.html --write-policy style_loss.yaml
 
 test: $(VENV)/.test
 	$(BIN)/pytest -m "not slow"

@@ -1,6 +1,7 @@
 """Automatic mixed precision for plain NumPy. docs/api.md lists all that is public."""
 
 from amp import ops, optim
+from amp.api import audit
 from amp.ir.errors import NonFiniteError, PrecisionWarning, TracingError
 from amp.optim.scaling import LossScaler, check_finite_and_unscale, update_loss_scaling
 from amp.optim.wrapper import MixedPrecision, StepResult
@@ -21,6 +22,7 @@ __all__ = [
     "PrecisionWarning",
     "StepResult",
     "TracingError",
+    "audit",
     "autocast",
     "check_finite_and_unscale",
     "check_nan_inf",

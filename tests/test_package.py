@@ -17,7 +17,18 @@ def run(*command, **options):
 
 def test_importing_loads_no_extra_and_compiles_nothing():
     loaded = run(sys.executable, "-c", "import sys, amp; print(*sys.modules)").split()
-    unwanted = {"amp.backends.cpu", "cupy", "matplotlib", "onnx", "rich", "scipy", "torch", "yaml"}
+    unwanted = {
+        "amp.backends.cpu",
+        "amp.auditor",
+        "cupy",
+        "jinja2",
+        "matplotlib",
+        "onnx",
+        "rich",
+        "scipy",
+        "torch",
+        "yaml",
+    }
     assert "amp.ops" in loaded
     assert not unwanted.intersection(loaded)
 
@@ -40,4 +51,8 @@ def test_installed_outside_the_checkout_it_runs_the_example(source, tmp_path):
     options = {"cwd": tmp_path, "env": {**os.environ, "AMP_BACKEND": "cpu", "PYTHONPATH": ""}}
     assert run(python, "-c", "import amp; print(amp.__file__)", **options).startswith(str(tmp_path))
     assert "validation loss" in run(python, "examples/train_gpt.py", "--steps", "2", **options)
+    target = "examples/style_loss.py:"
+    audit = ["audit", target + "loss", "--inputs", target + "photographs", "--html", "page.html"]
+    said = run(tmp_path / "venv/bin/amp", *audit, "--write-policy", "policy.yaml", **options)
+    assert "in gram: matmul overflows float16" in said
     assert (tmp_path / "train_gpt.png").read_bytes().startswith(b"\x89PNG")

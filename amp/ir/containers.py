@@ -58,11 +58,10 @@ def is_mutable_container(cls: Any) -> bool:
     """Whether an instance is no more than its items and attributes, and so can be rebuilt."""
     if issubclass(cls, _COLLECTIONS) or cls in (SimpleNamespace, UserDict, UserList):
         return True
-    return (
-        cls.__new__ is object.__new__
-        and (cls.__name__ == "Namespace" or not _is_library(str(cls.__module__).partition(".")[0]))
-        and not any(hasattr(cls, name) for name in (*_ARRAY_PROTOCOLS, "__del__"))
-    )
+    # make_dataclass gives its classes the module "types".
+    is_users = cls.__module__ in ("argparse", "types") or not _is_library(str(cls.__module__))
+    special = any(hasattr(cls, name) for name in (*_ARRAY_PROTOCOLS, "__del__"))
+    return is_users and cls.__new__ is object.__new__ and not special
 
 
 def children_of(x: Any) -> dict[Any, Any] | None:
@@ -152,8 +151,9 @@ def _own_dict(x: Any) -> Any:
     return object.__getattribute__(x, "__dict__") if type(x).__dictoffset__ else {}
 
 
-def _is_library(package: str) -> bool:
+def _is_library(module: str) -> bool:
     """Loggers, queues, generators and their like have state that a copy would split."""
+    package = module.partition(".")[0]
     if package in ("amp", "numpy", "scipy", "torch"):
         return True
     file = getattr(sys.modules.get(package), "__file__", None) or os.__file__

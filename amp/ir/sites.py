@@ -1,12 +1,14 @@
 """Where in the user's source an op was written."""
 
+import functools
 import itertools
 import linecache
 import os
 import re
 import sys
 import warnings
-from types import CodeType
+from collections.abc import Callable
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -64,16 +66,19 @@ class Site:
         lines[0] = lines[0][start:]
         return " ".join(b" ".join(lines).decode(errors="replace").split())
 
-    def explain(self, problem: str, remedy: str) -> str:
-        """A message that names this site, underlines the op, and gives the way out."""
+    @property
+    def columns(self) -> tuple[int, int]:
+        """The op's part of `line_text`."""
         first, last, start, end = self._span()
         raw = linecache.getline(self.file, first).rstrip().encode()
-        if not raw:
-            return f"{self}: {problem}\n{remedy}"
-        before = raw[:start].decode(errors="replace").lstrip()
-        marked = raw[start : end if first == last else None].decode(errors="replace")
-        underline = " " * len(before) + "^" * len(marked)
-        return f"{self}: {problem}\n    {self.line_text}\n    {underline}\n{remedy}"
+        before = len(raw[: start or 0].decode(errors="replace").lstrip())
+        return before, before + len(
+            raw[start : end if first == last else None].decode(errors="replace")
+        )
+
+    def explain(self, problem: str, remedy: str) -> str:
+        """A message that names this site, underlines the op, and gives the way out."""
+        return "\n".join([f"{self}: {problem}", *underlined(self.line_text, self.columns), remedy])
 
     def warn(self, message: str, category: type[Warning]) -> None:
         warnings.warn_explicit(message, category, self.file, self.line, registry=_WARNED)
@@ -92,3 +97,29 @@ def caller() -> Site:
     while frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) and frame.f_back is not None:
         frame = frame.f_back
     return Site(frame.f_code, frame.f_lasti)
+
+
+def call_path(outermost: Callable[..., Any]) -> tuple[str, ...]:
+    """The user's functions that are running below `outermost`, each named once."""
+    names = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not outermost.__code__:
+        if not is_library(frame.f_code.co_filename):
+            names.append(frame.f_code.co_qualname)
+        frame = frame.f_back
+    return _named_once(tuple(names))
+
+
+@functools.lru_cache(maxsize=1024)
+def _named_once(innermost_first: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_HIDDEN_SCOPES.sub("", name) for name in reversed(innermost_first)))
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARY_FOLDERS)
+
+
+def underlined(text: str, columns: tuple[int, int]) -> list[str]:
+    """A line of source with carets under a part of it; nothing if there is no source."""
+    start, end = columns
+    return [f"    {text}", "    " + " " * start + "^" * (end - start)] if text else []

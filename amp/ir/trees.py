@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, TypeAlias
 
@@ -79,30 +79,37 @@ def paths(structure: Structure) -> list[str]:
     ]
 
 
-def check_parameters(tree: Tree, original: Callable[[Any], Any] = lambda x: x) -> None:
-    """Refuse a tree with floats that no gradient would reach. `original` unwraps a traced leaf."""
+def check_parameters(tree: Tree) -> None:
+    """Refuse a tree with floats that no gradient would reach."""
     leaves, structure = flatten(tree)
+    own = set(map(id, leaves))
     for i, leaf in enumerate(leaves):
-        if type(leaf) in ATOMS or leaf.__class__ is np.ndarray or isinstance(leaf, np.generic):
-            continue
-        if isinstance(leaf, FunctionType):
-            own = {id(original(x)) for x in leaves}
-            if not any(id(x) in own for x in _floats_in(gc.get_referents(*leaf.__closure__ or ()))):
-                continue
-            problem = (
-                "is a closure over the parameters, and would see their old values; use a method"
-            )
-        elif hasattr(type(leaf), "__array__") and type(leaf) is not np.memmap:
-            problem = f"is a {type(leaf).__name__}; pass a plain NumPy array"
-        elif not isinstance(leaf, type | ModuleType) and _floats_in(
-            [containers.attributes(leaf), dict(leaf) if isinstance(leaf, Mapping) else None]
-        ):
-            problem = (
-                f"is a {type(leaf).__name__}, which amp cannot rebuild; keep its arrays in a dict"
-            )
-        else:
-            continue
-        raise TypeError(f"the parameter {paths(structure)[i]!r} {problem}")
+        if problem := _hides_floats(leaf, own):
+            raise TypeError(f"the parameter {paths(structure)[i]!r} {problem}")
+
+
+def _hides_floats(leaf: Any, own: set[int]) -> str | None:
+    if type(leaf) in ATOMS or isinstance(leaf, np.generic | type | ModuleType):
+        return None
+    kind = type(leaf).__name__
+    if leaf.__class__ in (np.ndarray, np.memmap):
+        packed = leaf.dtype.names or (leaf.dtype == object and _floats_in(leaf.tolist()))
+        return f"has the dtype {leaf.dtype}; keep its arrays in a dict" if packed else None
+    if hasattr(type(leaf), "__array__"):
+        return f"is a {kind}; pass a plain NumPy array"
+    if isinstance(leaf, FunctionType):
+        captured = _floats_in(gc.get_referents(*leaf.__closure__ or ()))
+        return (
+            "is a closure over float arrays; make it an object with a method" if captured else None
+        )
+    # A method or a partial follows the parameters that it holds.
+    follows = isinstance(leaf, containers.IMMUTABLE)
+    held = _floats_in(
+        leaf if follows else [x for x in gc.get_referents(leaf) if x is not type(leaf)]
+    )
+    if any(not follows or id(x) not in own for x in held):
+        return f"is a {kind}, which amp cannot rebuild; keep its arrays in a dict"
+    return None
 
 
 def _floats_in(x: Any) -> list[Any]:

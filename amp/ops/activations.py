@@ -1,7 +1,5 @@
 """Activations and dropout."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
@@ -67,13 +65,15 @@ def prelu(x: Array, weight: Array, *, data_format: str = "NCHW") -> Array:
     array([[-0.5,  3. ]])
     """
     axis = channel_axis(data_format, x.ndim)
-    if weight.size == 1:
-        return bind(layers.prelu, x, weight.reshape(()))
+    if np.size(weight) == 1:
+        return bind(layers.prelu, x, weight.reshape(()) if np.ndim(weight) else weight)
     rows = np.moveaxis(x, axis, -1)
     return np.moveaxis(bind(layers.prelu, rows, per_channel(weight, "weight", rows)), -1, axis)
 
 
-def dropout(x: Array, p: float, *, rng: np.random.Generator | None, training: bool = True) -> Array:
+def dropout(
+    x: Array, p: float, *, rng: "np.random.Generator | None", training: bool = True
+) -> Array:
     """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`.
 
     It draws one key from `rng`. The mask depends on that key and on the shape alone, so it is the

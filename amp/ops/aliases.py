@@ -13,7 +13,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from amp.ir.arguments import count
 from amp.ir.formats import Array
 from amp.ops.conventions import on_tracers
+from amp.primitives import promotion
 from amp.tracing.lowerings.shapes import integers
+from amp.tracing.tracer import Tracer
 
 
 @on_tracers
@@ -23,7 +25,7 @@ def fmax(x: Array, y: Array) -> Array:
     >>> fmax(np.array([1.0, np.nan]), np.array([2.0, 0.0]))
     array([2., 0.])
     """
-    return np.fmax(x, y)
+    return _in_common_dtype(np.fmax, x, y)
 
 
 @on_tracers
@@ -33,7 +35,7 @@ def fmin(x: Array, y: Array) -> Array:
     >>> fmin(np.array([1.0, np.nan]), np.array([2.0, 0.0]))
     array([1., 0.])
     """
-    return np.fmin(x, y)
+    return _in_common_dtype(np.fmin, x, y)
 
 
 @on_tracers
@@ -96,6 +98,7 @@ def broadcast_tensors(input: Sequence[Array]) -> list[Array]:
     return [np.broadcast_to(x, shape) for x in input]
 
 
+@on_tracers
 def split(x: Array, num_or_sections: Any, *, axis: int = 0) -> list[Array]:
     """Views of equal parts, or of parts with the given sizes, of which one may be -1.
 
@@ -112,6 +115,7 @@ def split(x: Array, num_or_sections: Any, *, axis: int = 0) -> list[Array]:
     return np.split(x, list(itertools.accumulate(sizes[:-1])), axis)
 
 
+@on_tracers
 def split_with_num(x: Array, num: int, *, axis: int = 0) -> list[Array]:
     """Views of `num` equal parts.
 
@@ -119,3 +123,12 @@ def split_with_num(x: Array, num: int, *, axis: int = 0) -> list[Array]:
     [array([0, 1]), array([2, 3])]
     """
     return np.split(x, count("num", num, at_least=1), normalize_axis_index(axis, x.ndim))
+
+
+def _in_common_dtype(ufunc: np.ufunc, *operands: Array) -> Array:
+    """Left to NumPy, bfloat16 and a Python float would give float32."""
+    result = ufunc(*operands)
+    if type(result) is not Tracer or result.current_region.policy is not None:
+        return result
+    stand_ins = (np.empty(0, x.dtype) if hasattr(x, "dtype") else x for x in operands)
+    return result.astype(promotion.common(*stand_ins), copy=False)

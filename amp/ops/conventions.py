@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
 from amp.ir.errors import unknown_name
-from amp.ir.formats import Array, widened
+from amp.ir.formats import Array, is_float, widened
 from amp.tracing.boundary import Boundary
 from amp.tracing.grad import stop_gradient
 from amp.tracing.lowerings.dispatch import array
@@ -25,13 +26,28 @@ _CHANNELS_LAST = ("NLC", "NHWC", "NDHWC")
 def on_tracers(op: Callable[P, R]) -> Callable[P, R]:
     """Trace an op's plain arrays too, so that the NumPy in its body keeps the rounding contract."""
 
+    names = list(inspect.signature(op).parameters)
+    arrays = {name for name, kind in inspect.get_annotations(op).items() if kind is Array}
+
+    def given(name: str, x: Any) -> Any:
+        return array(x) if name in arrays and isinstance(x, list | tuple) else x
+
     @functools.wraps(op)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+        positional = [*map(given, names, args), *args[len(names) :]]
         with Boundary() as boundary:
-            inner_args, inner_kwargs = boundary.enter((args, kwargs))
-            return boundary.release(op(*inner_args, **inner_kwargs))
+            inner, named = boundary.enter((positional, {k: given(k, x) for k, x in kwargs.items()}))
+            return boundary.release(op(*inner, **named))
 
     return wrapper
+
+
+def floats(x: Array, name: str = "x") -> Array:
+    """`x` as real floats. Integers are converted, since the op's arithmetic would wrap in them."""
+    x = array(x)
+    if x.dtype.kind == "c":
+        raise TypeError(f"{name} must be real, not {x.dtype}")
+    return x if is_float(x.dtype) else x.astype(np.float64)
 
 
 def channel_axis(data_format: str, rank: int) -> int:
@@ -81,5 +97,7 @@ def generator(rng: Any) -> np.random.Generator:
 
 def move_towards(average: Array, value: Array, rate: Array) -> None:
     """One step of a moving average, in place. An inf or a NaN would stay in it for ever."""
+    if not is_float(average.dtype):
+        raise TypeError(f"a running statistic must be a float array, not one of {average.dtype}")
     old, value = average.astype(widened(average.dtype)), stop_gradient(value)
     average[...] = np.where(np.isfinite(value), old + (value - old) * rate, old)

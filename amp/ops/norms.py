@@ -7,7 +7,7 @@ import numpy as np
 
 from amp.ir.arguments import real
 from amp.ir.formats import Array, widened
-from amp.ops.conventions import channel_axis, move_towards, on_tracers, per_channel
+from amp.ops.conventions import channel_axis, floats, move_towards, on_tracers, per_channel
 from amp.primitives import layers, normalisation, reductions
 from amp.tracing.bind import bind, bind_as
 from amp.tracing.lowerings.dispatch import array
@@ -85,6 +85,7 @@ def batch_norm(
            [ 1.]])
     """
     axis = channel_axis(data_format, x.ndim)
+    x = floats(x)
     rows = np.moveaxis(x, axis, -1)
     given = {
         "running_mean": running_mean,
@@ -114,7 +115,9 @@ def batch_norm(
         if running_mean is not None:
             move_towards(running_mean, mean, momentum)
             move_towards(running_var, var * (count / (count - 1)), momentum)
-    factor = (1 if weight is None else weight) / np.sqrt(var.astype(wide) + epsilon)
+    factor = (1 if weight is None else weight) / np.sqrt(
+        var.astype(wide) + real("epsilon", epsilon, at_least=0)
+    )
     normalised = bind(layers.batch_norm, rows, mean, factor, 0 if bias is None else bias)
     return np.moveaxis(normalised, -1, axis)
 
@@ -125,7 +128,7 @@ def clip_by_norm(x: Array, max_norm: float) -> Array:
     >>> clip_by_norm(np.array([300, 400], np.float16), 5)
     array([3., 4.], dtype=float16)
     """
-    return bind(layers.clip_by_norm, array(x), max_norm=real("max_norm", max_norm, above=0))
+    return bind(layers.clip_by_norm, floats(x), max_norm=real("max_norm", max_norm, above=0))
 
 
 def _trailing_axes(x: Array, normalized_shape: int | Sequence[int] | None) -> tuple[int, ...]:

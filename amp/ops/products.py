@@ -7,9 +7,10 @@ import numpy as np
 
 from amp.ir.formats import Array, is_float
 from amp.ops.activations import softmax
-from amp.ops.conventions import check_rank, on_tracers
+from amp.ops.conventions import check_rank, floats, on_tracers
 from amp.primitives import linalg
 from amp.tracing.bind import bind
+from amp.tracing.lowerings.dispatch import array
 
 
 @on_tracers
@@ -34,7 +35,7 @@ def multi_dot(x: Sequence[Array]) -> Array:
     """
     if len(x) < 2:
         raise ValueError(f"multi_dot needs at least two arrays, but got {len(x)}")
-    first, *middle, last = x
+    first, *middle, last = map(array, x)
     chain = [
         first[None] if first.ndim == 1 else first,
         *middle,
@@ -88,6 +89,7 @@ def attention(
     """
     if min(q.ndim, k.ndim, v.ndim) < 2 or (q.shape[-1], v.shape[-2]) != k.shape[:-3:-1]:
         raise ValueError(f"q, k and v do not fit together: {q.shape}, {k.shape} and {v.shape}")
+    q, k, v = floats(q, "q"), floats(k, "k"), floats(v, "v")
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
     scores = bind(linalg.attention_scores, q, k.mT, scale=scale)
 

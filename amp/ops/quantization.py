@@ -4,7 +4,7 @@ import numpy as np
 
 from amp.ir.arguments import count, real
 from amp.ir.formats import Array, widened
-from amp.ops.conventions import move_towards, on_tracers
+from amp.ops.conventions import floats, move_towards, on_tracers
 from amp.primitives import layers
 from amp.tracing.bind import bind
 from amp.tracing.grad import stop_gradient
@@ -25,13 +25,14 @@ def fake_quantize(
     There is one scale for the whole array, or with `axis` one for each channel. It defaults to the
     largest magnitude. With `momentum`, training first moves `scale` that far towards the largest
     magnitude, in place; a scale of zero starts at it. The gradient passes straight through,
-    except where `x` is clipped.
+    except where `x` is clipped. A given `scale` can be learnt, as in LSQ.
 
     >>> fake_quantize(np.array([-1.0, 0.4, 0.6]), bits=2)
     array([-1.,  0.,  1.])
     """
     if count("bits", bits, at_least=2) > 24:
         raise ValueError(f"bits must be at most 24, which is all that float32 holds, not {bits}")
+    x = floats(x)
     rows = x if axis is None else np.moveaxis(x, axis, -1)
     shape = () if axis is None else rows.shape[-1:]
     if scale is not None and np.shape(scale) not in (shape, shape or (1,)):

@@ -15,6 +15,7 @@ from amp.backends.updates import Weights
 from amp.ir import trees
 from amp.ir.errors import unknown_name
 from amp.ir.formats import FLOAT32, HALVES, is_float, is_inexact, is_inexact_number, normal_range
+from amp.ir.sites import caller
 from amp.ir.trees import Tree
 from amp.primitives.elementwise import cast
 from amp.tracing.mirror import copy_with
@@ -87,6 +88,18 @@ class Parameters:
                 f"{trees.summary(replaced)} in opt.params was replaced, which the optimizer cannot "
                 "follow. Keep state that the model changes, such as running statistics, in another "
                 "argument. To change a weight, make a new optimizer from an edited opt.master."
+            )
+        known = set(map(id, self._leaves))
+        added = [
+            p
+            for p, x in found.items()
+            if id(x) not in known and is_plain_array(x) and is_float(x.dtype)
+        ]
+        if added:
+            caller().warn(
+                f"the model stored {trees.summary(added)} in opt.params. Later steps take that for "
+                "a constant: if it caches something made from the weights, they stop learning.",
+                RuntimeWarning,
             )
 
     def gradients(self, grads: Tree) -> list[np.ndarray]:

@@ -47,11 +47,16 @@ class Emitter(Protocol):
         """From now on, ops belong to the gradient of `step` and give floats of this dtype."""
 
 
+Watcher = Callable[[Step, int, Value, Array], None]
+"""Is shown each step's part of the gradient of its operand at a position."""
+
+
 def backward(
     steps: Iterable[Step | CustomStep],
     seeds: Iterable[tuple[Value, Array]],
     wanted: Sequence[Value],
     emit_in: Emitter,
+    watch: Watcher | None = None,
 ) -> list[Array | None]:
     """The cotangents of `wanted`, or None for one that is zero. `steps` come last first."""
     cotangents = _Cotangents(emit_in)
@@ -67,7 +72,10 @@ def backward(
         elif (g := cotangents.pop(step.output)) is not None:
             for position, value in enumerate(step.inputs):
                 if value is not None:
-                    cotangents.add(value, _pull_back(step, position, value, g, emit_in), step)
+                    part = _pull_back(step, position, value, g, emit_in)
+                    cotangents.add(value, part, step)
+                    if watch is not None:
+                        watch(step, position, value, part)
     return [cotangents.pop(value) for value in wanted]
 
 

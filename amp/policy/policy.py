@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import textwrap
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -72,14 +73,38 @@ class Policy:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a policy file, atomically."""
-        import yaml
+        write_atomically(path, dump(self).encode())
 
-        fields = {"version": document.VERSION, "dtype": self.dtype, "level": self.level}
-        fields |= {name: list(getattr(self, name)) for name in LIST_NAMES}
-        fields["sites"] = [entry.fields() for entry in self.sites]
-        given = {key: value for key, value in fields.items() if value}
-        text = yaml.safe_dump(given, sort_keys=False, allow_unicode=True, width=1000)
-        write_atomically(path, text.encode())
+
+def resolve(policy: Policy | str | os.PathLike[str] | None) -> Policy | None:
+    """The policy that an argument gives, itself or by its path."""
+    if isinstance(policy, str | os.PathLike):
+        return Policy.load(policy)
+    if not isinstance(policy, Policy | None):
+        raise TypeError(f"policy must be a path or an amp.Policy, not {type(policy).__name__}")
+    return policy
+
+
+def dump(policy: Policy, header: str = "", reasons: Mapping[SiteEntry, str] | None = None) -> str:
+    """The text of a policy file, with comments at its top and above its site entries."""
+    import yaml
+
+    def text(value: Any) -> list[str]:
+        return yaml.safe_dump(value, sort_keys=False, width=1 << 20).splitlines()
+
+    def comment(words: str) -> list[str]:
+        printable = "".join(c if c.isprintable() else " " for c in words)
+        return [f"# {line}" for line in textwrap.wrap(printable, 96)]
+
+    fields = {"version": document.VERSION, "dtype": policy.dtype, "level": policy.level}
+    fields |= {name: list(ops) for name in LIST_NAMES if (ops := getattr(policy, name))}
+    lines = [*comment(header), *text(fields), *["sites:"] * bool(policy.sites)]
+    for entry in policy.sites:
+        lines += [
+            f"  {line}"
+            for line in (*comment((reasons or {}).get(entry, "")), *text([entry.fields()]))
+        ]
+    return "\n".join(lines) + "\n"
 
 
 @functools.lru_cache(maxsize=256)

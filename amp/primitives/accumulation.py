@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from amp.ir.formats import Array
+from amp.primitives import promotion
 from amp.primitives.declaration import Primitive, declare, single_op
 from amp.primitives.movement import Index, fill, getitem
 
@@ -14,7 +15,7 @@ def _combined_at(combine: np.ufunc) -> Callable[..., Array]:
     """A copy of `x` with `y` combined into it at the index, as by `ufunc.at`."""
 
     def reference(x: Array, y: Array, *arrays: Array, index: Index) -> Array:
-        out = np.array(x, np.result_type(x, y), order="K")
+        out = np.array(x, order="K")
         combine.at(out, fill(index, arrays), y)
         return out
 
@@ -38,6 +39,7 @@ index_add: Primitive = declare(
     "index_add",
     _combined_at(np.add),
     operands="x y",
+    promote=promotion.first,
     vjp=(
         single_op(lambda g: g),
         single_op(lambda g, indices, index: getitem(g, *indices, index=index)),
@@ -60,7 +62,9 @@ def _extremum_at(name: str, combine: np.ufunc) -> Primitive:
         share, winners = shares(g, x, y, out, indices, index)
         return getitem(share, *indices, index=index) * winners
 
-    return declare(name, _combined_at(combine), operands="x y", vjp=(for_x, for_y))
+    return declare(
+        name, _combined_at(combine), operands="x y", promote=promotion.first, vjp=(for_x, for_y)
+    )
 
 
 index_maximum = _extremum_at("index_maximum", np.maximum)
@@ -69,6 +73,7 @@ index_multiply: Primitive = declare(
     "index_multiply",
     _combined_at(np.multiply),
     operands="x y",
+    promote=promotion.first,
     vjp=(
         single_op(lambda g, y, indices, index: index_multiply(g, y, *indices, index=index)),
         _factor_vjp,

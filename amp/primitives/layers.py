@@ -4,7 +4,7 @@ import numpy as np
 
 from amp.ir.formats import Array
 from amp.primitives import promotion
-from amp.primitives.declaration import composite, single_op
+from amp.primitives.declaration import Primitive, composite, single_op
 from amp.primitives.elementwise import elementwise
 
 prelu = elementwise(
@@ -34,13 +34,19 @@ def _fake_quantize(x: Array, scale: Array, levels: Array) -> Array:
     return np.rint(ratio * levels) / levels * scale
 
 
+def _scale_vjp(g: Array, x: Array, scale: Array, levels: Array) -> Array:
+    rounding = (fake_quantize(x, scale, levels) - x) / (scale + (scale == 0))
+    return g * np.where(abs(x) > scale, np.sign(x), rounding)
+
+
 # Its gradient is not its derivative, which is zero: it passes straight through what is not clipped.
-fake_quantize = elementwise(
+fake_quantize: Primitive = elementwise(
     "fake_quantize",
     _fake_quantize,
     "rintf(amp::minimum(amp::maximum(x / (scale == 0 ? 1.0f : scale), -1.0f), 1.0f) * levels)"
     " / levels * scale",
     single_op(lambda g, x, scale: np.where(abs(x) > scale, 0, g)),
+    _scale_vjp,
     operands="x scale levels",
     promote=promotion.first,
 )

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from amp.ir.arguments import flag
 from amp.ir.errors import PrecisionWarning, TracingError
 from amp.ir.sites import caller
-from amp.policy.policy import Policy, laid_over
+from amp.policy.policy import Policy, laid_over, resolve
 from amp.policy.rule import Operand, entry_casts
 from amp.tracing.bind import convert
 from amp.tracing.boundary import Boundary, check_traceable
@@ -49,11 +49,16 @@ class _Autocast(_Block):
     unspecified: tuple[str, ...] = ()
     """Of "dtype" and "level", those that a block takes from the code around it."""
     assumed: bool = False
+    imposed: Policy | bool = False
 
-    def _inside(self, outer: Region | None, inherited: tuple[str, ...] = ()) -> Policy | None:
+    def _inside(
+        self, outer: Region | None, inherited: tuple[str, ...] = (), is_target: bool = False
+    ) -> Policy | None:
         """The lists and site entries of the code around it stay in force."""
         if self.policy is None or outer is None or outer.policy is None:
             return self.policy
+        if outer.imposed and (self.policy.dtype != "float32" or is_target):
+            return laid_over(self.policy, outer.policy, ())
         return laid_over(outer.policy, self.policy, inherited)
 
     def _begin(self, region: Region | None) -> None:
@@ -76,12 +81,17 @@ class _Autocast(_Block):
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
             outer = REGION.get()
-            policy = self._inside(outer)
+            policy = self._inside(
+                outer, is_target=outer is not None and outer.imposed is self.policy
+            )
             if policy and outer and outer.assumed and policy.dtype != "float32":
                 _check_agreement(policy, outer.policy)
             narrows = policy and policy.level == "O2" and not (outer and outer.keep_fp32)
             adapt = _cast_on_entry if narrows else None
-            with Boundary(adapt, policy=policy, assumed=self.assumed) as boundary:
+            audited = self.imposed or (outer and outer.imposed)
+            with Boundary(
+                adapt, policy=policy, assumed=self.assumed, imposed=audited or False
+            ) as boundary:
                 call = boundary.region.call
                 low_ops = call.low_ops
                 inner, inner_args, inner_kwargs = boundary.enter((function, args, kwargs))
@@ -141,10 +151,7 @@ def autocast(
     is_function = callable(dtype) and not isinstance(dtype, type)
     if is_function or isinstance(dtype, classmethod):
         return autocast(level=level, policy=policy, allow=allow, deny=deny, enabled=enabled)(dtype)
-    if isinstance(policy, str | os.PathLike):
-        policy = Policy.load(policy)
-    elif not isinstance(policy, Policy | None):
-        raise TypeError(f"policy must be a path or an amp.Policy, not {type(policy).__name__}")
+    policy = resolve(policy)
     given = Policy(
         "float16" if dtype is None else dtype,
         level="O1" if level is None else level,
@@ -167,6 +174,11 @@ def under_optimizer(function: Callable[P, R], policy: Policy) -> Callable[P, R]:
     """`function` as an optimizer runs it: under `policy`, with which its decorator must agree."""
     _check_agreement(declared_policy(function), policy)
     return _Autocast(policy, assumed=True)(function)
+
+
+def imposed(function: Callable[P, R], policy: Policy) -> Callable[P, R]:
+    """`function` as an audit runs it: under `policy`, whatever it is decorated with."""
+    return _Autocast(policy, imposed=declared_policy(function) or True)(function)
 
 
 def declared_policy(function: Any) -> Policy | None:

@@ -44,6 +44,8 @@ class Boundary:
             del call.arguments[self._arguments_before :]
             if self.outer is None:
                 call.tapes.clear()
+        if isinstance(error, ValueError) and "do not sum to 1" in str(error):
+            error.add_note("NumPy allows for float32 only in a plain array: pass p=np.asarray(p).")
         if isinstance(error, ValueError) and isinstance(error.__cause__, TracingError):
             # NumPy hides our error from `plain[i] = tracer` behind one about sequences.
             raise error.__cause__.with_traceback(trace) from None

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amp.ir.formats import COMPLEX64, FLOAT32, HALVES, is_inexact, widest
+from amp.ir.formats import COMPLEX64, FLOAT32, HALVES, is_inexact, widened, widest
+from amp.ir.sites import Site
 from amp.passes.casts import decide_for
 from amp.policy.policy import Policy
 from amp.policy.rule import Decision, Operand
 from amp.policy.site_entry import SiteEntry
-from amp.primitives import Primitive
+from amp.primitives import Primitive, promotion
 
 if TYPE_CHECKING:
     from amp.passes.autodiff import CustomStep, Step
@@ -32,6 +33,8 @@ class Call:
     innermost: "Region | None" = None
     """For threads that the call starts, which do not inherit its context."""
     low_ops: int = 0
+    escapes: dict[Site, None] = field(default_factory=dict)
+    """Where floats left the trace, in order."""
     matched: set[SiteEntry] = field(default_factory=set)
 
     @property
@@ -49,6 +52,11 @@ class Region:
     keep_fp32: bool = False
     assumed: bool = False
     """An optimizer supplied the policy, for a function that seemed to have none."""
+    imposed: Policy | bool = False
+    """An audit supplied the policy, which overrides every 16-bit autocast inside it.
+
+    Where the audited function is decorated this is its policy, which is overridden even if float32.
+    """
     fixed: np.dtype | None = None
     """Inside a gradient rule or a composite op, the dtype of every float result."""
     backward_of: "Step | CustomStep | None" = None
@@ -111,13 +119,17 @@ def _chooser(
         if policy is not None:
             pinned = "site entry" if at_site_entry else "keep_fp32" if keep_fp32 else ""
             return decide_for(op, policy, operands, natural, pinned)
+        casts: tuple[tuple[int, np.dtype], ...] = ()
         if not is_inexact(natural):
             return Decision(None, (), "")
         if fixed is not None:
             return Decision(_with_precision(natural, fixed), (), "backward")
+        if op.promote is promotion.inexact:  # its formula must not run in integers, which wrap
+            whole = [i for i, x in enumerate(operands) if x.dtype.kind in "biu" and not x.weak]
+            casts = tuple((position, widened(natural)) for position in whole)
         if natural in HALVES and (keep_fp32 or op.keeps_accumulator):
-            return Decision(FLOAT32, (), "keep_fp32" if keep_fp32 else "no autocast")
-        return Decision(natural, (), "no autocast")
+            return Decision(FLOAT32, casts, "keep_fp32" if keep_fp32 else "no autocast")
+        return Decision(natural, casts, "no autocast")
 
     return choose
 

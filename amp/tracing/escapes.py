@@ -75,7 +75,8 @@ def report(tracer: "Tracer", problem: str, remedy: str) -> None:
         return
     if is_inexact(tracer.dtype) and tracer.ndim:
         site = caller()
-        if (site.file, site.line) not in _warned:
+        tracer.region.call.escapes[site] = None
+        if (site.file, site.line) not in _warned and not tracer.current_region.imposed:
             _warned.add((site.file, site.line))
             site.warn(
                 site.explain(f"{problem}, so it goes on in float32", remedy), PrecisionWarning

@@ -11,7 +11,7 @@ from amp.ir import trees
 from amp.ir.formats import Array, is_float, is_inexact, is_inexact_number
 from amp.ir.graph import Value
 from amp.ir.trees import Tree
-from amp.passes.autodiff import CustomStep, Step, backward
+from amp.passes.autodiff import CustomStep, Step, Watcher, backward
 from amp.primitives import movement
 from amp.tracing.bind import bind
 from amp.tracing.context import REGION, Region, current_region, setting
@@ -33,7 +33,7 @@ class Variables:
         """With `in_place` the arguments' own tracers are put on the tape, under all their names."""
         self.tape = Tape()
         self._mirror = Mirror(_is_differentiable, self._watch_copy, lambda x: x, by_position=True)
-        trees.check_parameters(arguments, lambda x: x.root.home if type(x) is Tracer else x)
+        trees.check_parameters(arguments)
         self.tree = list(map(self._watch, arguments)) if in_place else self._mirror.enter(arguments)
         leaves, self._structure = trees.flatten(self.tree)
         self._leaves = [
@@ -57,13 +57,15 @@ class Variables:
     def release(self, x: Any) -> Any:
         return self._mirror.release(x)
 
-    def gradients_of(self, loss: Term) -> Tree:
+    def gradients_of(self, loss: Term, watch: Watcher | None = None) -> Tree:
         """Run the backward pass once, letting go of what each step saved as soon as it is used."""
         seed = Tracer(Term(np.ones((), loss.dtype)), current_region())
         seeds = [(loss.identity(), seed)] if self.tape in loss.tapes else []
-        return self.pull_back(_draining(self.tape.steps), seeds)
+        return self.pull_back(_draining(self.tape.steps), seeds, watch)
 
-    def pull_back(self, steps: Iterable[Step | CustomStep], seeds: Seeds) -> Tree:
+    def pull_back(
+        self, steps: Iterable[Step | CustomStep], seeds: Seeds, watch: Watcher | None = None
+    ) -> Tree:
         region = current_region()
         in_dtype = functools.cache(lambda dtype: Region(region.call, fixed=dtype))
 
@@ -75,7 +77,7 @@ class Variables:
         # An object that appears twice has its whole gradient in its first place, and zeros after.
         with setting(REGION, Region(region.call)):
             found = iter(
-                backward(steps, seeds, [leaf[0] for leaf in self._leaves if leaf], emit_in)
+                backward(steps, seeds, [leaf[0] for leaf in self._leaves if leaf], emit_in, watch)
             )
         handed_out: set[int] = set()
 
@@ -100,7 +102,7 @@ class Variables:
 
     def _watch(self, x: Tracer) -> Tracer:
         x.term.tapes += (self.tape,)
-        x.lock = "the gradient is being taken with respect to it"
+        x.lock = "the gradient is being taken with respect to it (keep state in another argument)"
         return x
 
 

@@ -88,3 +88,19 @@ def test_dropout_draws_afresh_and_only_when_training():
     assert (ops.dropout(x, 0.5, rng=rng) != ops.dropout(x, 0.5, rng=rng)).any()
     assert ops.dropout(x, 0.5, rng=None, training=False).all()
     assert not ops.dropout(x, 1, rng=rng).any()
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        *(ours for ours, _ in LAYERS.values()),
+        lambda x, w: ops.batch_norm(x, training=True),
+        lambda x, w: ops.attention(x, x, x),
+        lambda x, w: ops.clip_by_norm(x, 1),
+    ],
+)
+def test_bytes_and_lists_give_what_floats_give(op):
+    x, w = (np.abs(20 * array).astype(np.uint8) for array in inputs(np.float64))
+    expected = op(np.float64(x), np.float64(w))
+    np.testing.assert_allclose(op(x, w), expected)
+    np.testing.assert_allclose(op(x.tolist(), w.tolist()), expected)

@@ -81,3 +81,13 @@ def test_uniform_fills_in_place_evenly_and_within_its_bounds(dtype):
     assert 0.1 <= draws.min() < draws.max() < 0.7
     assert scipy.stats.kstest(draws, "uniform", (0.1, 0.6)).pvalue > 0.01
     np.testing.assert_array_equal(first, second)
+
+
+def test_a_given_scale_is_learnt_as_pytorch_learns_it(rng):
+    x = rng.choice([-1, 1], 50) * np.r_[rng.uniform(0, 1.3, 40), rng.uniform(2, 3, 10)]
+    step = torch.tensor([0.2], requires_grad=True)
+    torch._fake_quantize_learnable_per_tensor_affine(
+        torch.tensor(x).float(), step, torch.zeros(1), -7, 7
+    ).sum().backward()
+    gradient = amp.grad(lambda step: ops.fake_quantize(x, 7 * step, bits=4).sum())(0.2)
+    assert gradient == pytest.approx(step.grad.item(), rel=1e-4)

@@ -170,3 +170,8 @@ def test_a_matmul_rounds_its_operands_and_then_only_its_result(dtype, backend):
     np.testing.assert_allclose(
         np.float64(product), exact, rtol=float(ml_dtypes.finfo(dtype).eps) / 2
     )
+
+
+def test_a_weighted_average_does_not_overflow():
+    average = amp.autocast(lambda h, weights: np.average(h + 0, 1, weights))
+    assert average(np.full((1, 1), 400, np.float16), np.array([300.0])) == 400

@@ -24,7 +24,9 @@ np.nansum(x, 0); np.nanmean(x); np.average(x, -1, v + 5); np.average(m, weights=
 np.median(x); np.median(x, 1); np.median(x, (0, 2), keepdims=True); np.trace(m, 1); x.trace(0, 1, 2)
 np.linalg.norm(x); np.linalg.norm(x, axis=-1, keepdims=True); np.linalg.norm(m, "fro")
 np.linalg.norm(v, 1); np.linalg.norm(v, np.inf); np.linalg.norm(x, 3, 1); np.linalg.norm(m, 1)
-np.linalg.norm(x, -np.inf, (2, 0))
+np.linalg.norm(x, -np.inf, (2, 0)); np.linalg.vector_norm(x, axis=(0, 2), keepdims=True)
+x.max(0, None, True); np.clip(m, 0, 0.5, np.zeros_like(m)); np.multiply(2, 2, out=v + 0) * v
+np.einsum("it,ij->ij", s > 0, m); np.einsum("ij,jk,kd", s > -9, s > -9, m)
 x @ v; v @ v; v @ m.T; s @ x; m @ x.mT; v[:3] @ x; np.dot(x, v); m.dot(x.mT); np.dot(2, v)
 np.inner(x, m); np.inner(v, v); np.vdot(m, m); np.vecdot(x, v); np.outer(v, m); np.kron(s, v)
 np.tensordot(x, m); np.tensordot(x, m, (1, 0)); np.tensordot(v, v, 0); np.tensordot(m, m)

@@ -2,6 +2,8 @@
 
 import argparse
 import collections
+import dataclasses
+import functools
 import types
 
 import numpy as np
@@ -40,6 +42,7 @@ CONTAINERS = {
     "OrderedDict": (lambda w: collections.OrderedDict(w=w), lambda p: p["w"]),
     "UserDict": (lambda w: collections.UserDict(w=w), lambda p: p["w"]),
     "deque": (lambda w: collections.deque([w], 2), lambda p: p[0]),
+    "made dataclass": (dataclasses.make_dataclass("Made", ["w"]), lambda p: p.w),
     "Namespace": (lambda w: argparse.Namespace(w=w), lambda p: p.w),
     "SimpleNamespace": (lambda w: types.SimpleNamespace(w=w), lambda p: p.w),
 }
@@ -90,7 +93,9 @@ def test_an_object_keeps_its_methods_its_settings_and_what_is_stored_on_it():
 def test_an_object_is_trained_through_its_stored_methods():
     model = Model()
     opt = amp.MixedPrecision(amp.optim.SGD(0.1), model, dtype="float32")
-    assert [opt.minimize(Model.loss, 2.0).grad_norm for _ in range(2)] == pytest.approx([4.5, 2.7])
+    with pytest.warns(RuntimeWarning, match="stored 'layer.last'"):
+        norms = [opt.minimize(Model.loss, 2.0).grad_norm for _ in range(2)]
+    assert norms == pytest.approx([4.5, 2.7])
     assert (opt.params.layer.epsilon, opt.params.layer.calls, model.layer.calls) == (0.5, 4, 0)
 
 
@@ -121,7 +126,10 @@ def with_closure():
     [
         (Finalised, "Finalised, which amp cannot rebuild"),
         (lambda: types.MappingProxyType({"w": np.ones(1)}), "mappingproxy"),
-        (with_closure, "closure over the parameters"),
+        (with_closure, "closure over float arrays"),
+        (lambda: functools.partial(np.add, np.ones(1)), "partial"),
+        (lambda: np.array([np.ones(1), np.ones(2)], object), "dtype object"),
+        (lambda: {Layer()}, "set"),
     ],
 )
 def test_floats_that_no_gradient_could_reach_are_refused(make, message):

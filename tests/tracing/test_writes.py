@@ -4,6 +4,7 @@ import pytest
 import amp
 from tests.numerics import check_gradients
 
+MIX = np.random.default_rng(3).shuffle
 untouched = amp.autocast(enabled=False)
 
 
@@ -115,7 +116,7 @@ def while_lent(x):
         (lambda a: untouched(lambda x: add_one(amp.stop_gradient(x)))(a), "stop_gradient"),
         (lambda a: amp.autocast(level="O2")(add_one)(a[None]), "level O2"),
         (
-            lambda a: untouched(lambda x: np.random.default_rng(3).shuffle(x))(a[:, None]),
+            lambda a: untouched(lambda x, mix: mix(x))(a[:, None], MIX),
             "shuffled",
         ),
         (lambda a: untouched(while_lent)(a), "would not see the write"),

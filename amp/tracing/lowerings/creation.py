@@ -58,5 +58,5 @@ def _asarray(a: Any, dtype: Any = None) -> Array:
 
 
 @lowers(np.array)
-def _array(object: Any, dtype: Any = None) -> Array:
-    return np.copy(_asarray(object, dtype))
+def _array(object: Any, dtype: Any = None, *, copy: bool | None = True) -> Array:
+    return np.copy(_asarray(object, dtype)) if copy else _asarray(object, dtype)

@@ -86,8 +86,7 @@ def write_out(out: Array, result: Array, casting: Any = "same_kind") -> Array:
 
 @lowers("function")
 def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    lowering = LOWERINGS.get(function)
-    out = kwargs.pop("out", None)
+    lowering, out = LOWERINGS.get(function), kwargs.pop("out", None)
     try:
         if lowering is None:
             raise NoRule
@@ -96,10 +95,21 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         except TypeError:
             if _accepts(lowering, args, kwargs):
                 raise
+            if named := _last_by_name(function, args):  # `out`, perhaps, or what follows it
+                return _call(function, args[:-1], {"out": out, **named, **kwargs})
             raise NoRule from None
     except NoRule:
         result = run_untraced(function, args, kwargs, partly_covered=lowering is not None)
     return result if out is None else write_out(out, result, "unsafe")
+
+
+def _last_by_name(function: Any, args: tuple[Any, ...]) -> dict[str, Any]:
+    try:
+        parameter = list(inspect.signature(function).parameters.values())[len(args) - 1]
+    except (ValueError, IndexError):
+        return {}
+    optional = parameter.kind is parameter.POSITIONAL_OR_KEYWORD and len(args) > 1
+    return {parameter.name: args[-1]} if optional else {}
 
 
 def _accepts(lowering: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.ir.formats import Array, is_inexact
+from amp.primitives import promotion
 from amp.tracing.lowerings.dispatch import array, lowers, with_dtype
 from amp.tracing.lowerings.products import matmul
 from amp.tracing.lowerings.shapes import laid_out_as, shape_only
@@ -37,6 +38,9 @@ def _einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Array:
 
 def _evaluate(subscripts: str, arrays: tuple[Array, ...]) -> Array:
     path = np.einsum_path(subscripts, *map(shape_only, arrays), optimize="greedy")[0][1:]
+    # Each pair is summed in its own dtype, so booleans and integers are promoted first.
+    dtype = promotion.common(*(np.empty(0, x.dtype) for x in arrays))
+    arrays = tuple(x if is_inexact(x.dtype) else x.astype(dtype, copy=False) for x in arrays)
     labels, output = _parse(subscripts, [x.ndim for x in arrays])
     sizes: dict[str, int] = {}
     for x, names in zip(arrays, labels, strict=True):
@@ -89,7 +93,7 @@ def _summed(operand: Labelled, needed: str) -> Labelled:
     x, names = operand
     axis = tuple(i for i, n in enumerate(names) if n not in needed)
     if axis:
-        x = x.sum(axis) if x.dtype.kind in "fcV" else x.sum(axis, x.dtype)
+        x = x.sum(axis) if is_inexact(x.dtype) else x.sum(axis, x.dtype)
     return x, "".join(n for n in names if n in needed)
 
 

@@ -1,6 +1,9 @@
 """Reading and writing by index."""
 
+import dis
 import operator
+import sys
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -50,11 +53,16 @@ def _getitem(x: Array, index: Any) -> Array:
 @lowers(operator.setitem)
 def _setitem(x: Tracer, index: Any, value: Any) -> None:
     value = value if isinstance(value, int | float | complex) else array(value)
-    if type(value) is Tracer and value.root is x.root and "shuffle(" in caller().expression:
-        # NumPy takes a tracer for a list and swaps its rows, which are views: rows would be lost.
+    if type(value) is Tracer and value.root is x.root and _is_called_from_c(sys._getframe(2)):
+        # `shuffle` takes a tracer for a list and swaps its rows, which are views: rows are lost.
         remedy = "Write `x = x[rng.permutation(len(x))]`."
         raise TracingError(caller().explain("a traced array cannot be shuffled in place", remedy))
     assign(x, *parse_index(index), value)
+
+
+def _is_called_from_c(frame: FrameType) -> bool:
+    """Whether the Python frame behind an assignment is making a call, and not the assignment."""
+    return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 @lowers(np.ndarray.fill)

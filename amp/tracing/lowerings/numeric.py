@@ -21,6 +21,9 @@ def _clip(
         return bind(
             elementwise.clip, a, -np.inf if low is None else low, np.inf if high is None else high
         )
+    if a.dtype.kind in "iu":  # a bound that the dtype cannot hold clips nothing
+        low = None if type(low) is int and low <= np.iinfo(a.dtype).min else low
+        high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     a = a.copy("K") if low is None else np.maximum(a, low)
     return a if high is None else np.minimum(a, high)
 

@@ -135,10 +135,9 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
         if not isinstance(axis, int) or weights.shape != (a.shape[axis],):
             raise NoRule
         weights = weights.reshape(-1, *[1] * (a.ndim - 1 - axis % a.ndim))
-    total = np.sum(
-        np.broadcast_to(weights, a.shape), axis, np.result_type(a, weights, 1.0), keepdims=keepdims
-    )
-    return np.sum(a * weights, axis, keepdims=keepdims) / total
+    dtype = np.result_type(a, weights, 1.0)
+    total = np.sum(np.broadcast_to(weights, a.shape), axis, dtype, keepdims=keepdims)
+    return np.sum(np.multiply(a, weights, dtype=dtype), axis, keepdims=keepdims) / total
 
 
 @lowers(np.ptp)
@@ -174,3 +173,11 @@ def _norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -
     if ord == 1:
         return abs(x).sum(over, keepdims=keepdims)
     return (abs(x) ** float(ord)).sum(over, keepdims=keepdims) ** (1 / float(ord))
+
+
+@lowers(np.linalg.vector_norm)
+def _vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
+    over = axes(axis, x.ndim)
+    rows = np.moveaxis(x, over, range(-len(over), 0))
+    norms = _norm(rows.reshape(*rows.shape[: x.ndim - len(over)], -1), ord, -1)
+    return np.expand_dims(norms, over) if keepdims else norms

@@ -35,14 +35,14 @@ _SCANS: dict[Any, Callable[..., Array]] = {np.add: np.cumsum, np.multiply: np.cu
 
 @lowers(np.multiply)
 def _multiply(x: Array, y: Array) -> Array:
-    if x is y and is_inexact(x.dtype):
+    if x is y and type(x) is Tracer and is_inexact(x.dtype):
         return bind(elementwise.square, x)
     return bind(elementwise.multiply, x, y)
 
 
 @lowers(np.power)
 def _power(x: Array, y: Array) -> Array:
-    if type(y) in (int, float) and y == 2 and is_inexact(x.dtype):
+    if type(y) in (int, float) and y == 2 and type(x) is Tracer and is_inexact(x.dtype):
         return bind(elementwise.square, x)
     return bind(elementwise.power, x, y)
 
@@ -61,7 +61,7 @@ def _divmod(x: Array, y: Array) -> tuple[Array, Array]:
 
 @lowers("ufunc")
 def _apply(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    lowering = LOWERINGS.get(ufunc) or _from_scipy(ufunc)
+    lowering = LOWERINGS.get(ufunc) or _from_scipy(ufunc, inputs)
     if method == "__call__" and lowering is not None and not kwargs:
         return lowering(*inputs)
     outs = kwargs.pop("out", ())
@@ -159,9 +159,11 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _from_scipy(ufunc: np.ufunc) -> Callable[..., Array] | None:
+def _from_scipy(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> Callable[..., Array] | None:
     """SciPy is no dependency, so its ufuncs are known by name, once the user has imported it."""
     name = ufunc.__name__
+    if any(map(np.iscomplexobj, inputs)):
+        return None
     if name in special.SCIPY and getattr(sys.modules.get("scipy.special"), name, None) is ufunc:
         return functools.partial(bind, special.SCIPY[name])
     return None

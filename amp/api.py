@@ -1,0 +1,88 @@
+"""`audit`. It imports its machinery when it is called, so that `import amp` stays quick."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from amp.ir.arguments import flag, real
+from amp.policy.policy import Policy, laid_over, resolve
+from amp.tracing.autocast import declared_policy
+from amp.tracing.boundary import check_traceable
+from amp.tracing.context import REGION
+
+if TYPE_CHECKING:
+    from amp.auditor.report import Report
+
+
+def audit(
+    fn: Callable[..., Any],
+    *args: Any,
+    batches: Sequence[Any] = (),
+    dtype: Any = None,
+    level: str | None = None,
+    policy: Policy | str | os.PathLike[str] | None = None,
+    rtol: float | None = None,
+    headroom: float = 2,
+    grad: bool = False,
+) -> "Report":
+    """Is `fn(*args)` safe in 16 bits? If not, name the lines at fault and find the least fix.
+
+    `batches` are further tuples of arguments. `dtype` and `level` default to those of `policy`,
+    then of the decorator, and else to float16 and O1. With `grad`, the gradient with respect to
+    the first argument is checked too, and that argument is stored as `MixedPrecision` stores it.
+
+    >>> import numpy as np
+    >>> report = audit(lambda x: np.sqrt(x @ x), np.array([[300.0]]))
+    >>> report.passed, report.findings[0].kind, report.policy.sites[0].op
+    (False, 'overflow', 'matmul')
+    """
+    given: list[Sequence[Any]] = [args] if args or not len(batches) else []
+    given += [batch if isinstance(batch, tuple | list) else (batch,) for batch in batches]
+    options = {"dtype": dtype, "level": level, "policy": policy, "rtol": rtol, "grad": grad}
+    return audit_calls(fn, [(batch, {}) for batch in given], headroom=headroom, **options)
+
+
+def audit_calls(
+    fn: Callable[..., Any],
+    calls: Sequence[tuple[Sequence[Any], Mapping[str, Any]]],
+    *,
+    dtype: Any,
+    level: str | None,
+    policy: Any,
+    rtol: float | None,
+    headroom: float,
+    grad: bool,
+    progress: Callable[[str, int], None] = lambda doing, runs: None,
+) -> "Report":
+    """`audit`, for calls that may have keyword arguments."""
+    from amp.auditor import procedure
+    from amp.auditor.traced import Batch, TracedSubject
+
+    check_traceable(fn, "audit")
+    if REGION.get() is not None:
+        raise TypeError("amp.audit runs the function itself, so call it outside traced code")
+    if flag("grad", grad) and not all(len(args) for args, _ in calls):
+        raise ValueError(
+            "a gradient is taken with respect to the first argument, but there is none"
+        )
+    chosen = _chosen_policy(declared_policy(fn), resolve(policy), dtype, level)
+    tolerance = None if rtol is None else real("rtol", rtol, above=0)
+    subject = TracedSubject(fn, [Batch(*call) for call in calls], chosen, bool(grad))
+    return procedure.audit(
+        subject, chosen, tolerance, real("headroom", headroom, at_least=1), progress
+    )
+
+
+def _chosen_policy(
+    declared: Policy | None, given: Policy | None, dtype: Any, level: str | None
+) -> Policy:
+    if declared is not None and declared.dtype == "float32":
+        declared = dataclasses.replace(declared, dtype="float16")
+    base = laid_over(declared, given, ()) if declared and given else given or declared or Policy()
+    top = Policy(
+        base.dtype if dtype is None else dtype, level=base.level if level is None else level
+    )
+    if top.dtype == "float32":
+        raise ValueError("float32 is what an audit compares with; choose float16 or bfloat16")
+    return laid_over(base, top, ())

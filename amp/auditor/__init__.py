@@ -1,0 +1,1 @@
+"""The precision audit. `procedure.py` has its steps; a front end only runs the model."""

@@ -1,0 +1,223 @@
+"""Findings: the ops that cause a failure, and not those that only pass it on."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from amp.auditor import suspects
+from amp.auditor.measure import Reading
+from amp.auditor.search import Search
+from amp.auditor.subject import Event, Key, Phase, Place
+from amp.auditor.trials import Trial
+from amp.ir.formats import FLOAT32, normal_range
+from amp.policy.site_entry import SiteEntry
+
+_SUMS = {"add", "cumsum", "matmul", "mean", "subtract", "sum", "var"}
+_LONG_CHAIN = 16
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line that is at fault, however many times it ran."""
+
+    kind: str
+    phase: Phase
+    op: str
+    place: Place
+    message: str
+    entries: tuple[SiteEntry, ...] = ()
+    """Those of the policy's entries that it calls for."""
+    count: int = 1
+    severity: tuple[int, float] = (0, 0.0)
+
+    @property
+    def site(self) -> str:
+        return self.place.site
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}"
+
+
+def findings(given: Trial, search: Search, headroom: float) -> list[Finding]:
+    """Worst first. A forward overflow always counts; anything else only if the fix needs it."""
+    needed = search.entries
+    found = list(_range_findings(given, headroom, needed, ("overflow", "headroom")))
+    evidence = search.evidence
+    rest = None if needed is None else _unexplained(needed, found)
+    if rest or (rest is None and not evidence.passed):
+        found += _range_findings(evidence, headroom, rest, ("underflow",))
+        blame = suspects.blame_by_entry(evidence)
+        if needed is None:
+            rest = [] if found else sorted(blame, key=blame.__getitem__)[-1:]
+        else:
+            rest = _unexplained(needed, found)
+        found += [_precision_finding(evidence, given, entry, blame.get(entry, 0)) for entry in rest]
+    return _grouped(found)
+
+
+def broken_in_float32(event: Event) -> Finding:
+    message = f"{_subject(event)} gives an inf or a NaN in float32 too"
+    return Finding("nonfinite", event.phase, event.op, event.place, message)
+
+
+def _unexplained(entries: list[SiteEntry], found: list[Finding]) -> list[SiteEntry]:
+    return [entry for entry in entries if not any(entry in f.entries for f in found)]
+
+
+def _range_findings(
+    trial: Trial, headroom: float, needed: list[SiteEntry] | None, kinds: tuple[str, ...]
+) -> Iterator[Finding]:
+    for readings, flow in zip(trial.readings, suspects.shares(trial), strict=True):
+        for root, members in _clusters(readings, headroom, kinds).items():
+            reading, event = readings[root], readings[root].event
+            # Where a chain comes close and then overflows, name the op that crosses the limit.
+            worst = max(members, key=lambda member: member.largest)
+            kind = suspects.hazard(worst, headroom) or ""
+            if kind == "overflow" and reading.largest <= reading.limit:
+                reading = next(member for member in members if member.largest > member.limit)
+                event = reading.event
+            touched = {entry for member in members for entry in member.event.entries}
+            entries = tuple(entry for entry in needed or () if entry in touched)
+            weight = max(flow.get(member.event.key, 0) for member in members)
+            certain = kind != "underflow" and event.phase == "forward" and not reading.mask
+            if certain or entries or (needed is None and (kind == "overflow" or weight > 0.01)):
+                severity = _range_severity(kind, reading, weight)
+                message = _range_message(kind, reading, trial, headroom)
+                yield Finding(
+                    kind, event.phase, event.op, event.place, message, entries, 1, severity
+                )
+
+
+def _clusters(
+    readings: dict[Key, Reading], headroom: float, kinds: tuple[str, ...]
+) -> dict[Key, list[Reading]]:
+    """The values with these hazards, under the first of each chain of them."""
+    roots: dict[Key, Key] = {}
+    clusters: dict[Key, list[Reading]] = {}
+    for key, reading in readings.items():
+        event = reading.event
+        upstream = [
+            roots[source]
+            for source in event.sources
+            if source in roots and readings[source].event.phase == event.phase
+        ]
+        if suspects.hazard(reading, headroom) in kinds:
+            roots[key] = upstream[0] if upstream else key
+            clusters.setdefault(roots[key], []).append(reading)
+        elif upstream and event.rounded_to is None:  # float32 carries the same value on
+            first = readings[upstream[0]]
+            if _as_extreme(reading, first, kinds):
+                roots[key] = upstream[0]
+    return clusters
+
+
+def _as_extreme(reading: Reading, first: Reading, kinds: tuple[str, ...]) -> bool:
+    if "underflow" in kinds:
+        return reading.largest <= first.largest
+    return reading.largest >= min(first.largest, first.limit)
+
+
+def _range_severity(kind: str, reading: Reading, weight: float) -> tuple[int, float]:
+    if kind == "underflow":
+        return 1, weight
+    rank = 0 if kind == "headroom" else 3 if reading.event.phase == "forward" else 2
+    return rank, reading.largest / reading.limit
+
+
+def _range_message(kind: str, reading: Reading, trial: Trial, headroom: float) -> str:
+    event = reading.event
+    subject, dtype = _subject(event), event.rounded_to or FLOAT32
+    at = f" at a loss scale of {trial.scale:g}" if event.phase == "backward" else ""
+    figures = f"(largest value {reading.largest:.3g}, limit {reading.limit:g})"
+    if kind == "overflow":
+        return f"{subject} overflows {dtype}{at} {figures}"
+    if kind == "headroom":
+        return f"{subject} is within a factor {headroom:g} of overflowing {dtype} {figures}"
+    return (
+        f"{subject} underflows {dtype}{at} ({reading.underflow:.0%} of its values are far below "
+        f"{normal_range(dtype)[0]:.2g})"
+    )
+
+
+def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: float) -> Finding:
+    """For an entry whose values all fit: find where their rounding comes to matter."""
+    trial = evidence if _rounded_by(entry, evidence) else given
+    own = _rounded_by(entry, trial)
+    forward = [(batch, r) for batch, r in own if r.event.phase == "forward"] or own
+    batch, reading = max(forward, key=lambda pair: pair[1].own_error)
+    readings, event = trial.readings[batch], reading.event
+    mine = {r.event.key for i, r in forward if i == batch}
+    links = sum(not mine.isdisjoint(readings[key].event.sources) for key in mine)
+    crowding = [r for _, r in own if r.event.phase == "backward" and r.largest * 4 > r.limit]
+    rounds = f"{event.op} rounds to {event.rounded_to}"
+
+    if links >= _LONG_CHAIN and event.op in ("add", "subtract"):
+        drift = max(readings[key].error for key in mine)
+        kind, message = "accumulation", f"{rounds} at each step, so the total drifts by {drift:.2g}"
+    elif shows := _amplifier(readings, mine, suspects.shares(trial)[batch]):
+        where = f"{_subject(shows.event)} at {shows.event.place}"
+        if shows.changed:
+            kind = "choice"
+            message = (
+                f"{rounds}, which changes {shows.changed} of the {shows.size} results of {where}"
+            )
+        else:
+            kind = "cancellation" if shows.event.op in _SUMS else "precision"
+            growth = f"an error of {reading.own_error:.1g} that grows to {shows.error:.2g}"
+            message = f"{rounds}, with {growth} in {where}"
+    elif crowding:
+        kind, event = "overflow", crowding[0].event
+        message = f"{_subject(event)} holds the loss scale at {trial.scale:g}, so others underflow"
+    else:
+        kind, message = "precision", f"{rounds}, which is enough to miss the tolerance"
+    count = sum(r.event.role == "result" for _, r in forward) or 1
+    return Finding(kind, event.phase, event.op, event.place, message, (entry,), count, (1, blame))
+
+
+def _rounded_by(entry: SiteEntry, trial: Trial) -> list[tuple[int, Reading]]:
+    pairs = ((i, reading) for i, batch in enumerate(trial.readings) for reading in batch.values())
+    return [(i, r) for i, r in pairs if entry in r.event.entries and r.event.rounded_to]
+
+
+def _amplifier(
+    readings: dict[Key, Reading], start: set[Key], flow: dict[Key, float]
+) -> Reading | None:
+    """The op, downstream of `start` and upstream of a failing output, that most magnifies error."""
+    reached, best, largest_gain = set(start), None, 4.0
+    for key, reading in readings.items():
+        if reached.isdisjoint(reading.event.sources):
+            continue
+        reached.add(key)
+        if reading.changed and (flow.get(key) or not any(flow.values())):
+            return reading
+        incoming = max(
+            readings[source].error for source in reading.event.sources if source in readings
+        )
+        if flow.get(key) and 0 < incoming < math.inf and reading.error / incoming > largest_gain:
+            best, largest_gain = reading, reading.error / incoming
+    return best
+
+
+def _subject(event: Event) -> str:
+    return {"result": "", "operand": "an operand of ", "gradient": "the gradient of "}[
+        event.role
+    ] + event.op
+
+
+def _grouped(found: Iterable[Finding]) -> list[Finding]:
+    groups: dict[tuple[str, tuple[str, ...]], list[Finding]] = {}
+    for finding in sorted(found, key=lambda finding: finding.severity, reverse=True):
+        groups.setdefault((finding.site, finding.place.path), []).append(finding)
+    return [
+        dataclasses.replace(
+            worst,
+            entries=tuple(dict.fromkeys(entry for f in (worst, *others) for entry in f.entries)),
+            count=sum(
+                f.count
+                for f in (worst, *others)
+                if (f.kind, f.phase, f.op) == (worst.kind, worst.phase, worst.op)
+            ),
+        )
+        for worst, *others in groups.values()
+    ]

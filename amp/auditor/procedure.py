@@ -1,0 +1,88 @@
+"""An audit, step by step."""
+
+import dataclasses
+import math
+
+from amp.auditor import blame
+from amp.auditor.report import Report
+from amp.auditor.search import search
+from amp.auditor.subject import Progress, Subject
+from amp.auditor.trials import Bench, Trial
+from amp.ir.trees import summary
+from amp.policy import Policy
+
+DEFAULT_RTOL = {"float16": 1e-2, "bfloat16": 5e-2}
+
+
+def audit(
+    subject: Subject, policy: Policy, rtol: float | None, headroom: float, progress: Progress
+) -> Report:
+    tolerance = DEFAULT_RTOL[policy.dtype] if rtol is None else rtol
+    bench = Bench(subject, policy, headroom, progress)
+    if (refusal := _check_float32(bench, Trial(policy, tolerance))) is not None:
+        return refusal
+
+    bench.doing = f"measuring in {policy.dtype}"
+    given = bench.trial(policy, tolerance, measured=True)
+    report = Report(subject.name, "passed", given, headroom, given, notes=subject.notes)
+    if not given.passed:
+        bench.doing = "searching for a policy"
+        found = search(bench, given)
+        report.findings = blame.findings(given, found, headroom)
+        report.status = "unfixable" if found.entries is None else "failed"
+        report.fixed = None if found.entries is None else found.verified
+        report.notes += _advice(bench, given, found.verified, rtol)
+    elif not any(r.event.rounded_to for batch in given.readings for r in batch.values()):
+        report.notes.append(f"No op ran in {policy.dtype}, so passing says little.")
+    report.runs = bench.runs
+    return report
+
+
+def _check_float32(bench: Bench, blank: Trial) -> Report | None:
+    """A report that says why float32 cannot serve as the reference, if it cannot."""
+    name = bench.subject.name
+    for reference in bench.references:
+        if not all((output.values.real < math.inf).all() for output in reference.outputs):
+            culprits = [reference.first_broken] if reference.first_broken else []
+            findings = list(map(blame.broken_in_float32, culprits))
+            return Report(
+                name, "float32_nonfinite", blank, bench.headroom, None, findings, runs=bench.runs
+            )
+    errors, noise = bench.repeat_float32()
+    if max(error.error for error in errors) > min(blank.rtol / 10, 1e-4):
+        blank.errors = errors
+        return Report(name, "not_repeatable", blank, bench.headroom, None, runs=bench.runs)
+    if noise:
+        bench.subject.notes.append(
+            f"Left out, since float32 itself gives only rounding noise: {summary(noise)}."
+        )
+    return None
+
+
+def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list[str]:
+    policy, notes = given.policy, []
+    if given.exception:
+        notes.append(f"In {policy.dtype} the model raised {given.exception}")
+    if not last.passed:
+        failing = [output.name for output in last.errors if output.error > last.rtol]
+        what = (
+            f"{summary(list(dict.fromkeys(failing)))} still fails"
+            if failing
+            else "a value is still too large"
+        )
+        causes = ["an explicit cast"]
+        if policy.level == "O2":
+            causes.append("the cast of the arguments at level O2")
+        if last.scale < math.inf:
+            causes.append("a parameter stored in 16 bits (see keep_fp32 in amp.MixedPrecision)")
+        notes.append(f"With every op in float32, {what}. No policy reaches {' or '.join(causes)}.")
+    (other,) = set(DEFAULT_RTOL) - {policy.dtype}
+    bench.doing = f"trying {other}"
+    trial = bench.trial(
+        dataclasses.replace(policy, dtype=other), DEFAULT_RTOL[other] if rtol is None else rtol
+    )
+    if trial.passed:
+        notes.append(
+            f"In {other} it needs no fix (error {trial.error:.2g}, tolerance {trial.rtol:g})."
+        )
+    return notes

@@ -1,0 +1,85 @@
+"""What the audit needs of a model, whatever it is written in."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from amp.policy import Policy
+from amp.policy.site_entry import SiteEntry
+
+Key = Hashable
+"""Names one value of one batch, and is the same under every policy."""
+
+Phase = Literal["forward", "backward"]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an op is: a line of source, or for a model without source just a name."""
+
+    file: str
+    line: int = 0
+    function: str = ""
+    path: tuple[str, ...] = ()
+    """The functions that led here, outermost first."""
+    text: str = ""
+    span: tuple[int, int] = (0, 0)
+    """The op's own part of `text`."""
+
+    @property
+    def site(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.site)} in {self.function}" if self.line else self.file
+
+
+@dataclass(slots=True)
+class Event:
+    """One value that a run computed: an op's result, an operand that it narrows, or a gradient."""
+
+    key: Key
+    op: str
+    phase: Phase
+    role: Literal["result", "operand", "gradient"]
+    place: Place
+    rounded_to: np.dtype | None
+    """The 16-bit format that it was rounded to here, if it was."""
+    sources: tuple[Key, ...]
+    entries: tuple[SiteEntry, ...]
+    """The policy entries that bear on its precision."""
+    flops: float = 0
+    """For a matmul or a convolution."""
+    low_flops: bool = False
+
+
+class Output(NamedTuple):
+    name: str
+    values: np.ndarray
+    sources: tuple[Key, ...]
+    is_gradient: bool = False
+
+
+class Observer(Protocol):
+    def see(self, event: Event, values: np.ndarray) -> None:
+        """`values` must not be kept. Gradients carry the loss scale."""
+
+    def loss_scale(self, low_gradients: Sequence[Key], low_loss: bool) -> float:
+        """Asked between the passes, given the gradients that will be stored in 16 bits."""
+
+
+class Subject(Protocol):
+    name: str
+    batches: int
+    notes: list[str]
+    """What the user should know of how the model was run."""
+
+    def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
+        """Run one batch from the same state as every other time. Gradients come back unscaled."""
+
+
+Progress = Callable[[str, int], None]
+"""Is told what the audit is doing, and how many runs it has made."""

@@ -1,0 +1,92 @@
+"""What the readings say of each op before any search: hazards, and shares of the error."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from amp.auditor.measure import Reading
+from amp.auditor.subject import Key
+from amp.auditor.trials import Trial
+from amp.policy.site_entry import SiteEntry
+
+_UNDERFLOWING_SHARE = 0.1
+
+
+def all_readings(trial: Trial) -> Iterator[Reading]:
+    for batch in trial.readings:
+        yield from batch.values()
+
+
+def hazard(reading: Reading, headroom: float) -> str | None:
+    """How a value fails to fit its format, if it does. That need not harm any output."""
+    if reading.event.rounded_to is None:
+        return None
+    if reading.largest > reading.limit:
+        return "overflow"
+    if reading.event.phase == "forward" and reading.largest * headroom > reading.limit:
+        return "headroom"
+    return "underflow" if reading.underflow > _UNDERFLOWING_SHARE else None
+
+
+def shares(trial: Trial) -> list[dict[Key, float]]:
+    """For each batch, how much of the failing outputs' error flows through each value.
+
+    Blame starts at those outputs and goes back through the graph. Each op keeps the part that its
+    own rounding explains, and hands the rest to its sources by the squares of their errors.
+    """
+    flows = []
+    for batch, readings in enumerate(trial.readings):
+        flow: defaultdict[Key, float] = defaultdict(float)
+        for output in trial.errors:
+            if output.batch == batch and output.error > trial.rtol:
+                _hand_on(min(output.error, 1), output.sources, readings, flow)
+        for key, reading in reversed(readings.items()):
+            _hand_on(
+                flow[key] * (1 - own_part(reading, readings)), reading.event.sources, readings, flow
+            )
+        flows.append(dict(flow))
+    return flows
+
+
+def own_part(reading: Reading, readings: dict[Key, Reading]) -> float:
+    """The part of a value's squared error that its own rounding explains.
+
+    Roundings mostly add as squares. In a running total they all lean one way, and add as they are.
+    """
+    if math.isinf(reading.own_error):
+        return 1.0
+    if not (error := min(reading.error, 1)):
+        return 0.0
+    own = min(reading.own_error / error, 1)
+    before = max(
+        (readings[key].error for key in reading.event.sources if key in readings), default=0
+    )
+    return max(own**2, min(1 - (1 - own) ** 2, 1 - min(before / error, 1) ** 2))
+
+
+def blame_by_entry(trial: Trial) -> dict[SiteEntry, float]:
+    """Every entry that would change something, with the share of the error that it rounds in."""
+    blame: dict[SiteEntry, float] = {}
+    for readings, flow in zip(trial.readings, shares(trial), strict=True):
+        for key, reading in readings.items():
+            for entry in reading.event.entries if reading.event.rounded_to else ():
+                blame[entry] = blame.get(entry, 0) + flow.get(key, 0) * own_part(reading, readings)
+    return blame
+
+
+def costs(trial: Trial) -> dict[SiteEntry, float]:
+    """Roughly the time of each entry's ops: a processor does 50 FLOPs as it moves a value."""
+    cost: defaultdict[SiteEntry, float] = defaultdict(lambda: 1.0)
+    for reading in all_readings(trial):
+        for entry in reading.event.entries if reading.event.phase == "forward" else ():
+            cost[entry] += reading.size + reading.event.flops / 50
+    return cost
+
+
+def _hand_on(
+    amount: float, sources: tuple[Key, ...], readings: dict[Key, Reading], flow: dict[Key, float]
+) -> None:
+    weights = {key: min(readings[key].error, 1) ** 2 for key in sources if key in readings}
+    if amount and (total := sum(weights.values())):
+        for key, weight in weights.items():
+            flow[key] += amount * weight / total

@@ -1,0 +1,90 @@
+"""The report as text: the verdict first, then the lines at fault, then the fix."""
+
+import math
+
+from amp.auditor.blame import Finding
+from amp.auditor.report import Report
+from amp.ir.sites import underlined
+
+_MOST_FINDINGS = 10
+
+
+def render(report: Report) -> str:
+    shown, hidden = report.findings[:_MOST_FINDINGS], report.findings[_MOST_FINDINGS:]
+    paragraphs = [[verdict(report), *worst_output(report)], *map(_finding, shown)]
+    paragraphs += [[f"The JSON and the HTML have {len(hidden)} more."] * bool(hidden)]
+    paragraphs += [fix(report), advice(report)]
+    text = "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
+    # Names and source are the user's text, and must not drive the terminal.
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+
+
+def verdict(report: Report) -> str:
+    name, given = report.name, report.given
+    if report.status == "float32_nonfinite":
+        return f"FAIL: {name} is not finite in float32 itself, so precision is not the cause."
+    if report.status == "not_repeatable":
+        return (
+            f"FAIL: {name} is not repeatable: two float32 runs differ by {given.error:.2g}. "
+            "Seed its random numbers, or pass it a Generator as an argument."
+        )
+    under = f"{given.policy.dtype} at level {given.policy.level}"
+    error = (
+        "an output is inf, NaN or missing"
+        if math.isinf(given.error)
+        else f"error {given.error:.2g}"
+    )
+    figures = f"{error}, tolerance {given.rtol:g}"
+    if report.passed:
+        return f"PASS: {name} is safe in {under} ({figures})."
+    if given.error <= given.rtol:
+        return f"FAIL: {name} has too little headroom in {under} ({figures})."
+    return f"FAIL: {name} is not safe in {under} ({figures})."
+
+
+def worst_output(report: Report) -> list[str]:
+    if report.status in ("float32_nonfinite", "not_repeatable"):
+        return []
+    given = report.given
+    worst = max(given.errors, key=lambda output: output.error)
+    line = f"Worst: {worst.name}" + f" of batch {worst.batch}" * (len(given.readings) > 1)
+    if worst.worst_row:
+        line += f", in which row {list(worst.worst_row)} has error {worst.worst_row_error:.2g}"
+    share = f" {given.low_share:.0%} of matmul and convolution FLOPs are 16-bit." * bool(
+        given.flops
+    )
+    return [f"{line}.{share}"]
+
+
+def fix(report: Report) -> list[str]:
+    fixed = report.fixed
+    if report.status == "unfixable":
+        return ["No policy passes."]
+    if report.passed or fixed is None:
+        return []
+    added = fixed.policy.sites[len(report.given.policy.sites) :]
+    share = f", {fixed.low_share:.0%} of those FLOPs still 16-bit" * bool(fixed.flops)
+    return [
+        f"The fix (verified: error {fixed.error:.2g}{share}) keeps in float32:",
+        *(f"    {entry.op} in {entry.function}: {entry.source or 'all'}" for entry in added),
+        "Use `with amp.keep_fp32():` there, or pass the policy that --write-policy saves.",
+    ]
+
+
+def advice(report: Report) -> list[str]:
+    scale = report.loss_scale
+    if scale is None or report.given.policy.dtype != "float16":
+        return report.notes
+    settles = f"A dynamic loss scale settles at 2**{math.log2(scale):g}"
+    return [f"{settles}; amp.LossScaler({scale:.0f}) starts there.", *report.notes]
+
+
+def _finding(finding: Finding) -> list[str]:
+    place = finding.place
+    context = [f"{finding.count} times"] * (finding.count > 1)
+    context += [" > ".join(place.path)] * (len(place.path) > 1)
+    return [
+        str(finding),
+        *underlined(place.text, place.span),
+        *[f"    ({', '.join(context)})"] * bool(context),
+    ]

@@ -1,0 +1,241 @@
+"""The front end for NumPy functions."""
+
+import copy
+import functools
+import math
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amp import backends
+from amp.auditor.subject import Event, Key, Observer, Output, Place
+from amp.ir import trees
+from amp.ir.formats import FLOAT32, HALVES, is_float, parse_format, widened
+from amp.ir.graph import Node, Value
+from amp.ir.sites import Site, call_path
+from amp.passes.autodiff import Step
+from amp.policy.lists import built_in
+from amp.policy.policy import Policy, listing
+from amp.policy.site_entry import SiteEntry
+from amp.primitives import Kind
+from amp.primitives.elementwise import cast
+from amp.tracing.autocast import imposed
+from amp.tracing.boundary import Boundary
+from amp.tracing.context import OBSERVERS, Call, setting
+from amp.tracing.grad import scalar_loss
+from amp.tracing.mirror import copy_with
+from amp.tracing.term import Term, is_numeric, is_plain_array
+from amp.tracing.tracer import Tracer, term_of
+from amp.tracing.variables import Variables
+
+
+class Batch(NamedTuple):
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+class TracedSubject:
+    """Runs `function` on copies of its arguments, so that every run starts from the same state."""
+
+    def __init__(
+        self, function: Callable[..., Any], batches: Sequence[Batch], given: Policy, grad: bool
+    ) -> None:
+        self.name = getattr(function, "__qualname__", type(function).__name__)
+        self.batches = len(batches)
+        self.notes: list[str] = []
+        self._function, self._batches, self._given, self._grad = function, batches, given, grad
+
+    def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
+        function, args, kwargs = _fresh((self._function, *self._batches[batch]))
+        if self._grad:
+            args = [_stored(args[0], parse_format(policy.dtype)), *args[1:]]
+        model, translator = imposed(function, policy), _Translator(self._given, observer)
+        with warnings.catch_warnings(), Boundary() as boundary:
+            warnings.simplefilter("ignore")  # what matters of them is in the report
+            args = boundary.enter(args)
+            with Variables(tuple(args[: self._grad])) as variables:
+                with setting(OBSERVERS, (translator.forward,)):
+                    result = model(*variables.tree, *args[self._grad :], **kwargs)
+                outputs = translator.outputs("output", result)
+                if self._grad:
+                    loss = result[0] if isinstance(result, tuple | list) and result else result
+                    scale = observer.loss_scale(translator.low, scalar_loss(loss).dtype in HALVES)
+                    scaled = np.multiply(loss, scale, dtype=widened(term_of(loss).dtype))
+                    leaves = trees.flatten(variables.tree[0])[0]
+            if self._grad:
+                grads = variables.gradients_of(term_of(scaled), translator.backward)[0]
+                outputs += translator.gradients(leaves, grads, scale)
+            self._note(policy, boundary.region.call)
+        if not outputs:
+            raise ValueError(
+                f"{self.name} returns no array or number, so there is nothing to compare"
+            )
+        return outputs
+
+    def _note(self, policy: Policy, call: Call) -> None:
+        if policy == self._given:
+            notes = [
+                f"{site}: an array leaves the trace here. What is done with it stays in float32, "
+                "and is not measured."
+                for site in call.escapes
+            ]
+            stale = [entry for entry in policy.sites if entry not in call.matched]
+            notes += [f"The policy's site entry ({entry}) matched no op." for entry in stale]
+            self.notes += [note for note in dict.fromkeys(notes) if note not in self.notes]
+
+
+class _Translator:
+    """Turns nodes into events. Movements and the rule's own casts only pass a value along."""
+
+    def __init__(self, given: Policy, observer: Observer) -> None:
+        self.low: list[Key] = []
+        self._given, self._observer = given, observer
+        self._occurrences: Counter[tuple[Site, str]] = Counter()
+        self._makers: dict[Value, Event] = {}
+        self._aliases: dict[Value, Value] = {}
+        self._narrowed: set[Value] = set()
+        self._incoming: defaultdict[Value, list[Key]] = defaultdict(list)
+
+    def forward(self, node: Node, operands: Sequence[Term], out: Term) -> None:
+        if node.op.kind is Kind.MOVEMENT or (node.op is cast and not node.explicit):
+            source = node.inputs[0]
+            self._aliases[node.output] = self._aliases.get(source, source)
+            if source in self._narrowed or (node.op is cast and node.output.dtype in HALVES):
+                self._narrowed.add(node.output)
+            if len(node.inputs) == 1:  # a gather also depends on what chose its indices
+                return
+            del self._aliases[node.output]
+
+        # An op in a gradient that the model takes itself has the precision of its forward op.
+        op = getattr(node.backward_of, "listed_name", node.op.listed_name)
+        self._occurrences[node.site, node.op.name] += 1
+        key = (node.site, node.op.name, self._occurrences[node.site, node.op.name])
+        place, rounds = (
+            _place(node.site, call_path(TracedSubject.run)),
+            node.op.kind is not Kind.MOVEMENT,
+        )
+        can_pin = rounds and not node.op.discrete and (not node.explicit or node.backward_of)
+        entries = (_entry(node.site, op),) if can_pin and op in built_in("float16") else ()
+        sources = [self._sources(value) for value in node.inputs]
+
+        if entries and listing(self._given, op).list == "allow":
+            for i, (value, term) in enumerate(zip(node.inputs, operands, strict=True)):
+                if value.shape and is_float(value.dtype):
+                    low = value.dtype if value in self._narrowed else None
+                    event = Event(
+                        (key, i), op, "forward", "operand", place, low, sources[i], entries
+                    )
+                    self._observer.see(event, term.data)
+                    sources[i] = (event.key,)
+
+        low = node.output.dtype if rounds and node.output.dtype in HALVES else None
+        event = Event(key, op, "forward", "result", place, low, sum(sources, ()), entries)
+        if flops := _flops(node):
+            event.flops, event.low_flops = flops, low is not None or node.reason == "allow"
+        self._makers[node.output] = event
+        self._observer.see(event, np.asarray(out.data))
+        self.low += [(key, i, "gradient") for i, x in enumerate(node.inputs) if x.dtype in HALVES]
+
+    def backward(self, step: Step, position: int, operand: Value, part: Tracer) -> None:
+        user = self._makers.get(step.output)
+        if user is None:
+            return
+        source = self._aliases.get(operand, operand)
+        # The gradient is 16-bit because the operand is: it was cast for this op, or made so.
+        maker = self._makers.get(source)
+        event = Event(
+            (user.key, position, "gradient"),
+            user.op,
+            "backward",
+            "gradient",
+            user.place,
+            operand.dtype if operand.dtype in HALVES else None,
+            (*self._incoming[step.output], user.key),
+            (*(maker.entries if maker and maker.rounded_to else ()), *user.entries),
+        )
+        self._incoming[source].append(event.key)
+        self._observer.see(event, np.asarray(part.term.data))
+
+    def outputs(self, name: str, result: Any) -> list[Output]:
+        outputs = []
+        for path, x in _numbers(result):
+            sources = self._sources(x.term.identity()) if type(x) is Tracer else ()
+            outputs.append(
+                Output(".".join([name, *map(str, path)]), np.array(term_of(x).data), sources)
+            )
+        return outputs
+
+    def gradients(self, variables: list[Any], grads: Any, scale: float) -> list[Output]:
+        leaves, structure = trees.flatten(grads)
+        outputs = []
+        for path, x, g in zip(trees.paths(structure), variables, leaves, strict=True):
+            if g is not None:
+                values = np.asarray(g.term.data)
+                if values.dtype in HALVES:
+                    values = backends.current().run(cast, [values], {}, FLOAT32)
+                sources = tuple(self._incoming[x.term.identity()])
+                outputs.append(Output(f"gradient {path}".strip(), values / scale, sources, True))
+        if not outputs:
+            raise ValueError("the first argument holds no float array to take a gradient of")
+        return outputs
+
+    def _sources(self, value: Value) -> tuple[Key, ...]:
+        maker = self._makers.get(self._aliases.get(value, value))
+        return (maker.key,) if maker else ()
+
+
+def _numbers(result: Any) -> list[tuple[tuple[Any, ...], Any]]:
+    leaves, structure = trees.flatten(result)
+    return [
+        (path, x)
+        for path, x in zip(structure.paths(), leaves, strict=True)
+        if isinstance(x, int | float | complex) or is_numeric(getattr(x, "dtype", np.dtype(object)))
+    ]
+
+
+def _fresh(x: Any) -> Any:
+    copies: dict[int, Any] = {}
+    stateful = (np.random.Generator, np.random.RandomState)
+    return copy_with(
+        x,
+        lambda leaf: is_plain_array(leaf) or isinstance(leaf, stateful),
+        lambda leaf: copy.deepcopy(leaf, copies),
+    )
+
+
+def _stored(params: Any, dtype: np.dtype) -> Any:
+    """As `MixedPrecision` keeps them: matrices in the format, and the other floats in float32."""
+    backend = backends.current()
+
+    def stored(x: np.ndarray) -> np.ndarray:
+        return backend.run(
+            cast, [x.astype(FLOAT32, copy=False)], {}, dtype if x.ndim > 1 else FLOAT32
+        )
+
+    return copy_with(params, lambda x: is_plain_array(x) and is_float(x.dtype), stored)
+
+
+def _flops(node: Node) -> float:
+    shapes, size = [x.shape for x in node.inputs], math.prod(node.output.shape)
+    if node.op.name == "conv":
+        return 2 * size * math.prod(shapes[1][1:])
+    if node.op.name == "conv_transpose":
+        return 2 * math.prod(shapes[0]) * math.prod(shapes[1][1:])
+    if node.op.name == "multi_dot":  # as if from left to right
+        return 2 * shapes[0][0] * sum(map(math.prod, shapes[1:]))
+    return (
+        2 * size * shapes[0][-1] if node.op.listed_name in ("addmm", "attention", "matmul") else 0
+    )
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _place(site: Site, path: tuple[str, ...]) -> Place:
+    return Place(site.file, site.line, site.function, path, site.line_text, site.columns)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _entry(site: Site, op: str) -> SiteEntry:
+    return SiteEntry(site.function, op, site.expression or None)

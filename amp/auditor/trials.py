@@ -1,0 +1,171 @@
+"""Running the model: in float32 for reference, and then under one policy after another."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from amp.auditor import measure
+from amp.auditor.measure import Baseline, Reading
+from amp.auditor.subject import Event, Key, Output, Progress, Subject
+from amp.auditor.verdict import OutputError, compare
+from amp.ir.formats import FLOAT16, normal_range
+from amp.policy import Policy
+
+_DEFAULT_SCALE, _LARGEST_SCALE = 2.0**16, 2.0**60
+
+
+@dataclass
+class Trial:
+    """How one policy did, over all the batches."""
+
+    policy: Policy
+    rtol: float
+    errors: list[OutputError] = field(default_factory=list)
+    crowded: bool = False
+    """A 16-bit forward value is within the headroom of overflow, or past it."""
+    scale: float = math.inf
+    flops: float = 0
+    low_flops: float = 0
+    exception: str = ""
+    readings: list[dict[Key, Reading]] = field(default_factory=list)
+    """For each batch, in the order of execution. Empty unless the trial was measured."""
+
+    @property
+    def error(self) -> float:
+        return max((output.error for output in self.errors), default=0.0)
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.rtol and not self.crowded
+
+    @property
+    def low_share(self) -> float:
+        return self.low_flops / self.flops if self.flops else 0.0
+
+
+class Reference:
+    """The float32 run of one batch."""
+
+    def __init__(self, scale: float = 1.0, *, recording: bool = True) -> None:
+        self.values: dict[Key, Baseline] = {}
+        self.first_broken: Event | None = None
+        self.outputs: list[Output] = []
+        self._scale, self._recording = scale, recording
+
+    def see(self, event: Event, values: np.ndarray) -> None:
+        if self._recording:
+            self.values[event.key] = record = measure.baseline(values)
+            if record.broken and self.first_broken is None:
+                self.first_broken = event
+
+    def loss_scale(self, low_gradients: Sequence[Key], low_loss: bool) -> float:
+        return self._scale
+
+
+class Bench:
+    """Runs trials, and counts the runs."""
+
+    def __init__(
+        self, subject: Subject, given: Policy, headroom: float, progress: Progress
+    ) -> None:
+        self.runs = 0
+        self.doing = "running in float32"
+        self.subject, self.headroom, self._progress = subject, headroom, progress
+        self.references = [Reference() for _ in range(subject.batches)]
+        self._float32 = dataclasses.replace(given, dtype="float32")
+        self._count()
+        for batch, reference in enumerate(self.references):
+            reference.outputs = subject.run(self._float32, batch, reference)
+
+    def repeat_float32(self) -> tuple[list[OutputError], list[str]]:
+        """The errors of float32's outputs against themselves, and the gradients that are noise.
+
+        A gradient that is zero in exact arithmetic, as of a bias under a softmax, has no relative
+        error. Scaling the loss by 3 changes every rounding and so exposes it. It is then left out.
+        """
+        self._count()
+        errors, noise = [], []
+        for batch, reference in enumerate(self.references):
+            again = self.subject.run(self._float32, batch, Reference(3.0, recording=False))
+            kept = []
+            for output, error in zip(
+                reference.outputs, compare(again, reference.outputs, batch), strict=True
+            ):
+                if not output.is_gradient:
+                    errors.append(error)
+                elif error.error > 0.05:
+                    noise.append(output.name)
+                    continue
+                kept.append(output)
+            reference.outputs = kept
+        return errors, list(dict.fromkeys(noise))
+
+    def trial(self, policy: Policy, rtol: float, *, measured: bool = False) -> Trial:
+        # The scale is predicted from each gradient's parts. Their sum may need a lower one.
+        for backoff in (1, 2, 16):
+            self._count()
+            trial, overflowed = Trial(policy, rtol), False
+            for batch in range(self.subject.batches):
+                overflowed |= self._run(trial, batch, measured, backoff)
+            if not overflowed or trial.scale == 1:
+                break
+        return trial
+
+    def _run(self, trial: Trial, batch: int, measured: bool, backoff: float) -> bool:
+        """Returns whether gradients, and only they, overflowed."""
+        watcher, expected = _Watcher(self, trial, batch, measured, backoff), self.references[batch]
+        try:
+            outputs = self.subject.run(trial.policy, batch, watcher)
+        except Exception as error:  # it ran in float32, so this is what 16 bits did to it
+            outputs, trial.exception = [], f"{type(error).__name__}: {error}"
+        errors = compare(outputs, expected.outputs, batch)
+        trial.errors += errors
+        trial.readings.append(watcher.readings)
+        if any(math.isinf(error.error) for error in errors):
+            for reading in watcher.readings.values():  # a mask may be to blame after all
+                if reading.event.phase == "forward":
+                    reading.largest = max(reading.largest, reading.mask)
+        pairs = zip(expected.outputs, errors, strict=True)
+        return {wanted.is_gradient for wanted, e in pairs if math.isinf(e.error)} == {True}
+
+    def _count(self) -> None:
+        self.runs += 1
+        self._progress(self.doing, self.runs)
+
+
+class _Watcher:
+    """Observes one batch of a trial."""
+
+    def __init__(
+        self, bench: Bench, trial: Trial, batch: int, measured: bool, backoff: float
+    ) -> None:
+        self.readings: dict[Key, Reading] = {}
+        self._bench, self._trial, self._measured, self._backoff = bench, trial, measured, backoff
+        self._expected, self._scale = bench.references[batch].values, 1.0
+
+    def see(self, event: Event, values: np.ndarray) -> None:
+        trial, expected = self._trial, self._expected.get(event.key)
+        trial.flops += event.flops
+        trial.low_flops += event.flops * event.low_flops
+        if event.phase == "forward" and event.rounded_to is not None and expected is not None:
+            trial.crowded |= (
+                expected.largest * self._bench.headroom > normal_range(event.rounded_to)[1]
+            )
+        if self._measured:
+            self.readings[event.key] = measure.reading(event, values, expected, self._scale)
+
+    def loss_scale(self, low_gradients: Sequence[Key], low_loss: bool) -> float:
+        """Where a dynamic scaler settles: the largest power of two at which no batch overflows."""
+        if self._trial.policy.dtype == "float16":
+            known = [
+                batch.values.get(key) for batch in self._bench.references for key in low_gradients
+            ]
+            largest = max([float(low_loss), *(value.largest for value in known if value)])
+            room = normal_range(FLOAT16)[1] / largest if largest else _DEFAULT_SCALE
+            settled = min(2.0 ** math.floor(math.log2(room)), _LARGEST_SCALE)
+            self._scale = max(settled / self._backoff, 1.0)
+        self._trial.scale = min(self._trial.scale, self._scale)
+        return self._scale

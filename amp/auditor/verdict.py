@@ -1,0 +1,63 @@
+"""Comparing a run's outputs and gradients, in full, with float32's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from amp.auditor.subject import Key, Output
+from amp.ir.formats import is_inexact
+
+
+@dataclass(frozen=True)
+class OutputError:
+    name: str
+    batch: int
+    error: float
+    """Relative L2; for integers and booleans, the share that differ. Infinite for inf or NaN."""
+    worst_row: tuple[int, ...]
+    worst_row_error: float
+    sources: tuple[Key, ...]
+
+
+def compare(actual: Sequence[Output], expected: Sequence[Output], batch: int) -> list[OutputError]:
+    """An output that is missing, or has changed its shape, has an infinite error."""
+    by_name = {output.name: output for output in actual}
+    errors = []
+    for wanted in expected:
+        got = by_name.get(wanted.name)
+        if got is None or got.values.shape != wanted.values.shape:
+            figures: tuple[float, tuple[int, ...], float] = (math.inf, (), math.inf)
+        else:
+            figures = _errors(got.values, wanted.values)
+        errors.append(OutputError(wanted.name, batch, *figures, (got or wanted).sources))
+    return errors
+
+
+def _errors(actual: np.ndarray, expected: np.ndarray) -> tuple[float, tuple[int, ...], float]:
+    """The error of the whole, and the place and error of the worst row along the last axis."""
+    if not expected.size:
+        return 0.0, (), 0.0
+    actual, expected = np.atleast_1d(actual, expected)
+    with np.errstate(all="ignore"):
+        if is_inexact(expected.dtype):
+            wide = complex if expected.dtype.kind == "c" else float
+            expected = expected.astype(wide)
+            difference = actual.astype(wide) - expected
+            if (masks := np.isinf(expected)).any():  # right only if the same mask is there
+                difference[masks] = np.where(actual[masks] == expected[masks], 0, np.inf)
+                expected[masks] = 0
+            wrong, sizes = (np.vecdot(x, x).real for x in (difference, expected))
+            power = 0.5
+        else:
+            wrong = np.count_nonzero(actual != expected, -1)
+            sizes, power = np.full(np.shape(wrong), expected.shape[-1]), 1
+        whole = _ratio(np.sum(wrong), np.sum(sizes)) ** power
+        rows = _ratio(wrong, sizes) ** power
+    worst = tuple(map(int, np.unravel_index(np.argmax(rows), rows.shape)))
+    return float(whole), worst, float(rows[worst])
+
+
+def _ratio(wrong: np.ndarray, size: np.ndarray) -> np.ndarray:
+    return np.where(wrong == 0, 0, np.where(np.isnan(wrong), np.inf, np.divide(wrong, size)))

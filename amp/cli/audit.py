@@ -1,0 +1,109 @@
+"""`amp audit`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from amp.api import audit_calls
+from amp.auditor.report import policy_text
+from amp.cli.failures import reported
+from amp.cli.inputs import load_call
+from amp.cli.targets import load_function
+from amp.ir.files import write_atomically
+
+
+def audit(
+    target: Annotated[str, typer.Argument(help="FILE.py:FUNCTION or package.module:FUNCTION.")],
+    inputs: Annotated[
+        list[str],
+        typer.Option(
+            help="A .npz or .safetensors file of arrays by argument name, a .npy file, or a "
+            "FILE.py:FUNCTION that returns the arguments. Repeat it for more batches."
+        ),
+    ],
+    dtype: Annotated[
+        str | None, typer.Option(help="float16 or bfloat16 [default: the decorator's].")
+    ] = None,
+    level: Annotated[
+        str | None, typer.Option(help="OD, O1 or O2 [default: the decorator's].")
+    ] = None,
+    policy: Annotated[Path | None, typer.Option(help="A policy to audit the model under.")] = None,
+    grad: Annotated[
+        bool, typer.Option("--grad", help="Check the first argument's gradient too.")
+    ] = False,
+    rtol: Annotated[
+        float | None, typer.Option(help="Relative L2 error allowed [default: 1e-2; bfloat16 5e-2].")
+    ] = None,
+    headroom: Annotated[float, typer.Option(help="Fail within this factor of overflow.")] = 2,
+    json: Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")] = None,
+    html: Annotated[Path | None, typer.Option(help="Write the report here, as a page.")] = None,
+    write_policy: Annotated[
+        Path | None, typer.Option(help="Write the fix here, and exit 0 if it passes.")
+    ] = None,
+) -> None:
+    """Name the line that breaks in 16 bits, and write the fix."""
+    with reported():
+        _check_destinations([json, html, write_policy], [target, *inputs])
+        with contextlib.redirect_stdout(sys.stderr):  # what the model prints is not the report
+            function = load_function(target)
+            calls = [load_call(source, function) for source in inputs]
+            with _progress_bar() as progress:
+                report = audit_calls(
+                    function,
+                    calls,
+                    dtype=dtype,
+                    level=level,
+                    policy=policy,
+                    rtol=rtol,
+                    headroom=headroom,
+                    grad=grad,
+                    progress=progress,
+                )
+        text = Text(str(report))
+        text.highlight_regex(r"\AFAIL|(?m:^ +\^+$)", "bold red")
+        text.highlight_regex(r"\APASS", "bold green")
+        Console(soft_wrap=True, color_system=None if os.environ.get("NO_COLOR") else "auto").print(
+            text
+        )
+        if json:
+            report.to_json(json)
+        if html:
+            report.to_html(html)
+        if write_policy and report.policy:
+            write_atomically(write_policy, policy_text(report).encode())
+            print(f"Wrote the policy to {write_policy}.")
+        elif write_policy:
+            print(f"Did not write {write_policy}, since no policy passes.")
+    raise typer.Exit(0 if report.passed or (write_policy and report.policy) else 1)
+
+
+def _check_destinations(destinations: list[Path | None], sources: list[str]) -> None:
+    """Before the audit, which may be long."""
+    taken = {
+        Path(part).resolve() for source in sources for part in (source, source.rpartition(":")[0])
+    }
+    for path in filter(None, destinations):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: it must be a file in a folder that exists")
+        if path.resolve() in taken:
+            raise ValueError(f"cannot write {path}: the command uses that file for something else")
+        taken.add(path.resolve())
+
+
+@contextlib.contextmanager
+def _progress_bar() -> Iterator[Callable[[str, int], None]]:
+    console = Console(stderr=True)
+    columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("starting", total=None)
+        yield lambda doing, runs: bar.update(task, description=f"Run {runs}: {doing}")

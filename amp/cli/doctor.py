@@ -1,0 +1,67 @@
+"""`amp doctor`."""
+
+import platform
+import warnings
+
+import ml_dtypes
+import numpy as np
+
+import amp
+from amp import backends
+from amp.backends.cpu import runtime
+from amp.backends.cpu.compiler import BuildError, cache_directory, find_compiler
+from amp.cli.failures import reported
+
+_FEATURES = {
+    "avx2": "__AVX2__",
+    "fma": "__FMA__",
+    "f16c": "__F16C__",
+    "avx512f": "__AVX512F__",
+    "avx512_bf16": "__AVX512BF16__",
+    "neon": "__ARM_NEON",
+}
+
+
+def doctor() -> None:
+    """Show the backend, the compiler, the processor's features and the cache."""
+    with reported():
+        versions = f"Python {platform.python_version()}, NumPy {np.__version__}"
+        rows = {"amp": f"{amp.__version__} ({versions}, ml_dtypes {ml_dtypes.__version__})"}
+        rows |= {"backend": _backend(), **_toolchain(), "cache": _cache()}
+        for name, value in rows.items():
+            print(f"{name:11}{value}")
+
+
+def _backend() -> str:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compiled = backends.current() is not backends.reference
+    if compiled:
+        return f"cpu, compiled, with {runtime.thread_count()} threads"
+    return f"reference: {caught[0].message if caught else 'chosen by AMP_BACKEND'}"
+
+
+def _toolchain() -> dict[str, str]:
+    try:
+        compiler = find_compiler()
+    except BuildError as error:
+        return {"compiler": str(error), "processor": platform.machine()}
+    definitions = (
+        line.removeprefix("#define ").partition(" ") for line in compiler.macros.splitlines()
+    )
+    macros = {name: value.strip('"') for name, _, value in definitions}
+    features = [name for name, macro in _FEATURES.items() if macro in macros]
+    bfloat16 = "in hardware" if "avx512_bf16" in features else "through float32"
+    return {
+        "compiler": f"{compiler.command[0]} {macros.get('__VERSION__', '')}",
+        "processor": f"{' '.join([platform.machine(), *features])}; bfloat16 matmul {bfloat16}",
+    }
+
+
+def _cache() -> str:
+    try:
+        folder = cache_directory()
+        sizes = [path.stat().st_size for path in folder.glob("*/*.so")]
+    except OSError as error:
+        return f"none ({error}), so each process compiles afresh"
+    return f"{folder}: {len(sizes)} libraries, {sum(sizes) / 2**20:.1f} MiB"

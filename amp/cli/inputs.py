@@ -1,0 +1,133 @@
+"""Reading one `--inputs` as the arguments of a call."""
+
+import inspect
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from amp.cli.targets import load_function
+from amp.ir.errors import unknown_name
+from amp.ir.formats import BFLOAT16
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def load_call(source: str, function: Callable[..., Any]) -> Call:
+    signature = inspect.signature(function)
+    suffix = Path(source).suffix.lower()
+    if suffix in _READERS:
+        given = _read(source, suffix)
+    elif ":" in source:
+        given = _returned(load_function(source), source, signature)
+    else:
+        raise ValueError(
+            f"{source}: inputs are a .npz, .npy or .safetensors file, or FILE.py:FUNCTION"
+        )
+    try:
+        bound = _by_name(given, signature) if isinstance(given, Mapping) else signature.bind(*given)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{source}: {error} (the function takes {', '.join(signature.parameters)})"
+        ) from None
+    return bound.args, bound.kwargs
+
+
+def _returned(make: Callable[[], Any], source: str, signature: inspect.Signature) -> Any:
+    """A tuple or a list is the arguments, and so is a dict of their names. Anything else is one."""
+    try:
+        inspect.signature(make).bind()
+    except TypeError:
+        raise ValueError(
+            f"{source} must take no arguments, and return those of the model"
+        ) from None
+    made = make()
+    if isinstance(made, Mapping) and not signature.parameters.keys().isdisjoint(made):
+        return made
+    return made if type(made) in (tuple, list) else (made,)
+
+
+def _by_name(given: Mapping[str, Any], signature: inspect.Signature) -> inspect.BoundArguments:
+    parameters = signature.parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        for name in given.keys() - parameters.keys():
+            raise unknown_name("argument", name, parameters)
+    by_position = [n for n, p in parameters.items() if p.kind is p.POSITIONAL_ONLY and n in given]
+    rest = {name: value for name, value in given.items() if name not in by_position}
+    return signature.bind(*(given[name] for name in by_position), **rest)
+
+
+def _read(path: str, suffix: str) -> Any:
+    try:
+        arrays = _READERS[suffix](path)
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        cause = (
+            "it holds pickled objects, which are never loaded" if "pickle" in str(error) else error
+        )
+        raise ValueError(f"{path} is not a readable {suffix} file: {cause}") from None
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray) or (
+            array.dtype.kind == "V" and array.dtype != BFLOAT16
+        ):
+            raise ValueError(f"{path}: {name!r} has no dtype. For bfloat16, use .safetensors")
+    if arrays and all(re.fullmatch(r"arr_\d+", name) for name in arrays):  # np.savez(file, x, y)
+        return [_argument(arrays[name]) for name in sorted(arrays, key=lambda name: int(name[4:]))]
+    return {name: _argument(value) for name, value in _nested(path, arrays).items()}
+
+
+def _argument(value: Any) -> Any:
+    """A file can hold a number only as an array of rank 0."""
+    return value.item() if isinstance(value, np.ndarray) and not value.ndim else value
+
+
+def _nested(path: str, arrays: Mapping[str, np.ndarray]) -> Any:
+    """Dotted names as dicts, or as lists where the keys count from 0."""
+    groups: dict[str, dict[str, np.ndarray]] = {}
+    for name, array in arrays.items():
+        head, _, rest = name.partition(".")
+        groups.setdefault(head, {})[rest] = array
+    tree = {}
+    for head, group in groups.items():
+        if "" in group and len(group) > 1:
+            raise ValueError(f"{path}: {head!r} is both an array and a group of arrays")
+        branch = group[""] if "" in group else _nested(path, group)
+        counted = isinstance(branch, dict) and branch.keys() == set(map(str, range(len(branch))))
+        tree[head] = [branch[str(i)] for i in range(len(branch))] if counted else branch
+    return tree
+
+
+def _numpy(path: str) -> dict[str, np.ndarray]:
+    with open(path, "rb") as file:
+        if not file.read(6).startswith((b"PK", b"\x93NUMPY", b"\x80")):
+            raise ValueError("it does not begin as one")
+        file.seek(0)
+        loaded = np.load(file, allow_pickle=False)
+        return {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+
+
+def _safetensors(path: str) -> dict[str, np.ndarray]:
+    import safetensors
+
+    try:
+        tensors = safetensors.deserialize(Path(path).read_bytes())
+    except safetensors.SafetensorError as error:
+        raise ValueError(error) from None
+    return {
+        name: np.frombuffer(t["data"], _dtype(t["dtype"])).reshape(t["shape"])
+        for name, t in tensors
+    }
+
+
+def _dtype(name: str) -> np.dtype:
+    if name in ("BF16", "BOOL"):
+        return BFLOAT16 if name == "BF16" else np.dtype(bool)
+    if not re.fullmatch(r"[FIUC](16|32|64)|[IU]8", name):
+        raise ValueError(f"the dtype {name} is not supported")
+    return np.dtype(f"<{name[0].lower()}{int(name[1:]) // 8}")
+
+
+_READERS = {".npy": _numpy, ".npz": _numpy, ".safetensors": _safetensors}

@@ -1,0 +1,42 @@
+"""`amp lists`."""
+
+import textwrap
+from typing import Annotated
+
+import typer
+
+from amp.cli.failures import reported
+from amp.policy import Policy
+from amp.policy.lists import LIST_NAMES, built_in, op_name
+
+_MEANINGS = {"allow": "16 bits", "deny": "float32", "follow": "the widest operand's precision"}
+
+
+def lists(
+    op: Annotated[str | None, typer.Argument(help="One op, such as exp [default: all].")] = None,
+    dtype: Annotated[str | None, typer.Option(help="float16 or bfloat16 [default: both].")] = None,
+) -> None:
+    """Show which list an op is in, and why."""
+    with reported():
+        if dtype is not None and Policy(dtype).dtype == "float32":
+            raise ValueError("float32 has no lists; choose float16 or bfloat16")
+        for name in ("float16", "bfloat16") if dtype is None else (Policy(dtype).dtype,):
+            print(_whole(name) if op is None else _one(op_name(op), name))
+
+
+def _one(op: str, dtype: str) -> str:
+    listed = built_in(dtype)[op]
+    return f"{op} in {dtype}: {listed.list} ({_MEANINGS[listed.list]}). Reason: {listed.reason}."
+
+
+def _whole(dtype: str) -> str:
+    lines = []
+    for name in LIST_NAMES:
+        lines.append(f"{dtype} {name}: {_MEANINGS[name]}")
+        groups: dict[str, list[str]] = {}
+        for op, listed in built_in(dtype).items():
+            if listed.list == name:
+                groups.setdefault(listed.reason, []).append(op)
+        for reason, ops in groups.items():
+            lines += textwrap.wrap(f"  {reason}: {', '.join(ops)}", 100, subsequent_indent=" " * 6)
+    return "\n".join(lines)
