@@ -2,6 +2,7 @@
 
 import functools
 import runpy
+import timeit
 import tracemalloc
 from pathlib import Path
 
@@ -30,11 +31,14 @@ def main() -> None:
         plain = functools.partial(amp.grad(baseline) if grad else baseline, *args)
         audit = functools.partial(amp.audit, model, *args, grad=grad)
 
+        if depth == 1:
+            run, whole = compare({"run": plain, "audit": audit}, rounds=5).values()
+        else:
+            run, whole = compare({"run": plain}, rounds=3)["run"], timeit.timeit(audit, number=1)
         tracemalloc.start()
         runs = audit().runs
         peak = tracemalloc.get_traced_memory()[1] / 2**20
         tracemalloc.stop()
-        run, whole = compare({"run": plain, "audit": audit}, rounds=5 if depth == 1 else 1).values()
         label = f"{name}, {len(params['blocks'])} layers" + ", grad" * grad
         print(
             f"{label:34}{run * 1e3:8.0f}{whole * 1e3:10.0f}{whole / run:9.1f}{runs:11}{peak:10.0f}"

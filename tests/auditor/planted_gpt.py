@@ -5,14 +5,15 @@ import numpy as np
 
 
 def attention(x, qkv, out):
-    boosted = x @ qkv * 1e5  # fault
+    boosted = x @ qkv * 1000
+    boosted = boosted * 100  # fault
     return gpt.attention(x + 1e-6 * boosted[..., : gpt.WIDTH], qkv, out)
 
 
 def mlp(x, up, down):
-    faint = gpt.gelu(x @ up) * 1e-4
-    faint = faint * 1e-4  # fault
-    return (faint * 1e8) @ down
+    h = x @ up * 1000
+    gated = gpt.gelu(h / 1000) * 1000 * h  # fault
+    return (gated * 1e-6) @ down
 
 
 def head(x, tokens):
