@@ -56,6 +56,8 @@ class Reading:
 
     @property
     def inherited_error(self) -> float:
+        if math.isinf(self.own_error):  # it hides whatever came in
+            return math.nan
         return math.sqrt(max(self.error**2 - self.own_error**2, 0))
 
     @property

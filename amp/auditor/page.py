@@ -24,7 +24,7 @@ def render(report: Report) -> str:
     )
     environment.filters |= {"figure": _figure, "basename": os.path.basename}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    rows, at_fault = op_rows(report.given), {finding.site for finding in report.findings}
+    rows, at_fault = op_rows(report.given), {(f.site, f.op, f.phase) for f in report.findings}
     smallest, largest = normal_range(parse_format(report.given.policy.dtype))
     return template.render(
         report=report,
@@ -33,7 +33,7 @@ def render(report: Report) -> str:
         fix=text.fix(report)[:1],
         policy=policy_text(report) if report.status == "failed" else "",
         files=_annotated_source(report, rows),
-        rows=[row | {"bars": _bars(row), "at_fault": row["site"] in at_fault} for row in rows],
+        rows=[row | {"bars": _bars(row), "at_fault": (row["site"], row["op"], row["phase"]) in at_fault} for row in rows],
         band=(_across(math.log2(smallest)), _across(math.log2(largest))),
         ticks={exponent: _across(exponent) for exponent in range(-32, 33, 16)},
         curve=_curve(report),
@@ -43,7 +43,7 @@ def render(report: Report) -> str:
 
 
 def _figure(x: float | None) -> str:
-    return "" if x is None else f"{x:.2g}"
+    return "" if x is None or math.isnan(x) else f"{x:.2g}"
 
 
 def _across(exponent: float) -> float:

@@ -121,7 +121,7 @@ def op_rows(trial: Trial) -> list[dict[str, Any]]:
     groups: dict[Any, list[Reading]] = {}
     for reading in suspects.all_readings(trial):
         event = reading.event
-        groups.setdefault((event.place, event.op, event.role), []).append(reading)
+        groups.setdefault((event.place, event.op, event.role, event.rounded_to), []).append(reading)
     return list(map(_row, groups.values()))
 
 
@@ -139,7 +139,6 @@ def policy_text(report: Report) -> str:
 def _row(readings: list[Reading]) -> dict[str, Any]:
     event = readings[0].event
     largest = max(reading.largest for reading in readings)
-    low = [reading for reading in readings if reading.event.rounded_to]
     sampled = [reading.exponents for reading in readings if reading.exponents is not None]
     exponents, counts = np.unique(np.concatenate([np.empty(0, int), *sampled]), return_counts=True)
     changed = [reading.changed for reading in readings if reading.changed is not None]
@@ -151,11 +150,11 @@ def _row(readings: list[Reading]) -> dict[str, Any]:
         "phase": event.phase,
         "role": event.role,
         "count": len(readings),
-        "rounded_to": str(low[0].event.rounded_to) if low else None,
+        "rounded_to": event.rounded_to and event.rounded_to.name,
         "largest": largest,
-        "headroom": min((r.limit / r.largest for r in low if r.largest), default=None),
+        "headroom": readings[0].limit / largest if event.rounded_to and largest else None,
         "exponents": dict(zip(map(str, exponents), counts.tolist(), strict=True)),
-        **{name: max(float(getattr(reading, name)) for reading in readings) for name in worst},
+        **{name: float(np.max([getattr(r, name) for r in readings])) for name in worst},
         "choices_changed": sum(changed) if changed else None,
     }
 

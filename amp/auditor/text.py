@@ -34,7 +34,7 @@ def verdict(report: Report) -> str:
         if math.isinf(given.error)
         else f"error {given.error:.2g}"
     )
-    figures = f"{error}, tolerance {given.rtol:g}"
+    figures = error + f", tolerance {given.rtol:g}" * math.isfinite(given.error)
     if report.passed:
         return f"PASS: {name} is safe in {under} ({figures})."
     if given.error <= given.rtol:
@@ -47,7 +47,7 @@ def worst_output(report: Report) -> list[str]:
         return []
     given = report.given
     worst = max(given.errors, key=lambda output: output.error)
-    line = f"Worst: {worst.name}" + f" of batch {worst.batch}" * (len(given.readings) > 1)
+    line = f"Furthest from float32: {worst.name}" + f" of batch {worst.batch}" * (len(given.readings) > 1)
     if worst.worst_row:
         line += f", in which row {list(worst.worst_row)} has error {worst.worst_row_error:.2g}"
     share = f" {given.low_share:.0%} of matmul and convolution FLOPs are 16-bit." * bool(
@@ -63,7 +63,7 @@ def fix(report: Report) -> list[str]:
     if report.passed or fixed is None:
         return []
     added = fixed.policy.sites[len(report.given.policy.sites) :]
-    share = f", {fixed.low_share:.0%} of those FLOPs still 16-bit" * bool(fixed.flops)
+    share = f", 16-bit FLOPs {fixed.low_share:.0%}" * bool(fixed.flops)
     return [
         f"The fix (verified: error {fixed.error:.2g}{share}) keeps in float32:",
         *(f"    {entry.op} in {entry.function}: {entry.source or 'all'}" for entry in added),
