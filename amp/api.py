@@ -1,11 +1,15 @@
 """`audit`. It imports its machinery when it is called, so that `import amp` stays quick."""
 
 import dataclasses
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from amp.ir.arguments import flag, real
+from amp.optim.parameters import Parameters
 from amp.policy.policy import Policy, laid_over, resolve
 from amp.tracing.autocast import declared_policy
 from amp.tracing.boundary import check_traceable
@@ -25,22 +29,38 @@ def audit(
     rtol: float | None = None,
     headroom: float = 2,
     grad: bool = False,
+    keep_fp32: Sequence[str] = (),
 ) -> "Report":
     """Is `fn(*args)` safe in 16 bits? If not, name the lines at fault and find the least fix.
 
-    `batches` are further tuples of arguments. `dtype` and `level` default to those of `policy`,
-    then of the decorator, and else to float16 and O1. With `grad`, the gradient with respect to
-    the first argument is checked too, and that argument is stored as `MixedPrecision` stores it.
+    `batches` are further arguments, as tuples or by name. `dtype` and `level` default to those of
+    `policy`, then of the decorator, and else to float16 and O1. With `grad`, the gradient of the
+    first argument is checked too, and it is stored as `MixedPrecision` would with `keep_fp32`.
 
     >>> import numpy as np
     >>> report = audit(lambda x: np.sqrt(x @ x), np.array([[300.0]]))
     >>> report.passed, report.findings[0].kind, report.policy.sites[0].op
     (False, 'overflow', 'matmul')
     """
-    given: list[Sequence[Any]] = [args] if args or not len(batches) else []
-    given += [batch if isinstance(batch, tuple | list) else (batch,) for batch in batches]
-    options = {"dtype": dtype, "level": level, "policy": policy, "rtol": rtol, "grad": grad}
-    return audit_calls(fn, [(batch, {}) for batch in given], headroom=headroom, **options)
+    given = [args, *batches] if args or not len(batches) else batches
+    return audit_calls(
+        fn,
+        [_call(fn, batch) for batch in given],
+        dtype=dtype,
+        level=level,
+        policy=policy,
+        rtol=rtol,
+        headroom=headroom,
+        grad=grad,
+        keep_fp32=keep_fp32,
+    )
+
+
+def _call(fn: Callable[..., Any], batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if isinstance(batch, Mapping):
+        bound = inspect.signature(fn).bind(**batch)
+        return bound.args, bound.kwargs
+    return (batch if isinstance(batch, tuple | list) else (batch,)), {}
 
 
 def audit_calls(
@@ -53,6 +73,7 @@ def audit_calls(
     rtol: float | None,
     headroom: float,
     grad: bool,
+    keep_fp32: Sequence[str],
     progress: Callable[[str, int], None] = lambda doing, runs: None,
 ) -> "Report":
     """`audit`, for calls that may have keyword arguments."""
@@ -66,9 +87,16 @@ def audit_calls(
         raise ValueError(
             "a gradient is taken with respect to the first argument, but there is none"
         )
+    if keep_fp32 and not grad:
+        raise ValueError("keep_fp32 says how parameters are stored, which matters only with grad")
     chosen = _chosen_policy(declared_policy(fn), resolve(policy), dtype, level)
     tolerance = None if rtol is None else real("rtol", rtol, above=0)
-    subject = TracedSubject(fn, [Batch(*call) for call in calls], chosen, bool(grad))
+
+    def store(params: Any, dtype: np.dtype) -> tuple[Any, dict[str, np.ndarray]]:
+        stored = Parameters(params, dtype, keep_fp32, moments=0)
+        return stored.tree, {stored.paths([i])[0]: x for i, x in enumerate(stored.weights.working)}
+
+    subject = TracedSubject(fn, [Batch(*call) for call in calls], chosen, store if grad else None)
     return procedure.audit(
         subject, chosen, tolerance, real("headroom", headroom, at_least=1), progress
     )

@@ -5,6 +5,7 @@ import runpy
 import timeit
 import tracemalloc
 from pathlib import Path
+from typing import Any
 
 import gpt
 import numpy as np
@@ -26,7 +27,7 @@ def main() -> None:
         rng = np.random.default_rng(0)
         params = gpt.init(rng)
         params["blocks"] = [block for _ in range(depth) for block in gpt.init(rng)["blocks"]]
-        args = (params, *rng.integers(gpt.VOCAB, size=(2, gpt.BATCH, gpt.TIME)))
+        args: tuple[Any, ...] = (params, *rng.integers(gpt.VOCAB, size=(2, gpt.BATCH, gpt.TIME)))
         baseline = amp.autocast("float32")(model)
         plain = functools.partial(amp.grad(baseline) if grad else baseline, *args)
         audit = functools.partial(amp.audit, model, *args, grad=grad)

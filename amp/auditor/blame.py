@@ -48,15 +48,15 @@ def findings(given: Trial, search: Search, headroom: float) -> list[Finding]:
     if rest or (rest is None and not evidence.passed):
         found += _range_findings(evidence, headroom, rest, ("underflow",))
         blame = suspects.blame_by_entry(evidence)
-        if needed is None:
-            rest = [] if found else sorted(blame, key=blame.__getitem__)[-1:]
-        else:
-            rest = _unexplained(needed, found)
-        found += [_precision_finding(evidence, given, entry, blame.get(entry, 0)) for entry in rest]
+        for entry in _unexplained(needed or [], found):
+            found.append(_precision_finding(evidence, given, entry, blame.get(entry, 0)))
     return _grouped(found)
 
 
 def broken_in_float32(event: Event) -> Finding:
+    if event.rounded_to is not None:
+        message = f"an explicit cast overflows {event.rounded_to}, and no policy overrides one"
+        return Finding("overflow", event.phase, event.op, event.place, message)
     message = f"{_subject(event)} gives an inf or a NaN in float32 too"
     return Finding("nonfinite", event.phase, event.op, event.place, message)
 

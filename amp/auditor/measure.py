@@ -29,6 +29,7 @@ class Baseline:
 
     shape: tuple[int, ...]
     sample: np.ndarray
+    floor: float = MASK
     largest: float = 0.0
     mask: float = 0.0
     """The magnitude of its finite mask, if it has one."""
@@ -65,10 +66,11 @@ class Reading:
         return normal_range(self.event.rounded_to or FLOAT32)[1]
 
 
-def baseline(values: np.ndarray) -> Baseline:
+def baseline(values: np.ndarray, floor: float) -> Baseline:
+    """Values below `floor` are masks."""
     if not is_inexact(values.dtype):
         return Baseline(values.shape, values.copy())
-    record = Baseline(values.shape, _sample(values))
+    record = Baseline(values.shape, _sample(values), floor)
     if values.size:
         real = np.abs(values) if values.dtype.kind == "c" else values
         over, run = {"axis": tuple(range(real.ndim)), "keepdims": False}, backends.current().run
@@ -76,10 +78,10 @@ def baseline(values: np.ndarray) -> Baseline:
             float(run(op, [real], over, widened(real.dtype)))
             for op in (reductions.max_, reductions.min_)
         )
-        record.broken, record.mask = not high < math.inf, -low if -math.inf < low < MASK else 0
-        if record.broken or low < MASK:
+        record.broken, record.mask = not high < math.inf, -low if -math.inf < low < floor else 0
+        if record.broken or low < floor:
             counted = np.asarray(real, widened(real.dtype))
-            high, low = np.abs(counted[(counted >= MASK) & (counted < np.inf)]).max(initial=0), 0
+            high, low = np.abs(counted[(counted >= floor) & (counted < np.inf)]).max(initial=0), 0
         record.largest = float(max(high, -low))
     return record
 
@@ -98,7 +100,7 @@ def reading(event: Event, values: np.ndarray, expected: Baseline | None, scale: 
     result.largest, result.mask = expected.largest * scale, expected.mask
     with np.errstate(all="ignore"):
         wanted, actual = expected.sample * scale, _sample(values)
-        if not (counted := (expected.sample.real >= MASK) & np.isfinite(wanted)).all():
+        if not (counted := (expected.sample.real >= expected.floor) & np.isfinite(wanted)).all():
             wanted, actual = wanted[counted], actual[counted]
         magnitudes = np.abs(wanted[wanted != 0])
         result.exponents = np.frexp(magnitudes)[1].astype(np.int16) - 1

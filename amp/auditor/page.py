@@ -33,7 +33,11 @@ def render(report: Report) -> str:
         fix=text.fix(report)[:1],
         policy=policy_text(report) if report.status == "failed" else "",
         files=_annotated_source(report, rows),
-        rows=[row | {"bars": _bars(row), "at_fault": (row["site"], row["op"], row["phase"]) in at_fault} for row in rows],
+        rows=[
+            row
+            | {"bars": _bars(row), "at_fault": (row["site"], row["op"], row["phase"]) in at_fault}
+            for row in rows
+        ],
         band=(_across(math.log2(smallest)), _across(math.log2(largest))),
         ticks={exponent: _across(exponent) for exponent in range(-32, 33, 16)},
         curve=_curve(report),

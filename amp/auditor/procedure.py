@@ -6,8 +6,9 @@ import math
 from amp.auditor import blame
 from amp.auditor.report import Report
 from amp.auditor.search import search
-from amp.auditor.subject import Progress, Subject
+from amp.auditor.subject import Output, Progress, Subject
 from amp.auditor.trials import Bench, Trial
+from amp.auditor.verdict import OutputError
 from amp.ir.trees import summary
 from amp.policy import Policy
 
@@ -32,6 +33,8 @@ def audit(
         report.status = "unfixable" if found.entries is None else "failed"
         report.fixed = None if found.entries is None else found.verified
         report.notes += _advice(bench, given, found.verified, rtol)
+    elif not any(o.values.size for batch in bench.references for o in batch.outputs):
+        report.notes.append("Every output is empty, so passing says nothing.")
     elif not any(r.event.rounded_to for batch in given.readings for r in batch.values()):
         report.notes.append(f"No op ran in {policy.dtype}, so passing says little.")
     report.runs = bench.runs
@@ -41,13 +44,15 @@ def audit(
 def _check_float32(bench: Bench, blank: Trial) -> Report | None:
     """A report that says why float32 cannot serve as the reference, if it cannot."""
     name = bench.subject.name
-    for reference in bench.references:
-        if not all((output.values.real < math.inf).all() for output in reference.outputs):
-            culprits = [reference.first_broken] if reference.first_broken else []
-            findings = list(map(blame.broken_in_float32, culprits))
-            return Report(
-                name, "float32_nonfinite", blank, bench.headroom, None, findings, runs=bench.runs
-            )
+    for batch, reference in enumerate(bench.references):
+        if broken := next(filter(_is_broken, reference.outputs), None):
+            culprit = reference.first_broken
+            findings = [blame.broken_in_float32(culprit)] if culprit else []
+            status = "unfixable" if culprit and culprit.rounded_to else "float32_nonfinite"
+            if status == "unfixable":
+                blank.errors = [OutputError(broken.name, batch, math.inf, (), math.inf, ())]
+            notes = bench.subject.notes
+            return Report(name, status, blank, bench.headroom, None, findings, notes, bench.runs)
     errors, noise = bench.repeat_float32()
     if max(error.error for error in errors) > min(blank.rtol / 10, 1e-4):
         blank.errors = errors
@@ -59,11 +64,17 @@ def _check_float32(bench: Bench, blank: Trial) -> Report | None:
     return None
 
 
+def _is_broken(output: Output) -> bool:
+    """-inf beside finite values is a mask."""
+    values = output.values.real
+    return not (values < math.inf).all() or bool(values.size and (values == -math.inf).all())
+
+
 def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list[str]:
     policy, notes = given.policy, []
     if given.exception:
-        notes.append(f"In {policy.dtype} the model raised {given.exception}")
-    if not last.passed:
+        notes.append(f"In {policy.dtype} it stops with {given.exception}")
+    if not last.passed and not last.exception:
         failing = [output.name for output in last.errors if output.error > last.rtol]
         what = (
             f"{summary(list(dict.fromkeys(failing)))} still fails"
@@ -74,7 +85,9 @@ def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list
         if policy.level == "O2":
             causes.append("the cast of the arguments at level O2")
         if last.scale < math.inf:
-            causes.append("a parameter stored in 16 bits (see keep_fp32 in amp.MixedPrecision)")
+            causes.append(
+                "a parameter stored in 16 bits (keep it with keep_fp32, here and in the optimizer)"
+            )
         notes.append(f"With every op in float32, {what}. No policy reaches {' or '.join(causes)}.")
     (other,) = set(DEFAULT_RTOL) - {policy.dtype}
     bench.doing = f"trying {other}"

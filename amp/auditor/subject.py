@@ -54,6 +54,8 @@ class Event:
     flops: float = 0
     """For a matmul or a convolution."""
     low_flops: bool = False
+    fill: float = 0.0
+    """The constant that it fills in, if it is a masking op."""
 
 
 class Output(NamedTuple):

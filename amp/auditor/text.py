@@ -4,6 +4,7 @@ import math
 
 from amp.auditor.blame import Finding
 from amp.auditor.report import Report
+from amp.auditor.suspects import all_readings
 from amp.ir.sites import underlined
 
 _MOST_FINDINGS = 10
@@ -47,10 +48,12 @@ def worst_output(report: Report) -> list[str]:
         return []
     given = report.given
     worst = max(given.errors, key=lambda output: output.error)
-    line = f"Furthest from float32: {worst.name}" + f" of batch {worst.batch}" * (len(given.readings) > 1)
+    line = f"Furthest from float32: {worst.name}" + f" of batch {worst.batch}" * (
+        len(given.readings) > 1
+    )
     if worst.worst_row:
         line += f", in which row {list(worst.worst_row)} has error {worst.worst_row_error:.2g}"
-    share = f" {given.low_share:.0%} of matmul and convolution FLOPs are 16-bit." * bool(
+    share = f" {given.low_share:.0%} of the traced matmul and convolution FLOPs are 16-bit." * bool(
         given.flops
     )
     return [f"{line}.{share}"]
@@ -62,18 +65,23 @@ def fix(report: Report) -> list[str]:
         return ["No policy passes."]
     if report.passed or fixed is None:
         return []
+    events = (reading.event for reading in all_readings(report.given))
+    places = {e: event.place for event in events if event.phase == "forward" for e in event.entries}
     added = fixed.policy.sites[len(report.given.policy.sites) :]
     share = f", 16-bit FLOPs {fixed.low_share:.0%}" * bool(fixed.flops)
     return [
         f"The fix (verified: error {fixed.error:.2g}{share}) keeps in float32:",
-        *(f"    {entry.op} in {entry.function}: {entry.source or 'all'}" for entry in added),
+        *(
+            f"    {places.get(entry, entry.function)}: {entry.op} in `{entry.source or '...'}`"
+            for entry in added
+        ),
         "Use `with amp.keep_fp32():` there, or pass the policy that --write-policy saves.",
     ]
 
 
 def advice(report: Report) -> list[str]:
     scale = report.loss_scale
-    if scale is None or report.given.policy.dtype != "float16":
+    if scale is None or report.fixed is None or report.given.policy.dtype != "float16":
         return report.notes
     settles = f"A dynamic loss scale settles at 2**{math.log2(scale):g}"
     return [f"{settles}; amp.LossScaler({scale:.0f}) starts there.", *report.notes]

@@ -13,6 +13,7 @@ import numpy as np
 from amp import backends
 from amp.auditor.subject import Event, Key, Observer, Output, Place
 from amp.ir import trees
+from amp.ir.containers import reachable
 from amp.ir.formats import FLOAT32, HALVES, is_float, parse_format, widened
 from amp.ir.graph import Node, Value
 from amp.ir.sites import Site, call_path
@@ -21,15 +22,17 @@ from amp.policy.lists import built_in
 from amp.policy.policy import Policy, listing
 from amp.policy.site_entry import SiteEntry
 from amp.primitives import Kind
-from amp.primitives.elementwise import cast
+from amp.primitives.elementwise import cast, divide
 from amp.tracing.autocast import imposed
 from amp.tracing.boundary import Boundary
 from amp.tracing.context import OBSERVERS, Call, setting
-from amp.tracing.grad import scalar_loss
 from amp.tracing.mirror import copy_with
-from amp.tracing.term import Term, is_numeric, is_plain_array
+from amp.tracing.term import Scalar, Term, is_numeric, is_plain_array
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.variables import Variables
+
+Store = Callable[[Any, np.dtype], tuple[Any, dict[str, np.ndarray]]]
+"""Stores parameters as an optimizer would. Gives their tree, and each array by its path."""
 
 
 class Batch(NamedTuple):
@@ -41,38 +44,50 @@ class TracedSubject:
     """Runs `function` on copies of its arguments, so that every run starts from the same state."""
 
     def __init__(
-        self, function: Callable[..., Any], batches: Sequence[Batch], given: Policy, grad: bool
+        self,
+        function: Callable[..., Any],
+        batches: Sequence[Batch],
+        given: Policy,
+        store: Store | None,
     ) -> None:
+        """With `store`, the gradient of the first argument is checked too."""
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self.batches = len(batches)
-        self.notes: list[str] = []
-        self._function, self._batches, self._given, self._grad = function, batches, given, grad
+        self.notes = [
+            f"The argument {'.'.join(map(str, path[1:]))} of batch {batch} holds a NaN."
+            for batch, call in enumerate(batches)
+            for path, x in reachable(call)
+            if is_plain_array(x) and is_float(x.dtype) and np.isnan(x).any()
+        ]
+        self._function, self._batches, self._given, self._store = function, batches, given, store
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
         function, args, kwargs = _fresh((self._function, *self._batches[batch]))
-        if self._grad:
-            args = [_stored(args[0], parse_format(policy.dtype)), *args[1:]]
-        model, translator = imposed(function, policy), _Translator(self._given, observer)
+        weights: dict[str, np.ndarray] = {}
+        if self._store is not None:
+            params, weights = self._store(args[0], parse_format(policy.dtype))
+            args = [params, *args[1:]]
+        translator = _Translator(self._given, observer)
         with warnings.catch_warnings(), Boundary() as boundary:
             warnings.simplefilter("ignore")  # what matters of them is in the report
-            args = boundary.enter(args)
-            with Variables(tuple(args[: self._grad])) as variables:
+            watched = boundary.enter(list(weights.values()))
+            with Variables(watched, in_place=True) as variables:
+                function, args, kwargs = boundary.enter((function, args, kwargs))
                 with setting(OBSERVERS, (translator.forward,)):
-                    result = model(*variables.tree, *args[self._grad :], **kwargs)
-                outputs = translator.outputs("output", result)
-                if self._grad:
-                    loss = result[0] if isinstance(result, tuple | list) and result else result
-                    scale = observer.loss_scale(translator.low, scalar_loss(loss).dtype in HALVES)
+                    result = imposed(function, policy)(*args, **kwargs)
+                outputs = translator.outputs(result)
+                if weights:
+                    loss = _loss(result)
+                    scale = observer.loss_scale(translator.low, term_of(loss).dtype in HALVES)
                     scaled = np.multiply(loss, scale, dtype=widened(term_of(loss).dtype))
-                    leaves = trees.flatten(variables.tree[0])[0]
-            if self._grad:
-                grads = variables.gradients_of(term_of(scaled), translator.backward)[0]
-                outputs += translator.gradients(leaves, grads, scale)
+            if weights:
+                grads = variables.gradients_of(term_of(scaled), translator.backward)
+                outputs += map(
+                    functools.partial(translator.gradient, scale), weights, watched, grads
+                )
             self._note(policy, boundary.region.call)
         if not outputs:
-            raise ValueError(
-                f"{self.name} returns no array or number, so there is nothing to compare"
-            )
+            raise ValueError(f"{self.name} returns no array or number to compare")
         return outputs
 
     def _note(self, policy: Policy, call: Call) -> None:
@@ -121,7 +136,7 @@ class _Translator:
         entries = (_entry(node.site, op),) if can_pin and op in built_in("float16") else ()
         sources = [self._sources(value) for value in node.inputs]
 
-        if entries and listing(self._given, op).list == "allow":
+        if entries and not node.backward_of and listing(self._given, op).list == "allow":
             for i, (value, term) in enumerate(zip(node.inputs, operands, strict=True)):
                 if value.shape and is_float(value.dtype):
                     low = value.dtype if value in self._narrowed else None
@@ -133,6 +148,9 @@ class _Translator:
 
         low = node.output.dtype if rounds and node.output.dtype in HALVES else None
         event = Event(key, op, "forward", "result", place, low, sum(sources, ()), entries)
+        event.fill = _fill(node, operands)
+        if node.backward_of:
+            event.phase, event.role = "backward", "gradient"
         if flops := _flops(node):
             event.flops, event.low_flops = flops, low is not None or node.reason == "allow"
         self._makers[node.output] = event
@@ -159,28 +177,18 @@ class _Translator:
         self._incoming[source].append(event.key)
         self._observer.see(event, np.asarray(part.term.data))
 
-    def outputs(self, name: str, result: Any) -> list[Output]:
+    def outputs(self, result: Any) -> list[Output]:
         outputs = []
         for path, x in _numbers(result):
             sources = self._sources(x.term.identity()) if type(x) is Tracer else ()
-            outputs.append(
-                Output(".".join([name, *map(str, path)]), np.array(term_of(x).data), sources)
-            )
+            name = ".".join(["output", *map(str, path)])
+            outputs.append(Output(name, np.array(term_of(x).data), sources))
         return outputs
 
-    def gradients(self, variables: list[Any], grads: Any, scale: float) -> list[Output]:
-        leaves, structure = trees.flatten(grads)
-        outputs = []
-        for path, x, g in zip(trees.paths(structure), variables, leaves, strict=True):
-            if g is not None:
-                values = np.asarray(g.term.data)
-                if values.dtype in HALVES:
-                    values = backends.current().run(cast, [values], {}, FLOAT32)
-                sources = tuple(self._incoming[x.term.identity()])
-                outputs.append(Output(f"gradient {path}".strip(), values / scale, sources, True))
-        if not outputs:
-            raise ValueError("the first argument holds no float array to take a gradient of")
-        return outputs
+    def gradient(self, scale: float, path: str, weight: Tracer, g: Tracer) -> Output:
+        values = backends.current().run(divide, [g.term.data, scale], {}, FLOAT32)
+        sources = tuple(self._incoming[weight.term.identity()])
+        return Output(f"gradient {path}".strip(), np.asarray(values), sources, True)
 
     def _sources(self, value: Value) -> tuple[Key, ...]:
         maker = self._makers.get(self._aliases.get(value, value))
@@ -206,16 +214,17 @@ def _fresh(x: Any) -> Any:
     )
 
 
-def _stored(params: Any, dtype: np.dtype) -> Any:
-    """As `MixedPrecision` keeps them: matrices in the format, and the other floats in float32."""
-    backend = backends.current()
+def _loss(result: Any) -> Any:
+    loss = result[0] if isinstance(result, tuple | list) and result else result
+    if not hasattr(loss, "dtype") or np.ndim(loss) or not is_float(loss.dtype):
+        raise TypeError("a gradient needs a real scalar as the result, or first in it")
+    return loss
 
-    def stored(x: np.ndarray) -> np.ndarray:
-        return backend.run(
-            cast, [x.astype(FLOAT32, copy=False)], {}, dtype if x.ndim > 1 else FLOAT32
-        )
 
-    return copy_with(params, lambda x: is_plain_array(x) and is_float(x.dtype), stored)
+def _fill(node: Node, operands: Sequence[Term]) -> float:
+    if node.op.name not in ("maximum", "setitem", "where"):
+        return 0.0
+    return min((float(term.data.real) for term in operands if type(term) is Scalar), default=0.0)
 
 
 def _flops(node: Node) -> float:

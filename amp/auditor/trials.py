@@ -53,11 +53,13 @@ class Reference:
         self.values: dict[Key, Baseline] = {}
         self.first_broken: Event | None = None
         self.outputs: list[Output] = []
-        self._scale, self._recording = scale, recording
+        self._scale, self._recording, self._floor = scale, recording, measure.MASK
 
     def see(self, event: Event, values: np.ndarray) -> None:
         if self._recording:
-            self.values[event.key] = record = measure.baseline(values)
+            if measure.MASK < event.fill < -3e4:  # a mask that was chosen to fit float16
+                self._floor = max(self._floor, 0.9 * event.fill)
+            self.values[event.key] = record = measure.baseline(values, self._floor)
             if record.broken and self.first_broken is None:
                 self.first_broken = event
 
@@ -78,7 +80,12 @@ class Bench:
         self._float32 = dataclasses.replace(given, dtype="float32")
         self._count()
         for batch, reference in enumerate(self.references):
-            reference.outputs = subject.run(self._float32, batch, reference)
+            try:
+                reference.outputs = subject.run(self._float32, batch, reference)
+            except Exception as error:
+                if subject.batches > 1:
+                    error.add_note(f"This was in batch {batch}, counting from 0.")
+                raise
 
     def repeat_float32(self) -> tuple[list[OutputError], list[str]]:
         """The errors of float32's outputs against themselves, and the gradients that are noise.
@@ -86,22 +93,23 @@ class Bench:
         A gradient that is zero in exact arithmetic, as of a bias under a softmax, has no relative
         error. Scaling the loss by 3 changes every rounding and so exposes it. It is then left out.
         """
-        self._count()
         errors, noise = [], []
         for batch, reference in enumerate(self.references):
-            again = self.subject.run(self._float32, batch, Reference(3.0, recording=False))
-            kept = []
-            for output, error in zip(
-                reference.outputs, compare(again, reference.outputs, batch), strict=True
-            ):
-                if not output.is_gradient:
-                    errors.append(error)
-                elif error.error > 0.05:
-                    noise.append(output.name)
-                    continue
-                kept.append(output)
-            reference.outputs = kept
+            outputs = reference.outputs
+            rescaled = list(zip(outputs, self._repeated(batch, 3.0), strict=True))
+            noisy = [output.name for output, e in rescaled if output.is_gradient and e.error > 0.05]
+            errors += [error for output, error in rescaled if not output.is_gradient]
+            if noisy:  # or else random
+                errors += self._repeated(batch, 1.0)
+            reference.outputs = [output for output in outputs if output.name not in noisy]
+            noise += noisy
         return errors, list(dict.fromkeys(noise))
+
+    def _repeated(self, batch: int, scale: float) -> list[OutputError]:
+        if batch == 0:
+            self._count()
+        again = self.subject.run(self._float32, batch, Reference(scale, recording=False))
+        return compare(again, self.references[batch].outputs, batch)
 
     def trial(self, policy: Policy, rtol: float, *, measured: bool = False) -> Trial:
         # The scale is predicted from each gradient's parts. Their sum may need a lower one.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from amp.auditor.measure import MASK
 from amp.auditor.subject import Key, Output
 from amp.ir.formats import is_inexact
 
@@ -45,9 +46,9 @@ def _errors(actual: np.ndarray, expected: np.ndarray) -> tuple[float, tuple[int,
             wide = complex if expected.dtype.kind == "c" else float
             expected = expected.astype(wide)
             difference = actual.astype(wide) - expected
-            if (masks := np.isinf(expected)).any():  # right only if the same mask is there
-                difference[masks] = np.where(actual[masks] == expected[masks], 0, np.inf)
-                expected[masks] = 0
+            masks = _masks(expected.real)  # they are right if they are there, and add no size
+            difference[masks] = np.where(actual[masks].real < MASK, 0, np.inf)
+            expected[masks] = 0
             wrong, sizes = (np.vecdot(x, x).real for x in (difference, expected))
             power = 0.5
         else:
@@ -57,6 +58,14 @@ def _errors(actual: np.ndarray, expected: np.ndarray) -> tuple[float, tuple[int,
         rows = _ratio(wrong, sizes) ** power
     worst = tuple(map(int, np.unravel_index(np.argmax(rows), rows.shape)))
     return float(whole), worst, float(rows[worst])
+
+
+def _masks(x: np.ndarray) -> np.ndarray:
+    """Where `x` is masked: far below a rest that is of ordinary size."""
+    low = x < MASK
+    return (
+        low if low.any() and not low.all() and np.abs(x[~low]).max() < -MASK / 100 else x == -np.inf
+    )
 
 
 def _ratio(wrong: np.ndarray, size: np.ndarray) -> np.ndarray:

@@ -39,6 +39,10 @@ def audit(
     grad: Annotated[
         bool, typer.Option("--grad", help="Check the first argument's gradient too.")
     ] = False,
+    keep_fp32: Annotated[
+        list[str] | None,
+        typer.Option(help="With --grad: a glob of parameters to store in float32."),
+    ] = None,
     rtol: Annotated[
         float | None, typer.Option(help="Relative L2 error allowed [default: 1e-2; bfloat16 5e-2].")
     ] = None,
@@ -52,6 +56,7 @@ def audit(
     """Name the line that breaks in 16 bits, and write the fix."""
     with reported():
         _check_destinations([json, html, write_policy], [target, *inputs])
+        _check_destinations([json, html], [str(policy)] if policy else [])
         with contextlib.redirect_stdout(sys.stderr):  # what the model prints is not the report
             function = load_function(target)
             calls = [load_call(source, function) for source in inputs]
@@ -65,6 +70,7 @@ def audit(
                     rtol=rtol,
                     headroom=headroom,
                     grad=grad,
+                    keep_fp32=keep_fp32 or (),
                     progress=progress,
                 )
         text = Text(str(report))

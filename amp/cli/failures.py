@@ -17,7 +17,8 @@ def reported() -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        message = "".join(c if c.isprintable() or c == "\n" else " " for c in _describe(error))
+        said = "\n".join([_describe(error), *getattr(error, "__notes__", ())])
+        message = "".join(c if c.isprintable() or c == "\n" else " " for c in said)
         print(f"amp: {message}", file=sys.stderr)
         raise typer.Exit(2) from None
 

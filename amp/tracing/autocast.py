@@ -14,7 +14,7 @@ from amp.policy.policy import Policy, laid_over, resolve
 from amp.policy.rule import Operand, entry_casts
 from amp.tracing.bind import convert
 from amp.tracing.boundary import Boundary, check_traceable
-from amp.tracing.context import KEEPING_FP32, REGION, Region, move_to
+from amp.tracing.context import KEEPING_FP32, REGION, Call, Region, move_to
 from amp.tracing.tracer import Tracer
 
 P = ParamSpec("P")
@@ -51,13 +51,11 @@ class _Autocast(_Block):
     assumed: bool = False
     imposed: Policy | bool = False
 
-    def _inside(
-        self, outer: Region | None, inherited: tuple[str, ...] = (), is_target: bool = False
-    ) -> Policy | None:
+    def _inside(self, outer: Region | None, inherited: tuple[str, ...] = ()) -> Policy | None:
         """The lists and site entries of the code around it stay in force."""
         if self.policy is None or outer is None or outer.policy is None:
             return self.policy
-        if outer.imposed and (self.policy.dtype != "float32" or is_target):
+        if outer.imposed and (self.policy.dtype != "float32" or outer.imposed is self.policy):
             return laid_over(self.policy, outer.policy, ())
         return laid_over(outer.policy, self.policy, inherited)
 
@@ -81,32 +79,21 @@ class _Autocast(_Block):
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
             outer = REGION.get()
-            policy = self._inside(
-                outer, is_target=outer is not None and outer.imposed is self.policy
-            )
+            policy = self._inside(outer)
             if policy and outer and outer.assumed and policy.dtype != "float32":
                 _check_agreement(policy, outer.policy)
             narrows = policy and policy.level == "O2" and not (outer and outer.keep_fp32)
             adapt = _cast_on_entry if narrows else None
-            audited = self.imposed or (outer and outer.imposed)
-            with Boundary(
-                adapt, policy=policy, assumed=self.assumed, imposed=audited or False
-            ) as boundary:
+            audited = outer.imposed if outer else False
+            changes = {"assumed": self.assumed, "imposed": self.imposed or audited}
+            with Boundary(adapt, policy=policy, **changes) as boundary:
                 call = boundary.region.call
                 low_ops = call.low_ops
                 inner, inner_args, inner_kwargs = boundary.enter((function, args, kwargs))
                 result = boundary.release(inner(*inner_args, **inner_kwargs))
-            is_outermost = not (outer and outer.policy)
-            if policy and is_outermost and policy.dtype != "float32" and call.low_ops == low_ops:
-                caller().warn(
-                    f"no op in {name} ran in {policy.dtype}. Autocast sees the arrays that arrive "
-                    "as arguments or on `self`, and starts to use 16 bits at a matmul.",
-                    PrecisionWarning,
-                )
-            for entry in self.policy.sites if self.policy else ():
-                if entry not in call.matched:
-                    problem = f"the policy's site entry ({entry}) matched no op in {name}"
-                    caller().warn(f"{problem}; has the source changed?", PrecisionWarning)
+            if self.policy is not None:
+                is_outermost = not (outer and outer.policy)
+                _warn_of(self.policy, name, call, is_outermost and call.low_ops == low_ops)
             return result
 
         wrapper.__amp_policy__ = self.policy  # type: ignore[attr-defined]
@@ -236,6 +223,20 @@ def _cast_on_entry(tracer: Tracer) -> Tracer:
     narrowed = Tracer(term, region)
     narrowed.lock = "level O2 made it a 16-bit copy of the argument (level O1 does not)"
     return narrowed
+
+
+def _warn_of(policy: Policy, name: str, call: Call, nothing_ran_low: bool) -> None:
+    for entry in policy.sites:
+        if entry not in call.matched:
+            problem = f"the policy's site entry ({entry}) matched no op in {name}"
+            caller().warn(f"{problem}; has the source changed?", PrecisionWarning)
+    # If site entries kept everything in float32, that is what was asked for.
+    if nothing_ran_low and policy.dtype != "float32" and not call.matched:
+        caller().warn(
+            f"no op in {name} ran in {policy.dtype}. Autocast sees the arrays that arrive as "
+            "arguments or on `self`, and starts to use 16 bits at a matmul.",
+            PrecisionWarning,
+        )
 
 
 def _check_agreement(decorated: Policy | None, optimizers: Policy | None) -> None:

@@ -54,7 +54,7 @@ def _write(
     recording = region.call.tapes or OBSERVERS.get()
     if region is OUTSIDE or (not recording and dtype in (None, target.term.dtype)):
         if root.home is not root._term.data:
-            stores.insert(0, root._term.data)
+            stores.append(root._term.data)  # last, since `data` may be a view of it
         root._term = Term(root._term.data, root._term.borrowed)
     else:
         before = root._term.data

@@ -40,6 +40,7 @@ HEALTHY = {
     "mlp": (mlp, PARAMS, X, np.random.default_rng(0)),
     "-inf mask": (masked_attention, PARAMS, X, -np.inf),
     "-1e9 mask": (masked_attention, PARAMS, X, -1e9),
+    "float16's own mask": (masked_attention, PARAMS, X, -65504.0),
     "harmless extremes": (harmless_extremes, PARAMS, X),
 }
 
@@ -51,7 +52,7 @@ def test_a_healthy_model_gives_no_finding(call, dtype, grad):
     report = amp.audit(*call, dtype=dtype, grad=grad)
     assert (report.passed, report.findings, report.low_precision_share) == (True, [], 1), report
     assert report.policy == amp.Policy(dtype)
-    assert report.runs == 3
+    assert report.runs == 3 + any("rounding noise" in note for note in report.notes)
 
 
 def test_three_faults_in_a_gpt_make_three_findings_within_the_budget():
@@ -203,3 +204,49 @@ def test_the_json_has_every_key_of_version_1_and_is_strict():
 def test_bad_settings_are_named(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         amp.audit(faults.projection_overflows, X, W, **options)
+
+
+def test_a_mask_in_an_output_hides_no_error():
+    def logits(x, offset):
+        return np.where(np.arange(32) > 0, (x @ W + offset) - offset, -1e9)
+
+    assert [amp.audit(logits, X, offset).passed for offset in (0, 1000)] == [True, False]
+
+
+def test_a_loss_of_minus_infinity_is_not_finite():
+    report = amp.audit(lambda x: np.log(np.maximum(x @ W, 0)).sum(), X)
+    assert (report.passed, report.status) == (False, "float32_nonfinite")
+
+
+def test_random_gradients_are_not_taken_for_rounding_noise():
+    rng = np.random.default_rng(0)
+    report = amp.audit(lambda w: 10 + 1e-6 * np.mean(X @ w * rng.random(32)), W, grad=True)
+    assert (report.passed, report.status) == (False, "not_repeatable")
+
+
+def test_an_explicit_cast_that_overflows_is_named():
+    report = amp.audit(lambda x: (x * 1e5).astype(np.float16) + 1, X)
+    assert ([(f.kind, f.op) for f in report.findings], report.policy) == (
+        [("overflow", "cast")],
+        None,
+    )
+    assert "explicit cast overflows float16" in str(report)
+
+
+def test_parameters_are_stored_as_the_optimizer_stores_them():
+    def loss(p, x):
+        return np.mean((x @ p["a"]) ** 2) + 1e-13 * np.mean((x @ p["b"]) ** 2)
+
+    assert amp.audit(loss, {"a": W, "b": W}, X, grad=True).passed  # tied
+    assert amp.audit(loss, {"a": W, "b": V}, X, grad=True).policy is None
+    assert amp.audit(loss, {"a": W, "b": V}, X, grad=True, keep_fp32="b").policy is not None
+    assert "'b' reaches" in str(amp.audit(loss, {"a": W, "b": V * 1e6}, X, grad=True))
+
+
+def test_an_overflow_in_a_gradient_that_the_model_takes_is_a_backward_one():
+    def model(x):
+        return amp.grad(lambda x: np.sum(x @ (W * 100)) * 4000)(x)
+
+    report = amp.audit(model, batches=[{"x": X}])
+    assert (report.findings[0].phase, report.findings[0].op) == ("backward", "matmul")
+    assert report.policy is not None

@@ -34,7 +34,6 @@ def test_the_first_finding_is_the_planted_line_and_the_policy_is_minimal(name):
         assert not amp.audit(model, *args, policy=without, **options).passed
 
 
-@pytest.mark.filterwarnings("ignore:no op in")
 @pytest.mark.parametrize("name", faults.MODELS)
 def test_under_the_policy_the_model_gives_what_plain_numpy_gives(name):
     model, args, options = faults.MODELS[name]
@@ -45,7 +44,6 @@ def test_under_the_policy_the_model_gives_what_plain_numpy_gives(name):
     )
 
 
-@pytest.mark.filterwarnings("ignore:no op in")
 @pytest.mark.parametrize(
     ("name", "said", "expected"),
     [

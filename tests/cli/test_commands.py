@@ -93,8 +93,7 @@ def test_the_written_policy_is_commented_fixes_the_model_and_survives_edits():
         "\n\nimport math\n" + MODEL.replace("    h = x", "    # Project.\n    h = x")
     )
     fixed = amp.autocast(policy="p.yaml")(runpy.run_path("edited.py")["project"])
-    with pytest.warns(amp.PrecisionWarning, match="no op in project ran"):
-        np.testing.assert_allclose(fixed({"layers": [W]}, X), [[1.4142, 0.0081]], atol=1e-4)
+    np.testing.assert_allclose(fixed({"layers": [W]}, X), [[1.4142, 0.0081]], atol=1e-4)
     assert "matched no op" in run("audit model.py:square --inputs w.npy --policy p.yaml").stdout
 
 
@@ -131,6 +130,7 @@ def test_no_policy_is_written_when_none_passes():
         ("model.py:square --inputs w.npy --dtype fp61", "unknown dtype"),
         ("model.py:square --inputs w.npy --grad", "needs a real scalar"),
         ("model.py:square --inputs w.npy --json absent/r.json", "folder that exists"),
+        ("model.py:square --inputs w.npy --policy deep.yaml --json deep.yaml", "something else"),
         ("model.py:square --inputs w.npy --html model.py", "for something else"),
     ],
 )
