@@ -125,7 +125,7 @@ class Convolver:
         along = tuple(map(Window, itertools.count(2), taps, geometry.stride, geometry.dilation))
         matrix, wide = self._packed(kernel).reshape(groups, outputs, -1).mT, widened(out.dtype)
         total = np.zeros((out.shape[-1], *out.shape[:-1]), wide)
-        for tile in _tiles(y.shape[:-1], groups * matrix.shape[1] * wide.itemsize):
+        for tile in _tiles(y.shape[:-1], TILE_BYTES // (groups * matrix.shape[1] * wide.itemsize)):
             places = y[tile].shape[:-1]
             rows = self._packed(y[tile]).reshape(-1, groups, outputs).transpose(1, 2, 0)
             planes = self.matmul(matrix, rows, wide).reshape(len(total), *taps, *places)
@@ -145,7 +145,11 @@ class Convolver:
         rank, groups = len(taps), geometry.groups
         along = tuple(map(Window, itertools.count(1), taps, geometry.stride, geometry.dilation))
         depth = math.prod(taps) * x.shape[-1]
-        for tile in _tiles(output[:-1], max(depth * x.itemsize, output[-1] * 4, 1)):
+        # Each tile reads the whole weight, so a large weight needs a large tile.
+        room = max(
+            TILE_BYTES // max(depth * x.itemsize, output[-1] * 4, 1), 2 * output[-1] // groups
+        )
+        for tile in _tiles(output[:-1], room):
             slab = self._padded(x[tile[0]], _spans(tile, along, geometry))
             slab = slab.reshape(*slab.shape[:-1], groups, x.shape[-1] // groups)
             patches = self._packed(np.moveaxis(windows(slab, along=along), rank + 2, -1))
@@ -191,9 +195,9 @@ def _spans(tile: Tile, along: Sequence[Window], geometry: Geometry) -> list[tupl
     ]
 
 
-def _tiles(shape: Shape, bytes_each: int) -> Iterator[Tile]:
-    """Cut `shape` into blocks of about equal size, and of at most `TILE_BYTES`."""
-    room, cuts = max(TILE_BYTES // bytes_each, 1), []
+def _tiles(shape: Shape, room: int) -> Iterator[Tile]:
+    """Cut `shape` into blocks of about equal size, and of at most `room` places."""
+    room, cuts = max(room, 1), []
     for n in reversed(shape):
         size = math.ceil(n / math.ceil(n / room)) if n else 1
         cuts.append([slice(start, min(start + size, n)) for start in range(0, n, size)])
