@@ -118,7 +118,7 @@ def plot(runs: list[Run], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=300, help="for each format (default 300)")
+    parser.add_argument("--steps", type=int, default=200, help="for each format (default 200)")
     parser.add_argument("--text", type=Path, help="a file to learn (default: Python's help text)")
     parser.add_argument("--plot", type=Path, default=Path("train_gpt.png"), help="the PNG to write")
     args = parser.parse_args()
