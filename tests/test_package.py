@@ -39,7 +39,7 @@ def wheel(folder):
 
 
 def git_url(_):
-    return f"git+{ROOT.as_uri()}"
+    return f"git+{ROOT.as_uri()}".replace("://", "://localhost")  # older pips need a host
 
 
 @pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
