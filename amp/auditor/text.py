@@ -5,6 +5,7 @@ import math
 from amp.auditor.blame import Finding
 from amp.auditor.report import Report
 from amp.auditor.suspects import all_readings
+from amp.ir.errors import printable
 from amp.ir.sites import underlined
 
 _MOST_FINDINGS = 10
@@ -15,9 +16,7 @@ def render(report: Report) -> str:
     paragraphs = [[verdict(report), *worst_output(report)], *map(_finding, shown)]
     paragraphs += [[f"The JSON and the HTML have {len(hidden)} more."] * bool(hidden)]
     paragraphs += [fix(report), advice(report)]
-    text = "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
-    # Names and source are the user's text, and must not drive the terminal.
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
+    return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
 def verdict(report: Report) -> str:

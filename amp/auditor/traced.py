@@ -14,7 +14,7 @@ from amp import backends
 from amp.auditor.subject import Event, Key, Observer, Output, Place
 from amp.ir import trees
 from amp.ir.containers import reachable
-from amp.ir.formats import FLOAT32, HALVES, is_float, parse_format, widened
+from amp.ir.formats import FLOAT32, HALVES, is_float, parse_format
 from amp.ir.graph import Node, Value
 from amp.ir.sites import Site, call_path
 from amp.passes.autodiff import Step
@@ -26,6 +26,7 @@ from amp.primitives.elementwise import cast, divide
 from amp.tracing.autocast import imposed
 from amp.tracing.boundary import Boundary
 from amp.tracing.context import OBSERVERS, Call, setting
+from amp.tracing.grad import scaled_loss
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import Scalar, Term, is_numeric, is_plain_array
 from amp.tracing.tracer import Tracer, term_of
@@ -79,9 +80,9 @@ class TracedSubject:
                 if weights:
                     loss = _loss(result)
                     scale = observer.loss_scale(translator.low, term_of(loss).dtype in HALVES)
-                    scaled = np.multiply(loss, scale, dtype=widened(term_of(loss).dtype))
+                    scaled = scaled_loss(loss, scale)
             if weights:
-                grads = variables.gradients_of(term_of(scaled), translator.backward)
+                grads = variables.gradients_of(scaled, translator.backward)
                 outputs += map(
                     functools.partial(translator.gradient, scale), weights, watched, grads
                 )

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import typer
 
-from amp.ir.errors import TracingError
-from amp.ir.sites import is_library
+from amp.ir.errors import TracingError, printable
+from amp.ir.sites import is_library, is_standard_library
 
 
 @contextlib.contextmanager
@@ -18,8 +18,7 @@ def reported() -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         said = "\n".join([_describe(error), *getattr(error, "__notes__", ())])
-        message = "".join(c if c.isprintable() or c == "\n" else " " for c in said)
-        print(f"amp: {message}", file=sys.stderr)
+        print(f"amp: {printable(said)}", file=sys.stderr)
         raise typer.Exit(2) from None
 
 
@@ -41,5 +40,4 @@ def _describe(error: BaseException) -> str:
 
 
 def _is_users(file: str) -> bool:
-    in_stdlib = file.startswith(("<", os.path.dirname(os.__file__))) and "site-packages" not in file
-    return not (in_stdlib or is_library(file))
+    return not (file.startswith("<") or is_standard_library(file) or is_library(file))

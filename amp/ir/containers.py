@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from amp.ir.sites import is_standard_library
+
 ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 IMMUTABLE = (tuple, MethodType, functools.partial)
 
@@ -157,5 +159,4 @@ def _is_library(module: str) -> bool:
     if package in ("amp", "numpy", "scipy", "torch"):
         return True
     file = getattr(sys.modules.get(package), "__file__", None) or os.__file__
-    in_stdlib = file.startswith(os.path.dirname(os.__file__)) and "site-packages" not in file
-    return package in sys.stdlib_module_names and in_stdlib
+    return package in sys.stdlib_module_names and is_standard_library(file)

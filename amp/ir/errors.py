@@ -28,3 +28,8 @@ def unknown_name(what: str, name: object, valid: Iterable[str]) -> ValueError:
     if 0 < len(names) <= 10:
         message += f" Valid: {', '.join(names.values())}."
     return ValueError(message)
+
+
+def printable(text: str) -> str:
+    """Users' names and source must stay text: control characters, newlines aside, become spaces."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)

@@ -13,7 +13,6 @@ Array: TypeAlias = Any
 FLOAT16: np.dtype = np.dtype(np.float16)
 BFLOAT16: np.dtype = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: np.dtype = np.dtype(np.float32)
-FLOAT64: np.dtype = np.dtype(np.float64)
 COMPLEX64: np.dtype = np.dtype(np.complex64)
 
 HALVES = frozenset({FLOAT16, BFLOAT16})

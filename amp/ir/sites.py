@@ -119,6 +119,10 @@ def is_library(file: str) -> bool:
     return file.startswith(_LIBRARY_FOLDERS)
 
 
+def is_standard_library(file: str) -> bool:
+    return file.startswith(os.path.dirname(os.__file__)) and "site-packages" not in file
+
+
 def underlined(text: str, columns: tuple[int, int]) -> list[str]:
     """A line of source with carets under a part of it; nothing if there is no source."""
     start, end = columns

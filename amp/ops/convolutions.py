@@ -7,13 +7,11 @@ import numpy as np
 from amp.ir.arguments import count
 from amp.ir.errors import unknown_name
 from amp.ir.formats import Array
-from amp.ops.conventions import channel_axis, check_rank, on_tracers, per_axis
+from amp.ops.conventions import Sizes, channel_axis, check_rank, on_tracers, per_axis
 from amp.primitives import convolution
 from amp.primitives.im2col import Geometry
 from amp.primitives.windows import Window
 from amp.tracing.bind import bind
-
-Sizes = int | Sequence[int]
 
 
 def conv1d(

@@ -1,17 +1,15 @@
 """Pooling and `unfold`. Channels are on axis 1."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from amp.ir.formats import Array
-from amp.ops.conventions import check_rank, on_tracers, per_axis
+from amp.ops.conventions import Sizes, check_rank, on_tracers, per_axis
 from amp.primitives import ordering
 from amp.primitives.windows import Window, windows
 from amp.tracing.bind import bind
 
-Sizes = int | Sequence[int]
 Sides = list[tuple[int, int]]
 
 

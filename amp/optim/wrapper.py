@@ -11,7 +11,7 @@ from amp import backends
 from amp.ir import trees
 from amp.ir.arguments import flag, real
 from amp.ir.errors import NonFiniteError, unknown_name
-from amp.ir.formats import FLOAT16, FLOAT32, parse_format, widened
+from amp.ir.formats import FLOAT16, FLOAT32, parse_format
 from amp.ir.sites import caller
 from amp.ir.trees import Tree
 from amp.optim.parameters import Parameters, for_kernels
@@ -20,7 +20,7 @@ from amp.optim.scaling import LossScaler, can_fall
 from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
 from amp.tracing.boundary import Boundary
-from amp.tracing.grad import scalar_loss, split_aux
+from amp.tracing.grad import scaled_loss, split_aux
 from amp.tracing.variables import Variables
 
 HOPELESS_SKIPS = 50
@@ -122,9 +122,7 @@ class MixedPrecision:
                 model, params, args, kwargs = boundary.enter((fn, self.params, args, kwargs))
                 result = under_optimizer(model, self._policy)(params, *args, **kwargs)
                 loss, aux = split_aux(result) if has_aux else (result, None)
-                # A float16 loss could not hold its product with the scale.
-                wide = widened(scalar_loss(loss).dtype)
-                scaled = scalar_loss(np.multiply(loss, scale, dtype=wide))
+                scaled = scaled_loss(loss, scale)
                 if not scaled.open_tapes():
                     message = "the loss does not depend on the parameters, so nothing is learnt"
                     caller().warn(message, RuntimeWarning)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from amp.ir.errors import unknown_name
+from amp.ir.errors import printable, unknown_name
 from amp.ir.files import write_atomically
 from amp.ir.formats import parse_format
 from amp.ir.sites import Site
@@ -93,8 +93,7 @@ def dump(policy: Policy, header: str = "", reasons: Mapping[SiteEntry, str] | No
         return yaml.safe_dump(value, sort_keys=False, width=1 << 20).splitlines()
 
     def comment(words: str) -> list[str]:
-        printable = "".join(c if c.isprintable() else " " for c in words)
-        return [f"# {line}" for line in textwrap.wrap(printable, 96)]
+        return [f"# {line}" for line in textwrap.wrap(printable(words), 96)]
 
     fields = {"version": document.VERSION, "dtype": policy.dtype, "level": policy.level}
     fields |= {name: list(ops) for name in LIST_NAMES if (ops := getattr(policy, name))}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from amp.ir import trees
-from amp.ir.formats import is_float
+from amp.ir.formats import is_float, widened
 from amp.ir.trees import Tree
 from amp.primitives import movement
 from amp.tracing.bind import bind
@@ -143,3 +143,8 @@ def scalar_loss(loss: Any) -> Term:
             "Reduce it with .sum() or .mean(), or use amp.vjp."
         )
     return term
+
+
+def scaled_loss(loss: Any, scale: float) -> Term:
+    """The loss times `scale`. It is widened first, since float16 could not hold the product."""
+    return term_of(np.multiply(loss, scale, dtype=widened(scalar_loss(loss).dtype)))
