@@ -1,0 +1,1 @@
+"""Other frameworks' models. Each subpackage needs the extra of its name."""
