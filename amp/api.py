@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,9 @@ from amp.tracing.context import REGION
 
 if TYPE_CHECKING:
     from amp.auditor.report import Report
+    from amp.auditor.subject import Subject
+
+Call = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 def audit(
@@ -56,16 +60,16 @@ def audit(
     )
 
 
-def _call(fn: Callable[..., Any], batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+def _call(fn: Callable[..., Any], batch: Any) -> Call:
     if isinstance(batch, Mapping):
-        bound = inspect.signature(fn).bind(**batch)
+        bound = signature_of(fn).bind(**batch)
         return bound.args, bound.kwargs
     return (batch if isinstance(batch, tuple | list) else (batch,)), {}
 
 
 def audit_calls(
     fn: Callable[..., Any],
-    calls: Sequence[tuple[Sequence[Any], Mapping[str, Any]]],
+    calls: Sequence[Call],
     *,
     dtype: Any,
     level: str | None,
@@ -78,39 +82,63 @@ def audit_calls(
 ) -> "Report":
     """`audit`, for calls that may have keyword arguments."""
     from amp.auditor import procedure
-    from amp.auditor.traced import Batch, TracedSubject
 
-    check_traceable(fn, "audit")
     if REGION.get() is not None:
         raise TypeError("amp.audit runs the function itself, so call it outside traced code")
-    if flag("grad", grad) and not all(len(args) for args, _ in calls):
-        raise ValueError(
-            "a gradient is taken with respect to the first argument, but there is none"
-        )
-    if keep_fp32 and not grad:
+    if keep_fp32 and not flag("grad", grad):
         raise ValueError("keep_fp32 says how parameters are stored, which matters only with grad")
-    chosen = _chosen_policy(declared_policy(fn), resolve(policy), dtype, level)
+    framework = framework_of(fn)
+    declared = declared_policy(fn) if framework == "numpy" else None
+    chosen = chosen_policy(framework, declared, policy, dtype, level)
     tolerance = None if rtol is None else real("rtol", rtol, above=0)
-
-    def store(params: Any, dtype: np.dtype) -> tuple[Any, dict[str, np.ndarray]]:
-        stored = Parameters(params, dtype, keep_fp32, moments=0)
-        return stored.tree, {stored.paths([i])[0]: x for i, x in enumerate(stored.weights.working)}
-
-    subject = TracedSubject(fn, [Batch(*call) for call in calls], chosen, store if grad else None)
-    return procedure.audit(
-        subject, chosen, tolerance, real("headroom", headroom, at_least=1), progress
-    )
+    headroom = real("headroom", headroom, at_least=1)
+    subject = _FRONT_ENDS[framework](fn, calls, chosen, flag("grad", grad), keep_fp32)
+    return procedure.audit(subject, chosen, tolerance, headroom, progress)
 
 
-def _chosen_policy(
-    declared: Policy | None, given: Policy | None, dtype: Any, level: str | None
+def framework_of(model: Any) -> str:
+    """A model cannot be of a framework that nobody has imported, so this imports none."""
+    torch = sys.modules.get("torch")
+    return "torch" if torch and isinstance(model, torch.nn.Module) else "numpy"
+
+
+def signature_of(model: Any) -> inspect.Signature:
+    return inspect.signature(model.forward if framework_of(model) == "torch" else model)
+
+
+def chosen_policy(
+    framework: str, declared: Policy | None, policy: Any, dtype: Any, level: str | None
 ) -> Policy:
+    """`dtype` and `level` over `policy`, over what the model is decorated with."""
+    given = resolve(policy, framework)
     if declared is not None and declared.dtype == "float32":
         declared = dataclasses.replace(declared, dtype="float16")
-    base = laid_over(declared, given, ()) if declared and given else given or declared or Policy()
+    base = laid_over(declared, given, ()) if declared and given else given or declared
+    base = base or Policy(framework=framework)
     top = Policy(
         base.dtype if dtype is None else dtype, level=base.level if level is None else level
     )
     if top.dtype == "float32":
         raise ValueError("float32 is what an audit compares with; choose float16 or bfloat16")
     return laid_over(base, top, ())
+
+
+def _numpy_subject(
+    fn: Any, calls: Sequence[Call], policy: Policy, grad: bool, keep_fp32: Sequence[str]
+) -> "Subject":
+    from amp.auditor.traced import Batch, TracedSubject
+
+    check_traceable(fn, "audit")
+    if grad and not all(len(args) for args, _ in calls):
+        raise ValueError(
+            "a gradient is taken with respect to the first argument, but there is none"
+        )
+
+    def store(params: Any, dtype: np.dtype) -> tuple[Any, dict[str, np.ndarray]]:
+        stored = Parameters(params, dtype, keep_fp32, moments=0)
+        return stored.tree, {stored.paths([i])[0]: x for i, x in enumerate(stored.weights.working)}
+
+    return TracedSubject(fn, [Batch(*call) for call in calls], policy, store if grad else None)
+
+
+_FRONT_ENDS = {"numpy": _numpy_subject}

@@ -13,13 +13,14 @@ from amp.auditor.trials import Trial
 from amp.ir.formats import FLOAT32, normal_range
 from amp.policy.site_entry import SiteEntry
 
-_SUMS = {"add", "cumsum", "matmul", "mean", "subtract", "sum", "var"}
+_ADDITIONS = {"add", "sub", "subtract"}
+_SUMS = {"cumsum", "gemm", "linear", "matmul", "mean", "reducemean", "reducesum", "sum", "var"}
 _LONG_CHAIN = 16
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One line that is at fault, however many times it ran."""
+    """One line or node that is at fault, however many times it ran."""
 
     kind: str
     phase: Phase
@@ -34,6 +35,11 @@ class Finding:
     @property
     def site(self) -> str:
         return self.place.site
+
+    @property
+    def name(self) -> str:
+        """Its ONNX node or its PyTorch module; empty in a NumPy function."""
+        return self.place.name
 
     def __str__(self) -> str:
         return f"{self.place}: {self.message}"
@@ -152,7 +158,7 @@ def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: f
     crowding = [r for _, r in own if r.event.phase == "backward" and r.largest * 4 > r.limit]
     rounds = f"{event.op} rounds to {event.rounded_to}"
 
-    if links >= _LONG_CHAIN and event.op in ("add", "subtract"):
+    if links >= _LONG_CHAIN and event.op.lower() in _ADDITIONS:
         drift = max(readings[key].error for key in mine)
         kind, message = "accumulation", f"{rounds} at each step, so the total drifts by {drift:.2g}"
     elif shows := _amplifier(readings, mine, suspects.shares(trial)[batch]):
@@ -163,7 +169,7 @@ def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: f
                 f"{rounds}, which changes {shows.changed} of the {shows.size} results of {where}"
             )
         else:
-            kind = "cancellation" if shows.event.op in _SUMS else "precision"
+            kind = "cancellation" if shows.event.op.lower() in _SUMS | _ADDITIONS else "precision"
             growth = f"an error of {reading.own_error:.1g} that grows to {shows.error:.2g}"
             message = f"{rounds}, with {growth} in {where}"
     elif crowding:
@@ -206,9 +212,10 @@ def _subject(event: Event) -> str:
 
 
 def _grouped(found: Iterable[Finding]) -> list[Finding]:
-    groups: dict[tuple[str, tuple[str, ...]], list[Finding]] = {}
+    groups: dict[tuple[str, str, tuple[str, ...]], list[Finding]] = {}
     for finding in sorted(found, key=lambda finding: finding.severity, reverse=True):
-        groups.setdefault((finding.site, finding.place.path), []).append(finding)
+        place = finding.place
+        groups.setdefault((place.site, place.name, place.path), []).append(finding)
     return [
         dataclasses.replace(
             worst,

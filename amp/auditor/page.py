@@ -2,6 +2,7 @@
 
 import linecache
 import math
+import operator
 import os
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,11 @@ def render(report: Report) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"figure": _figure, "basename": os.path.basename}
+    environment.filters |= {"figure": _figure, "label": _label}
     template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    rows, at_fault = op_rows(report.given), {(f.site, f.op, f.phase) for f in report.findings}
+    rows = op_rows(report.given)
+    at_fault = {(f.site, f.name, f.op, f.phase) for f in report.findings}
+    identity = operator.itemgetter("site", "name", "op", "phase")
     smallest, largest = normal_range(parse_format(report.given.policy.dtype))
     return template.render(
         report=report,
@@ -33,17 +36,20 @@ def render(report: Report) -> str:
         fix=text.fix(report)[:1],
         policy=policy_text(report) if report.status == "failed" else "",
         files=_annotated_source(report, rows),
-        rows=[
-            row
-            | {"bars": _bars(row), "at_fault": (row["site"], row["op"], row["phase"]) in at_fault}
-            for row in rows
-        ],
+        rows=[row | {"bars": _bars(row), "at_fault": identity(row) in at_fault} for row in rows],
         band=(_across(math.log2(smallest)), _across(math.log2(largest))),
         ticks={exponent: _across(exponent) for exponent in range(-32, 33, 16)},
         curve=_curve(report),
         decades={f"1e{decade}": _down(10.0**decade) for decade in _DECADES},
         tolerance=_down(report.given.rtol),
     )
+
+
+def _label(row: dict[str, Any]) -> str:
+    """A node's name may have slashes, and is shown whole."""
+    if row["site"] == row["name"]:
+        return row["name"]
+    return f"{row['name']} {os.path.basename(row['site'])}".strip()
 
 
 def _figure(x: float | None) -> str:

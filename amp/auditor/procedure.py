@@ -84,7 +84,7 @@ def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list
         causes = ["an explicit cast"]
         if policy.level == "O2":
             causes.append("the cast of the arguments at level O2")
-        if last.scale < math.inf:
+        if last.scale < math.inf and policy.framework == "numpy":
             causes.append(
                 "a parameter stored in 16 bits (keep it with keep_fp32, here and in the optimizer)"
             )

@@ -16,6 +16,11 @@ from amp.ir.files import write_atomically
 from amp.policy.policy import Policy, dump
 
 VERSION = 1
+LOADERS = {
+    "numpy": "amp.autocast(policy=...)",
+    "onnx": "`amp convert --policy`",
+    "torch": "amp.interop.torch.apply_policy(module, ...)",
+}
 
 
 @dataclass(repr=False)
@@ -93,7 +98,7 @@ class Report:
             "findings": [
                 {
                     key: getattr(finding, key)
-                    for key in ("kind", "phase", "op", "site", "message", "count")
+                    for key in ("kind", "phase", "op", "site", "name", "message", "count")
                 }
                 | {"call_path": finding.place.path, "source": finding.place.text}
                 for finding in self.findings
@@ -129,7 +134,8 @@ def policy_text(report: Report) -> str:
     """The verified policy as a file, with the reason for each entry."""
     assert report.fixed is not None
     header = (
-        f"For {report.name}, written by `amp audit`. Load it with amp.autocast(policy=...). "
+        f"For {report.name}, written by `amp audit`. "
+        f"Load it with {LOADERS[report.fixed.policy.framework]}. "
         f"Verified: error {report.fixed.error:.2g}, tolerance {report.fixed.rtol:g}."
     )
     reasons = {entry: str(finding) for finding in report.findings for entry in finding.entries}
@@ -145,6 +151,7 @@ def _row(readings: list[Reading]) -> dict[str, Any]:
     worst = ("overflow", "underflow", "own_error", "inherited_error", "error")
     return {
         "site": event.place.site,
+        "name": event.place.name,
         "call_path": event.place.path,
         "op": event.op,
         "phase": event.phase,

@@ -18,9 +18,9 @@ Phase = Literal["forward", "backward"]
 
 @dataclass(frozen=True)
 class Place:
-    """Where an op is: a line of source, or for a model without source just a name."""
+    """Where an op is: a line of source, a name, or both."""
 
-    file: str
+    file: str = ""
     line: int = 0
     function: str = ""
     path: tuple[str, ...] = ()
@@ -28,13 +28,18 @@ class Place:
     text: str = ""
     span: tuple[int, int] = (0, 0)
     """The op's own part of `text`."""
+    name: str = ""
+    """An ONNX node's name, or a PyTorch module's path."""
 
     @property
     def site(self) -> str:
-        return f"{self.file}:{self.line}" if self.line else self.file
+        return f"{self.file}:{self.line}" if self.line else self.name
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.site)} in {self.function}" if self.line else self.file
+        if not self.line:
+            return self.name
+        line = f"{os.path.basename(self.site)} in {self.function}"
+        return f"{self.name} ({line})" if self.name else line
 
 
 @dataclass(slots=True)

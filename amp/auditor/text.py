@@ -3,10 +3,12 @@
 import math
 
 from amp.auditor.blame import Finding
-from amp.auditor.report import Report
+from amp.auditor.report import LOADERS, Report
+from amp.auditor.subject import Place
 from amp.auditor.suspects import all_readings
 from amp.ir.errors import printable
 from amp.ir.sites import underlined
+from amp.policy.site_entry import SiteEntry
 
 _MOST_FINDINGS = 10
 
@@ -68,14 +70,20 @@ def fix(report: Report) -> list[str]:
     places = {e: event.place for event in events if event.phase == "forward" for e in event.entries}
     added = fixed.policy.sites[len(report.given.policy.sites) :]
     share = f", 16-bit FLOPs {fixed.low_share:.0%}" * bool(fixed.flops)
+    framework = fixed.policy.framework
     return [
         f"The fix (verified: error {fixed.error:.2g}{share}) keeps in float32:",
-        *(
-            f"    {places.get(entry, entry.function)}: {entry.op} in `{entry.source or '...'}`"
-            for entry in added
-        ),
-        "Use `with amp.keep_fp32():` there, or pass the policy that --write-policy saves.",
+        *(f"    {_kept(entry, places.get(entry))}" for entry in added),
+        "Use `with amp.keep_fp32():` there, or pass the policy that --write-policy saves."
+        if framework == "numpy"
+        else f"Save the policy with --write-policy, and load it with {LOADERS[framework]}.",
     ]
+
+
+def _kept(entry: SiteEntry, place: Place | None) -> str:
+    what = [entry.op, entry.source and f"`{entry.source}`"]
+    where = entry.node or entry.module or place or entry.function
+    return ": ".join(filter(None, [str(where), " in ".join(filter(None, what))]))
 
 
 def advice(report: Report) -> list[str]:

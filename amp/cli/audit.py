@@ -3,16 +3,16 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from amp.api import audit_calls
+from amp.api import Call, audit_calls, signature_of
 from amp.auditor.report import policy_text
 from amp.cli.failures import reported
 from amp.cli.inputs import load_call
@@ -23,12 +23,12 @@ from amp.ir.files import write_atomically
 def audit(
     target: Annotated[str, typer.Argument(help="FILE.py:FUNCTION or package.module:FUNCTION.")],
     inputs: Annotated[
-        list[str],
+        list[str] | None,
         typer.Option(
             help="A .npz or .safetensors file of arrays by argument name, a .npy file, or a "
             "FILE.py:FUNCTION that returns the arguments. Repeat it for more batches."
         ),
-    ],
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option(help="float16 or bfloat16 [default: the decorator's].")
     ] = None,
@@ -55,14 +55,13 @@ def audit(
 ) -> None:
     """Name the line that breaks in 16 bits, and write the fix."""
     with reported():
-        _check_destinations([json, html, write_policy], [target, *inputs])
+        _check_destinations([json, html, write_policy], [target, *(inputs or ())])
         _check_destinations([json, html], [str(policy)] if policy else [])
         with contextlib.redirect_stdout(sys.stderr):  # what the model prints is not the report
-            function = load_function(target)
-            calls = [load_call(source, function) for source in inputs]
+            model, calls = _load(target, inputs or [])
             with _progress_bar() as progress:
                 report = audit_calls(
-                    function,
+                    model,
                     calls,
                     dtype=dtype,
                     level=level,
@@ -89,6 +88,14 @@ def audit(
         elif write_policy:
             print(f"Did not write {write_policy}, since no policy passes.")
     raise typer.Exit(0 if report.passed or (write_policy and report.policy) else 1)
+
+
+def _load(target: str, inputs: list[str]) -> tuple[Any, Sequence[Call]]:
+    """The model, and the arguments of each batch."""
+    if not inputs:
+        raise ValueError("give the model's arguments with --inputs")
+    model = load_function(target)
+    return model, [load_call(source, signature_of(model)) for source in inputs]
 
 
 def _check_destinations(destinations: list[Path | None], sources: list[str]) -> None:

@@ -17,8 +17,7 @@ from amp.ir.formats import BFLOAT16
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def load_call(source: str, function: Callable[..., Any]) -> Call:
-    signature = inspect.signature(function)
+def load_call(source: str, signature: inspect.Signature) -> Call:
     suffix = Path(source).suffix.lower()
     if suffix in _READERS:
         given = _read(source, suffix)

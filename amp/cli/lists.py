@@ -1,13 +1,14 @@
 """`amp lists`."""
 
 import textwrap
+from collections.abc import Mapping
 from typing import Annotated
 
 import typer
 
 from amp.cli.failures import reported
 from amp.policy import Policy
-from amp.policy.lists import LIST_NAMES, built_in, op_name
+from amp.policy.lists import LIST_NAMES, Listing, built_in, op_name
 
 _MEANINGS = {"allow": "16 bits", "deny": "float32", "follow": "the widest operand's precision"}
 
@@ -15,26 +16,33 @@ _MEANINGS = {"allow": "16 bits", "deny": "float32", "follow": "the widest operan
 def lists(
     op: Annotated[str | None, typer.Argument(help="One op, such as exp [default: all].")] = None,
     dtype: Annotated[str | None, typer.Option(help="float16 or bfloat16 [default: both].")] = None,
+    framework: Annotated[str, typer.Option(help="Whose ops: numpy, onnx or torch.")] = "numpy",
 ) -> None:
     """Show which list an op is in, and why."""
     with reported():
         if dtype is not None and Policy(dtype).dtype == "float32":
             raise ValueError("float32 has no lists; choose float16 or bfloat16")
+        framework = Policy(framework=framework).framework
         for name in ("float16", "bfloat16") if dtype is None else (Policy(dtype).dtype,):
-            print(_whole(name) if op is None else _one(op_name(op), name))
+            listings = built_in(name, framework)
+            print(
+                _whole(name, listings)
+                if op is None
+                else _one(op_name(op, framework), name, listings)
+            )
 
 
-def _one(op: str, dtype: str) -> str:
-    listed = built_in(dtype)[op]
+def _one(op: str, dtype: str, listings: Mapping[str, Listing]) -> str:
+    listed = listings[op]
     return f"{op} in {dtype}: {listed.list} ({_MEANINGS[listed.list]}). Reason: {listed.reason}."
 
 
-def _whole(dtype: str) -> str:
+def _whole(dtype: str, listings: Mapping[str, Listing]) -> str:
     lines = []
     for name in LIST_NAMES:
         lines.append(f"{dtype} {name}: {_MEANINGS[name]}")
         groups: dict[str, list[str]] = {}
-        for op, listed in built_in(dtype).items():
+        for op, listed in listings.items():
             if listed.list == name:
                 groups.setdefault(listed.reason, []).append(op)
         for reason, ops in groups.items():

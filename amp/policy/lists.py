@@ -9,6 +9,8 @@ from amp.ir.resources import LISTS
 from amp.policy import document
 
 LIST_NAMES = ("allow", "deny", "follow")
+FRAMEWORKS = ("numpy", "onnx", "torch")
+"""Each has its own op names and its own lists."""
 
 # Some ops have several spellings, and each runs the same primitive.
 SYNONYMS = {
@@ -41,9 +43,10 @@ class Listing(NamedTuple):
 
 
 @functools.cache
-def built_in(dtype: str) -> Mapping[str, Listing]:
+def built_in(dtype: str, framework: str = "numpy") -> Mapping[str, Listing]:
     """Each op's listing for "float16" or "bfloat16". Both know the same ops."""
-    lists = document.parse((LISTS / f"{dtype}.yaml").read_bytes())
+    file = LISTS / f"{dtype if framework == 'numpy' else framework}.yaml"
+    lists = document.parse(file.read_bytes())
     return {
         op: Listing(name, reason.replace("_", " "))
         for name, groups in lists.items()
@@ -53,18 +56,26 @@ def built_in(dtype: str) -> Mapping[str, Listing]:
     }
 
 
-def op_name(spelling: object) -> str:
+def op_name(spelling: object, framework: str = "numpy") -> str:
     """The name under which an op is listed."""
     name = str(getattr(spelling, "__name__", spelling)).strip().lower().rpartition(".")[2]
-    name = SYNONYMS.get(name, name)
-    if name not in built_in("float16"):
-        raise unknown_name("op", spelling, built_in("float16"))
-    return name
+    if (listed := _spellings(framework).get(name)) is None:
+        error = unknown_name("op", spelling, built_in("float16", framework))
+        if others := [other for other in FRAMEWORKS if name in _spellings(other)]:
+            error = ValueError(f"{error} It is an op of `framework: {others[0]}`, not {framework}.")
+        raise error
+    return listed
 
 
-def op_names(listed: object) -> tuple[str, ...]:
+def op_names(listed: object, framework: str = "numpy") -> tuple[str, ...]:
     """The ops in a list, which may also be one name, or groups of names under their reasons."""
-    return tuple(sorted(set(map(op_name, _names(listed)))))
+    return tuple(sorted({op_name(name, framework) for name in _names(listed)}))
+
+
+@functools.cache
+def _spellings(framework: str) -> Mapping[str, str]:
+    names = {op.lower(): op for op in built_in("float16", framework)}
+    return names | SYNONYMS if framework == "numpy" else names
 
 
 def _names(listed: object) -> Iterator[str]:

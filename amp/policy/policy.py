@@ -13,7 +13,7 @@ from amp.ir.files import write_atomically
 from amp.ir.formats import parse_format
 from amp.ir.sites import Site
 from amp.policy import document
-from amp.policy.lists import LIST_NAMES, Listing, built_in, op_names
+from amp.policy.lists import FRAMEWORKS, LIST_NAMES, Listing, built_in, op_names
 from amp.policy.site_entry import SiteEntry, matches
 
 LEVELS = ("OD", "O1", "O2")
@@ -35,22 +35,36 @@ class Policy:
     deny: Any = ()
     follow: Any = ()
     sites: Any = ()
+    framework: Any = None
+    """Whose ops it names: "numpy", "onnx" or "torch". By default its sites tell, else NumPy."""
 
     def __post_init__(self) -> None:
         level = str(self.level).strip().upper()
         if level not in LEVELS:
             raise unknown_name("level", self.level, LEVELS)
-        lists = {name: op_names(getattr(self, name)) for name in LIST_NAMES}
+        given = [self.sites] if isinstance(self.sites, Mapping | str) else self.sites
+        sites = tuple(map(SiteEntry.parse, given))
+        framework = (
+            str(self.framework or (sites[0].framework if sites else "numpy")).strip().lower()
+        )
+        if framework not in FRAMEWORKS:
+            raise unknown_name("framework", self.framework, FRAMEWORKS)
+        for entry in sites:
+            if entry.framework != framework:
+                raise ValueError(
+                    f"the site ({entry}) is for {entry.framework} models, not {framework} ones"
+                )
+        lists = {name: op_names(getattr(self, name), framework) for name in LIST_NAMES}
         seen: dict[str, str] = {}
         for name, ops in lists.items():
             for op in ops:
                 if seen.setdefault(op, name) != name:
                     raise ValueError(f"the op {op!r} is in two lists, {seen[op]} and {name}")
-        sites = [self.sites] if isinstance(self.sites, Mapping | str) else self.sites
         normalised = {
             "dtype": parse_format(self.dtype).name,
             "level": level,
-            "sites": tuple(map(SiteEntry.parse, sites)),
+            "sites": sites,
+            "framework": framework,
             **lists,
         }
         for field, value in normalised.items():
@@ -59,30 +73,49 @@ class Policy:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Policy":
         """Read a policy file. A malformed one raises `ValueError`, with its path and the cause."""
-        with open(os.fspath(path), "rb") as file:
-            raw = file.read(document.MAX_BYTES + 1)
-        try:
-            fields: dict[str, Any] = document.parse(raw)
-            keys = ["version", *(field.name for field in dataclasses.fields(cls))]
-            for key in fields:
-                if key not in keys:
-                    raise unknown_name("key", key, keys)
-            return cls(**{key: value for key, value in fields.items() if value is not None})
-        except ValueError as error:
-            raise ValueError(f"{os.fspath(path)}: {error}") from None
+        return _load(path, None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a policy file, atomically."""
         write_atomically(path, dump(self).encode())
 
 
-def resolve(policy: Policy | str | os.PathLike[str] | None) -> Policy | None:
-    """The policy that an argument gives, itself or by its path."""
+def resolve(
+    policy: Policy | str | os.PathLike[str] | None, framework: str = "numpy"
+) -> Policy | None:
+    """The policy that an argument gives, itself or by its path, for a model of `framework`.
+
+    A site or an op that such a model cannot have is an error.
+    """
     if isinstance(policy, str | os.PathLike):
-        return Policy.load(policy)
+        return _load(policy, framework)
     if not isinstance(policy, Policy | None):
         raise TypeError(f"policy must be a path or an amp.Policy, not {type(policy).__name__}")
-    return policy
+    return policy and _for(policy, framework)
+
+
+def _for(policy: Policy, framework: str) -> Policy:
+    if policy.framework == framework:
+        return policy
+    if policy.framework != "numpy":  # which is also what a policy says by default
+        raise ValueError(f"the policy is for {policy.framework} models, not {framework} ones")
+    return dataclasses.replace(policy, framework=framework)
+
+
+def _load(path: str | os.PathLike[str], framework: str | None) -> Policy:
+    with open(os.fspath(path), "rb") as file:
+        raw = file.read(document.MAX_BYTES + 1)
+    try:
+        fields: dict[str, Any] = document.parse(raw)
+        keys = ["version", *(field.name for field in dataclasses.fields(Policy))]
+        for key in fields:
+            if key not in keys:
+                raise unknown_name("key", key, keys)
+        given = {key: value for key, value in fields.items() if value is not None}
+        policy = Policy(**{"framework": framework} | given)
+        return _for(policy, framework or policy.framework)
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
 
 
 def dump(policy: Policy, header: str = "", reasons: Mapping[SiteEntry, str] | None = None) -> str:
@@ -96,6 +129,7 @@ def dump(policy: Policy, header: str = "", reasons: Mapping[SiteEntry, str] | No
         return [f"# {line}" for line in textwrap.wrap(printable(words), 96)]
 
     fields = {"version": document.VERSION, "dtype": policy.dtype, "level": policy.level}
+    fields |= {"framework": policy.framework} if policy.framework != "numpy" else {}
     fields |= {name: list(ops) for name in LIST_NAMES if (ops := getattr(policy, name))}
     lines = [*comment(header), *text(fields), *["sites:"] * bool(policy.sites)]
     for entry in policy.sites:
@@ -110,7 +144,7 @@ def dump(policy: Policy, header: str = "", reasons: Mapping[SiteEntry, str] | No
 def laid_over(base: Policy, top: Policy, inherited: tuple[str, ...]) -> Policy:
     """`top`, with the sites of `base`, its `inherited` fields, and its lists for other ops."""
     moved = {op for name in LIST_NAMES for op in getattr(top, name)}
-    fields = {name: getattr(base, name) for name in inherited}
+    fields = {name: getattr(base, name) for name in ("framework", *inherited)}
     fields |= {
         name: [*getattr(top, name), *set(getattr(base, name)) - moved] for name in LIST_NAMES
     }
@@ -118,13 +152,16 @@ def laid_over(base: Policy, top: Policy, inherited: tuple[str, ...]) -> Policy:
 
 
 def listing(policy: Policy, op: str) -> Listing:
-    """The list that `op` is in. Ops that only gradient rules emit are in none, and follow."""
+    """The list that `op` is in. An op that is in none follows, but in ONNX it stays in float32."""
     for name in LIST_NAMES:
         if op in getattr(policy, name):
             return Listing(name, "your list")
-    return built_in(policy.dtype).get(op, Listing("follow", "unlisted"))
+    unlisted = Listing("deny" if policy.framework == "onnx" else "follow", "unlisted")
+    return built_in(policy.dtype, policy.framework).get(op, unlisted)
 
 
-def entries_at(policy: Policy, op: str, site: Site) -> list[SiteEntry]:
-    """The site entries that keep this op in float32."""
-    return [entry for entry in policy.sites if matches(entry, op, site)]
+def entries_at(
+    policy: Policy, op: str, site: Site | None = None, name: str = ""
+) -> list[SiteEntry]:
+    """The site entries that keep this op in float32. `name` is its node's, or its module's path."""
+    return [entry for entry in policy.sites if matches(entry, op, site, name)]

@@ -1,5 +1,6 @@
-"""A policy's entry for particular places in the user's source."""
+"""A policy's entry for particular places in the user's model."""
 
+import fnmatch
 import functools
 import re
 from collections.abc import Mapping
@@ -9,20 +10,28 @@ from amp.ir.errors import unknown_name
 from amp.ir.sites import Site
 from amp.policy.lists import op_name
 
-_KEYS = ("function", "op", "source")
+ROOT = "."
+"""The path of the outermost module."""
+
+FRAMEWORK_OF_KEY = {"function": "numpy", "node": "onnx", "module": "torch"}
+_KEYS = (*FRAMEWORK_OF_KEY, "op", "source")
 
 
 @dataclass(frozen=True)
 class SiteEntry:
-    """Keeps in float32 the ops written in `function`, narrowed down by `op` and `source`.
+    """Keeps in float32 the ops of one `function`, `node` or `module`; `op` and `source` narrow it.
 
     It holds no line number, so it survives edits elsewhere in the file.
     """
 
-    function: str
+    function: str | None = None
     op: str | None = None
     source: str | None = None
     """The op's expression or its whole line. Spacing and a trailing comment do not count."""
+    node: str | None = None
+    """The name of an ONNX node, in which `*` stands for any text."""
+    module: str | None = None
+    """The path of a PyTorch module, likewise. It covers the modules inside that one."""
 
     @classmethod
     def parse(cls, entry: object) -> "SiteEntry":
@@ -35,10 +44,20 @@ class SiteEntry:
                 raise unknown_name("site key", key, _KEYS)
             if not isinstance(text, str | None):
                 raise ValueError(f"a site's {key} must be text; put quotes around {text!r}")
-        if not entry.get("function"):
-            raise ValueError(f"the site {dict(entry)!r} names no function")
-        op = op_name(entry["op"]) if entry.get("op") else None
-        return cls(entry["function"], op, entry.get("source") or None)
+        fields = {key: text for key, text in entry.items() if text}
+        keys = [key for key in FRAMEWORK_OF_KEY if key in fields]
+        if len(keys) != 1:
+            what = f"both a {keys[0]} and a {keys[1]}" if keys else "no function, node or module"
+            raise ValueError(f"the site {dict(entry)!r} names {what}")
+        if "node" in fields and "source" in fields:
+            raise ValueError(f"the site {dict(entry)!r} gives a source, but a node has none")
+        if "op" in fields:
+            fields["op"] = op_name(fields["op"], FRAMEWORK_OF_KEY[keys[0]])
+        return cls(**fields)
+
+    @property
+    def framework(self) -> str:
+        return next(name for key, name in FRAMEWORK_OF_KEY.items() if getattr(self, key))
 
     def fields(self) -> dict[str, str]:
         return {key: getattr(self, key) for key in _KEYS if getattr(self, key) is not None}
@@ -47,16 +66,29 @@ class SiteEntry:
         return ", ".join(f"{key}: {text}" for key, text in self.fields().items())
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def matches(entry: SiteEntry, op: str, site: Site) -> bool:
-    return (
-        entry.op in (None, op)
-        and f".{site.function}".endswith(f".{entry.function}")
-        and (
-            entry.source is None
-            or _bare(entry.source) in (_bare(site.expression), _bare(site.line_text))
+@functools.lru_cache(maxsize=1 << 16)
+def matches(entry: SiteEntry, op: str, site: Site | None, name: str = "") -> bool:
+    """`name` is that of the op's node, or the path of its module."""
+    if entry.op not in (None, op):
+        return False
+    if entry.node is not None:
+        return _fits(entry.node, name)
+    if entry.module is not None:
+        inside = (
+            entry.module == ROOT or _fits(entry.module, name) or _fits(f"{entry.module}.*", name)
         )
-    )
+    else:
+        inside = site is not None and f".{site.function}".endswith(f".{entry.function}")
+    if not inside or entry.source is None:
+        return inside
+    return site is not None and _bare(entry.source) in map(_bare, (site.expression, site.line_text))
+
+
+def _fits(pattern: str, name: str) -> bool:
+    """Only `*` is special, since exporters put brackets and question marks in names."""
+    if "*" not in pattern:
+        return pattern == name
+    return fnmatch.fnmatchcase(name, re.sub(r"[\[?]", r"[\g<0>]", pattern))
 
 
 def _bare(source: str) -> str:
