@@ -13,7 +13,7 @@ from amp.ir.sites import caller
 from amp.policy.policy import Policy, laid_over, resolve
 from amp.policy.rule import Operand, entry_casts
 from amp.tracing.bind import convert
-from amp.tracing.boundary import Boundary, check_traceable
+from amp.tracing.boundary import Boundary, check_traceable, entering
 from amp.tracing.context import KEEPING_FP32, REGION, Call, Region, move_to
 from amp.tracing.tracer import Tracer
 
@@ -76,7 +76,7 @@ class _Autocast(_Block):
         check_traceable(function, "autocast")
         name = getattr(function, "__qualname__", type(function).__name__)
 
-        @functools.wraps(function)
+        @entering(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
             outer = REGION.get()
             policy = self._inside(outer)

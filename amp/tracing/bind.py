@@ -71,8 +71,10 @@ def _execute(
     region: Region,
     explicit: bool = False,
 ) -> Term:
-    dtype = decision.dtype
-    if op.kind is Kind.COMPOSITE and dtype is not None:
+    dtype, recording = decision.dtype, region.call.recording
+    if recording is not None:
+        out = recording.run(op, terms, attrs, dtype, region)
+    elif op.kind is Kind.COMPOSITE and dtype is not None:
         out = Term(_run_composite(op, terms, attrs, dtype))
     else:
         out = Term(backends.current().run(op, [term.data for term in terms], attrs, dtype))
@@ -126,7 +128,8 @@ def _move(
     is_users = region.fixed is None and type(source) is Tracer  # our own rules write to no view
     if is_users and np.may_share_memory(term.data, terms[0].data):
         root = source.root
-        indices = tuple([index.data for index in terms[1:]])
+        recorded = region.call.recording is not None
+        indices = tuple([Tracer(index, region) if recorded else index.data for index in terms[1:]])
         result.origin = Origin(op, source, indices, attrs, root, root._term)
     return result
 

@@ -1,10 +1,11 @@
 """The edge of traced code: arrays go in as tracers, and come out as arrays."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
-from types import TracebackType
-from typing import Any
+from types import CodeType, TracebackType
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,10 @@ from amp.tracing.context import REGION, Call, Region, move_to
 from amp.tracing.mirror import Mirror
 from amp.tracing.term import Term, is_plain_array
 from amp.tracing.tracer import Tracer
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_ENTERING: set[CodeType] = set()
 
 
 class Boundary:
@@ -25,6 +30,8 @@ class Boundary:
         self._adapt = adapt
         self.outer = REGION.get()
         self.region = dataclasses.replace(self.outer or Region(Call()), **changes)
+        recording = self.region.call.recording
+        self._stand_ins = recording.stand_ins if recording else {}
 
     def __enter__(self) -> "Boundary":
         self._mirror = Mirror(self._wanted, self._trace, self._untrace)
@@ -59,10 +66,16 @@ class Boundary:
         return self._mirror.release(x)
 
     def _wanted(self, x: Any) -> bool:
-        return is_plain_array(x) or (self._adapt is not None and type(x) is Tracer)
+        if is_plain_array(x) or id(x) in self._stand_ins:
+            return True
+        return self._adapt is not None and type(x) is Tracer
 
-    def _trace(self, x: Any) -> Tracer:
-        if type(x) is not Tracer:
+    def _trace(self, x: Any) -> Any:
+        if id(x) in self._stand_ins:
+            x = self._stand_ins[id(x)]
+            if type(x) is not Tracer:
+                return x
+        elif type(x) is not Tracer:
             home = np.asarray(x)
             data = home if home.dtype.isnative else home.astype(home.dtype.newbyteorder())
             x = Tracer(Term(data, borrowed=self.outer is not None), self.region)
@@ -78,6 +91,24 @@ class Boundary:
         if tracer.home is not None and tracer.home.dtype == term.dtype:
             return tracer.home
         return term.data
+
+
+def entering(function: Callable[..., Any]) -> Callable[[F], F]:
+    """`functools.wraps`, for a wrapper that passes `function` through a boundary."""
+
+    def mark(wrapper: F) -> F:
+        _ENTERING.add(wrapper.__code__)
+        functools.update_wrapper(wrapper, function)
+        return wrapper
+
+    return mark
+
+
+def entered(function: Any) -> Any:
+    """What is inside all such wrappers. The arrays that it holds are traced like arguments."""
+    while inspect.isfunction(function) and function.__code__ in _ENTERING:
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    return function
 
 
 def check_traceable(function: object, name: str) -> None:

@@ -19,6 +19,7 @@ from amp.primitives import Primitive, promotion
 
 if TYPE_CHECKING:
     from amp.passes.autodiff import CustomStep, Step
+    from amp.tracing.compiling.recording import Recording
     from amp.tracing.tape import Tape
 
 
@@ -36,6 +37,10 @@ class Call:
     escapes: dict[Site, None] = field(default_factory=dict)
     """Where floats left the trace, in order."""
     matched: set[SiteEntry] = field(default_factory=set)
+    recording: "Recording | None" = None
+    """While `compile` records the call, this takes the ops in place of a backend."""
+    expired: bool = False
+    """It was recorded, and is over. Its tracers never had values."""
 
     @property
     def running(self) -> bool:

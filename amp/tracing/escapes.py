@@ -1,7 +1,7 @@
 """What happens when a tracer is turned into something that amp cannot follow."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -20,6 +20,11 @@ _STAY_TRACED = (
 )
 _STOP = "If no gradient should flow here, wrap the array in amp.stop_gradient()."
 
+_NO_VALUES = (
+    "amp.compile records a function once, without values. Choose with np.where, keep shapes fixed "
+    "by masking, pass what decides as a Python value, or do this outside the compiled function."
+)
+
 _warned: set[tuple[str, int]] = set()
 
 
@@ -32,8 +37,35 @@ class _Loan:
         self.__array_interface__["data"] = (self.__array_interface__["data"][0], True)
 
 
+def is_unknown(tracer: "Tracer") -> bool:
+    """Whether `compile` is recording, and this value depends on the arguments."""
+    recording = tracer.current_region.call.recording
+    return recording is not None and recording.is_unknown(tracer.term)
+
+
+def look(
+    tracer: "Tracer", problem: str = "a traced value becomes a Python number here", remedy: str = ""
+) -> Array:
+    """The value, for code that goes on by itself with what it sees."""
+    if is_unknown(tracer):
+        refuse_compiling(problem, remedy)
+    return tracer.term.data
+
+
+def refuse_compiling(problem: str, remedy: str = "") -> NoReturn:
+    raise TracingError(
+        caller().explain(f"{problem}, which cannot be compiled", remedy or _NO_VALUES)
+    )
+
+
+def refuse_expired() -> NoReturn:
+    problem = "this array was made while amp.compile recorded a function, and has no value"
+    raise TracingError(caller().explain(problem, "Return it, or store it in an argument."))
+
+
 def to_array(tracer: "Tracer", dtype: Any, copy: bool | None) -> np.ndarray:
     """`np.asarray(tracer)`, and all that NumPy does through it."""
+    look(tracer, _TO_ARRAY, f"{_STAY_TRACED} To index a plain array, pass it as an argument.")
     if dtype is None or is_inexact(np.dtype(dtype)):
         report(tracer, _TO_ARRAY, _STAY_TRACED)
     if copy or dtype not in (None, tracer.dtype):
@@ -49,7 +81,7 @@ def to_python(tracer: "Tracer") -> Array:
         "Use NumPy's functions in place of math's, and np.zeros_like(x, shape=...) for a buffer "
         "that you assign to. To log it, print it as it is or return it with has_aux=True.",
     )
-    return tracer.term.data
+    return look(tracer)
 
 
 def lend(tracer: "Tracer") -> Array:

@@ -1,6 +1,5 @@
 """`grad`, `value_and_grad`, `vjp` and `stop_gradient`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from amp.ir.formats import is_float, widened
 from amp.ir.trees import Tree
 from amp.primitives import movement
 from amp.tracing.bind import bind
-from amp.tracing.boundary import Boundary, check_traceable
+from amp.tracing.boundary import Boundary, check_traceable, entering
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.variables import Variables, as_cotangent
@@ -27,7 +26,7 @@ def grad(
     """
     both = value_and_grad(fn, argnums, has_aux)
 
-    @functools.wraps(fn)
+    @entering(fn)
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, grads = both(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
@@ -49,7 +48,7 @@ def value_and_grad(
     """
     check_traceable(fn, "grad")
 
-    @functools.wraps(fn)
+    @entering(fn)
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         positions = _positions(argnums, len(args))
         with Boundary() as boundary:

@@ -11,7 +11,7 @@ from amp.ir.sites import Site
 from amp.passes.autodiff import CustomStep, Step
 from amp.primitives import Primitive
 from amp.tracing.context import OUTSIDE
-from amp.tracing.term import Term
+from amp.tracing.term import Dropped, Term
 from amp.tracing.tracer import Tracer
 
 _serial = itertools.count()
@@ -52,18 +52,20 @@ class Tape:
 
     def detach(self, *arrays: np.ndarray) -> None:
         """Copy whatever was saved from these arrays, which may be overwritten."""
-        owners = {id(_owner(array)) for array in arrays}
+        owners = {id(owner(array)) for array in arrays}
         copies: dict[Term, Term] = {}
         for step in self.steps:
             for item in step.saved.values():
                 for kept in item if isinstance(item, tuple) else (item,):
-                    if type(kept) is Tracer and id(_owner((term := kept.term).data)) in owners:
+                    if type(kept) is not Tracer or isinstance(term := kept.term, Dropped):
+                        continue
+                    if id(owner(term.data)) in owners:
                         if term not in copies:
                             copies[term] = term.holding(term.data.copy("K"))
                         kept._term = copies[term]
 
 
-def _owner(array: np.ndarray) -> np.ndarray:
+def owner(array: np.ndarray) -> np.ndarray:
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array

@@ -1,5 +1,6 @@
 """`Term`: an array at one moment, with what is being recorded about it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -55,6 +56,23 @@ class Scalar(Term):
     """A constant of rank 0, whose value the precision rule may read."""
 
     __slots__ = ()
+
+
+class Dropped(Term):
+    """A term whose array `recompute` has let go of. `restore` brings it back when it is read."""
+
+    __slots__ = ("restore",)
+
+    def __init__(self, term: Term, restore: Callable[[], None]) -> None:
+        super().__init__(None, False, term.operand)
+        del self.data
+        self.value, self.tapes, self.restore = term.identity(), term.tapes, restore
+
+    def __getattr__(self, name: str) -> Array:
+        if name != "data":
+            raise AttributeError(name)
+        self.restore()
+        return self.data
 
 
 def constant(x: Any) -> Term:

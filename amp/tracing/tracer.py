@@ -92,6 +92,8 @@ class Tracer:
 
     @property
     def term(self) -> Term:
+        if self.region.call.expired:
+            escapes.refuse_expired()
         origin = self.origin
         if origin is not None and origin.seen is not origin.root._term:
             view = origin.op(origin.parent, *origin.indices, **origin.attrs)
@@ -187,24 +189,28 @@ class Tracer:
     # Looking at a value loses no gradient where the result is discrete, or is text.
 
     def __bool__(self) -> bool:
-        return bool(self.term.data)
+        return bool(escapes.look(self, "the code branches on a traced value here"))
 
     def __int__(self) -> int:
-        return int(self.term.data)
+        return int(escapes.look(self))
 
     def __index__(self) -> int:
-        return operator.index(self.term.data)
+        return operator.index(escapes.look(self))
 
     def __hash__(self) -> int:
-        return hash(self.term.data)
+        return hash(escapes.look(self))
 
     def __str__(self) -> str:
-        return str(self.term.data)
+        return repr(self) if escapes.is_unknown(self) else str(self.term.data)
 
     def __repr__(self) -> str:
+        if self.region.call.expired or escapes.is_unknown(self):
+            return f"Tracer({self._term.identity().type})"
         return f"Tracer({self.term.data!r})"
 
     def __format__(self, spec: str) -> str:
+        if escapes.is_unknown(self):
+            return repr(self)
         data = self.term.data
         return format(data.item() if spec and not data.ndim else data, spec)
 
@@ -220,7 +226,7 @@ class Tracer:
         return complex(escapes.to_python(self))
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(float(self.term.data)) if digits is None else np.round(self, digits)
+        return round(float(escapes.look(self))) if digits is None else np.round(self, digits)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return np.array(self).__reduce_ex__(protocol)

@@ -51,7 +51,9 @@ def _write(
     root, region = target.root, target.current_region
     _check_writable(target)
     stores = [] if root.home is None else [root.home]
-    recording = region.call.tapes or OBSERVERS.get()
+    if stores and region.call.recording is not None:
+        _refuse("it is not an argument of the function that amp.compile is recording")
+    recording = region.call.tapes or region.call.recording or OBSERVERS.get()
     if region is OUTSIDE or (not recording and dtype in (None, target.term.dtype)):
         if root.home is not root._term.data:
             stores.append(root._term.data)  # last, since `data` may be a view of it

@@ -75,11 +75,12 @@ def write_out(out: Array, result: Array, casting: Any = "same_kind") -> Array:
         overwrite(out, result)
         return out
     if type(result) is Tracer:
-        escapes.report(
-            result,
-            "a traced array is written into a plain one here",
-            "Write `a = a + x` for `a += x`, or make the buffer with np.zeros_like(x, shape=...).",
+        problem = "a traced array is written into a plain one here"
+        remedy = (
+            "Write `a = a + x` for `a += x`, or make the buffer with np.zeros_like(x, shape=...)."
         )
+        escapes.look(result, problem, remedy)
+        escapes.report(result, problem, remedy)
     out[...] = term_of(result).data
     return out
 

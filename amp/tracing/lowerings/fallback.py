@@ -31,6 +31,7 @@ def run_untraced(
         if type(x) is not Tracer:
             return x
         tracers.append(x)
+        escapes.look(x, problem)
         return escapes.lend(x)
 
     name = getattr(function, "__name__", function)

@@ -1,0 +1,1 @@
+"""`compile`: recording a call, and knowing when the record still holds."""

@@ -1,0 +1,137 @@
+"""Recording a call as a graph, without computing what depends on its arguments.
+
+Such a value is unknown, and an array of zeros stands in for it. That array has the layout that
+eager execution would give, so views and writes behave the same, and its pages are never touched.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from amp.backends import reference
+from amp.ir.formats import Array, widened
+from amp.ir.graph import Node, Value
+from amp.ir.sites import caller
+from amp.primitives import Kind, Primitive, linalg, movement
+from amp.primitives.elementwise import cast
+from amp.tracing.context import OBSERVERS, REGION, Region, setting
+from amp.tracing.escapes import refuse_compiling
+from amp.tracing.tape import owner
+from amp.tracing.term import Term
+from amp.tracing.tracer import Tracer
+
+
+class Recording:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.stand_ins: dict[int, Any] = {}
+        """What a boundary gives for each of the call's arrays and Generators, by its id."""
+        self.borrowed: list[weakref.ref[np.ndarray]] = []
+        """The plain arrays that were taken for constants."""
+        self._values: dict[Value, Value] = {}
+        self._unknown: set[Value] = set()
+
+    def unknown(self, like: Array) -> Term:
+        """A new input of the graph."""
+        term = Term(_zeros(like, like.shape, like.dtype))
+        self._values[term.identity()] = term.identity()
+        self._unknown.add(term.identity())
+        return term
+
+    def is_unknown(self, term: Term) -> bool:
+        return term.value in self._unknown
+
+    def value(self, term: Term) -> Value:
+        """The graph's value for `term`. One that no node made is a constant."""
+        value = term.identity()
+        if value not in self._values:
+            data = term.data
+            if isinstance(data, np.ndarray):
+                self.borrowed.append(weakref.ref(owner(data)))
+                data = data.copy()
+            self._values[value] = Value(value.shape, value.dtype, data)
+        return self._values[value]
+
+    def redefine(self, value: Value, term: Term) -> None:
+        """From here on, ops that read `value` read `term`, which is equal to it."""
+        self._values[value] = self.value(term)
+
+    def run(
+        self,
+        op: Primitive,
+        terms: Sequence[Term],
+        attrs: dict[str, Any],
+        dtype: np.dtype | None,
+        region: Region,
+    ) -> Term:
+        if any(tape not in region.call.tapes for term in terms for tape in term.open_tapes()):
+            refuse_compiling(
+                "a differentiated array comes from a closure here", "Pass it as an argument."
+            )
+        if op.kind is Kind.COMPOSITE and dtype is not None:
+            return self.run(cast, [_expand(op, terms, attrs, dtype, region)], {}, dtype, region)
+        operands = [term.data for term in terms]
+        if any(map(self.is_unknown, terms)):
+            if op is movement.getitem and any(map(self._is_unknown_mask, terms[1:])):
+                refuse_compiling("a boolean index gives a shape that depends on the data here")
+            out = Term(_placeholder(op, operands, attrs, dtype))
+            self._unknown.add(out.identity())
+        else:  # the code may look at it
+            out = Term(reference.run(op, operands, attrs, dtype))
+        output = self._values[out.identity()] = out.identity()
+        step, inputs = region.backward_of, tuple(map(self.value, terms))
+        site = step.site if step else caller()
+        self.nodes.append(Node(op, inputs, attrs, output, site, backward_of=step and step.op))
+        return out
+
+    def _is_unknown_mask(self, index: Term) -> bool:
+        return index.dtype == np.bool_ and self.is_unknown(index)
+
+
+def _expand(
+    op: Primitive, terms: Sequence[Term], attrs: dict[str, Any], dtype: np.dtype, region: Region
+) -> Term:
+    """Record the float32 ops that a composite is made of, so that they fuse like any others."""
+    inside = Region(region.call, fixed=widened(dtype), backward_of=region.backward_of)
+
+    def off_tape(term: Term) -> Any:
+        if not hasattr(term.data, "dtype"):
+            return term.data
+        bare = Term(term.data)
+        bare.value = term.identity()
+        return Tracer(bare, inside)
+
+    with setting(REGION, inside), setting(OBSERVERS, ()):
+        return op.reference(*map(off_tape, terms), **attrs).term
+
+
+def _placeholder(
+    op: Primitive, operands: list[Array], attrs: dict[str, Any], dtype: np.dtype | None
+) -> Array:
+    """Zeros like the op's result. A costly op runs on a corner of its operands for its layout."""
+    shapes = list(map(np.shape, operands))
+    if op.kind is Kind.ELEMENTWISE:
+        shape = np.broadcast_shapes(*shapes)
+    elif op.kind is Kind.REDUCTION:
+        lengths = [None if i in attrs["axis"] else n for i, n in enumerate(shapes[0])]
+        shape = tuple(1 if n is None else n for n in lengths if n is not None or attrs["keepdims"])
+    elif op in (linalg.matmul, linalg.solve) and shapes[0][-1] == shapes[1][-2]:
+        batch = np.broadcast_shapes(shapes[0][:-2], shapes[1][:-2])
+        op, shape = linalg.matmul, (*batch, shapes[0][-2], shapes[1][-1])
+    else:
+        result = reference.run(op, operands, attrs, dtype)
+        return result if op.kind is Kind.MOVEMENT else _zeros(result, result.shape, result.dtype)
+    corners = [x[(slice(2),) * x.ndim] if np.ndim(x) else x for x in operands]
+    corner = reference.run(op, corners, attrs, dtype)
+    return _zeros(corner, shape, corner.dtype)
+
+
+def _zeros(like: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """`np.zeros_like`, which would write to every page."""
+    order = sorted(range(len(shape)), key=lambda axis: -abs(like.strides[axis]))
+    zeros = np.zeros([shape[axis] for axis in order], dtype.newbyteorder("="))
+    if isinstance(like, np.generic):
+        return zeros[()]
+    return zeros if order == sorted(order) else zeros.transpose(np.argsort(order))
