@@ -1,15 +1,20 @@
 """The code that computes ops. A backend is a module with the functions of `reference`."""
 
 import contextlib
+import functools
 import os
+import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from types import ModuleType
 
 from amp.backends import reference
+from amp.backends.cache import BuildError
+from amp.ir import devices
 from amp.ir.errors import unknown_name
+from amp.ir.formats import Array
 
 _override: ContextVar[ModuleType | None] = ContextVar("backend", default=None)
 _default: ModuleType | None = None
@@ -18,6 +23,13 @@ _first_warning = threading.Lock()
 
 def current() -> ModuleType:
     """The backend for NumPy arrays. The first call may compile it."""
+    return _override.get() or _default or _choose_default()
+
+
+def of(arrays: Iterable[Array]) -> ModuleType:
+    """The backend for these plain arrays: CUDA's if any is CuPy's, and else `current()`."""
+    if "cupy" in sys.modules and devices.device_type() in map(type, arrays):
+        return _cuda()
     return _override.get() or _default or _choose_default()
 
 
@@ -30,6 +42,13 @@ def use(name: str) -> Iterator[ModuleType]:
         yield backend
     finally:
         _override.reset(token)
+
+
+@functools.cache
+def _cuda() -> ModuleType:
+    from amp.backends import cuda
+
+    return cuda
 
 
 def _load(what: str, name: str) -> ModuleType:
@@ -48,8 +67,6 @@ def _choose_default() -> ModuleType:
     if forced := os.environ.get("AMP_BACKEND"):
         _default = _load("AMP_BACKEND", forced)
         return _default
-    from amp.backends.cpu.compiler import BuildError
-
     try:
         _default = _load("backend", "cpu")
     except BuildError as error:

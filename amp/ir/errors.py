@@ -11,6 +11,10 @@ class TracingError(TypeError):
     """Traced code did something that would differ from NumPy, or would lose a gradient."""
 
 
+class DeviceError(RuntimeError):
+    """Arrays are on different devices, or their device cannot be used."""
+
+
 class PrecisionWarning(UserWarning):
     """The result is right, but was not computed in the way that was asked for."""
 

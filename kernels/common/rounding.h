@@ -1,5 +1,6 @@
 // The 16-bit formats: exact widening, and rounding to nearest even.
-// Every result has the bits that NumPy or ml_dtypes gives, NaNs included.
+// Every result has the bits that NumPy or ml_dtypes gives. So do NaNs, except on a GPU, whose
+// conversion instructions drop their sign and payload.
 #pragma once
 
 #include "common/scalar.h"
@@ -16,15 +17,23 @@ struct BFloat16 {
 
 AMP_INLINE float widen(float x) { return x; }
 
+AMP_INLINE float widen(bool x) { return x; }
+
 AMP_INLINE float widen(BFloat16 x) { return from_bits(unsigned(x.bits) << 16); }
 
 AMP_INLINE float widen(Float16 x) {
+#ifdef __CUDA_ARCH__
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+#else
   const unsigned sign = (x.bits & 0x8000u) << 16;
   const int magnitude = x.bits & 0x7fff;
   const unsigned rebias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
   const unsigned normal = (magnitude << 13) + (rebias << 23);
   const unsigned subnormal = to_bits(float(magnitude) * 0x1p-24f);
   return from_bits(sign | (magnitude < 0x0400 ? subnormal : normal));
+#endif
 }
 
 template <class T>
@@ -35,6 +44,11 @@ AMP_INLINE float narrow<float>(float x) {
   return x;
 }
 
+template <>
+AMP_INLINE bool narrow<bool>(float x) {
+  return x != 0;
+}
+
 // Drops the low `Count` bits. A carry runs on into the exponent, and from there to infinity.
 template <int Count, class Bits>
 AMP_INLINE Bits shift_to_nearest_even(Bits bits) {
@@ -43,13 +57,24 @@ AMP_INLINE Bits shift_to_nearest_even(Bits bits) {
 
 template <>
 AMP_INLINE BFloat16 narrow<BFloat16>(float x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  BFloat16 rounded;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+  return rounded;
+#else
   const unsigned bits = to_bits(x);
   const unsigned nan = ((bits >> 16) & 0x8000) | 0x7fc0;
   return {static_cast<unsigned short>(x != x ? nan : shift_to_nearest_even<16>(bits))};
+#endif
 }
 
 template <>
 AMP_INLINE Float16 narrow<Float16>(float x) {
+#ifdef __CUDA_ARCH__
+  Float16 rounded;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(x));
+  return rounded;
+#else
   const unsigned sign = (to_bits(x) >> 16) & 0x8000;
   const float size = fabsf(x);
   const unsigned normal = shift_to_nearest_even<13>(to_bits(size) - ((127 - 15) << 23));
@@ -60,6 +85,7 @@ AMP_INLINE Float16 narrow<Float16>(float x) {
   bits = size >= 65536.0f ? 0x7c00 : bits;
   bits = x != x ? 0x7c00 | (payload ? payload : 1) : bits;
   return {static_cast<unsigned short>(sign | bits)};
+#endif
 }
 
 }  // namespace amp

@@ -45,6 +45,7 @@ def test_source_flags_and_processor_are_all_in_the_key(cache):
 
 def test_editing_an_indirect_header_rebuilds(cache, tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "KERNELS", tmp_path)
+    monkeypatch.setattr("amp.backends.cache.KERNELS", tmp_path)
     (tmp_path / "outer.h").write_text('#include "inner.h"\n')
     for value in (1, 2):
         (tmp_path / "inner.h").write_text(f"#define VALUE {value}\n")

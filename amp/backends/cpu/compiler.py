@@ -2,10 +2,8 @@
 
 import contextlib
 import ctypes
-import hashlib
 import os
 import platform
-import re
 import shlex
 import shutil
 import subprocess
@@ -14,6 +12,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from amp.backends.cache import BuildError, cache_directory, digest, source_key
 from amp.ir.errors import unknown_name
 from amp.ir.resources import KERNELS
 
@@ -34,11 +33,6 @@ _ISA_FLAGS = {
     "avx2": ("-mavx2", "-mfma", "-mf16c"),
     "portable": (),
 }
-_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
-
-
-class BuildError(RuntimeError):
-    """The kernels cannot be compiled or loaded here."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +47,12 @@ class Compiler:
         An entry appears by one rename and is named for its own digest, so processes need no lock
         and a damaged file is never loaded.
         """
-        key = _digest(repr((self.command, self.macros, source, _included(source))).encode())
+        key = source_key(source, self.command, self.macros)
         try:
             entry = cache_directory() / f"{name}-{key}"
             for path in entry.glob("*.so"):
                 with contextlib.suppress(OSError):
-                    if _digest(path.read_bytes()) == path.stem:
+                    if digest(path.read_bytes()) == path.stem:
                         return ctypes.CDLL(str(path))
             entry.mkdir(parents=True, exist_ok=True)
             return self._build(name, source, entry)
@@ -74,7 +68,7 @@ class Compiler:
         with tempfile.TemporaryDirectory(dir=entry) as workspace:
             output = Path(workspace, f"{name}.so")
             _run((*self.command, f"-I{KERNELS}", "-x", "c++", "-", "-o", str(output)), source)
-            path = output.replace(entry / f"{_digest(output.read_bytes())}.so")
+            path = output.replace(entry / f"{digest(output.read_bytes())}.so")
         return ctypes.CDLL(str(path))
 
 
@@ -93,30 +87,6 @@ def find_compiler() -> Compiler:
     if isa == "avx2" and not all(f"__{name}__" in macros for name in ("AVX2", "FMA", "F16C")):
         raise BuildError("AMP_CPU_ISA is avx2, but this processor lacks AVX2, FMA or F16C")
     return Compiler((*program, *_FLAGS, *_ISA_FLAGS[isa]), "\n".join(sorted(macros.splitlines())))
-
-
-def cache_directory() -> Path:
-    if chosen := os.environ.get("AMP_CACHE_DIR"):
-        return Path(chosen).absolute()
-    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    if not base.is_absolute():
-        raise FileNotFoundError("there is no home directory")
-    return base / "amp"
-
-
-def _included(source: str) -> dict[str, str]:
-    """The text of each of our files that `source` includes, directly or not."""
-    texts: dict[str, str] = {}
-    pending = _INCLUDE.findall(source)
-    while pending:
-        if (name := pending.pop()) not in texts:
-            texts[name] = (KERNELS / name).read_text(encoding="utf-8")
-            pending += _INCLUDE.findall(texts[name])
-    return texts
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:24]
 
 
 def _run(command: tuple[str, ...], source: str) -> str:

@@ -1,0 +1,43 @@
+"""Where compiled kernels are kept on disk, and the keys that they are kept under."""
+
+import hashlib
+import os
+import re
+from pathlib import Path
+
+from amp.ir.resources import KERNELS
+
+_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+
+
+class BuildError(RuntimeError):
+    """The kernels cannot be compiled or loaded here."""
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("AMP_CACHE_DIR"):
+        return Path(chosen).absolute()
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if not base.is_absolute():
+        raise FileNotFoundError("there is no home directory")
+    return base / "amp"
+
+
+def source_key(source: str, *toolchain: object) -> str:
+    """A name that changes with `source`, any file of ours that it includes, or the toolchain."""
+    return digest(repr((*toolchain, source, _included(source))).encode())
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:24]
+
+
+def _included(source: str) -> dict[str, str]:
+    """The text of each of our files that `source` includes, directly or not."""
+    texts: dict[str, str] = {}
+    pending = _INCLUDE.findall(source)
+    while pending:
+        if (name := pending.pop()) not in texts:
+            texts[name] = (KERNELS / name).read_text(encoding="utf-8")
+            pending += _INCLUDE.findall(texts[name])
+    return texts

@@ -1,0 +1,38 @@
+"""`Download`: a small array on its way to the host, which nothing waits for until it is read."""
+
+import collections
+import threading
+
+import numpy as np
+
+from amp.backends.cuda import driver
+from amp.ir.formats import Array
+
+# Pinned memory that was dropped in mid-copy would be handed out again and then overwritten.
+_in_flight: collections.deque["Download"] = collections.deque()
+_lock = threading.Lock()
+
+
+class Download:
+    """The value that `x` has at this point of its device's current stream."""
+
+    def __init__(self, x: Array) -> None:
+        cuda = driver.cupy.cuda
+        with x.device:
+            pinned = cuda.alloc_pinned_memory(max(x.nbytes, 1))
+            self._value = np.frombuffer(pinned, x.dtype, x.size).reshape(x.shape)
+            x.get(out=self._value, blocking=False)
+            self._arrived = cuda.get_current_stream().record(cuda.Event(disable_timing=True))
+        with _lock:
+            while _in_flight and _in_flight[0].ready():
+                _in_flight.popleft()
+            _in_flight.append(self)
+
+    def ready(self) -> bool:
+        return bool(self._arrived.done)
+
+    def get(self) -> np.ndarray:
+        """Waits for this copy, and for nothing that was queued after it."""
+        if not self.ready():
+            self._arrived.synchronize()
+        return self._value.copy()
