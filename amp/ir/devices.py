@@ -16,8 +16,8 @@ Device: TypeAlias = Any
 """A `cupy.cuda.Device`, or None for the host."""
 
 
-def device_type() -> type | None:
-    """`cupy.ndarray`, if CuPy has been imported."""
+def device_type() -> Any:
+    """`cupy.ndarray`, or None if CuPy has not been imported."""
     return getattr(sys.modules.get("cupy"), "ndarray", None)
 
 
@@ -42,7 +42,8 @@ def device_of(x: Array) -> Device:
 
 def common_device(arrays: Iterable[Array]) -> Device:
     """The GPU that all the CuPy arrays among `arrays` are on, or None if there are none."""
-    kind, found = device_type(), None
+    kind = device_type()
+    found: Array = None
     for x in arrays:
         if type(x) is kind:
             if found is None:
