@@ -1,13 +1,12 @@
 """Activations and dropout."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from amp.ir.formats import Array
 from amp.ops.conventions import channel_axis, generator, on_tracers, per_channel
-from amp.primitives import elementwise, layers, normalisation
+from amp.primitives import elementwise, layers, normalisation, random
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import array
 from amp.tracing.lowerings.reductions import axes
@@ -77,7 +76,7 @@ def dropout(
     """Zero each element with probability `p`, and scale the rest by `1 / (1 - p)`.
 
     It draws one key from `rng`. The mask depends on that key and on the shape alone, so it is the
-    same in every format.
+    same in every format and on every device.
 
     >>> np.unique(dropout(np.ones(100), 0.5, rng=np.random.default_rng(0)))
     array([0., 2.])
@@ -87,7 +86,6 @@ def dropout(
     x = array(x)
     if not training or p == 0:
         return x
-    key = int(generator(rng).integers(1 << 64, dtype=np.uint64))
-    draws = np.random.Philox(key=key).random_raw(math.ceil(x.size / 2)).view(np.uint32)
-    keep = draws[: x.size].reshape(x.shape) >= round(p * (1 << 32))
-    return bind(elementwise.dropout, x, keep, 1 / (1 - float(p)) if p < 1 else 0.0)
+    key = generator(rng).integers(1 << 64, dtype=np.uint64)
+    scale = 1 / (1 - float(p)) if p < 1 else 0.0
+    return bind(random.dropout, x, scale, key, threshold=round(p * (1 << 32)))

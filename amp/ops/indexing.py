@@ -39,8 +39,8 @@ def embedding(indices: Array, weight: Array) -> Array:
     """
     indices = integer_array(indices, "indices")
     check_rank(weight, "weight", 2)
-    if indices.size and indices.min() < 0:
-        raise IndexError(f"index {indices.min()} is out of bounds for {len(weight)} embeddings")
+    names = ("index", "embeddings")
+    indices = bind(movement.checked_index, indices, count=len(weight), names=names)
     return np.take(weight, indices, 0)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from amp.ir.errors import unknown_name
 from amp.ir.formats import Array, is_float
-from amp.primitives import normalisation
+from amp.primitives import movement, normalisation
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import array
 
@@ -31,8 +31,11 @@ def cross_entropy(
             f"logits of shape {logits.shape} need targets of shape {logits.shape[:-1]}, "
             f"not {targets.shape}"
         )
-    counted = np.ones(targets.shape, bool) if ignore_index is None else targets != ignore_index
-    targets, classes = np.where(counted, targets, 0), logits.shape[-1]
-    if (outside := targets[(targets < 0) | (targets >= classes)]).size:
-        raise IndexError(f"target {outside[0]} is out of bounds for {classes} classes")
+    if ignore_index is None:
+        counted = np.broadcast_to(True, targets.shape)
+    else:
+        counted = targets != ignore_index
+        targets = np.where(counted, targets, 0)
+    classes = logits.shape[-1]
+    targets = bind(movement.checked_index, targets, count=classes, names=("target", "classes"))
     return bind(normalisation.cross_entropy, logits, targets, counted, reduction=reduction)

@@ -10,6 +10,7 @@ from amp.primitives import (  # noqa: F401
     movement,
     normalisation,
     ordering,
+    random,
     reductions,
     scans,
     special,

@@ -267,10 +267,3 @@ gelu_tanh = activation(
     "x * amp::sigmoid(x * (1.5957691216f + 0.0713548163f * x * x))",
     _gelu_tanh_vjp,
 )
-dropout: Primitive = elementwise(
-    "dropout",
-    lambda x, keep, scale: np.where(keep, x * scale, 0),
-    "keep != 0 ? x * scale : 0.0f",
-    single_op(lambda g, keep, scale: dropout(g, keep, scale)),
-    operands="x keep scale",
-)

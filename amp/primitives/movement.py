@@ -54,6 +54,16 @@ getitem = movement(
 )
 
 
+def _checked_index(x: Array, count: int, names: tuple[str, str]) -> Array:
+    """A copy of `x`, which must lie in `range(count)`. `names` are its own and what is counted."""
+    if np.size(outside := x[(x < 0) | (x >= count)]):
+        raise IndexError(f"{names[0]} {outside[0]} is out of bounds for {count} {names[1]}")
+    return x.copy()
+
+
+checked_index = declare("checked_index", _checked_index)
+
+
 def _scatter_add(x: Array, *arrays: Array, index: Index, to: Shape) -> Array:
     """Zeros of shape `to`, with `x` added at the index. Duplicates accumulate."""
     out = np.zeros(to, x.dtype)

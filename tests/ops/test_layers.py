@@ -83,6 +83,11 @@ def test_dropout_keeps_the_mean_and_masks_alike_in_every_format_and_backward(bac
     np.testing.assert_array_equal(drop(x.astype(BF16)), dropped.astype(BF16), strict=True)
 
 
+def test_the_dropout_mask_for_a_seed_never_changes():
+    kept = ops.dropout(np.ones((2, 9)), 0.5, rng=np.random.default_rng(0)) > 0
+    assert "".join(map(str, kept.ravel().astype(int))) == "101101110100110110"
+
+
 def test_dropout_draws_afresh_and_only_when_training():
     rng, x = np.random.default_rng(0), np.ones(64)
     assert (ops.dropout(x, 0.5, rng=rng) != ops.dropout(x, 0.5, rng=rng)).any()

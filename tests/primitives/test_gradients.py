@@ -41,6 +41,7 @@ CASES = {
     "rms_norm": ([CUBE, (3, 4)], [], NORM),
     "scatter_add": ([(4, 2)], [ROWS], {"index": (OPERAND,), "to": (3, 2)}),
     "setitem": ([(3, 2), (4, 1)], [ROWS], {"index": (OPERAND,)}),
+    "dropout": ([CUBE], [], {}),
     "softmax": ([CUBE], [], {"axis": (1,)}),
     "solve": ([(2, 3, 3), (3, 2)], [], {}),
     "transpose": ([CUBE], [], {"axes": (1, 2, 0)}),
@@ -89,7 +90,7 @@ def case(name, rng):
     if name == "where":
         return lambda x, y: op(values[0] > 0, x, y), values[1:]
     if name == "dropout":
-        return lambda x: op(x, values[1] > 0, 1.5), values[:1]
+        return lambda x: op(x, 1.5, np.uint64(7), threshold=2**31), values
     return lambda *xs: op(*xs, *indices, **attrs), values
 
 
