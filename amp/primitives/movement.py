@@ -61,7 +61,7 @@ def _checked_index(x: Array, count: int, names: tuple[str, str]) -> Array:
     return x.copy()
 
 
-checked_index = declare("checked_index", _checked_index)
+checked_index = declare("checked_index", _checked_index, discrete=True)
 
 
 def _scatter_add(x: Array, *arrays: Array, index: Index, to: Shape) -> Array:
