@@ -40,6 +40,7 @@ def audit(
     `batches` are further arguments, as tuples or by name. `dtype` and `level` default to those of
     `policy`, then of the decorator, and else to float16 and O1. With `grad`, the gradient of the
     first argument is checked too, and it is stored as `MixedPrecision` would with `keep_fp32`.
+    A `torch.nn.Module` is audited under `torch.autocast`, and `grad` checks its parameters'.
 
     >>> import numpy as np
     >>> report = audit(lambda x: np.sqrt(x @ x), np.array([[300.0]]))
@@ -88,8 +89,7 @@ def audit_calls(
     if keep_fp32 and not flag("grad", grad):
         raise ValueError("keep_fp32 says how parameters are stored, which matters only with grad")
     framework = framework_of(fn)
-    declared = declared_policy(fn) if framework == "numpy" else None
-    chosen = chosen_policy(framework, declared, policy, dtype, level)
+    chosen = chosen_policy(framework, _declared(fn, framework), policy, dtype, level)
     tolerance = None if rtol is None else real("rtol", rtol, above=0)
     headroom = real("headroom", headroom, at_least=1)
     subject = _FRONT_ENDS[framework](fn, calls, chosen, flag("grad", grad), keep_fp32)
@@ -104,6 +104,14 @@ def framework_of(model: Any) -> str:
 
 def signature_of(model: Any) -> inspect.Signature:
     return inspect.signature(model.forward if framework_of(model) == "torch" else model)
+
+
+def _declared(model: Any, framework: str) -> Policy | None:
+    if framework == "torch":
+        from amp.interop.torch.applied import applied_policy
+
+        return applied_policy(model)
+    return declared_policy(model) if framework == "numpy" else None
 
 
 def chosen_policy(
@@ -141,4 +149,14 @@ def _numpy_subject(
     return TracedSubject(fn, [Batch(*call) for call in calls], policy, store if grad else None)
 
 
-_FRONT_ENDS = {"numpy": _numpy_subject}
+def _torch_subject(
+    module: Any, calls: Sequence[Call], policy: Policy, grad: bool, keep_fp32: Sequence[str]
+) -> "Subject":
+    from amp.interop.torch.subject import TorchSubject
+
+    if keep_fp32:
+        raise ValueError("a PyTorch module is audited as it is stored, so keep_fp32 does not apply")
+    return TorchSubject(module, calls, policy, grad)
+
+
+_FRONT_ENDS = {"numpy": _numpy_subject, "torch": _torch_subject}

@@ -36,7 +36,7 @@ deny:  # operands and result in float32
   # the gradient divides by a norm, which may be tiny
   normalises: [cosine_similarity, group_norm, layer_norm, normalize, renorm, rms_norm]
   # 16 bits cannot tell the pixels of a large image apart
-  computes_coordinates: [grid_sample, grid_sampler, interpolate]
+  computes_coordinates: [grid_sample, grid_sampler, grid_sampler_2d, grid_sampler_3d, interpolate]
   lacks_16_bit_kernels:
     [adaptive_avg_pool3d, adaptive_max_pool3d, avg_pool3d, cholesky, cholesky_ex, cholesky_inverse,
      cholesky_solve, cond, eig, eigh, eigvals, eigvalsh, fake_quantize_per_tensor_affine, fft, fft2,

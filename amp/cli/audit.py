@@ -15,13 +15,19 @@ from rich.text import Text
 from amp.api import Call, audit_calls, signature_of
 from amp.auditor.report import policy_text
 from amp.cli.failures import reported
-from amp.cli.inputs import load_call
-from amp.cli.targets import load_function
+from amp.cli.inputs import as_call, load_call
+from amp.cli.targets import load_model
 from amp.ir.files import write_atomically
 
 
 def audit(
-    target: Annotated[str, typer.Argument(help="FILE.py:FUNCTION or package.module:FUNCTION.")],
+    target: Annotated[
+        str,
+        typer.Argument(
+            help="FILE.py:FUNCTION or package.module:FUNCTION. It is the model, or it takes no "
+            "arguments and returns a torch.nn.Module."
+        ),
+    ],
     inputs: Annotated[
         list[str] | None,
         typer.Option(
@@ -37,7 +43,7 @@ def audit(
     ] = None,
     policy: Annotated[Path | None, typer.Option(help="A policy to audit the model under.")] = None,
     grad: Annotated[
-        bool, typer.Option("--grad", help="Check the first argument's gradient too.")
+        bool, typer.Option("--grad", help="Check the parameters' gradients too.")
     ] = False,
     keep_fp32: Annotated[
         list[str] | None,
@@ -92,10 +98,13 @@ def audit(
 
 def _load(target: str, inputs: list[str]) -> tuple[Any, Sequence[Call]]:
     """The model, and the arguments of each batch."""
-    if not inputs:
+    model, example = load_model(target)
+    signature = signature_of(model)
+    if inputs:
+        return model, [load_call(source, signature) for source in inputs]
+    if example is None:
         raise ValueError("give the model's arguments with --inputs")
-    model = load_function(target)
-    return model, [load_call(source, signature_of(model)) for source in inputs]
+    return model, [as_call(example, target, signature)]
 
 
 def _check_destinations(destinations: list[Path | None], sources: list[str]) -> None:

@@ -40,4 +40,6 @@ def _describe(error: BaseException) -> str:
 
 
 def _is_users(file: str) -> bool:
+    if f"site-packages{os.sep}torch{os.sep}" in file:
+        return False
     return not (file.startswith("<") or is_standard_library(file) or is_library(file))

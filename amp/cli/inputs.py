@@ -20,13 +20,19 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 def load_call(source: str, signature: inspect.Signature) -> Call:
     suffix = Path(source).suffix.lower()
     if suffix in _READERS:
-        given = _read(source, suffix)
-    elif ":" in source:
-        given = _returned(load_function(source), source, signature)
-    else:
-        raise ValueError(
-            f"{source}: inputs are a .npz, .npy or .safetensors file, or FILE.py:FUNCTION"
-        )
+        return _bound(_read(source, suffix), source, signature)
+    if ":" in source:
+        return as_call(_returned(load_function(source), source), source, signature)
+    raise ValueError(f"{source}: inputs are a .npz, .npy or .safetensors file, or FILE.py:FUNCTION")
+
+
+def as_call(made: Any, source: str, signature: inspect.Signature) -> Call:
+    """A tuple or a list is the arguments, and so is a dict of their names. Anything else is one."""
+    by_name = isinstance(made, Mapping) and not signature.parameters.keys().isdisjoint(made)
+    return _bound(made if by_name or type(made) in (tuple, list) else (made,), source, signature)
+
+
+def _bound(given: Any, source: str, signature: inspect.Signature) -> Call:
     try:
         bound = _by_name(given, signature) if isinstance(given, Mapping) else signature.bind(*given)
     except (TypeError, ValueError) as error:
@@ -36,18 +42,14 @@ def load_call(source: str, signature: inspect.Signature) -> Call:
     return bound.args, bound.kwargs
 
 
-def _returned(make: Callable[[], Any], source: str, signature: inspect.Signature) -> Any:
-    """A tuple or a list is the arguments, and so is a dict of their names. Anything else is one."""
+def _returned(make: Callable[[], Any], source: str) -> Any:
     try:
         inspect.signature(make).bind()
     except TypeError:
         raise ValueError(
             f"{source} must take no arguments, and return those of the model"
         ) from None
-    made = make()
-    if isinstance(made, Mapping) and not signature.parameters.keys().isdisjoint(made):
-        return made
-    return made if type(made) in (tuple, list) else (made,)
+    return make()
 
 
 def _by_name(given: Mapping[str, Any], signature: inspect.Signature) -> inspect.BoundArguments:

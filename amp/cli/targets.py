@@ -3,16 +3,50 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from amp.api import framework_of
 from amp.ir.errors import unknown_name
 
 
+def load_model(target: str) -> tuple[Any, Any]:
+    """The function, or the PyTorch module that it makes; and the arguments made with it, if any."""
+    found = _named(target)
+    if _may_be_factory(found):
+        made = found()
+        module, example = made if type(made) is tuple and len(made) == 2 else (made, None)
+        if framework_of(module) == "torch":
+            return module, example
+    return _function(found, target), None
+
+
 def load_function(target: str) -> Callable[..., Any]:
+    return _function(_named(target), target)
+
+
+def _may_be_factory(found: Any) -> bool:
+    """It takes no arguments; or needs none, and its file has imported PyTorch."""
+    torch = sys.modules.get("torch")
+    if isinstance(found, type):
+        return bool(torch and issubclass(found, torch.nn.Module))
+    if not (inspect.isroutine(found) or isinstance(found, functools.partial)):
+        return False
+    parameters = inspect.signature(found).parameters.values()
+    return all(torch and (p.default is not p.empty or p.kind is p.VAR_KEYWORD) for p in parameters)
+
+
+def _function(found: Any, target: str) -> Callable[..., Any]:
+    if not callable(found) or isinstance(found, type):
+        raise ValueError(f"{target} is not a function, a bound method or a callable object")
+    return found
+
+
+def _named(target: str) -> Any:
     source, colon, name = target.rpartition(":")
     if not (colon and source and name):
         raise ValueError(f"expected FILE.py:FUNCTION or package.module:FUNCTION, not {target!r}")
@@ -22,8 +56,6 @@ def load_function(target: str) -> Callable[..., Any]:
             names = [n for n in dir(found) if not n.startswith("_") and callable(getattr(found, n))]
             raise ValueError(f"{source}: {unknown_name('function', part, names)}")
         found = getattr(found, part)
-    if not callable(found) or isinstance(found, type):
-        raise ValueError(f"{target} is not a function, a bound method or a callable object")
     return found
 
 

@@ -74,14 +74,19 @@ def matches(entry: SiteEntry, op: str, site: Site | None, name: str = "") -> boo
     if entry.node is not None:
         return _fits(entry.node, name)
     if entry.module is not None:
-        inside = (
-            entry.module == ROOT or _fits(entry.module, name) or _fits(f"{entry.module}.*", name)
-        )
+        inside = covers_module(entry, name)
     else:
         inside = site is not None and f".{site.function}".endswith(f".{entry.function}")
     if not inside or entry.source is None:
         return inside
     return site is not None and _bare(entry.source) in map(_bare, (site.expression, site.line_text))
+
+
+def covers_module(entry: SiteEntry, path: str) -> bool:
+    """Whether that is the entry's module, or one inside it."""
+    if entry.module is None or "*" not in entry.module:
+        return entry.module == ROOT or f"{path}.".startswith(f"{entry.module}.")
+    return _fits(entry.module, path) or _fits(f"{entry.module}.*", path)
 
 
 def _fits(pattern: str, name: str) -> bool:

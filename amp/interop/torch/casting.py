@@ -1,0 +1,78 @@
+"""What a policy does to one call under `torch.autocast`."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from amp.interop.torch.calls import HALVES, Call
+from amp.policy.lists import built_in
+from amp.policy.policy import Policy, listing
+
+_CHOOSABLE = (*HALVES, torch.float32)  # as in torch.autocast, float64 is never touched
+_UPDATE_STATISTICS = ("batch_norm", "instance_norm")
+_RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
+
+
+def is_listed(op: str) -> bool:
+    return op in built_in("float16", "torch")
+
+
+def autocast_device(operands: Iterable[torch.Tensor]) -> str | None:
+    """The type of device that an op runs on, if autocast is on there."""
+    device = next((x.device.type for x in operands if not x.is_cpu), "cpu")
+    return device if _has_autocast(device) and torch.is_autocast_enabled(device) else None
+
+
+def chosen_dtype(policy: Policy, call: Call, device: str, pinned: bool) -> torch.dtype | None:
+    """What to cast a listed op's operands to. None leaves the op to PyTorch."""
+    listed = listing(policy, call.op)
+    if pinned or policy.dtype == "float32" or listed.list == "deny":
+        return torch.float32
+    if listed.list == "allow":
+        # cuDNN casts these weights into one block, and warns if they come one by one.
+        is_cudnns = device == "cuda" and call.op in _RECURRENT
+        return None if is_cudnns else torch.get_autocast_dtype(device)
+    if listed.reason not in ("needs one dtype", "your list"):
+        return None
+    floats = [x for x in call.operands() if x.dtype in _CHOOSABLE]
+    dtypes = {x.dtype for x in [x for x in floats if x.ndim] or floats}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+
+class Caster:
+    """Casts operands for one call of a model. A weight is cast once, however often it is used."""
+
+    def __init__(self) -> None:
+        self._weights: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def cast(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        if x.dtype == dtype or x.dtype not in _CHOOSABLE:
+            return x
+        if not (isinstance(x, torch.nn.Parameter) and x.requires_grad and torch.is_grad_enabled()):
+            return x.to(dtype)
+        key = (id(x), x._version, dtype)  # the cast's graph keeps `x`, and so its id, alive
+        if key not in self._weights:
+            self._weights[key] = x.to(dtype)
+        return self._weights[key]
+
+
+def run_as_cast(cast: Call, original: Call, device: str) -> Any:
+    """Run `cast` with autocast off, so that its operands keep the dtypes that they were given."""
+    was_enabled = torch.is_autocast_enabled(device)
+    torch.set_autocast_enabled(device, False)
+    try:
+        result = cast.run()
+    finally:
+        torch.set_autocast_enabled(device, was_enabled)
+    if cast.op in _UPDATE_STATISTICS:
+        for used, given in zip(cast.operands()[1:], original.operands()[1:], strict=True):
+            if used is not given and not isinstance(given, torch.nn.Parameter):
+                given.data.copy_(used.detach())
+    return result
+
+
+@functools.cache
+def _has_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device)

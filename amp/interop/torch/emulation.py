@@ -1,0 +1,84 @@
+"""The audit's 16-bit kernels: widen, compute in float32, round once.
+
+Tensors really have the dtypes that autocast gives them, so promotion, `finfo` and branches on a
+dtype are PyTorch's own. Only the products are replaced, since on most processors its float16 matmul
+is far slower than its float32 one.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from amp.interop.torch.calls import HALVES, Call, map_tensors, tensors_in, widen
+
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_PRODUCTS = {
+    *("addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "mm", "mv"),
+    *("convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward"),
+}
+_DRAWS = {"normal", "normal_", "rand", "rand_like", "randn", "randn_like", "uniform_"}
+"""From one seed, these give other numbers in 16 bits than in float32."""
+
+
+class Emulation(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0.0
+        """Of all matmuls and convolutions so far."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or PyTorch imports its compiler, which takes seconds
+
+    def __torch_dispatch__(
+        self, function: Any, classes: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        name, call = function.overloadpacket.__name__, Call(function, args, kwargs or {})
+        is_replaced = name in _DRAWS or (name in _PRODUCTS and args[0].is_cpu)
+        result = _rounded_once(name, call) if is_replaced else call.run()
+        if count := _FLOPS.get("attention" if _is_attention(name) else name):
+            self.flops += count(args, next(tensors_in(result)))
+        return result
+
+
+def _rounded_once(name: str, call: Call) -> Any:
+    dtype = call.kwargs.get("dtype") or next((x.dtype for x in call.operands()), None)
+    if dtype not in HALVES or "out" in call.kwargs:
+        return call.run()
+    wide = call.mapped(widen)
+    if "dtype" in wide.kwargs:
+        wide.kwargs["dtype"] = torch.float32
+    result = wide.run()
+    if name.endswith("_"):
+        return call.args[0].copy_(result)
+    if name == _ATTENTION:  # its logsumexp is float32 in every format
+        return result[0].to(dtype), result[1]
+    return map_tensors(lambda x: x.to(dtype), result)
+
+
+def _is_attention(name: str) -> bool:
+    return name.startswith("_scaled_dot_product") and not name.endswith("backward")
+
+
+def _matmul(left: int) -> Callable[[Any, torch.Tensor], float]:
+    def flops(args: Any, out: torch.Tensor) -> float:
+        right = args[left + 1]
+        return 2 * args[left].numel() * (right.shape[-1] if right.ndim > 1 else 1)
+
+    return flops
+
+
+def _convolution(args: Any, out: torch.Tensor) -> float:
+    x, weight, transposed = args[0], args[1], args[6]
+    return 2 * (x if transposed else out).numel() * math.prod(weight.shape[1:])
+
+
+_FLOPS: dict[str, Callable[[Any, torch.Tensor], float]] = {
+    **dict.fromkeys(("bmm", "dot", "mm", "mv"), _matmul(0)),
+    **dict.fromkeys(("addbmm", "addmm", "addmv", "baddbmm"), _matmul(1)),
+    "convolution": _convolution,
+    "attention": lambda args, out: 2 * (args[0].numel() + out.numel()) * args[1].shape[-2],
+}

@@ -1,0 +1,210 @@
+"""Turning the calls of one run, and their gradients, into the audit's events.
+
+An event is a call of a PyTorch function, and not an aten op: that is where autocast decides, and
+the calls are the same under every policy, while the aten ops below them are not.
+"""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from amp.auditor.subject import Event, Key, Observer, Place
+from amp.interop.torch import casting
+from amp.interop.torch.applied import Plan, PolicyMode
+from amp.interop.torch.arrays import FORMATS, is_measurable, to_numpy
+from amp.interop.torch.calls import HALVES, Call, map_tensors, site_below, tensors_in, widen
+from amp.interop.torch.emulation import Emulation
+from amp.ir.sites import Site
+from amp.policy.policy import Policy, listing
+from amp.policy.site_entry import SiteEntry
+
+_MOVEMENTS = {
+    *("chunk", "clone", "contiguous", "detach", "embedding", "expand", "expand_as", "flatten"),
+    *("flip", "float", "gather", "get", "getitem", "index_select", "movedim", "narrow", "permute"),
+    *("repeat", "repeat_interleave", "requires_grad", "reshape", "reshape_as", "roll", "select"),
+    *("split", "squeeze", "t", "transpose", "unbind", "unflatten", "unsqueeze", "view", "view_as"),
+    *("empty", "empty_like", "empty_strided", "new_empty"),  # which hold nothing to measure
+}
+_CASTS = ("bfloat16", "half", "to", "type", "type_as")
+_FILLS = ("clamp", "clamp_min", "full", "full_like", "masked_fill", "setitem", "where")
+
+
+class Origin(NamedTuple):
+    """What is known of a tensor."""
+
+    sources: tuple[Key, ...] = ()
+    entries: tuple[SiteEntry, ...] = ()
+    """Those that would make it float32, if it is not."""
+
+
+class Watch(Plan):
+    """The plan of one run of the audit, and what that run has seen."""
+
+    def __init__(self, policy: Policy, observer: Observer, known: set[Key], learning: bool) -> None:
+        """`known` holds the calls of the float32 run, which is `learning` them."""
+        super().__init__(policy, checked=True)
+        self.observer, self.emulation = observer, Emulation()
+        self.known, self.learning = known, learning
+        self.backward = False
+        self.low_gradients: list[Key] = []
+        self.refusal: Exception | None = None
+        """The first error of an op that runs in float32, but not in 16 bits."""
+        self.widened_on_cpu = False
+        self.occurrences: Counter[Key] = Counter()
+        self.origins = WeakIdKeyDictionary()
+        self._users: defaultdict[Key, list[Key]] = defaultdict(list)
+
+    def mode(self) -> PolicyMode:
+        # What a checkpoint recomputes has been measured already.
+        return PolicyMode(self) if self.backward else _WatchingMode(self)
+
+    def origin(self, tensors: Iterable[torch.Tensor]) -> Origin:
+        """Of a value that is made of these."""
+        found = [(x, self.origins[x]) for x in tensors if x in self.origins]
+        return Origin(
+            tuple(dict.fromkeys(key for _, origin in found for key in origin.sources)),
+            tuple(dict.fromkeys(e for x, of in found if x.dtype in HALVES for e in of.entries)),
+        )
+
+    def gradients_into(self, key: Key) -> tuple[Key, ...]:
+        return tuple((user, "gradient") for user in self._users[key])
+
+    def see(self, event: Event, x: torch.Tensor, values: torch.Tensor | None = None) -> None:
+        """Report `x` now, by its `values` if they are given, and its gradient when that comes."""
+        self.observer.see(event, to_numpy(x if values is None else values))
+        self.origins[x] = Origin((event.key,), event.entries)
+        for source in event.sources:
+            self._users[source].append(event.key)
+        if x.requires_grad and not x.is_leaf:
+            x.register_hook(functools.partial(self._see_gradient, event))
+            self.low_gradients += [(event.key, "gradient")] * (x.dtype in HALVES)
+
+    def _see_gradient(self, of: Event, gradient: torch.Tensor | None) -> None:
+        if self.backward and gradient is not None and is_measurable(gradient):
+            low, sources = FORMATS.get(gradient.dtype), (*self.gradients_into(of.key), of.key)
+            key = (of.key, "gradient")
+            event = Event(key, of.op, "backward", "gradient", of.place, low, sources, of.entries)
+            self.observer.see(event, to_numpy(gradient))
+
+
+class _WatchingMode(PolicyMode):
+    plan: Watch
+
+    def handle(self, call: Call) -> Any:
+        watch, op, scope = self.plan, call.op, self.scopes[-1]
+        if op in _MOVEMENTS:
+            return self._passed_on(call)
+        site = site_below(self.scopes[0].frame)
+        watch.occurrences[scope.path, site, op] += 1
+        key = (scope.path, site, op, watch.occurrences[scope.path, site, op])
+        if watch.learning:
+            watch.known.add(key)
+        elif key not in watch.known:  # as under `if x.dtype == torch.float16`
+            return self._passed_on(call)
+
+        device, dtype = self.choose(call)
+        given = call.operands()
+        entries = watch.origin(given).entries
+        if device is not None:
+            entries = (_entry(scope.path, op, site_below(scope.frame)),)
+        event = Event(key, op, "forward", "result", _place(scope.path, site), None, (), entries)
+
+        cast = call if dtype is None else call.mapped(lambda x: self.caster.cast(x, dtype))
+        if casting.is_listed(op) and not call.in_place:
+            listed = listing(watch.policy, op).list
+            cast = self._with_seen_operands(cast, given, event) if listed == "allow" else cast
+            if listed == "deny" and device == "cpu":
+                watch.widened_on_cpu |= any(x.dtype in HALVES for x in given)
+            event.sources = watch.origin(cast.operands() if listed == "allow" else given).sources
+        else:
+            event.sources = watch.origin(given).sources
+
+        flops_before = watch.emulation.flops
+        result = self._run(cast, call, device, dtype)
+        event.flops = watch.emulation.flops - flops_before
+        if not call.in_place:  # an op that returns its operand must not take over its history
+            result = map_tensors(lambda x: _alias(x) if any(x is y for y in given) else x, result)
+        self._see_results(call, result, event)
+        return result
+
+    def _passed_on(self, call: Call) -> Any:
+        result, operands = super().handle(call), call.operands()
+        if call.op != "get" or isinstance(result, torch.Tensor):
+            origin = self.plan.origin(operands)
+            for x in tensors_in(result):
+                self.plan.origins[x] = origin
+        return result
+
+    def _with_seen_operands(self, cast: Call, given: list[torch.Tensor], of: Event) -> Call:
+        """Each operand gets an alias, whose gradient is what this op alone gives it."""
+        originals = enumerate(given)
+
+        def seen(x: torch.Tensor) -> torch.Tensor:
+            position, original = next(originals)
+            if not (x.is_floating_point() and is_measurable(x)):
+                return x
+            alias, origin = _alias(x), self.plan.origin([original])
+            low = FORMATS.get(x.dtype) if x.dtype != original.dtype else None
+            key = (of.key, "operand", position)
+            event = Event(
+                key, of.op, "forward", "operand", of.place, low, origin.sources, of.entries
+            )
+            self.plan.see(event, alias)
+            return alias
+
+        return cast.mapped(seen)
+
+    def _run(self, cast: Call, call: Call, device: str | None, dtype: torch.dtype | None) -> Any:
+        """If the op refuses 16 bits, as `masked_fill` does -1e9, go on and find the next fault."""
+        try:
+            return casting.run_as_cast(cast, call, device) if device and dtype else cast.run()
+        except RuntimeError as error:
+            low = next((x.dtype for x in cast.operands() if x.dtype in HALVES), None)
+            if low is None or self.plan.learning:
+                raise
+            self.plan.refusal = self.plan.refusal or error
+        wide = casting.run_as_cast(cast.mapped(widen), call, device or "cpu")
+        if call.in_place:
+            return wide if wide is None else call.args[0].copy_(wide)
+        return map_tensors(lambda x: x.to(low) if x.dtype == torch.float32 else x, wide)
+
+    def _see_results(self, call: Call, result: Any, of: Event) -> None:
+        is_setitem = of.op == "setitem"
+        fill = _fill(call) if of.op in _FILLS else 0.0
+        for position, x in enumerate(tensors_in(call.args[0] if is_setitem else result)):
+            if not is_measurable(x) or not (x.is_floating_point() or of.sources):
+                continue
+            rounds = not (of.op in _CASTS and x.dtype == call.args[0].dtype)
+            low = FORMATS.get(x.dtype) if rounds else None
+            key = (of.key, position)
+            event = Event(key, of.op, "forward", "result", of.place, low, of.sources, of.entries)
+            event.flops, event.low_flops, event.fill = of.flops * (not position), bool(low), fill
+            # The rest of a buffer that is being filled may not be initialised.
+            self.plan.see(event, x, x.detach()[call.args[1]] if is_setitem else None)
+            if call.in_place and x._base is not None:
+                self.plan.origins[x._base] = self.plan.origin([x._base, x])
+
+
+def _alias(x: torch.Tensor) -> torch.Tensor:
+    return x.view_as(x) if is_measurable(x) else x
+
+
+def _fill(call: Call) -> float:
+    numbers = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, int | float))
+    return float(min(numbers, default=0.0))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _place(path: str, site: Site | None) -> Place:
+    if site is None:
+        return Place(name=path)
+    return Place(site.file, site.line, site.function, (), site.line_text, site.columns, path)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _entry(path: str, op: str, site: Site | None) -> SiteEntry:
+    return SiteEntry(module=path, op=op, source=(site and site.expression) or None)
