@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import Coefficients, Method, Weights
+from amp.backends import reference_multi_tensor as multi_tensor
 from amp.ir.formats import FLOAT32, HALVES, Array
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
+
+__all__ = ["multi_tensor", "run"]
 
 
 def run(
@@ -29,40 +31,6 @@ def run(
             return operands[0].astype(dtype)
         result = op.reference(*map(_widen, operands), **attrs)
         return result if dtype is None else result.astype(dtype, copy=False)
-
-
-def squared_norms(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Each array's sum of squares, in float64, so that it is finite if the array is.
-
-    The arrays are C-contiguous, and float32 or 16-bit.
-    """
-    with np.errstate(all="ignore"):
-        return np.array([np.square(_widen(x), dtype=np.float64).sum() for x in arrays])
-
-
-def update(
-    method: Method, coefficients: Coefficients, grads: Sequence[np.ndarray], weights: Weights
-) -> None:
-    """Unscale, clip, update the masters and moments, and round the working copies, in place."""
-    c = coefficients
-    columns = zip(grads, weights.masters, weights.working, *weights.moments, strict=True)
-    with np.errstate(all="ignore"):
-        for grad, master, working, *moments in columns:
-            g = _widen(grad) * c.gradient_factor + c.l2 * master
-            if method is Method.ADAM:
-                m, v = moments
-                m[...] = c.beta1 * m + c.one_minus_beta1 * g
-                v[...] = c.beta2 * v + c.one_minus_beta2 * g * g
-                g = m / (np.sqrt(v) * c.second_correction + c.epsilon)
-            elif method is not Method.SGD:
-                (m,) = moments
-                m[...] = c.beta1 * m + g
-                g = g + c.beta1 * m if method is Method.NESTEROV else m
-            master[...] = c.shrink * master - c.step_size * g
-            if working is not master:
-                working.flags.writeable = True
-                working[...] = master
-                working.flags.writeable = False
 
 
 def _widen(x: Array) -> Array:

@@ -1,49 +1,173 @@
-"""What an optimizer step tells a backend."""
+"""What an optimizer step and a backend's `multi_tensor` module tell each other.
+
+The enums and tuples mirror those of kernels/common/{planning,updates}.h, field for field.
+"""
 
 import enum
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32, Array
+
+FORMATS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2}
+"""The dtypes that the kernels take, with the values of `amp::Encoding`."""
+
+PLAN_BYTES = 72
+"""The size of `amp::Plan`, which only kernels read."""
+
 
 class Method(enum.IntEnum):
-    """The numbering is that of `amp::Method` in kernels/common/updates.h."""
-
     SGD = 0
     MOMENTUM = 1
     NESTEROV = 2
     ADAM = 3
+    LAMB = 4
 
     @property
     def moments(self) -> int:
-        return {Method.SGD: 0, Method.ADAM: 2}.get(self, 1)
+        return (0, 1, 1, 2, 2)[self]
 
 
-class Coefficients(NamedTuple):
-    """One step's scalars, worked out in double precision. The order is `amp::Coefficients`'s."""
+class Storage(enum.IntEnum):
+    """Where a weight's value is kept between steps."""
 
-    step_size: float
-    gradient_factor: float = 1.0
-    """Unscales and clips."""
+    FLOAT32 = 0
+    """In the working array."""
+    MASTER = 1
+    """In a float32 backing array."""
+    KAHAN = 2
+    """In the working array, plus what rounding took from it, in an int16 backing array."""
+    STOCHASTIC = 3
+    """In the working array, which is rounded up or down at random."""
+
+
+class Rule(NamedTuple):
+    """An optimizer's settings, apart from its learning rate."""
+
+    method: Method
     l2: float = 0.0
     """Weight decay that is added to the gradient."""
-    shrink: float = 1.0
-    """Weight decay that multiplies the weight."""
+    decay: float = 0.0
+    """Weight decay that bypasses the moments."""
     beta1: float = 0.0
-    one_minus_beta1: float = 1.0
     beta2: float = 0.0
-    one_minus_beta2: float = 1.0
-    second_correction: float = 1.0
-    """1 / sqrt(1 - beta2 ** t)."""
     epsilon: float = 0.0
+    always_adapt: bool = False
+    alpha: float = 0.0
+    period: int = 0
+    """Lookahead's `k`, or 0."""
+    window_rate: float = 0.0
+    min_window: int = 0
+    """0 if no average is kept."""
+    max_window: int = 0
+    clip_norm: float = math.inf
+    seed: int = 0
+    """Below 2 ** 32."""
 
 
-class Weights(NamedTuple):
-    """The state of all the parameters. Every array is C-contiguous."""
+class ScalingRule(NamedTuple):
+    """A loss scaler's settings. The floats are exact in float32."""
 
-    masters: Sequence[np.ndarray]
-    working: Sequence[np.ndarray]
-    """What the model reads: the master itself, or a read-only 16-bit copy."""
-    moments: Sequence[Sequence[np.ndarray]]
-    """For each of the method's moments, a float32 array for each parameter."""
+    dynamic: bool
+    interval: int
+    patience: int
+    growth: float
+    backoff: float
+    min_scale: float
+
+
+class Scaling(NamedTuple):
+    """A loss scaler's state: arrays of rank 0, which a backend updates in place."""
+
+    scale: Array
+    """float32."""
+    good_steps: Array
+    """int64, as is the next."""
+    bad_steps: Array
+
+
+class Counters(NamedTuple):
+    """The entries of the int64 vector in which a backend counts steps."""
+
+    applied: int = 0
+    hopeless: int = 0
+    """Skips in a row that a lower scale cannot cure."""
+    open_window: int = 0
+    """The steps in the average that is still growing."""
+    closed_window: int = 0
+
+
+class Verdict(NamedTuple):
+    """The entries of the float64 vector in which a backend reports on a step."""
+
+    skipped: float
+    scale: float
+    norm: float
+
+
+class Weight(NamedTuple):
+    """All that is kept for one parameter, or for a run of its elements.
+
+    The arrays are C-contiguous and equal in size. Those after `backing` are float32.
+    """
+
+    working: Array
+    """What the model reads."""
+    backing: Array = None
+    first_moment: Array = None
+    second_moment: Array = None
+    slow: Array = None
+    """Lookahead's weights."""
+    open_window: Array = None
+    """The mean of the recent values."""
+    closed_window: Array = None
+    storage: Storage = Storage.FLOAT32
+    decays: bool = True
+    position: int = 0
+    """Of its first element among those of all the parameters. Random bits are drawn by position."""
+
+
+STATE = Weight._fields[2:7]
+"""The fields of a `Weight` that hold an optimizer's state."""
+
+
+class Weights:
+    """A fixed table of weights. Backends remember the addresses of its arrays."""
+
+    def __init__(self, rows: Iterable[Weight]) -> None:
+        self.rows = tuple(rows)
+        self.working = [row.working for row in self.rows]
+
+    def packed(self, address: Callable[[Array], int]) -> np.ndarray:
+        """The rows as an array of `amp::Weight`."""
+
+        def words(w: Weight) -> list[int]:
+            pointers = [0 if x is None else address(x) for x in w[: 2 + len(STATE)]]
+            return [*pointers, w.storage, w.decays, w.position, FORMATS[w.working.dtype]]
+
+        return np.array([words(w) for w in self.rows], np.uint64)
+
+
+class Delivery(Protocol):
+    """Copies of some arrays, on their way to the host."""
+
+    def ready(self) -> bool:
+        """Whether `get` would return at once."""
+
+    def get(self) -> tuple[Any, ...]:
+        """Waits for the copies, but not for work that was queued after them."""
+
+
+@dataclass(frozen=True)
+class Delivered:
+    arrays: tuple[Any, ...]
+
+    def ready(self) -> bool:
+        return True
+
+    def get(self) -> tuple[Any, ...]:
+        return self.arrays

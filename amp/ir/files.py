@@ -1,21 +1,31 @@
 """Writing a file so that a reader sees the old contents or the new, never a part."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
 def write_atomically(path: str | os.PathLike[str], contents: bytes) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(contents)
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A file for the block to write, which takes the place of `path` if the block succeeds."""
     target = Path(path).resolve()
     scratch = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
     try:
-        with open(scratch, "xb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            scratch.chmod(target.stat().st_mode)
-        scratch.replace(target)
+        scratch.touch(exist_ok=False)
+        try:
+            mode = (target if target.exists() else scratch).stat().st_mode
+            yield scratch
+            with open(scratch, "r+b") as file:
+                os.fsync(file.fileno())
+            scratch.chmod(mode)
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        scratch.unlink(missing_ok=True)

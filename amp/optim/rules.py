@@ -1,18 +1,32 @@
 """The optimizers. Each is only its hyperparameters: `MixedPrecision` holds all the state."""
 
 import abc
-import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
-from amp.backends.updates import Coefficients, Method
-from amp.ir.arguments import real
+from amp.backends.updates import Method, Rule
+from amp.ir.arguments import count, flag, real
 
 Schedule = float | Callable[[int], float]
 
 
-@dataclass(frozen=True)
 class Optimizer(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def _rule(self) -> Rule: ...
+
+    @property
+    @abc.abstractmethod
+    def _schedule(self) -> Schedule: ...
+
+    @property
+    def _name(self) -> str:
+        """What a checkpoint must have been saved by."""
+        return type(self).__name__
+
+
+@dataclass(frozen=True)
+class Descent(Optimizer):
     lr: Schedule = 1e-3
     """A number, or a function of the count of steps applied so far."""
     _: KW_ONLY
@@ -24,20 +38,12 @@ class Optimizer(abc.ABC):
         real("weight_decay", self.weight_decay, at_least=0)
 
     @property
-    @abc.abstractmethod
-    def _method(self) -> Method: ...
-
-    @abc.abstractmethod
-    def _coefficients(self, applied: int) -> Coefficients:
-        """The scalars of the step that follows `applied` others."""
-
-    def _rate(self, applied: int) -> float:
-        lr = self.lr(applied) if callable(self.lr) else self.lr
-        return real(f"the learning rate of step {applied}", lr, at_least=0)
+    def _schedule(self) -> Schedule:
+        return self.lr
 
 
 @dataclass(frozen=True, kw_only=True)
-class SGD(Optimizer):
+class SGD(Descent):
     """Gradient descent, with momentum as PyTorch has it. Weight decay is added to the gradient.
 
     >>> SGD(0.1, momentum=0.9, nesterov=True)
@@ -53,17 +59,15 @@ class SGD(Optimizer):
             raise ValueError("nesterov=True needs a momentum above 0")
 
     @property
-    def _method(self) -> Method:
-        return (
+    def _rule(self) -> Rule:
+        method = (
             Method.NESTEROV if self.nesterov else Method.MOMENTUM if self.momentum else Method.SGD
         )
-
-    def _coefficients(self, applied: int) -> Coefficients:
-        return Coefficients(self._rate(applied), l2=self.weight_decay, beta1=self.momentum)
+        return Rule(method, l2=float(self.weight_decay), beta1=float(self.momentum))
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adam(Optimizer):
+class Adam(Descent):
     """Adam. Weight decay is added to the gradient.
 
     >>> Adam(lambda step: 1e-3 * min(1, (step + 1) / 100)).betas
@@ -83,25 +87,10 @@ class Adam(Optimizer):
         real("eps", self.eps, at_least=1e-38)
 
     @property
-    def _method(self) -> Method:
-        return Method.ADAM
-
-    def _coefficients(self, applied: int) -> Coefficients:
+    def _rule(self) -> Rule:
         beta1, beta2 = map(float, self.betas)
-        rate, step = self._rate(applied), applied + 1
-        return Coefficients(
-            step_size=rate / (1 - beta1**step),
-            beta1=beta1,
-            one_minus_beta1=1 - beta1,
-            beta2=beta2,
-            one_minus_beta2=1 - beta2,
-            second_correction=1 / math.sqrt(1 - beta2**step),
-            epsilon=self.eps,
-            **self._decay(rate),
-        )
-
-    def _decay(self, rate: float) -> dict[str, float]:
-        return {"l2": self.weight_decay}
+        l2, epsilon = float(self.weight_decay), float(self.eps)
+        return Rule(Method.ADAM, l2=l2, beta1=beta1, beta2=beta2, epsilon=epsilon)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,5 +103,107 @@ class AdamW(Adam):
 
     weight_decay: float = 1e-2
 
-    def _decay(self, rate: float) -> dict[str, float]:
-        return {"shrink": 1 - rate * self.weight_decay}
+    @property
+    def _rule(self) -> Rule:
+        return super()._rule._replace(l2=0.0, decay=float(self.weight_decay))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lamb(AdamW):
+    """AdamW whose step, for each array, has the length `lr * norm(weights)`.
+
+    An array of zeros takes Adam's own step. So does one without decay, unless `always_adapt`.
+
+    >>> Lamb(5e-3).eps
+    1e-06
+    """
+
+    eps: float = 1e-6
+    always_adapt: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        flag("always_adapt", self.always_adapt)
+
+    @property
+    def _rule(self) -> Rule:
+        return super()._rule._replace(method=Method.LAMB, always_adapt=bool(self.always_adapt))
+
+
+@dataclass(frozen=True)
+class Wrapping(Optimizer):
+    inner: Optimizer
+
+    def __post_init__(self) -> None:
+        check_optimizer(self.inner)
+        rule = self.inner._rule
+        if rule.min_window or (rule.period and isinstance(self, Lookahead)):
+            raise ValueError(
+                f"{self._name} is not supported: to use both, write ModelAverage(Lookahead(inner))"
+            )
+
+    @property
+    def _schedule(self) -> Schedule:
+        return self.inner._schedule
+
+    @property
+    def _name(self) -> str:
+        return f"{super()._name}({self.inner._name})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lookahead(Wrapping):
+    """Every `k` steps of `inner`, go back to a point `alpha` of the way along them.
+
+    The first such stretch starts from the weights after step 1.
+
+    >>> Lookahead(SGD(0.1), k=10).alpha
+    0.5
+    """
+
+    alpha: float = 0.5
+    k: int = 5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real("alpha", self.alpha, above=0, at_most=1)
+        count("k", self.k, at_least=1)
+
+    @property
+    def _rule(self) -> Rule:
+        return self.inner._rule._replace(alpha=float(self.alpha), period=int(self.k))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelAverage(Wrapping):
+    """Trains as `inner` does, and keeps the mean of recent weights for `MixedPrecision.averaged`.
+
+    The mean is over the last closed window of steps and the open one. A window closes when its
+    length reaches `floor(rate * steps applied)`, held between `min_window` and `max_window`.
+
+    >>> ModelAverage(SGD(0.1), max_window=500).rate
+    0.15
+    """
+
+    rate: float = 0.15
+    min_window: int = 1
+    max_window: int = 10_000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real("rate", self.rate, at_least=0, at_most=1)
+        least = count("min_window", self.min_window, at_least=1)
+        count("max_window", self.max_window, at_least=least)
+
+    @property
+    def _rule(self) -> Rule:
+        return self.inner._rule._replace(
+            window_rate=float(self.rate),
+            min_window=int(self.min_window),
+            max_window=int(self.max_window),
+        )
+
+
+def check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected an optimizer such as amp.optim.AdamW(1e-3), not {optimizer!r}")

@@ -5,11 +5,15 @@ backward pass, and the gradients are divided by it in float32. The scale falls w
 and rises after a run of steps in which they did not.
 """
 
-from dataclasses import KW_ONLY, InitVar, dataclass, field
+import copy
+from dataclasses import KW_ONLY, InitVar, dataclass
+from typing import Any
 
 import numpy as np
 
 from amp import backends
+from amp.backends import reference
+from amp.backends.updates import Scaling, ScalingRule
 from amp.ir import trees
 from amp.ir.arguments import count, real
 from amp.ir.formats import FLOAT32, is_float, normal_range, widened
@@ -39,7 +43,7 @@ def check_finite_and_unscale(grads: Tree, scale: float) -> tuple[Tree, bool]:
             path = trees.paths(structure)[i]
             raise TypeError(f"the gradient {path!r} must be a float array or None, not {g.dtype}")
     singles = [x.ravel("K") for x in unscaled if x.dtype == FLOAT32]
-    finite = np.isfinite(backend.squared_norms(singles)).all() and all(
+    finite = np.isfinite(backend.multi_tensor.squared_norms(singles)).all() and all(
         np.isfinite(x).all() for x in unscaled if x.dtype != FLOAT32
     )
     return structure.unflatten(leaves), not finite
@@ -68,24 +72,32 @@ def update_loss_scaling(
     ...                     decr_every_n_nan_or_inf=1, incr_ratio=2, decr_ratio=0.5)
     (512.0, 0, 0)
     """
-    scale, min_scale = _scale("scale", scale), _scale("min_scale", min_scale)
-    good = count("good_steps", good_steps, at_least=0)
-    bad = count("bad_steps", bad_steps, at_least=0)
-    patience = count("decr_every_n_nan_or_inf", decr_every_n_nan_or_inf, at_least=1)
-    interval = count("incr_every_n_steps", incr_every_n_steps, at_least=1)
-    growth = _rounded(real("incr_ratio", incr_ratio, at_least=1, at_most=_LARGEST_SCALE))
-    backoff = _rounded(real("decr_ratio", decr_ratio, above=0, below=1))
+    rule = _rule(
+        not stop_update,
+        incr_every_n_steps,
+        decr_every_n_nan_or_inf,
+        incr_ratio,
+        decr_ratio,
+        min_scale,
+    )
+    state = new_scaling(scale, good_steps, bad_steps)
     if found_inf:
         _zero(grads)
-    if stop_update:
-        return scale, good, bad
-    if found_inf:
-        if bad + 1 < patience:
-            return scale, 0, bad + 1
-        return max(_rounded(scale * backoff), min_scale), 0, 0
-    if good + 1 < interval:
-        return scale, good + 1, 0
-    return (_rounded(scale * growth) if scale * growth <= _LARGEST_SCALE else scale), 0, 0
+    reference.multi_tensor.update_scaling(rule, found_inf, state)
+    return float(state.scale), int(state.good_steps), int(state.bad_steps)
+
+
+def _entry(name: str) -> Any:
+    """A number of a scaler's state. Reading one that is on a device waits for it."""
+
+    def read(scaler: "LossScaler") -> Any:
+        return getattr(scaler._state, name).item()
+
+    def write(scaler: "LossScaler", value: Any) -> None:
+        numbers = {key: getattr(scaler, key) for key in Scaling._fields}
+        scaler._state = new_scaling(**numbers | {name: value})
+
+    return property(read, write)
 
 
 @dataclass(eq=False)
@@ -109,15 +121,18 @@ class LossScaler:
     decr_ratio: float = 0.5
     min_scale: float = 1
     dynamic: bool = True
-    scale: float = field(init=False)
-    good_steps: int = field(init=False, default=0)
-    bad_steps: int = field(init=False, default=0)
+
+    scale = _entry("scale")
+    good_steps = _entry("good_steps")
+    bad_steps = _entry("bad_steps")
 
     def __post_init__(self, init_scale: float) -> None:
-        self.scale = _scale("init_scale", init_scale)
-        self._next(found_inf=False)  # checks the settings
-        if self.dynamic and self.scale < _rounded(self.min_scale):
+        self._state = new_scaling(_scale("init_scale", init_scale), 0, 0)
+        if self._rule().min_scale > self.scale and self.dynamic:
             raise ValueError(f"init_scale {init_scale:g} is below min_scale {self.min_scale:g}")
+
+    def __copy__(self) -> "LossScaler":
+        return copy.deepcopy(self)  # a shallow copy would share the state
 
     def unscale(self, grads: Tree) -> tuple[Tree, bool]:
         """`check_finite_and_unscale` at the current scale."""
@@ -125,26 +140,38 @@ class LossScaler:
 
     def update(self, found_inf: bool) -> None:
         """Move on by one step."""
-        self.scale, self.good_steps, self.bad_steps = self._next(found_inf)
+        reference.multi_tensor.update_scaling(self._rule(), found_inf, self._state)
 
-    def _next(self, found_inf: bool) -> tuple[float, int, int]:
-        return update_loss_scaling(
-            found_inf,
-            self.scale,
-            self.good_steps,
-            self.bad_steps,
-            incr_every_n_steps=self.incr_every_n_steps,
-            decr_every_n_nan_or_inf=self.decr_every_n_nan_or_inf,
-            incr_ratio=self.incr_ratio,
-            decr_ratio=self.decr_ratio,
-            min_scale=self.min_scale,
-            stop_update=not self.dynamic,
+    def _rule(self) -> ScalingRule:
+        return _rule(
+            self.dynamic,
+            self.incr_every_n_steps,
+            self.decr_every_n_nan_or_inf,
+            self.incr_ratio,
+            self.decr_ratio,
+            self.min_scale,
         )
 
 
-def can_fall(scaler: LossScaler | None) -> bool:
-    """Whether another overflow could still lower the scale."""
-    return scaler is not None and scaler.dynamic and scaler.scale > _rounded(scaler.min_scale)
+def _rule(
+    dynamic: bool, interval: int, patience: int, growth: float, backoff: float, min_scale: float
+) -> ScalingRule:
+    return ScalingRule(
+        bool(dynamic),
+        count("incr_every_n_steps", interval, at_least=1),
+        count("decr_every_n_nan_or_inf", patience, at_least=1),
+        _rounded(real("incr_ratio", growth, at_least=1, at_most=_LARGEST_SCALE)),
+        _rounded(real("decr_ratio", backoff, above=0, below=1)),
+        _scale("min_scale", min_scale),
+    )
+
+
+def new_scaling(scale: float, good_steps: int, bad_steps: int) -> Scaling:
+    return Scaling(
+        np.array(_scale("scale", scale), FLOAT32),
+        np.array(count("good_steps", good_steps, at_least=0), np.int64),
+        np.array(count("bad_steps", bad_steps, at_least=0), np.int64),
+    )
 
 
 def _scale(name: str, value: float) -> float:

@@ -1,57 +1,43 @@
 """`MixedPrecision`: scale, backward, check, unscale, clip, update, cast."""
 
 import math
+import os
+import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
-from amp import backends
-from amp.ir import trees
-from amp.ir.arguments import flag, real
-from amp.ir.errors import NonFiniteError, unknown_name
+from amp.backends.updates import Storage
+from amp.ir.arguments import count, flag, real
+from amp.ir.errors import unknown_name
 from amp.ir.formats import FLOAT16, FLOAT32, parse_format
 from amp.ir.sites import caller
 from amp.ir.trees import Tree
-from amp.optim.parameters import Parameters, for_kernels
-from amp.optim.rules import Optimizer
-from amp.optim.scaling import LossScaler, can_fall
+from amp.optim import checkpoint
+from amp.optim.parameters import Parameters
+from amp.optim.results import StepResult
+from amp.optim.rules import Optimizer, check_optimizer
+from amp.optim.scaling import LossScaler
+from amp.optim.stepper import Stepper
 from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
 from amp.tracing.boundary import Boundary
 from amp.tracing.grad import scaled_loss, split_aux
 from amp.tracing.variables import Variables
 
-HOPELESS_SKIPS = 50
-"""After this many skips in a row that a lower scale cannot cure, a step raises."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class StepResult:
-    """What one call of `minimize` or `step` did."""
-
-    loss: float | None
-    """Unscaled. None from `step`."""
-    aux: Any
-    applied: bool
-    skipped: bool
-    scale: float
-    """The loss scale at which this step ran."""
-    grad_norm: float
-    """The global L2 norm, unscaled and before clipping."""
-    nonfinite: tuple[str, ...]
-    """The paths of the parameters whose gradients held an inf or a NaN."""
+_STORAGE = {storage.name.lower(): storage for storage in Storage}
 
 
 class MixedPrecision:
     """Trains a copy of `params` with `optimizer`, in 16 bits over float32 master weights.
 
-    Arrays of rank below 2, and those whose dotted path matches a glob in `keep_fp32`, stay
-    float32; with `weights="float32"` all do. `scaler` is a `LossScaler`, None, or "auto": dynamic
-    for float16, else none. A step with a non-finite loss or gradient changes nothing but the scale.
+    `weights="kahan"` and `"stochastic"` do without the masters; `seed` is for the latter. Arrays
+    of rank below 2, and those whose dotted path matches a glob in `keep_fp32`, stay float32; with
+    `weights="float32"` all do. Those in `frozen` are not trained, and the model may change them.
+    Those in `no_decay` get no weight decay. `scaler` is a `LossScaler`, None, or "auto": dynamic
+    for float16, else none. Each `accumulate` calls make one step, on their mean gradient. A step
+    with a non-finite loss or gradient changes nothing but the scale.
 
-    >>> import amp
+    >>> import amp, numpy as np
     >>> opt = MixedPrecision(amp.optim.SGD(0.25), {"w": np.zeros((1, 1))}, dtype="bfloat16")
     >>> step = opt.minimize(lambda p, x: np.mean((x @ p["w"] - 2) ** 2), np.ones((4, 1)))
     >>> step.loss, opt.params["w"]
@@ -67,28 +53,41 @@ class MixedPrecision:
         weights: str = "master",
         scaler: LossScaler | Literal["auto"] | None = "auto",
         clip_norm: float | None = None,
+        accumulate: int = 1,
         keep_fp32: Sequence[str] = (),
+        frozen: Sequence[str] = (),
+        no_decay: Sequence[str] = (),
+        seed: int = 0,
     ) -> None:
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"expected an optimizer such as amp.optim.AdamW(1e-3), not {optimizer!r}"
-            )
-        if weights not in ("master", "float32"):
-            raise unknown_name("weights", weights, ("master", "float32"))
+        check_optimizer(optimizer)
+        if weights not in tuple(_STORAGE):
+            raise unknown_name("weights", weights, _STORAGE)
         low = parse_format(dtype)
         if scaler == "auto":
             scaler = LossScaler() if low == FLOAT16 else None
         if not isinstance(scaler, LossScaler | None):
             raise TypeError(f"scaler must be 'auto', None or an amp.LossScaler, not {scaler!r}")
-        self._optimizer = optimizer
-        self._policy = Policy(low)
-        self._scaler = scaler
-        self._clip_norm = None if clip_norm is None else real("clip_norm", clip_norm, above=0)
-        self._parameters = Parameters(
-            params, low if weights == "master" else FLOAT32, keep_fp32, optimizer._method.moments
+        accumulate = count("accumulate", accumulate, at_least=1)
+        rule = optimizer._rule._replace(
+            clip_norm=math.inf if clip_norm is None else real("clip_norm", clip_norm, above=0),
+            seed=_folded(count("seed", seed, at_least=0)),
         )
-        self._applied = 0
-        self._hopeless = 0
+        averages = ["slow"] if rule.period else []
+        averages += ["open_window", "closed_window"] if rule.min_window else []
+        self._parameters = Parameters(
+            params,
+            FLOAT32 if weights == "float32" else low,
+            keep_fp32,
+            rule.method.moments,
+            averages=averages,
+            storage=_STORAGE[weights],
+            frozen=frozen,
+            no_decay=no_decay,
+        )
+        self._stepper = Stepper(self._parameters, rule, optimizer._schedule, scaler, accumulate)
+        self._policy = Policy(low)
+        self._has_scaler = scaler is not None
+        self._identity = {"optimizer": optimizer._name, "dtype": low.name, "weights": weights}
 
     @property
     def params(self) -> Tree:
@@ -98,12 +97,21 @@ class MixedPrecision:
     @property
     def master(self) -> Tree:
         """A copy of the tree with each parameter's float32 value."""
-        return self._parameters.master()
+        with self._stepper.kernels() as kernels:
+            return self._parameters.tree_of(kernels.values(self._parameters.weights))
+
+    @property
+    def averaged(self) -> Tree:
+        """A copy of the tree with the float32 means that `amp.optim.ModelAverage` keeps."""
+        if not self._stepper.rule.min_window:
+            raise AttributeError("no average is kept: wrap the optimizer in amp.optim.ModelAverage")
+        with self._stepper.kernels() as kernels:
+            return self._parameters.tree_of(self._stepper.averages(kernels))
 
     @property
     def scale(self) -> float:
         """The loss scale of the next step; 1 without a scaler."""
-        return 1.0 if self._scaler is None else self._scaler.scale
+        return self._stepper.scaler.scale
 
     def minimize(
         self, fn: Callable[..., Any], /, *args: Any, has_aux: bool = False, **kwargs: Any
@@ -114,7 +122,7 @@ class MixedPrecision:
         `has_aux` it returns `(loss, aux)`.
         """
         self._parameters.check_intact()
-        scale = self.scale
+        scale = self._stepper.scaler._state.scale
         with Boundary() as boundary:
             # Entered first, so that every way to reach a weight leads to the same variable.
             working = boundary.enter(self._parameters.weights.working)
@@ -128,55 +136,48 @@ class MixedPrecision:
                     caller().warn(message, RuntimeWarning)
             grads, loss, aux = boundary.release((variables.gradients_of(scaled), loss, aux))
         self._parameters.check_intact()
-        return self._apply(list(map(for_kernels, grads)), scale, float(loss), aux)
+        with self._stepper.kernels() as kernels:
+            grads = list(map(kernels.conform, grads))
+            return self._stepper.step(kernels, grads, scaled=True, loss=loss, aux=aux)
 
     def step(self, grads: Tree, *, scaled: bool | None = None) -> StepResult:
         """Take one step with gradients from any source, in the tree of `params`.
 
         While there is a scaler, `scaled` must say whether they are of the loss times `self.scale`.
         """
-        if scaled is None and self._scaler is not None:
+        if scaled is None and self._has_scaler:
             raise TypeError(
                 "this optimizer has a loss scaler, so say whether the gradients carry opt.scale: "
                 "pass scaled=True or scaled=False"
             )
-        carried = self.scale if flag("scaled", scaled or False) else 1.0
+        scaled = flag("scaled", scaled or False)
         self._parameters.check_intact()
-        return self._apply(self._parameters.gradients(grads), carried)
+        with self._stepper.kernels() as kernels:
+            grads = self._parameters.gradients(grads, kernels)
+            return self._stepper.step(kernels, grads, scaled=scaled, loss=None, aux=None)
 
-    def _apply(
-        self, grads: list[np.ndarray], carried: float, loss: float | None = None, aux: Any = None
-    ) -> StepResult:
-        backend, scale = backends.current(), self.scale
-        squares = backend.squared_norms(grads)
-        norm = math.sqrt(squares.sum()) / carried
-        skipped = not (math.isfinite(norm) and math.isfinite(loss or 0))
-        if skipped and (problem := self._parameters.first_nonfinite()):
-            raise NonFiniteError(f"training has diverged: {problem}")
-        if not skipped:
-            coefficients = self._optimizer._coefficients(self._applied)
-            clip = 1.0 if self._clip_norm is None else min(1.0, self._clip_norm / (norm + 1e-6))
-            coefficients = coefficients._replace(gradient_factor=clip / carried)
-            backend.update(self._optimizer._method, coefficients, grads, self._parameters.weights)
-            self._applied += 1
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that `load` needs to go on bit for bit, as one safetensors file.
 
-        self._hopeless = self._hopeless + 1 if skipped and not can_fall(self._scaler) else 0
-        if self._scaler is not None:
-            self._scaler.update(skipped)
-        nonfinite = self._parameters.paths(np.flatnonzero(~np.isfinite(squares)).tolist())
-        if self._hopeless >= HOPELESS_SKIPS:
-            culprit = f"the gradient of {trees.summary(nonfinite)}" if nonfinite else "the loss"
-            raise NonFiniteError(
-                f"{self._hopeless} steps in a row were skipped at a loss scale of {scale:g}, which "
-                f"cannot fall further: {culprit} is inf or NaN. The weights are those of the last "
-                "good step. Run a step inside `with amp.check_nan_inf():` to find the op."
-            )
-        return StepResult(
-            loss=loss,
-            aux=aux,
-            applied=not skipped,
-            skipped=skipped,
-            scale=scale,
-            grad_norm=norm,
-            nonfinite=nonfinite,
-        )
+        If that fails or is killed, what was at `path` is still whole.
+        """
+        self._parameters.check_intact()
+        checkpoint.save(path, self._stepper, self._described())
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Take the state that an optimizer like this one saved. `params` is updated in place.
+
+        A file that is damaged, or does not fit, raises `ValueError` and changes nothing.
+        """
+        self._parameters.check_intact()
+        checkpoint.load(path, self._stepper, self._described())
+
+    def _described(self) -> dict[str, str]:
+        """What a checkpoint and the optimizer that loads it must have in common."""
+        kind = "dynamic" if self._stepper.scaler.dynamic else "static"
+        return self._identity | {"scaler": kind if self._has_scaler else "none"}
+
+
+def _folded(seed: int) -> int:
+    """The 32 bits that key a run's random rounding."""
+    return zlib.crc32(str(seed).encode())

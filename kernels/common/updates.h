@@ -1,31 +1,206 @@
-// The optimizers' arithmetic, for one weight.
+// The optimizers' arithmetic, on a few neighbouring weights at a time.
+//
+// A target says how they move, with a type `Lanes` that has `kCount` and these functions:
+//   load(const T*, float*), store(T*, const float*)   widen and round any of the three formats
+//   overwrite(T*, const float*)                       a store to memory that was not just read
+//   copy_in(const T*, T*), copy_out(T*, const T*)     move 16-bit integers
+// Formats and storage are chosen at run time: the branches are the same all along an array, and
+// cost nothing beside the memory traffic.
 #pragma once
 
-#include "common/scalar.h"
+#include "common/planning.h"
+
+#ifdef __CUDACC_RTC__
+#define AMP_EACH_LANE(i) _Pragma("unroll") for (int i = 0; i < Lanes::kCount; ++i)
+#else  // unrolled first, the loop is no longer vectorised
+#define AMP_EACH_LANE(i) _Pragma("GCC unroll 1") for (int i = 0; i < Lanes::kCount; ++i)
+#endif
 
 namespace amp {
 
-// These two mirror amp/backends/updates.py, which says what each field is.
-enum class Method : int { sgd, momentum, nesterov, adam };
+// These three mirror amp/backends/updates.py.
+enum class Encoding : long long { float32, float16, bfloat16 };
+enum class Storage : long long { float32, master, kahan, stochastic };
 
-struct Coefficients {
-  float step_size, gradient_factor, l2, shrink;
-  float beta1, one_minus_beta1, beta2, one_minus_beta2, second_correction, epsilon;
+struct Weight {
+  void *working, *backing;
+  float *first_moment, *second_moment, *slow, *open_window, *closed_window;
+  Storage storage;
+  long long decays, position;
+  Encoding encoding;
 };
 
-// Returns the new weight, and updates the moments that the method has.
+// A contiguous array in any of the three formats.
+struct FloatArray {
+  void* data;
+  Encoding encoding;
+};
+
+// The way down for one weight, per unit of `step_size`. Updates the moments that the method has.
 template <Method M>
-AMP_INLINE float updated(const Coefficients& c, float weight, float gradient, float& m, float& v) {
-  float g = gradient * c.gradient_factor + c.l2 * weight;
-  if constexpr (M == Method::adam) {
-    m = c.beta1 * m + c.one_minus_beta1 * g;
-    v = c.beta2 * v + c.one_minus_beta2 * g * g;
-    g = m / (sqrtf(v) * c.second_correction + c.epsilon);
-  } else if constexpr (M != Method::sgd) {
-    m = c.beta1 * m + g;
-    g = M == Method::nesterov ? g + c.beta1 * m : m;
+AMP_INLINE float descent(const Plan& p, float weight, float gradient, float& m, float& v) {
+  const float g = gradient * p.gradient_factor + p.l2 * weight;
+  if constexpr (M == Method::sgd) {
+    return g;
+  } else if constexpr (M == Method::momentum || M == Method::nesterov) {
+    m = p.beta1 * m + g;
+    return M == Method::nesterov ? g + p.beta1 * m : m;
+  } else {
+    m = p.beta1 * m + p.one_minus_beta1 * g;
+    v = p.beta2 * v + p.one_minus_beta2 * g * g;
+    const float ratio = m / (sqrtf(v) * p.second_correction + p.epsilon);
+    return M == Method::lamb ? ratio * p.first_correction + p.decay * weight : ratio;
   }
-  return c.shrink * weight - c.step_size * g;
+}
+
+AMP_INLINE float blend(float from, float to, float share) {
+  return share == 1 ? to : from + share * (to - from);
+}
+
+// The plan for one array. Lamb gives the squared norms of its value and of its descent.
+AMP_INLINE Plan adapted(Plan plan, const Weight& weight, const double* squares = nullptr) {
+  if (!weight.decays) {
+    plan.l2 = plan.decay = 0;
+    plan.shrink = 1;
+  }
+  if (squares && (plan.decay != 0 || plan.always_adapt) && squares[0] > 0 && squares[1] > 0) {
+    plan.step_size = float(plan.step_size * sqrt(squares[0] / squares[1]));
+  }
+  return plan;
+}
+
+template <class Lanes>
+AMP_INLINE void load_floats(FloatArray from, long long at, float* x) {
+  if (from.encoding == Encoding::float32) Lanes::load((const float*)from.data + at, x);
+  else if (from.encoding == Encoding::float16) Lanes::load((const Float16*)from.data + at, x);
+  else Lanes::load((const BFloat16*)from.data + at, x);
+}
+
+template <class Lanes>
+AMP_INLINE void load_value(const Weight& w, long long at, float* x) {
+  if (w.storage == Storage::master) return Lanes::load((const float*)w.backing + at, x);
+  if (w.storage != Storage::kahan) return load_floats<Lanes>({w.working, w.encoding}, at, x);
+  unsigned short rounded[Lanes::kCount];
+  short error[Lanes::kCount];
+  Lanes::copy_in((const unsigned short*)w.working + at, rounded);
+  Lanes::copy_in((const short*)w.backing + at, error);
+  if (w.encoding == Encoding::float16) {
+    AMP_EACH_LANE(i) x[i] = contract((unsigned(rounded[i]) << 16) + error[i], Float16{});
+  } else {
+    AMP_EACH_LANE(i) x[i] = contract((unsigned(rounded[i]) << 16) + error[i], BFloat16{});
+  }
+}
+
+// Without a `key`, even stochastic storage rounds to nearest.
+template <class Lanes, class Half>
+AMP_INLINE void store_half(const Weight& w, long long at, const float* x, const unsigned* key) {
+  unsigned short rounded[Lanes::kCount];
+  if (w.storage == Storage::kahan) {
+    short error[Lanes::kCount];
+    AMP_EACH_LANE(i) {
+      const unsigned bits = extend(x[i], Half{}), high = shift_to_nearest_even<16>(bits);
+      rounded[i] = high;
+      error[i] = rounding_error(bits, high);
+    }
+    Lanes::copy_out((short*)w.backing + at, error);
+  } else if (w.storage == Storage::stochastic && key) {
+    const unsigned position = unsigned(w.position + at);
+    AMP_EACH_LANE(i) rounded[i] = round_at_random(extend(x[i], Half{}), *key, position + i);
+  } else {
+    if (w.storage == Storage::master) Lanes::store((float*)w.backing + at, x);
+    return Lanes::overwrite((Half*)w.working + at, x);
+  }
+  Lanes::copy_out((unsigned short*)w.working + at, rounded);
+}
+
+template <class Lanes>
+AMP_INLINE void store_value(const Weight& w, long long at, const float* x, const unsigned* key) {
+  if (w.storage == Storage::float32) Lanes::store((float*)w.working + at, x);
+  else if (w.encoding == Encoding::float16) store_half<Lanes, Float16>(w, at, x, key);
+  else store_half<Lanes, BFloat16>(w, at, x, key);
+}
+
+// What a method reads. A moment that it lacks is never touched.
+template <Method M, class Lanes>
+struct Operands {
+  static constexpr int kMoments = M == Method::sgd ? 0 : M < Method::adam ? 1 : 2;
+  float m[Lanes::kCount], v[Lanes::kCount], x[Lanes::kCount], g[Lanes::kCount];
+
+  AMP_INLINE Operands(const Weight& w, FloatArray gradient, long long at) {
+    if constexpr (kMoments > 0) Lanes::load(w.first_moment + at, m);
+    if constexpr (kMoments > 1) Lanes::load(w.second_moment + at, v);
+    load_value<Lanes>(w, at, x);
+    load_floats<Lanes>(gradient, at, g);
+  }
+};
+
+// Unscales, clips, updates, averages and rounds.
+template <Method M, class Lanes>
+AMP_INLINE void update_lanes(const Plan& p, const Weight& w, FloatArray gradient, long long at) {
+  Operands<M, Lanes> o(w, gradient, at);
+  AMP_EACH_LANE(i) {
+    o.x[i] = p.shrink * o.x[i] - p.step_size * descent<M>(p, o.x[i], o.g[i], o.m[i], o.v[i]);
+  }
+  if constexpr (Operands<M, Lanes>::kMoments > 0) Lanes::store(w.first_moment + at, o.m);
+  if constexpr (Operands<M, Lanes>::kMoments > 1) Lanes::store(w.second_moment + at, o.v);
+  float mean[Lanes::kCount];
+  if (p.pull != 0) {
+    Lanes::load(w.slow + at, mean);
+    AMP_EACH_LANE(i) o.x[i] = blend(mean[i], o.x[i], p.pull);
+    Lanes::store(w.slow + at, o.x);
+  }
+  if (p.share != 0) {
+    Lanes::load(w.open_window + at, mean);
+    AMP_EACH_LANE(i) mean[i] = blend(mean[i], o.x[i], p.share);
+    Lanes::store((p.closes ? w.closed_window : w.open_window) + at, mean);
+  }
+  store_value<Lanes>(w, at, o.x, &p.key);
+}
+
+// Adds, lane by lane, the squares of the values and of the descent that Lamb is about to take.
+template <class Lanes>
+AMP_INLINE void measure_lanes(const Plan& p, const Weight& w, FloatArray gradient, long long at,
+                              double* values, double* descents) {
+  Operands<Method::lamb, Lanes> o(w, gradient, at);
+  AMP_EACH_LANE(i) {
+    const double d = descent<Method::lamb>(p, o.x[i], o.g[i], o.m[i], o.v[i]);
+    values[i] += double(o.x[i]) * o.x[i];
+    descents[i] += d * d;
+  }
+}
+
+// In double precision no finite float's square overflows, and every one is exact.
+template <class Lanes>
+AMP_INLINE void square_lanes(FloatArray from, long long at, double* sums) {
+  float x[Lanes::kCount];
+  load_floats<Lanes>(from, at, x);
+  AMP_EACH_LANE(i) sums[i] += double(x[i]) * x[i];
+}
+
+template <class Lanes>
+AMP_INLINE void accumulate_lanes(float* sums, FloatArray from, long long at, float factor, bool first) {
+  float x[Lanes::kCount], sum[Lanes::kCount];
+  load_floats<Lanes>(from, at, x);
+  AMP_EACH_LANE(i) x[i] *= factor;
+  if (!first) {
+    Lanes::load(sums + at, sum);
+    AMP_EACH_LANE(i) x[i] += sum[i];
+  }
+  Lanes::store(sums + at, x);
+}
+
+template <class Lanes>
+AMP_INLINE void assign_lanes(const Weight& w, FloatArray from, long long at) {
+  float x[Lanes::kCount];
+  load_floats<Lanes>(from, at, x);
+  store_value<Lanes>(w, at, x, nullptr);
+}
+
+template <class Lanes>
+AMP_INLINE void read_lanes(const Weight& w, float* to, long long at) {
+  float x[Lanes::kCount];
+  load_value<Lanes>(w, at, x);
+  Lanes::store(to + at, x);
 }
 
 }  // namespace amp

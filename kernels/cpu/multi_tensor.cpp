@@ -1,4 +1,4 @@
-// The two passes of an optimizer step, each one launch over all the parameters.
+// The passes of an optimizer step, each one launch over all the parameters.
 #include "common/updates.h"
 #include "cpu/pool.h"
 #include "cpu/python.h"
@@ -13,194 +13,201 @@ struct ArrayObject {
   char* data;
 };
 
-// Contiguous arrays, laid end to end and cut into tasks. multi_tensor.py fills these two in.
+// Contiguous arrays, laid end to end and cut into tasks. multi_tensor.py fills this in.
 struct Table {
-  int64_t count;
+  int64_t count, grain;
   const int64_t* starts;  // count + 1 of them
-  const int64_t* gradient_formats;
-  const ArrayObject* const* gradients;
+  const Encoding* encodings;
+  const ArrayObject* const* arrays;
 };
 
-struct Weights {
-  const int64_t* working_formats;
-  const ArrayObject* const* working;
-  const ArrayObject* const* masters;
-  const ArrayObject* const* moments[2];
+struct Piece {
+  int64_t array, begin, end;
+  FloatArray floats;
+  // Its entry among partial sums. The array and the task both only grow along the table, so no
+  // two pieces have the same sum of them, and threads need no atomics.
+  int64_t slot;
 };
 
-// Calls body(task, array, offset, count) for pieces that cover every array once.
+// Calls `body` with pieces that cover every array once.
 template <class Body>
-void for_each_piece(const Table& table, int64_t grain, const Body& body) {
+void for_each_piece(const Table& table, const Body& body) {
   const int64_t* starts = table.starts;
-  parallel_ranges(starts[table.count], grain, [&](int64_t at, int64_t end, int) {
-    const int64_t task = at / grain;
-    int64_t array = 0;
+  parallel_ranges(starts[table.count], table.grain, [&](int64_t at, int64_t end, int) {
+    const int64_t task = at / table.grain;
+    int64_t i = 0;
     for (int64_t step = table.count; step > 0; step /= 2) {
-      while (array + step < table.count && starts[array + step] <= at) array += step;
+      while (i + step < table.count && starts[i + step] <= at) i += step;
     }
-    for (; at < end; at = starts[++array]) {
-      body(task, array, at - starts[array], min(end, starts[array + 1]) - at);
+    for (; at < end; at = starts[++i]) {
+      const FloatArray floats = {table.arrays[i]->data, table.encodings[i]};
+      body(Piece{i, at - starts[i], min(end, starts[i + 1]) - starts[i], floats, i + task});
     }
   });
 }
 
-template <class T>
-T* elements(const ArrayObject* array, int64_t offset) {
-  return reinterpret_cast<T*>(array->data) + offset;
-}
+template <int Count>
+struct Run {
+  static constexpr int kCount = Count;
 
-// Calls `body` with a value of a float format's element type.
-template <class Body>
-void with_float_type(int64_t format, Body body) {
-  with_type(Format(format), [&](auto type) {
-    if constexpr (sizeof type > 1) body(type);
-  });
-}
+  template <class From, class To>
+  static AMP_INLINE void load(const From* from, To* to) {
+#ifdef AMP_SIMD
+    if constexpr (Count > 1) {
+      for (int i = 0; i < Count; i += simd::kLanes) simd::store(to + i, simd::load(from + i));
+      return;
+    }
+#endif
+    for (int i = 0; i < Count; ++i) to[i] = convert<To>(from[i]);
+  }
+
+  template <class T>
+  static AMP_INLINE void store(T* to, const float* from) { load(from, to); }
+  template <class T>
+  static AMP_INLINE void overwrite(T* to, const float* from) { load(from, to); }
+  template <class T>
+  static AMP_INLINE void copy_in(const T* from, T* to) { memcpy(to, from, Count * sizeof(T)); }
+  template <class T>
+  static AMP_INLINE void copy_out(T* to, const T* from) { copy_in(from, to); }
+};
 
 // One cache line of 16-bit values. Working a line at a time keeps all of an update's streams
 // moving together, which the memory system needs to reach its bandwidth.
-constexpr int kLine = 32;
-
-template <class From, class To>
-AMP_INLINE void convert_line(const From* from, To* to) {
-#ifdef AMP_SIMD
-  for (int i = 0; i < kLine; i += simd::kLanes) simd::store(to + i, simd::load(from + i));
-#else
-  for (int i = 0; i < kLine; ++i) to[i] = convert<To>(from[i]);
-#endif
-}
+using Line = Run<32>;
+using One = Run<1>;
 
 // Rounds into an aligned line without first reading it into the cache.
-template <class To>
-AMP_INLINE void stream_line(const float* from, To* to) {
+struct StreamedLine : Line {
 #ifdef AMP_SIMD
-  __m256i line[2];
-  convert_line(from, reinterpret_cast<To*>(line));
-  for (int i = 0; i < 2; ++i) _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + i, line[i]);
-#else
-  convert_line(from, to);
-#endif
-}
-
-AMP_INLINE void finish_streaming() {
-#ifdef AMP_SIMD
-  _mm_sfence();
-#endif
-}
-
-// In double precision no finite float's square overflows, and every one is exact.
-template <class T>
-double sum_of_squares(const T* x, int64_t count) {
-  double lanes[kLine] = {}, sum = 0;
-  int64_t i = 0;
-  for (; i + kLine <= count; i += kLine) {
-    float line[kLine];
-    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(x + i) + 4096));
-    convert_line(x + i, line);
-#pragma omp simd
-    for (int lane = 0; lane < kLine; ++lane) lanes[lane] += double(line[lane]) * line[lane];
+  template <class T>
+  static AMP_INLINE void overwrite(T* to, const float* from) {
+    __m256i line[2];
+    store(reinterpret_cast<T*>(line), from);
+    for (int i = 0; i < 2; ++i) _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + i, line[i]);
   }
-  for (; i < count; ++i) sum += double(widen(x[i])) * widen(x[i]);
+  static void finish() { _mm_sfence(); }
+#else
+  static void finish() {}
+#endif
+};
+
+// Calls body(lanes, at) on whole lines, and then on what is left, one by one.
+template <class Lanes = Line, class Body>
+AMP_INLINE void sweep(int64_t at, int64_t end, const Body& body) {
+  for (; at + Lanes::kCount <= end; at += Lanes::kCount) body(Lanes{}, at);
+  for (; at < end; ++at) body(One{}, at);
+}
+
+#define AMP_SWEPT(lanes, at) [&](auto lanes, int64_t at) __attribute__((always_inline))
+
+double total(const double (&lanes)[Line::kCount]) {
+  double sum = 0;
 #pragma omp simd reduction(+ : sum)
-  for (int lane = 0; lane < kLine; ++lane) sum += lanes[lane];
+  for (int i = 0; i < Line::kCount; ++i) sum += lanes[i];
   return sum;
 }
 
-template <class Gradient, class Working>
-struct Piece {
-  const Gradient* g;
-  float *w, *m, *v;  // a moment that the method lacks is null
-  Working* working;  // written only if it is narrower than `w`
-  int64_t count;
-};
-
-// Updates `Count` weights from position `at`, whose gradients are in `line`.
-template <Method M, int Count>
-AMP_INLINE void update_line(const Coefficients& c, const float* __restrict line, int64_t at,
-                            float* __restrict w, float* __restrict m, float* __restrict v) {
-#pragma GCC unroll 1  // unrolled first, it is no longer vectorised
-  for (int i = 0; i < Count; ++i) {
-    float first = M != Method::sgd ? m[at + i] : 0, second = M == Method::adam ? v[at + i] : 0;
-    w[at + i] = updated<M>(c, w[at + i], line[i], first, second);
-    if constexpr (M != Method::sgd) m[at + i] = first;
-    if constexpr (M == Method::adam) v[at + i] = second;
-  }
-}
-
-template <Method M, class Gradient, class Working>
-void update_piece(const Coefficients c, const Piece<Gradient, Working> p, bool streaming) {
-  constexpr bool kNarrow = sizeof(Working) < sizeof(float);
-  const auto one_by_one = [&](int64_t i, int64_t end) {
-    for (; i < end; ++i) {
-      const float g = widen(p.g[i]);
-      update_line<M, 1>(c, &g, i, p.w, p.m, p.v);
-      if constexpr (kNarrow) p.working[i] = narrow<Working>(p.w[i]);
-    }
-  };
-
-  int64_t i = min(p.count, -uintptr_t(p.working) % 64 / sizeof(Working));
-  one_by_one(0, i);
-  for (; i + kLine <= p.count; i += kLine) {
-    alignas(64) float line[kLine];
-    convert_line(p.g + i, line);
-    update_line<M, kLine>(c, line, i, p.w, p.m, p.v);
-    if constexpr (kNarrow) {
-      if (streaming) stream_line(p.w + i, p.working + i);
-      else convert_line(p.w + i, p.working + i);
-    }
-  }
-  one_by_one(i, p.count);
-  if (streaming) finish_streaming();
+// The plan and the weight are copies, which no store can alias.
+template <Method M, class Lanes>
+__attribute__((noinline)) void update_run(const Plan plan, const Weight weight, FloatArray gradient,
+                                          int64_t at, int64_t end) {
+  for (; at < end; at += Lanes::kCount) update_lanes<M, Lanes>(plan, weight, gradient, at);
 }
 
 template <Method M>
-void update(const Coefficients& c, const Table& table, const Weights& weights, int64_t grain) {
+void update(const Plan& whole, const Table& gradients, const Weight* weights,
+            const double* squares) {
   // From here on the state outgrows a last-level cache, so the next step would miss it anyway.
-  const bool streaming = table.starts[table.count] >= 1 << 22;
-  for_each_piece(table, grain, [&](int64_t, int64_t array, int64_t offset, int64_t count) {
-    const auto moment = [&](int which) {
-      const auto* arrays = weights.moments[which];
-      return arrays ? elements<float>(arrays[array], offset) : nullptr;
-    };
-    with_float_type(table.gradient_formats[array], [&](auto gradient) {
-      with_float_type(weights.working_formats[array], [&](auto working) {
-        using Gradient = decltype(gradient);
-        using Working = decltype(working);
-        const Piece<Gradient, Working> piece = {
-            elements<Gradient>(table.gradients[array], offset),
-            elements<float>(weights.masters[array], offset),
-            moment(0),
-            moment(1),
-            elements<Working>(weights.working[array], offset),
-            count};
-        update_piece<M>(c, piece, streaming);
-      });
-    });
+  const bool streaming = gradients.starts[gradients.count] >= 1 << 22;
+  for_each_piece(gradients, [&](Piece p) {
+    const Weight& weight = weights[p.array];
+    const Plan plan = adapted(whole, weight, squares ? squares + 2 * p.array : nullptr);
+    const int size = weight.encoding == Encoding::float32 ? 4 : 2;
+    const int64_t misaligned = -(uintptr_t(weight.working) + p.begin * size) % 64 / size;
+    const int64_t first = min(p.end, p.begin + misaligned);
+    const int64_t last = p.end - (p.end - first) % Line::kCount;
+    update_run<M, One>(plan, weight, p.floats, p.begin, first);
+    if (streaming) {
+      update_run<M, StreamedLine>(plan, weight, p.floats, first, last);
+      StreamedLine::finish();
+    } else {
+      update_run<M, Line>(plan, weight, p.floats, first, last);
+    }
+    update_run<M, One>(plan, weight, p.floats, last, p.end);
   });
 }
 
 }  // namespace
-}  // namespace amp
 
-// Sums the squares of the part of `array` that is in `task` into partial[array + task]. Both only
-// grow along the table, so no two pairs share an entry, and threads need no atomics.
-AMP_EXPORT void amp_squared_norms(const amp::Table* table, int64_t grain, double* partial) {
-  using namespace amp;
-  for_each_piece(*table, grain, [&](int64_t task, int64_t array, int64_t offset, int64_t count) {
-    with_float_type(table->gradient_formats[array], [&](auto type) {
-      const auto* x = elements<decltype(type)>(table->gradients[array], offset);
-      partial[array + task] = sum_of_squares(x, count);
+AMP_EXPORT void amp_squared_norms(const Table* table, double* partial) {
+  for_each_piece(*table, [&](Piece p) {
+    const int size = p.floats.encoding == Encoding::float32 ? 4 : 2;
+    double sums[Line::kCount] = {}, rest = 0;
+    int64_t at = p.begin;
+    for (; at + Line::kCount <= p.end; at += Line::kCount) {
+      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(p.floats.data) + at * size + 4096));
+      square_lanes<Line>(p.floats, at, sums);
+    }
+    for (; at < p.end; ++at) square_lanes<One>(p.floats, at, &rest);
+    partial[p.slot] = rest + total(sums);
+  });
+}
+
+AMP_EXPORT void amp_accumulate(const Table* table, const ArrayObject* const* sums, float factor,
+                               bool first) {
+  for_each_piece(*table, [&](Piece p) {
+    float* to = reinterpret_cast<float*>(sums[p.array]->data);
+    sweep(p.begin, p.end, AMP_SWEPT(lanes, at) {
+      accumulate_lanes<decltype(lanes)>(to, p.floats, at, factor, first);
     });
   });
 }
 
-AMP_EXPORT void amp_update(amp::Method method, const amp::Coefficients* c, const amp::Table* table,
-                           const amp::Weights* weights, int64_t grain) {
-  using namespace amp;
-  switch (method) {
-    case Method::sgd: return update<Method::sgd>(*c, *table, *weights, grain);
-    case Method::momentum: return update<Method::momentum>(*c, *table, *weights, grain);
-    case Method::nesterov: return update<Method::nesterov>(*c, *table, *weights, grain);
-    case Method::adam: return update<Method::adam>(*c, *table, *weights, grain);
-  }
+AMP_EXPORT void amp_decide(const Settings* settings, double squares, double loss,
+                           const Scaling* scaling, Counters* counters, Verdict* verdict,
+                           Plan* plan) {
+  *plan = decide(*settings, squares, loss, *scaling, *counters, *verdict);
 }
+
+AMP_EXPORT void amp_trust_norms(const Plan* whole, const Table* gradients, const Weight* weights,
+                                double (*partial)[2]) {
+  if (!whole->applies) return;
+  for_each_piece(*gradients, [&](Piece p) {
+    const Weight weight = weights[p.array];
+    const Plan plan = adapted(*whole, weight);
+    double values[Line::kCount] = {}, descents[Line::kCount] = {};
+    sweep(p.begin, p.end, AMP_SWEPT(lanes, at) {
+      measure_lanes<decltype(lanes)>(plan, weight, p.floats, at, values, descents);
+    });
+    partial[p.slot][0] = total(values);
+    partial[p.slot][1] = total(descents);
+  });
+}
+
+AMP_EXPORT void amp_update(Method method, const Plan* plan, const Table* gradients,
+                           const Weight* weights, const double* squares) {
+  constexpr decltype(&update<Method::sgd>) kUpdates[] = {
+      update<Method::sgd>, update<Method::momentum>, update<Method::nesterov>,
+      update<Method::adam>, update<Method::lamb>};
+  if (plan->applies) kUpdates[int(method)](*plan, *gradients, weights, squares);
+}
+
+AMP_EXPORT void amp_assign_values(const Table* values, const Weight* weights) {
+  for_each_piece(*values, [&](Piece p) {
+    const Weight weight = weights[p.array];
+    sweep(p.begin, p.end, AMP_SWEPT(lanes, at) {
+      assign_lanes<decltype(lanes)>(weight, p.floats, at);
+    });
+  });
+}
+
+AMP_EXPORT void amp_read_values(const Table* values, const Weight* weights) {
+  for_each_piece(*values, [&](Piece p) {
+    const Weight weight = weights[p.array];
+    sweep(p.begin, p.end, AMP_SWEPT(lanes, at) {
+      read_lanes<decltype(lanes)>(weight, static_cast<float*>(p.floats.data), at);
+    });
+  });
+}
+
+}  // namespace amp

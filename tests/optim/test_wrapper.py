@@ -6,7 +6,7 @@ import pytest
 
 import amp
 from amp.optim import SGD, Adam, AdamW
-from amp.optim.wrapper import HOPELESS_SKIPS
+from amp.optim.results import HOPELESS_SKIPS
 from tests.numerics import BF16
 
 X = np.ones((1, 2), np.float32)

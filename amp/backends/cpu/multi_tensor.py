@@ -1,12 +1,51 @@
-"""The optimizer's kernels. Each takes a table of arrays, so its cost per array is nanoseconds."""
+"""The optimizer's kernels, with the contracts of `reference_multi_tensor`.
 
-from collections.abc import Iterable, Sequence
-from ctypes import c_int, c_int64, c_void_p
+Each takes a table of arrays, so its cost per array is nanoseconds.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import c_bool, c_double, c_float, c_int, c_void_p
 
 import numpy as np
 
-from amp.backends.cpu.runtime import FORMATS, Library, including
-from amp.backends.updates import Coefficients, Method, Weights
+from amp.backends.cpu.runtime import Library, including
+from amp.backends.reference_multi_tensor import (
+    allocate,
+    conform,
+    download,
+    fetch,
+    update_scaling,
+    upload,
+)
+from amp.backends.updates import (
+    FORMATS,
+    PLAN_BYTES,
+    Method,
+    Rule,
+    Scaling,
+    ScalingRule,
+    Verdict,
+    Weights,
+)
+from amp.ir.formats import FLOAT32, Array
+
+__all__ = [
+    "accumulate",
+    "allocate",
+    "assign",
+    "conform",
+    "decide",
+    "download",
+    "fetch",
+    "squared_norms",
+    "trust_norms",
+    "update",
+    "update_scaling",
+    "upload",
+    "values",
+]
 
 _GRAIN = 1 << 16
 """Elements in a task. It is fixed, so that sums do not depend on the number of threads."""
@@ -14,55 +53,115 @@ _GRAIN = 1 << 16
 _library = Library(
     "multi_tensor",
     including("cpu/multi_tensor.cpp"),
-    amp_squared_norms=(None, c_void_p, c_int64, c_void_p),
-    amp_update=(None, c_int, c_void_p, c_void_p, c_void_p, c_int64),
+    amp_squared_norms=(None, c_void_p, c_void_p),
+    amp_accumulate=(None, c_void_p, c_void_p, c_float, c_bool),
+    amp_decide=(None, c_void_p, c_double, c_double, *[c_void_p] * 4),
+    amp_trust_norms=(None, *[c_void_p] * 4),
+    amp_update=(None, c_int, *[c_void_p] * 4),
+    amp_assign_values=(None, c_void_p, c_void_p),
+    amp_read_values=(None, c_void_p, c_void_p),
 )
+_packed: "weakref.WeakKeyDictionary[Weights, np.ndarray]" = weakref.WeakKeyDictionary()
 
 
 class _Struct:
-    """A C struct of integers and pointers to columns, which it keeps alive."""
+    """A C struct of integers and pointers to arrays, which it keeps alive."""
 
     def __init__(self, *fields: int | np.ndarray) -> None:
         self._fields = fields
-        self._words = np.array(
-            [x if isinstance(x, int) else x.ctypes.data for x in fields], np.intp
-        )
-        self._as_parameter_ = c_void_p(self._words.ctypes.data)
+        self._words = np.array([x if isinstance(x, int) else _address(x) for x in fields], np.intp)
+        self._as_parameter_ = c_void_p(_address(self._words))
+
+
+class _Table(_Struct):
+    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+        self._starts = _column([0, *[x.size for x in arrays]]).cumsum()
+        formats = _column([FORMATS[x.dtype] for x in arrays])
+        super().__init__(len(arrays), _GRAIN, self._starts, formats, _objects(arrays))
+
+    def partial_sums(self, *shape: int) -> np.ndarray:
+        return np.zeros((len(self._starts) + self._starts[-1] // _GRAIN, *shape))
+
+    def by_array(self, partial: np.ndarray) -> np.ndarray:
+        starts = self._starts[:-1]
+        return np.add.reduceat(partial, np.arange(len(starts)) + starts // _GRAIN)
 
 
 def squared_norms(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """As `reference.squared_norms`."""
-    starts = _starts(arrays)
-    partial = np.zeros(len(arrays) + starts[-1] // _GRAIN + 1)
-    _library.amp_squared_norms(_table(arrays, starts), _GRAIN, partial.ctypes.data)
-    return np.add.reduceat(partial, np.arange(len(arrays)) + starts[:-1] // _GRAIN)
+    table = _Table(arrays)
+    partial = table.partial_sums()
+    _library.amp_squared_norms(table, _address(partial))
+    return table.by_array(partial)
+
+
+def accumulate(
+    sums: Sequence[np.ndarray],
+    arrays: Sequence[np.ndarray],
+    factor: float,
+    scale: Array = None,
+    *,
+    first: bool,
+) -> None:
+    factor = factor if scale is None else factor / float(scale)
+    targets = _objects(sums)
+    _library.amp_accumulate(_Table(arrays), _address(targets), factor, first)
+
+
+def decide(
+    rule: Rule,
+    rate: Callable[[], float],
+    scaling_rule: ScalingRule,
+    scaling: Scaling,
+    counters: np.ndarray,
+    squares: np.ndarray,
+    *,
+    scaled: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    total, loss = float(squares[:-1].sum()), float(squares[-1])
+    lr = rate() if math.isfinite(total + loss) else 0.0
+    settings = np.array([*rule, *scaling_rule, lr, scaled], np.float64)
+    plan, verdict = np.empty(PLAN_BYTES, np.uint8), np.empty(len(Verdict._fields))
+    results = map(_address, (counters, verdict, plan))
+    _library.amp_decide(_address(settings), total, loss, _Struct(*scaling), *results)
+    return plan, verdict
+
+
+def trust_norms(plan: np.ndarray, grads: Sequence[np.ndarray], weights: Weights) -> np.ndarray:
+    table = _Table(grads)
+    partial = table.partial_sums(2)
+    _library.amp_trust_norms(_address(plan), table, _rows(weights), _address(partial))
+    return table.by_array(partial)
 
 
 def update(
-    method: Method, coefficients: Coefficients, grads: Sequence[np.ndarray], weights: Weights
+    method: Method,
+    plan: np.ndarray,
+    grads: Sequence[np.ndarray],
+    weights: Weights,
+    squares: np.ndarray | None = None,
 ) -> None:
-    """As `reference.update`."""
-    scalars = np.array(coefficients, np.float32)
-    moments: list[np.ndarray | int] = [*map(_objects, weights.moments), 0, 0]
-    state = _Struct(
-        _formats(weights.working),
-        _objects(weights.working),
-        _objects(weights.masters),
-        *moments[:2],
-    )
-    _library.amp_update(method, scalars.ctypes.data, _table(grads, _starts(grads)), state, _GRAIN)
+    norms = None if squares is None else _address(squares)
+    _library.amp_update(method, _address(plan), _Table(grads), _rows(weights), norms)
 
 
-def _table(arrays: Sequence[np.ndarray], starts: np.ndarray) -> _Struct:
-    return _Struct(len(arrays), starts, _formats(arrays), _objects(arrays))
+def assign(weights: Weights, values: Sequence[np.ndarray]) -> None:
+    _library.amp_assign_values(_Table(values), _rows(weights))
 
 
-def _starts(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return _column([0, *[x.size for x in arrays]]).cumsum()
+def values(weights: Weights) -> list[np.ndarray]:
+    found = [np.empty(x.shape, FLOAT32) for x in weights.working]
+    _library.amp_read_values(_Table(found), _rows(weights))
+    return found
 
 
-def _formats(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    return _column([FORMATS[x.dtype] for x in arrays])
+def _rows(weights: Weights) -> int:
+    if weights not in _packed:
+        _packed[weights] = weights.packed(_address)
+    return _address(_packed[weights])
+
+
+def _address(x: np.ndarray) -> int:
+    return x.ctypes.data
 
 
 def _objects(arrays: Sequence[np.ndarray]) -> np.ndarray:

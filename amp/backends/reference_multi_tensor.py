@@ -1,0 +1,227 @@
+"""An optimizer's passes over its arrays, in NumPy. Each backend has these as its `multi_tensor`.
+
+A step is `squared_norms`, `decide`, for Lamb `trust_norms`, and `update`. What one returns goes to
+the next unread, so a device need not wait. Arrays are passed as `conform` returns them.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from amp.backends.reference_planning import Plan, decide, scramble, update_scaling
+from amp.backends.updates import FORMATS, Delivered, Delivery, Method, Storage, Weight, Weights
+from amp.ir.formats import BFLOAT16, FLOAT32, Array
+
+__all__ = [
+    "accumulate",
+    "allocate",
+    "assign",
+    "conform",
+    "decide",
+    "download",
+    "fetch",
+    "squared_norms",
+    "trust_norms",
+    "update",
+    "update_scaling",
+    "upload",
+    "values",
+]
+
+_ALIGNMENT = 64
+
+
+def allocate(shapes: Sequence[tuple[int, ...]], dtype: np.dtype) -> list[np.ndarray]:
+    """Zeroed arrays in one allocation, which gets huge pages where each alone would not."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
+    starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+    memory = np.empty(starts[-1] + _ALIGNMENT, np.uint8)
+    memory.fill(0)
+    skip = -memory.ctypes.data % _ALIGNMENT
+    return [
+        np.ndarray(shape, dtype, memory, skip + at)
+        for shape, at in zip(shapes, starts[:-1], strict=True)
+    ]
+
+
+def conform(x: Array) -> np.ndarray:
+    """`x` as the other functions take it: C-contiguous and aligned, in float32 or 16 bits."""
+    x = np.asarray(x)
+    flags = x.flags
+    if x.dtype in FORMATS and flags.c_contiguous and flags.aligned:
+        return x
+    with np.errstate(over="ignore"):
+        return np.array(x, FLOAT32, order="C")
+
+
+def upload(x: np.ndarray) -> np.ndarray:
+    """A copy of a host array, as one of this backend's."""
+    return np.array(x, order="C")
+
+
+def download(x: Array) -> np.ndarray:
+    """`x` as a C-contiguous host array, which may be `x` itself."""
+    return np.asarray(x, x.dtype.newbyteorder("="), order="C")
+
+
+def fetch(*arrays: Array) -> Delivery:
+    """Start copying arrays, as they are now, to the host. Anything else is passed along."""
+    return Delivered(tuple(x.copy() if isinstance(x, np.ndarray) else x for x in arrays))
+
+
+@np.errstate(all="ignore")
+def squared_norms(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Each array's sum of squares, in float64, so that it is finite if the array is."""
+    return np.array([np.square(_wide(x), dtype=np.float64).sum() for x in arrays])
+
+
+@np.errstate(all="ignore")
+def accumulate(
+    sums: Sequence[np.ndarray],
+    arrays: Sequence[np.ndarray],
+    factor: float,
+    scale: Array = None,
+    *,
+    first: bool,
+) -> None:
+    """Add each array times `factor / scale` to its float32 sum, or with `first` store it there."""
+    factor = factor if scale is None else factor / float(scale)
+    for total, x in zip(sums, arrays, strict=True):
+        total[...] = _wide(x) * factor if first else _wide(x) * factor + total
+
+
+@np.errstate(all="ignore")
+def trust_norms(plan: Plan | None, grads: Sequence[np.ndarray], weights: Weights) -> np.ndarray:
+    """For each weight, the squared norms of its value and of the descent that Lamb would take."""
+    squares = np.zeros((len(grads), 2))
+    if plan is not None:
+        for pair, g, w in zip(squares, grads, weights.rows, strict=True):
+            x = _value(w)
+            pair[:] = squared_norms([x, _descent(Method.LAMB, _adapted(plan, w), w, x, g)[0]])
+    return squares
+
+
+@np.errstate(all="ignore")
+def update(
+    method: Method,
+    plan: Plan | None,
+    grads: Sequence[np.ndarray],
+    weights: Weights,
+    squares: np.ndarray | None = None,
+) -> None:
+    """Unscale, clip, update, average and round, in place. Lamb needs its `trust_norms`."""
+    if plan is None:
+        return
+    for i, (g, w) in enumerate(zip(grads, weights.rows, strict=True)):
+        p, x = _adapted(plan, w, None if squares is None else squares[i]), _value(w)
+        descent, *moments = _descent(method, p, w, x, g)
+        for held, moment in zip((w.first_moment, w.second_moment), moments, strict=False):
+            held[...] = moment
+        x = p.shrink * x - p.step_size * descent
+        if p.pull:
+            x = w.slow[...] = _blend(w.slow, x, p.pull)
+        if p.share:
+            window = w.closed_window if p.closes else w.open_window
+            window[...] = _blend(w.open_window, x, p.share)
+        _store(w, x, p.key)
+
+
+@np.errstate(all="ignore")
+def assign(weights: Weights, values: Sequence[np.ndarray]) -> None:
+    """Set each weight's value. Even stochastic storage rounds to nearest here."""
+    for w, x in zip(weights.rows, values, strict=True):
+        _store(w, _wide(x), None)
+
+
+def values(weights: Weights) -> list[np.ndarray]:
+    """Each weight's value, in a new float32 array."""
+    return [np.array(_value(w)) for w in weights.rows]
+
+
+def _adapted(plan: Plan, w: Weight, squares: np.ndarray | None = None) -> Plan:
+    if not w.decays:
+        plan = plan._replace(l2=0.0, decay=0.0, shrink=1.0)
+    if squares is not None and (plan.decay or plan.always_adapt) and (squares > 0).all():
+        trust = math.sqrt(squares[0] / squares[1])
+        plan = plan._replace(step_size=float(np.float32(plan.step_size)) * trust)
+    return plan
+
+
+def _descent(method: Method, p: Plan, w: Weight, x: Array, grad: Array) -> tuple[Array, ...]:
+    """The way down, per unit of step size, and then the method's new moments."""
+    g = _wide(grad) * p.gradient_factor + p.l2 * x
+    if method is Method.SGD:
+        return (g,)
+    if method.moments == 1:
+        m = p.beta1 * w.first_moment + g
+        return (g + p.beta1 * m if method is Method.NESTEROV else m), m
+    m = p.beta1 * w.first_moment + p.one_minus_beta1 * g
+    v = p.beta2 * w.second_moment + p.one_minus_beta2 * g * g
+    ratio = m / (np.sqrt(v) * p.second_correction + p.epsilon)
+    return (ratio * p.first_correction + p.decay * x if method is Method.LAMB else ratio), m, v
+
+
+def _blend(start: Array, end: Array, share: float) -> Array:
+    return end if np.float32(share) == 1 else start + share * (end - start)
+
+
+def _value(w: Weight) -> Array:
+    if w.storage is Storage.MASTER:
+        return w.backing
+    if w.storage is not Storage.KAHAN:
+        return _wide(w.working)
+    bits = (w.working.view(np.uint16).astype(np.int64) << 16) + w.backing
+    return _contract(np.asarray(bits), w.working.dtype)
+
+
+def _store(w: Weight, x: Array, key: int | None) -> None:
+    if w.storage is Storage.FLOAT32:
+        w.working[...] = x
+        return
+    if w.storage is Storage.KAHAN:
+        bits = _extend(np.asarray(x), w.working.dtype)
+        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        w.backing[...] = np.minimum(bits - (rounded << 16), 0x7FFF)
+        x = _from_bits(rounded, w.working.dtype)
+    elif w.storage is Storage.STOCHASTIC and key is not None:
+        positions = np.arange(w.position, w.position + x.size).astype(np.uint32)
+        noise = scramble(positions * 0x9E3779B9 + key).reshape(x.shape) >> 16
+        x = _from_bits((_extend(np.asarray(x), w.working.dtype) + noise) >> 16, w.working.dtype)
+    elif w.storage is Storage.MASTER:
+        w.backing[...] = x
+    w.working.flags.writeable = True
+    w.working[...] = x
+    w.working.flags.writeable = False
+
+
+def _extend(x: np.ndarray, dtype: np.dtype) -> Array:
+    """The bits of `x` in `dtype` with 16 more of significand, as in kernels/common/extended.h."""
+    bits = x.view(np.uint32).astype(np.int64)
+    if dtype == BFLOAT16:
+        return np.where(np.isnan(x), 0x7FC0_0000, bits)
+    size = np.abs(x).astype(np.float64)
+    exponent = np.frexp(np.maximum(size, 2.0**-14))[1].astype(np.int64) - 1
+    magnitude = ((exponent + 14) << 26) + np.floor(size * 2.0 ** (26 - exponent)).astype(np.int64)
+    magnitude = np.where(size >= 65536, 0x7C00_0000, magnitude)
+    return np.where(np.isnan(x), 0x7E00_0000, bits & 0x8000_0000 | magnitude)
+
+
+def _contract(bits: np.ndarray, dtype: np.dtype) -> Array:
+    if dtype == BFLOAT16:
+        return bits.astype(np.uint32).view(FLOAT32)
+    magnitude = bits & 0x7FFF_FFFF
+    exponent = np.maximum(magnitude >> 26, 1) - 15
+    size = (magnitude - ((exponent + 14) << 26)) * 2.0 ** (exponent - 26)
+    size = np.select([magnitude > 0x7C00_0000, magnitude == 0x7C00_0000], [np.nan, np.inf], size)
+    return np.where(bits >> 31, -size, size).astype(FLOAT32)
+
+
+def _from_bits(bits: Any, dtype: np.dtype) -> np.ndarray:
+    return np.array(bits, np.uint16).view(dtype)
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(FLOAT32, copy=False)

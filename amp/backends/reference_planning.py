@@ -1,0 +1,123 @@
+"""What is decided once in an optimizer step: whether to skip it, the next scale, and its scalars.
+
+kernels/common/planning.h is tested against this.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amp.backends.updates import Counters, Method, Rule, Scaling, ScalingRule, Verdict
+from amp.ir.formats import FLOAT32, normal_range
+
+_LARGEST_SCALE = normal_range(FLOAT32)[1]
+
+
+class Plan(NamedTuple):
+    """One step's scalars. They are worked out in double precision, and used in float32."""
+
+    step_size: float
+    gradient_factor: float
+    """Unscales and clips."""
+    l2: float
+    decay: float
+    """Lamb's, which joins the descent before its norm is taken."""
+    shrink: float
+    """AdamW's decay, which multiplies the weight."""
+    beta1: float
+    one_minus_beta1: float
+    beta2: float
+    one_minus_beta2: float
+    first_correction: float
+    second_correction: float
+    epsilon: float
+    pull: float
+    """How far Lookahead's slow weights move towards the fast ones; 0 between merges."""
+    share: float
+    """This step's weight in the open window's mean; 0 if none is kept."""
+    closes: bool
+    always_adapt: bool
+    key: int
+    """Of this step's random bits."""
+
+
+def update_scaling(rule: ScalingRule, found_inf: Any, state: Scaling) -> None:
+    """Move a loss scaler on by one step, in place."""
+    if not rule.dynamic:
+        return
+    scale = float(state.scale)
+    good = 0 if found_inf else int(state.good_steps) + 1
+    bad = int(state.bad_steps) + 1 if found_inf else 0
+    if bad >= rule.patience:
+        scale, bad = max(float(np.float32(scale * rule.backoff)), rule.min_scale), 0
+    elif good >= rule.interval:
+        scale, good = scale * rule.growth if scale * rule.growth <= _LARGEST_SCALE else scale, 0
+    state.scale[...], state.good_steps[...], state.bad_steps[...] = scale, good, bad
+
+
+def decide(
+    rule: Rule,
+    rate: Callable[[], float],
+    scaling_rule: ScalingRule,
+    scaling: Scaling,
+    counters: np.ndarray,
+    squares: np.ndarray,
+    *,
+    scaled: bool,
+) -> tuple[Plan | None, np.ndarray]:
+    """Move `scaling` and `counters` on, and return the plan for `update` and a `Verdict` vector.
+
+    `squares` has each gradient's squared norm, and last the square of the loss. `scaled` says
+    whether the gradients carry the scale. If `rate` raises, nothing has changed.
+    """
+    scale, before = float(scaling.scale), Counters(*counters.tolist())
+    carried = scale if scaled else 1.0
+    norm = math.sqrt(squares[:-1].sum()) / carried
+    skipped = not (math.isfinite(norm) and math.isfinite(squares[-1]))
+    if skipped:
+        can_fall = scaling_rule.dynamic and scale > scaling_rule.min_scale
+        plan, counters[:] = None, before._replace(hopeless=0 if can_fall else before.hopeless + 1)
+    else:
+        clip = min(1.0, rule.clip_norm / (norm + 1e-6))
+        plan, counters[:] = _plan(rule, rate(), clip / carried, before)
+    update_scaling(scaling_rule, skipped, scaling)
+    return plan, np.array(Verdict(skipped, scale, norm), np.float64)
+
+
+def scramble(x: Any) -> Any:
+    """MurmurHash3's finalizer, for an int or a uint32 array."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B & 0xFFFFFFFF
+    x = (x ^ (x >> 13)) * 0xC2B2AE35 & 0xFFFFFFFF
+    return x ^ (x >> 16)
+
+
+def _plan(rule: Rule, rate: float, factor: float, before: Counters) -> tuple[Plan, Counters]:
+    step, lamb = before.applied + 1, rule.method is Method.LAMB
+    first_bias = 1 - rule.beta1**step if rule.method.moments == 2 else 1.0
+    merges = rule.period and (step == 1 or step % rule.period == 0)
+    length = before.open_window + 1 if rule.min_window else 0
+    limit = max(rule.min_window, min(rule.max_window, math.floor(step * rule.window_rate)))
+    closes = 0 < limit <= length
+    plan = Plan(
+        step_size=rate if lamb else rate / first_bias,
+        gradient_factor=factor,
+        l2=rule.l2,
+        decay=rule.decay,
+        shrink=1.0 if lamb else 1 - rate * rule.decay,
+        beta1=rule.beta1,
+        one_minus_beta1=1 - rule.beta1,
+        beta2=rule.beta2,
+        one_minus_beta2=1 - rule.beta2,
+        first_correction=1 / first_bias,
+        second_correction=1 / math.sqrt(1 - rule.beta2**step),
+        epsilon=rule.epsilon,
+        pull=(1.0 if step == 1 else rule.alpha) if merges else 0.0,
+        share=1 / length if length else 0.0,
+        closes=closes,
+        always_adapt=rule.always_adapt,
+        key=scramble((scramble(step & 0xFFFFFFFF) + rule.seed) & 0xFFFFFFFF),
+    )
+    windows = (0, length) if closes else (length, before.closed_window)
+    return plan, Counters(step, 0, *windows)

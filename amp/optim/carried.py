@@ -1,0 +1,68 @@
+"""The arrays of a parameter tree that are not trained: frozen floats, and integers.
+
+The model may write to them, or put others in their places, so they are known by their paths.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from amp.ir import containers, trees
+from amp.ir.formats import Array, is_float
+from amp.ir.trees import Tree
+from amp.tracing.term import is_plain_array
+
+
+class Carried:
+    def __init__(self, tree: Tree, trained: Collection[int]) -> None:
+        """`trained` has the positions, among the leaves, of the parameters."""
+        leaves, structure = trees.flatten(tree)
+        places = zip(trees.paths(structure), structure.accessors(), leaves, strict=True)
+        self._tree = tree
+        self.originals: dict[str, Array] = {}
+        self._keys: dict[str, list[Any]] = {}
+        for i, (path, accessor, x) in enumerate(places):
+            if i not in trained and is_plain_array(x):
+                self.originals[path] = x
+                self._keys[path] = [getattr(entry, "field", entry.entry) for entry in accessor]
+
+    def current(self) -> dict[str, Any]:
+        """What is now at each path; None where there is nothing."""
+        return {path: _find(self._tree, keys) for path, keys in self._keys.items()}
+
+    def frozen(self) -> dict[str, Any]:
+        return {p: x for p, x in self.current().items() if is_float(self.originals[p].dtype)}
+
+    def restore(self, path: str, value: Array) -> None:
+        """Make `value`, which the caller gives up, the contents of `path`."""
+        keys, original = self._keys[path], self.originals[path]
+        if (value.shape, value.dtype) == (original.shape, original.dtype):
+            original[...] = value
+            value = original
+        if _find(self._tree, keys) is not value:
+            _put(self._tree, keys, value)
+
+
+def as_array(x: Any) -> Array:
+    """Arithmetic on an array of rank 0 leaves a scalar in its place."""
+    return x if is_plain_array(x) else np.asarray(x)
+
+
+def _find(node: Any, keys: Sequence[Any]) -> Any:
+    for key in keys:
+        node = dict(containers.parts(node)).get(key)
+    return node
+
+
+def _put(node: Any, keys: Sequence[Any], value: Array) -> Any:
+    """`node` with `value` at the end of `keys`. Only tuples are made anew."""
+    if not keys:
+        return value
+    parts = dict(containers.parts(node))
+    parts[keys[0]] = child = _put(parts.get(keys[0]), keys[1:], value)
+    if isinstance(node, tuple):
+        children = iter(parts.values())
+        return containers.rebuilt(node, lambda _: next(children))
+    containers.store(node, {keys[0]: child})
+    return node

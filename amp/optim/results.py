@@ -1,0 +1,143 @@
+"""What a step did. A device reports that later, so nothing here waits unless it is asked to."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from amp.backends.updates import Counters, Delivery, Verdict
+from amp.ir import trees
+from amp.ir.errors import NonFiniteError
+from amp.ir.sites import caller
+from amp.optim.parameters import Parameters
+
+HOPELESS_SKIPS = 50
+"""After this many skips in a row that a lower scale cannot cure, a step raises."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepResult:
+    """What one call of `minimize` or `step` did."""
+
+    loss: float | None
+    """Unscaled. None from `step`."""
+    aux: Any
+    applied: bool
+    skipped: bool
+    """In mid-accumulation a step is neither applied nor skipped."""
+    scale: float
+    """The loss scale at which this step ran."""
+    grad_norm: float | None
+    """The global L2 norm, unscaled and before clipping. None in mid-accumulation."""
+    nonfinite: tuple[str, ...]
+    """The paths of the parameters whose gradients held an inf or a NaN."""
+
+
+class _Awaited(StepResult):
+    """A result that waits for its step when any attribute but `aux` is first read."""
+
+    def __init__(self, aux: Any, wait: Callable[[], StepResult]) -> None:
+        vars(self).update(aux=aux, _wait=wait)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in (field.name for field in fields(StepResult)):
+            raise AttributeError(name)
+        vars(self).update(vars(self._wait()))
+        del vars(self)["_wait"]
+        return vars(self)[name]
+
+
+def accumulating(report: Delivery, aux: Any) -> StepResult:
+    """The result in mid-accumulation, from a report of the loss and the scale."""
+
+    def read() -> StepResult:
+        loss, scale = report.get()
+        return StepResult(
+            loss=None if loss is None else float(loss),
+            aux=aux,
+            applied=False,
+            skipped=False,
+            scale=float(scale),
+            grad_norm=None,
+            nonfinite=(),
+        )
+
+    return read() if report.ready() else _Awaited(aux, read)
+
+
+class Monitor:
+    """Reads the reports of steps as they arrive, and raises when training cannot go on.
+
+    A report has the `Counters`, the `Verdict`, the squared norms that were judged, and the loss.
+    """
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+        self._reports: deque[Delivery] = deque()
+        self._inspections: deque[Delivery] = deque()
+
+    def result(self, report: Delivery, aux: Any, kernels: ModuleType) -> StepResult:
+        self._reports.append(report)
+        while self._reports and self._reports[0].ready():
+            self._review(self._reports.popleft(), kernels)
+        self._check_inspections()
+        if report.ready():
+            return self._read(report, aux)
+        return _Awaited(aux, lambda: self._read(report, aux))
+
+    def forget(self) -> None:
+        self._reports.clear()
+        self._inspections.clear()
+
+    def _read(self, report: Delivery, aux: Any) -> StepResult:
+        _, verdict, squares, loss = report.get()
+        skipped, scale, norm = Verdict(*verdict.tolist())
+        faulty = np.flatnonzero(~np.isfinite(squares[:-1])).tolist() if skipped else ()
+        return StepResult(
+            loss=None if loss is None else float(loss),
+            aux=aux,
+            applied=not skipped,
+            skipped=bool(skipped),
+            scale=scale,
+            grad_norm=norm,
+            nonfinite=self._parameters.paths(faulty),
+        )
+
+    def _review(self, report: Delivery, kernels: ModuleType) -> None:
+        counters, verdict, *_ = report.get()
+        if not Verdict(*verdict).skipped:
+            return
+        self._inspect(kernels)
+        if (skips := Counters(*counters).hopeless) >= HOPELESS_SKIPS:
+            step = self._read(report, None)
+            names = trees.summary(step.nonfinite)
+            raise NonFiniteError(
+                f"{skips} steps in a row were skipped at a loss scale of {step.scale:g}, which "
+                f"cannot fall further: {f'the gradient of {names}' if names else 'the loss'} is "
+                "inf or NaN. The weights are those of the last good step. Run a step inside "
+                "`with amp.check_nan_inf():` to find the op."
+            )
+
+    def _inspect(self, kernels: ModuleType) -> None:
+        """After a skip, look for damage that no later step could mend."""
+        frozen = {p: x for p, x in self._parameters.carried.frozen().items() if x is not None}
+        arrays = [*self._parameters.weights.working, *map(kernels.conform, frozen.values())]
+        self._inspections.append(kernels.fetch(kernels.squared_norms(arrays), list(frozen)))
+        self._check_inspections()
+
+    def _check_inspections(self) -> None:
+        while self._inspections and self._inspections[0].ready():
+            squares, frozen = self._inspections.popleft().get()
+            of_weights, of_frozen = np.split(squares, [len(squares) - len(frozen)])
+            if problem := self._parameters.first_nonfinite(of_weights):
+                raise NonFiniteError(f"training has diverged: {problem}")
+            damaged = [p for p, x in zip(frozen, of_frozen, strict=True) if not np.isfinite(x)]
+            if damaged := [p for p in damaged if p not in self._parameters.masks]:
+                caller().warn(
+                    f"the frozen {trees.summary(damaged)} holds an inf or a NaN: a skipped step "
+                    "does not undo what the model wrote. Write only values that are finite.",
+                    RuntimeWarning,
+                )
