@@ -124,8 +124,9 @@ def update(
         if p.pull:
             x = w.slow[...] = _blend(w.slow, x, p.pull)
         if p.share:
-            window = w.closed_window if p.closes else w.open_window
-            window[...] = _blend(w.open_window, x, p.share)
+            w.open_window[...] = _blend(w.open_window, x, p.share)
+        if p.closes:
+            w.closed_window[...] = w.open_window
         _store(w, x, p.key)
 
 

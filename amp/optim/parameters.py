@@ -11,6 +11,7 @@ import numpy as np
 
 from amp.backends.updates import FORMATS, STATE, Storage, Weight, Weights
 from amp.ir import trees
+from amp.ir.devices import on_device
 from amp.ir.errors import unknown_name
 from amp.ir.formats import FLOAT32, HALVES, Array, is_float, is_inexact_number, normal_range
 from amp.ir.sites import caller
@@ -131,21 +132,19 @@ class Parameters:
         leaves = trees.flatten_like(grads, self._structure, "gradients", "parameters")
         gathered = []
         for places, working in zip(self._places, self.weights.working, strict=True):
-            given = [
-                kernels.conform(self._checked(leaves[place], working.shape, place))
-                for place in places
-                if leaves[place] is not None
-            ]
-            if len(given) != 1:
-                total = kernels.allocate([working.shape], FLOAT32)
-                for g in given:
+            if len(places) == 1 and (g := leaves[places[0]]) is not None:
+                gathered.append(kernels.conform(self._checked(g, working.shape, places[0])))
+                continue
+            total = kernels.allocate([working.shape], FLOAT32)
+            for place in places:
+                if leaves[place] is not None:
+                    g = kernels.conform(self._checked(leaves[place], working.shape, place))
                     kernels.accumulate(total, [g], 1.0, first=False)
-                given = total
-            gathered += given
+            gathered += total
         return gathered
 
     def _checked(self, leaf: Any, shape: tuple[int, ...], place: int) -> Array:
-        g = leaf if is_plain_array(leaf) else np.asarray(leaf)
+        g = leaf if type(leaf) is np.ndarray or on_device(leaf) else np.asarray(leaf)
         if g.shape != shape:
             raise ValueError(
                 f"the gradient of {self._paths[place]!r} has shape {g.shape}, "

@@ -3,6 +3,8 @@
 // A target says how they move, with a type `Lanes` that has `kCount` and these functions:
 //   load(const T*, float*), store(T*, const float*)   widen and round any of the three formats
 //   overwrite(T*, const float*)                       a store to memory that was not just read
+//   open(float*, float* buffer), close(float*, const float*)
+//                                                     work on floats in a buffer, or where they are
 //   copy_in(const T*, T*), copy_out(T*, const T*)     move 16-bit integers
 // Formats and storage are chosen at run time: the branches are the same all along an array, and
 // cost nothing beside the memory traffic.
@@ -12,8 +14,8 @@
 
 #ifdef __CUDACC_RTC__
 #define AMP_EACH_LANE(i) _Pragma("unroll") for (int i = 0; i < Lanes::kCount; ++i)
-#else  // unrolled first, the loop is no longer vectorised
-#define AMP_EACH_LANE(i) _Pragma("GCC unroll 1") for (int i = 0; i < Lanes::kCount; ++i)
+#else
+#define AMP_EACH_LANE(i) _Pragma("omp simd") for (int i = 0; i < Lanes::kCount; ++i)
 #endif
 
 namespace amp {
@@ -46,9 +48,11 @@ AMP_INLINE float descent(const Plan& p, float weight, float gradient, float& m, 
     m = p.beta1 * m + g;
     return M == Method::nesterov ? g + p.beta1 * m : m;
   } else {
-    m = p.beta1 * m + p.one_minus_beta1 * g;
-    v = p.beta2 * v + p.one_minus_beta2 * g * g;
-    const float ratio = m / (sqrtf(v) * p.second_correction + p.epsilon);
+    const float mean = p.beta1 * m + p.one_minus_beta1 * g;
+    const float square = p.beta2 * v + p.one_minus_beta2 * g * g;
+    const float ratio = mean / (sqrtf(square) * p.second_correction + p.epsilon);
+    m = mean;
+    v = square;
     return M == Method::lamb ? ratio * p.first_correction + p.decay * weight : ratio;
   }
 }
@@ -77,9 +81,7 @@ AMP_INLINE void load_floats(FloatArray from, long long at, float* x) {
 }
 
 template <class Lanes>
-AMP_INLINE void load_value(const Weight& w, long long at, float* x) {
-  if (w.storage == Storage::master) return Lanes::load((const float*)w.backing + at, x);
-  if (w.storage != Storage::kahan) return load_floats<Lanes>({w.working, w.encoding}, at, x);
+AMP_INLINE void load_compensated(const Weight& w, long long at, float* x) {
   unsigned short rounded[Lanes::kCount];
   short error[Lanes::kCount];
   Lanes::copy_in((const unsigned short*)w.working + at, rounded);
@@ -89,6 +91,15 @@ AMP_INLINE void load_value(const Weight& w, long long at, float* x) {
   } else {
     AMP_EACH_LANE(i) x[i] = contract((unsigned(rounded[i]) << 16) + error[i], BFloat16{});
   }
+}
+
+template <class Lanes>
+AMP_INLINE float* open_value(const Weight& w, long long at, float* buffer) {
+  if (w.storage == Storage::master) return Lanes::open((float*)w.backing + at, buffer);
+  if (w.storage == Storage::float32) return Lanes::open((float*)w.working + at, buffer);
+  if (w.storage == Storage::kahan) load_compensated<Lanes>(w, at, buffer);
+  else load_floats<Lanes>({w.working, w.encoding}, at, buffer);
+  return buffer;
 }
 
 // Without a `key`, even stochastic storage rounds to nearest.
@@ -107,7 +118,7 @@ AMP_INLINE void store_half(const Weight& w, long long at, const float* x, const 
     const unsigned position = unsigned(w.position + at);
     AMP_EACH_LANE(i) rounded[i] = round_at_random(extend(x[i], Half{}), *key, position + i);
   } else {
-    if (w.storage == Storage::master) Lanes::store((float*)w.backing + at, x);
+    if (w.storage == Storage::master) Lanes::close((float*)w.backing + at, x);
     return Lanes::overwrite((Half*)w.working + at, x);
   }
   Lanes::copy_out((unsigned short*)w.working + at, rounded);
@@ -115,56 +126,52 @@ AMP_INLINE void store_half(const Weight& w, long long at, const float* x, const 
 
 template <class Lanes>
 AMP_INLINE void store_value(const Weight& w, long long at, const float* x, const unsigned* key) {
-  if (w.storage == Storage::float32) Lanes::store((float*)w.working + at, x);
+  if (w.storage == Storage::float32) Lanes::close((float*)w.working + at, x);
   else if (w.encoding == Encoding::float16) store_half<Lanes, Float16>(w, at, x, key);
   else store_half<Lanes, BFloat16>(w, at, x, key);
 }
 
-// What a method reads. A moment that it lacks is never touched.
-template <Method M, class Lanes>
-struct Operands {
-  static constexpr int kMoments = M == Method::sgd ? 0 : M < Method::adam ? 1 : 2;
-  float m[Lanes::kCount], v[Lanes::kCount], x[Lanes::kCount], g[Lanes::kCount];
-
-  AMP_INLINE Operands(const Weight& w, FloatArray gradient, long long at) {
-    if constexpr (kMoments > 0) Lanes::load(w.first_moment + at, m);
-    if constexpr (kMoments > 1) Lanes::load(w.second_moment + at, v);
-    load_value<Lanes>(w, at, x);
-    load_floats<Lanes>(gradient, at, g);
-  }
-};
-
 // Unscales, clips, updates, averages and rounds.
 template <Method M, class Lanes>
 AMP_INLINE void update_lanes(const Plan& p, const Weight& w, FloatArray gradient, long long at) {
-  Operands<M, Lanes> o(w, gradient, at);
+  constexpr int kMoments = M == Method::sgd ? 0 : M < Method::adam ? 1 : 2;
+  float first[Lanes::kCount], second[Lanes::kCount], value[Lanes::kCount], g[Lanes::kCount];
+  float* m = kMoments > 0 ? Lanes::open(w.first_moment + at, first) : first;
+  float* v = kMoments > 1 ? Lanes::open(w.second_moment + at, second) : second;
+  float* x = open_value<Lanes>(w, at, value);
+  load_floats<Lanes>(gradient, at, g);
   AMP_EACH_LANE(i) {
-    o.x[i] = p.shrink * o.x[i] - p.step_size * descent<M>(p, o.x[i], o.g[i], o.m[i], o.v[i]);
+    const float weight = x[i];
+    x[i] = p.shrink * weight - p.step_size * descent<M>(p, weight, g[i], m[i], v[i]);
   }
-  if constexpr (Operands<M, Lanes>::kMoments > 0) Lanes::store(w.first_moment + at, o.m);
-  if constexpr (Operands<M, Lanes>::kMoments > 1) Lanes::store(w.second_moment + at, o.v);
-  float mean[Lanes::kCount];
+  if constexpr (kMoments > 0) Lanes::close(w.first_moment + at, m);
+  if constexpr (kMoments > 1) Lanes::close(w.second_moment + at, v);
   if (p.pull != 0) {
-    Lanes::load(w.slow + at, mean);
-    AMP_EACH_LANE(i) o.x[i] = blend(mean[i], o.x[i], p.pull);
-    Lanes::store(w.slow + at, o.x);
+    float* slow = Lanes::open(w.slow + at, first);
+    AMP_EACH_LANE(i) x[i] = slow[i] = blend(slow[i], x[i], p.pull);
+    Lanes::close(w.slow + at, slow);
   }
   if (p.share != 0) {
-    Lanes::load(w.open_window + at, mean);
-    AMP_EACH_LANE(i) mean[i] = blend(mean[i], o.x[i], p.share);
-    Lanes::store((p.closes ? w.closed_window : w.open_window) + at, mean);
+    float* mean = Lanes::open(w.open_window + at, first);
+    AMP_EACH_LANE(i) mean[i] = blend(mean[i], x[i], p.share);
+    Lanes::close(w.open_window + at, mean);
+    if (p.closes) Lanes::store(w.closed_window + at, mean);
   }
-  store_value<Lanes>(w, at, o.x, &p.key);
+  store_value<Lanes>(w, at, x, &p.key);
 }
 
 // Adds, lane by lane, the squares of the values and of the descent that Lamb is about to take.
 template <class Lanes>
 AMP_INLINE void measure_lanes(const Plan& p, const Weight& w, FloatArray gradient, long long at,
                               double* values, double* descents) {
-  Operands<Method::lamb, Lanes> o(w, gradient, at);
+  float m[Lanes::kCount], v[Lanes::kCount], value[Lanes::kCount], g[Lanes::kCount];
+  Lanes::load(w.first_moment + at, m);
+  Lanes::load(w.second_moment + at, v);
+  const float* x = open_value<Lanes>(w, at, value);
+  load_floats<Lanes>(gradient, at, g);
   AMP_EACH_LANE(i) {
-    const double d = descent<Method::lamb>(p, o.x[i], o.g[i], o.m[i], o.v[i]);
-    values[i] += double(o.x[i]) * o.x[i];
+    const double d = descent<Method::lamb>(p, x[i], g[i], m[i], v[i]);
+    values[i] += double(x[i]) * x[i];
     descents[i] += d * d;
   }
 }
@@ -198,9 +205,8 @@ AMP_INLINE void assign_lanes(const Weight& w, FloatArray from, long long at) {
 
 template <class Lanes>
 AMP_INLINE void read_lanes(const Weight& w, float* to, long long at) {
-  float x[Lanes::kCount];
-  load_value<Lanes>(w, at, x);
-  Lanes::store(to + at, x);
+  float buffer[Lanes::kCount];
+  Lanes::store(to + at, open_value<Lanes>(w, at, buffer));
 }
 
 }  // namespace amp

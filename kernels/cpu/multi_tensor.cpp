@@ -46,6 +46,12 @@ void for_each_piece(const Table& table, const Body& body) {
   });
 }
 
+#ifdef AMP_SIMD
+constexpr int kVectorBytes = sizeof(simd::Floats);
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
 template <int Count>
 struct Run {
   static constexpr int kCount = Count;
@@ -65,10 +71,24 @@ struct Run {
   static AMP_INLINE void store(T* to, const float* from) { load(from, to); }
   template <class T>
   static AMP_INLINE void overwrite(T* to, const float* from) { load(from, to); }
+
+  static AMP_INLINE float* open(float* memory, float*) { return memory; }
+  static AMP_INLINE void close(float* to, const float* from) {
+    if (to != from) store(to, from);
+  }
+
+  // memcpy would use narrower moves, which a vector load of their result has to wait for.
   template <class T>
-  static AMP_INLINE void copy_in(const T* from, T* to) { memcpy(to, from, Count * sizeof(T)); }
+  static AMP_INLINE void copy_in(const T* from, T* to) {
+    typedef T Vector __attribute__((vector_size(min(Count * sizeof(T), kVectorBytes)), aligned(2)));
+    for (int i = 0; i < Count; i += sizeof(Vector) / sizeof(T)) {
+      *reinterpret_cast<Vector*>(to + i) = *reinterpret_cast<const Vector*>(from + i);
+    }
+  }
   template <class T>
   static AMP_INLINE void copy_out(T* to, const T* from) { copy_in(from, to); }
+
+  static void finish() {}
 };
 
 // One cache line of 16-bit values. Working a line at a time keeps all of an update's streams
@@ -79,15 +99,19 @@ using One = Run<1>;
 // Rounds into an aligned line without first reading it into the cache.
 struct StreamedLine : Line {
 #ifdef AMP_SIMD
+  static AMP_INLINE void stream(__m128i* to, __m128i x) { _mm_stream_si128(to, x); }
+  static AMP_INLINE void stream(__m256i* to, __m256i x) { _mm256_stream_si256(to, x); }
+
   template <class T>
   static AMP_INLINE void overwrite(T* to, const float* from) {
-    __m256i line[2];
-    store(reinterpret_cast<T*>(line), from);
-    for (int i = 0; i < 2; ++i) _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + i, line[i]);
+    for (int i = 0; i < kCount; i += simd::kLanes) {
+      simd::Halves rounded;
+      simd::store(reinterpret_cast<T*>(&rounded), simd::load(from + i));
+      stream(reinterpret_cast<simd::Halves*>(to + i), rounded);
+    }
   }
+
   static void finish() { _mm_sfence(); }
-#else
-  static void finish() {}
 #endif
 };
 
@@ -107,11 +131,41 @@ double total(const double (&lanes)[Line::kCount]) {
   return sum;
 }
 
+template <Encoding E>
+__attribute__((noinline)) double sum_of_squares(void* data, int64_t at, int64_t end) {
+  constexpr int kSize = E == Encoding::float32 ? 4 : 2;
+  double sums[Line::kCount] = {}, rest = 0;
+  for (; at + Line::kCount <= end; at += Line::kCount) {
+    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(data) + at * kSize + 4096));
+    square_lanes<Line>({data, E}, at, sums);
+  }
+  for (; at < end; ++at) square_lanes<One>({data, E}, at, &rest);
+  return rest + total(sums);
+}
+
 // The plan and the weight are copies, which no store can alias.
 template <Method M, class Lanes>
 __attribute__((noinline)) void update_run(const Plan plan, const Weight weight, FloatArray gradient,
                                           int64_t at, int64_t end) {
   for (; at < end; at += Lanes::kCount) update_lanes<M, Lanes>(plan, weight, gradient, at);
+}
+
+// The usual case, with its choices made outside the loop.
+template <Method M, class Lanes, Encoding E>
+__attribute__((noinline)) void update_masters(Plan plan, Weight weight, FloatArray gradient,
+                                              int64_t at, int64_t end) {
+  plan.pull = plan.share = 0;
+  weight.storage = Storage::master;
+  weight.encoding = E;
+  for (; at < end; at += Lanes::kCount) update_lanes<M, Lanes>(plan, weight, gradient, at);
+  Lanes::finish();
+}
+
+template <Method M, class Lanes>
+auto line_kernel(const Plan& plan, const Weight& weight) {
+  if (weight.storage != Storage::master || plan.pull || plan.share) return update_run<M, Line>;
+  if (weight.encoding == Encoding::float16) return update_masters<M, Lanes, Encoding::float16>;
+  return update_masters<M, Lanes, Encoding::bfloat16>;
 }
 
 template <Method M>
@@ -127,12 +181,8 @@ void update(const Plan& whole, const Table& gradients, const Weight* weights,
     const int64_t first = min(p.end, p.begin + misaligned);
     const int64_t last = p.end - (p.end - first) % Line::kCount;
     update_run<M, One>(plan, weight, p.floats, p.begin, first);
-    if (streaming) {
-      update_run<M, StreamedLine>(plan, weight, p.floats, first, last);
-      StreamedLine::finish();
-    } else {
-      update_run<M, Line>(plan, weight, p.floats, first, last);
-    }
+    const auto lines = streaming ? line_kernel<M, StreamedLine> : line_kernel<M, Line>;
+    lines(plan, weight)(plan, weight, p.floats, first, last);
     update_run<M, One>(plan, weight, p.floats, last, p.end);
   });
 }
@@ -141,15 +191,10 @@ void update(const Plan& whole, const Table& gradients, const Weight* weights,
 
 AMP_EXPORT void amp_squared_norms(const Table* table, double* partial) {
   for_each_piece(*table, [&](Piece p) {
-    const int size = p.floats.encoding == Encoding::float32 ? 4 : 2;
-    double sums[Line::kCount] = {}, rest = 0;
-    int64_t at = p.begin;
-    for (; at + Line::kCount <= p.end; at += Line::kCount) {
-      __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(p.floats.data) + at * size + 4096));
-      square_lanes<Line>(p.floats, at, sums);
-    }
-    for (; at < p.end; ++at) square_lanes<One>(p.floats, at, &rest);
-    partial[p.slot] = rest + total(sums);
+    const auto sum = p.floats.encoding == Encoding::float32   ? sum_of_squares<Encoding::float32>
+                     : p.floats.encoding == Encoding::float16 ? sum_of_squares<Encoding::float16>
+                                                              : sum_of_squares<Encoding::bfloat16>;
+    partial[p.slot] = sum(p.floats.data, p.begin, p.end);
   });
 }
 
