@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from amp.policy import Policy
-from amp.policy.site_entry import SiteEntry
+from amp.policy.site_entry import ROOT, SiteEntry
 
 Key = Hashable
 """Names one value of one batch, and is the same under every policy."""
@@ -37,9 +37,9 @@ class Place:
 
     def __str__(self) -> str:
         if not self.line:
-            return self.name
+            return "the outermost module" if self.name == ROOT else self.name
         line = f"{os.path.basename(self.site)} in {self.function}"
-        return f"{self.name} ({line})" if self.name else line
+        return f"{self.name} ({line})" if self.name not in ("", ROOT) else line
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from amp.auditor.subject import Place
 from amp.auditor.suspects import all_readings
 from amp.ir.errors import printable
 from amp.ir.sites import underlined
-from amp.policy.site_entry import SiteEntry
+from amp.policy.site_entry import ROOT, SiteEntry
 
 _MOST_FINDINGS = 10
 
@@ -82,7 +82,8 @@ def fix(report: Report) -> list[str]:
 
 def _kept(entry: SiteEntry, place: Place | None) -> str:
     what = [entry.op, entry.source and f"`{entry.source}`"]
-    where = entry.node or entry.module or place or entry.function
+    name = entry.node or entry.module
+    where = place if place and name in (None, ROOT) else name or entry.function
     return ": ".join(filter(None, [str(where), " in ".join(filter(None, what))]))
 
 

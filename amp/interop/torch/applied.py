@@ -1,35 +1,25 @@
-"""`apply_policy`: each module's `forward` says where we are, and a mode casts each call."""
+"""`apply_policy`: each module's `forward` tells the mode which module is running."""
 
-import functools
 import os
 import sys
-import types
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from amp.interop.torch import casting
-from amp.interop.torch.calls import Call, is_checkpointed_below, site_below
+from amp.interop.torch.mode import Plan, PolicyMode, Scope
 from amp.ir.errors import PrecisionWarning, unknown_name
-from amp.ir.sites import Site
 from amp.policy.policy import Policy, resolve
-from amp.policy.site_entry import ROOT, SiteEntry, covers_module, matches
+from amp.policy.site_entry import ROOT, SiteEntry, covers_module
 
 M = TypeVar("M", bound=torch.nn.Module)
 
-CHECKPOINTED = (
-    "a checkpointed function's own ops are left to torch.autocast, since they are run again "
-    "outside the module, where no policy reaches. Checkpoint a module instead."
-)
-
-_MODE: ContextVar["PolicyMode | None"] = ContextVar("amp.torch", default=None)
-_CAST_BY_AUTOCAST = ("conv1d", "conv2d", "conv3d", "linear")
-"""On every device. Left to it, their weights are cast once per `torch.autocast` block."""
+_MODE: ContextVar[PolicyMode | None] = ContextVar("amp.torch", default=None)
+_MARK = "_amp_forward"
+"""A module's attribute for its `_Forward`, which others may since have wrapped in their own."""
 
 
 def apply_policy(module: M, policy: Policy | str | os.PathLike[str] | None) -> M:
@@ -52,23 +42,8 @@ def apply_policy(module: M, policy: Policy | str | os.PathLike[str] | None) -> M
 
 
 def applied_policy(module: torch.nn.Module) -> Policy | None:
-    forward = vars(module).get("forward")
-    return forward.plan.policy if isinstance(forward, _Forward) else None
-
-
-@dataclass(eq=False)
-class Plan:
-    """What the modules of one model share."""
-
-    policy: Policy
-    matched: set[SiteEntry] = field(default_factory=set)
-    checkpointed: set[str] = field(default_factory=set)
-    """The modules that checkpoint a function which is not a module."""
-    checked: bool = False
-    """The user has been told of the entries that match no op."""
-
-    def mode(self) -> "PolicyMode":
-        return PolicyMode(self)
+    forward = vars(module).get(_MARK)
+    return forward and forward.plan.policy
 
 
 def install(root: torch.nn.Module, plan: Plan | None) -> None:
@@ -83,41 +58,33 @@ def install(root: torch.nn.Module, plan: Plan | None) -> None:
             error = unknown_name("module", entry.module, modules)
             raise ValueError(f"the policy does not fit {type(root).__name__}: {error}")
     for path, module in modules.items():
-        if isinstance(old := vars(module).get("forward"), _Forward):
-            del module.forward
-            if old.was_own:
-                module.forward = old.__wrapped__
+        own = vars(module)
+        if old := own.pop(_MARK, None):
+            old.plan = None
+            if own.get("forward") is old:
+                del own["forward"]
+                own |= {"forward": old.__wrapped__} if old.was_own else {}
         if plan:
-            was_own = "forward" in vars(module)
-            module.forward = _Forward(module.forward, was_own, plan, path, covering[path])
+            forward = _Forward(module.forward, "forward" in own, plan, path, covering[path])
+            own["forward"] = own[_MARK] = forward
 
 
 def _check(modules: dict[str, torch.nn.Module], plan: Plan | None) -> None:
     if plan and plan.policy.level != "O1":
         raise ValueError(f"torch.autocast has only level O1, not {plan.policy.level}")
-    whole = getattr(vars(modules[ROOT]).get("forward"), "plan", None)
+    whole = getattr(vars(modules[ROOT]).get(_MARK), "plan", None)
     for path, module in modules.items():
         if isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod"):
             raise TypeError(
                 f"the module {path!r} is scripted or compiled, so its ops cannot be seen. "
                 "Pass the model as it was before torch.jit or torch.compile."
             )
-        forward = vars(module).get("forward")
-        if isinstance(forward, _Forward) and (
-            forward.plan is not whole or path == ROOT != forward.path
-        ):
+        forward = vars(module).get(_MARK)
+        if forward and (forward.plan is not whole or path == ROOT != forward.path):
             raise ValueError(
                 f"the module {path!r} follows a policy that was applied to a larger or a smaller "
                 "model. Remove that first, with apply_policy(that_model, None)."
             )
-
-
-class Scope(NamedTuple):
-    """A module that is running."""
-
-    path: str
-    entries: tuple[SiteEntry, ...]
-    frame: types.FrameType
 
 
 @dataclass(eq=False)
@@ -127,22 +94,25 @@ class _Forward:
     __wrapped__: Callable[..., Any]
     was_own: bool
     """The instance had a `forward` of its own, which removing this one must put back."""
-    plan: Plan
+    plan: Plan | None
+    """None once it is removed."""
     path: str
     entries: tuple[SiteEntry, ...]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.plan is None:
+            return self.__wrapped__(*args, **kwargs)
         mode = _MODE.get()
         if mode is None or mode.plan is not self.plan:
-            return self._outermost(args, kwargs)
+            return self._outermost(self.plan, args, kwargs)
         mode.scopes.append(Scope(self.path, self.entries, sys._getframe()))
         try:
             return self.__wrapped__(*args, **kwargs)
         finally:
             mode.scopes.pop()
 
-    def _outermost(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        plan, mode = self.plan, self.plan.mode()
+    def _outermost(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        mode = plan.mode()
         if self.path == ROOT:
             _check_autocast(plan.policy)
         token = _MODE.set(mode)
@@ -160,52 +130,6 @@ class _Forward:
         return result
 
 
-class PolicyMode(TorchFunctionMode):
-    """Sees each call of a PyTorch function, for the length of one call of the model."""
-
-    def __init__(self, plan: Plan) -> None:
-        super().__init__()
-        self.plan, self.caster = plan, casting.Caster()
-        self.scopes: list[Scope] = []
-
-    def __torch_function__(
-        self, function: Any, classes: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        if function is torch.nn.functional.multi_head_attention_forward:
-            with self:
-                return _opened(function)(*args, **(kwargs or {}))
-        return self.handle(Call(function, args, kwargs or {}))
-
-    def handle(self, call: Call) -> Any:
-        device, dtype = self.choose(call)
-        if device is None or dtype is None:
-            return call.run()
-        if call.op in _CAST_BY_AUTOCAST and dtype == torch.get_autocast_dtype(device):
-            return call.run()
-        return casting.run_as_cast(call.mapped(lambda x: self.caster.cast(x, dtype)), call, device)
-
-    def choose(self, call: Call) -> tuple[str | None, torch.dtype | None]:
-        """The device on which the policy governs this call, and the dtype that it imposes."""
-        op, scope = call.op, self.scopes[-1]
-        if not casting.is_listed(op) or call.in_place:
-            return None, None
-        site: Site | None = None
-        if any(entry.source for entry in scope.entries):
-            site = site_below(scope.frame)
-        pins = [entry for entry in scope.entries if matches(entry, op, site, scope.path)]
-        self.plan.matched.update(pins)
-        device = casting.autocast_device(call.operands())
-        if device is None:
-            return None, None
-        if is_checkpointed_below(scope.frame):
-            self.plan.checkpointed.add(scope.path)
-            if pins:
-                problem = f"the policy's site entry ({pins[0]}) cannot apply"
-                warnings.warn(f"{problem}: {CHECKPOINTED}", PrecisionWarning, 4)
-            return None, None
-        return device, casting.chosen_dtype(self.plan.policy, call, device, bool(pins))
-
-
 def _check_autocast(policy: Policy) -> None:
     for device in ("cpu", "cuda", "mps", "xpu"):
         dtype = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
@@ -214,12 +138,3 @@ def _check_autocast(policy: Policy) -> None:
                 f"the policy is for {policy.dtype}, but torch.autocast is in {dtype}. "
                 f'Use torch.autocast("{device}", torch.{policy.dtype}).'
             )
-
-
-@functools.cache
-def _opened(function: Any) -> Any:
-    """A copy that does not hand itself to the mode as a whole, so that its ops are seen."""
-    scope = function.__globals__ | {"has_torch_function": lambda tensors: False}
-    opened = types.FunctionType(function.__code__, scope, None, function.__defaults__)
-    opened.__kwdefaults__ = function.__kwdefaults__
-    return opened

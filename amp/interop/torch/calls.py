@@ -50,12 +50,12 @@ class Call:
     @property
     def op(self) -> str:
         """The same for a function, its method, its operator and its in-place form."""
-        return _parsed(getattr(self.function, "__name__", ""))[0]
+        return parse_name(self.function)[0]
 
     @property
     def in_place(self) -> bool:
         """It writes to an operand, whose dtype no policy can then change."""
-        by_name = _parsed(getattr(self.function, "__name__", ""))[1]
+        by_name = parse_name(self.function)[1]
         return by_name or bool(self.kwargs.get("inplace")) or self.kwargs.get("out") is not None
 
     def operands(self) -> list[torch.Tensor]:
@@ -113,9 +113,13 @@ def _frames_below(top: FrameType) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def parse_name(function: Any) -> tuple[str, bool]:
+    """The op that a function's name stands for, and whether it works in place."""
+    return _parsed(getattr(function, "__name__", ""))
+
+
 @functools.cache
 def _parsed(name: str) -> tuple[str, bool]:
-    """The op that a function's name stands for, and whether it works in place."""
     name = name.partition(".")[0]  # an overload, as in aten.mm.default
     op, in_place = name.strip("_"), name.endswith("_") and not name.endswith("__")
     for prefix in ("fft_", "linalg_", "special_"):

@@ -12,11 +12,28 @@ from amp.policy.policy import Policy, listing
 
 _CHOOSABLE = (*HALVES, torch.float32)  # as in torch.autocast, float64 is never touched
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
+_CAST_BY_AUTOCAST = ("bmm", "conv1d", "conv2d", "conv3d", "linear", "matmul")
+"""On every device. Left to it, their weights are cast once per `torch.autocast` block."""
+_PROMOTED = ("needs one dtype", "your list")
 _RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
 
 
 def is_listed(op: str) -> bool:
     return op in built_in("float16", "torch")
+
+
+@functools.lru_cache(maxsize=64)
+def departures(policy: Policy) -> frozenset[str]:
+    """The ops for which `torch.autocast` alone may not do what the lists say."""
+
+    def departs(op: str) -> bool:
+        listed = listing(policy, op)
+        if listed.list == "follow":
+            return listed.reason in _PROMOTED
+        return listed.list == "deny" or op not in _CAST_BY_AUTOCAST
+
+    ops = built_in("float16", "torch")
+    return frozenset(ops if policy.dtype == "float32" else filter(departs, ops))
 
 
 def autocast_device(operands: Iterable[torch.Tensor]) -> str | None:
@@ -34,7 +51,7 @@ def chosen_dtype(policy: Policy, call: Call, device: str, pinned: bool) -> torch
         # cuDNN casts these weights into one block, and warns if they come one by one.
         is_cudnns = device == "cuda" and call.op in _RECURRENT
         return None if is_cudnns else torch.get_autocast_dtype(device)
-    if listed.reason not in ("needs one dtype", "your list"):
+    if listed.reason not in _PROMOTED:
         return None
     floats = [x for x in call.operands() if x.dtype in _CHOOSABLE]
     dtypes = {x.dtype for x in [x for x in floats if x.ndim] or floats}

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from amp.auditor.subject import Key, Observer, Output
-from amp.interop.torch.applied import CHECKPOINTED, install
+from amp.interop.torch.applied import install
 from amp.interop.torch.arrays import from_numpy, is_measurable, named_numbers, to_numpy
 from amp.interop.torch.calls import HALVES, widen
+from amp.interop.torch.mode import CHECKPOINTED
 from amp.interop.torch.watching import Origin, Watch
 from amp.ir.containers import reachable
 from amp.policy.policy import Policy
@@ -51,6 +52,7 @@ class TorchSubject:
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
         learning, is_low = batch not in self._known, policy.dtype != "float32"
         watch = Watch(policy, observer, self._known.setdefault(batch, set()), learning)
+        watch.originals = set(map(id, (*self._module.parameters(), *self._module.buffers())))
         with self._isolated():
             module, (args, kwargs) = self._fresh(self._batches[batch], widened=not is_low)
             install(module, watch)
@@ -164,7 +166,8 @@ class TorchSubject:
     def _note_on(self, watch: Watch) -> None:
         stale = [entry for entry in self._given.sites if entry not in watch.matched]
         self._note(*(f"The policy's site entry ({entry}) matched no op." for entry in stale))
-        self._note(*(f"In {path}, {CHECKPOINTED}" for path in watch.checkpointed))
+        if watch.checkpointed:
+            self._note(f"In this model, {CHECKPOINTED}")
         if watch.widened_on_cpu:
             self._note(
                 "This holds under apply_policy, which has the float32 ops of CUDA's autocast on "

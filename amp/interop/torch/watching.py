@@ -14,10 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from amp.auditor.subject import Event, Key, Observer, Place
 from amp.interop.torch import casting
-from amp.interop.torch.applied import Plan, PolicyMode
 from amp.interop.torch.arrays import FORMATS, is_measurable, to_numpy
 from amp.interop.torch.calls import HALVES, Call, map_tensors, site_below, tensors_in, widen
 from amp.interop.torch.emulation import Emulation
+from amp.interop.torch.mode import Plan, PolicyMode
 from amp.ir.sites import Site
 from amp.policy.policy import Policy, listing
 from amp.policy.site_entry import SiteEntry
@@ -49,6 +49,8 @@ class Watch(Plan):
         super().__init__(policy, checked=True)
         self.observer, self.emulation = observer, Emulation()
         self.known, self.learning = known, learning
+        self.originals: set[int] = set()
+        """The ids of the user's own weights, which no run may touch."""
         self.backward = False
         self.low_gradients: list[Key] = []
         self.refusal: Exception | None = None
@@ -94,8 +96,14 @@ class Watch(Plan):
 class _WatchingMode(PolicyMode):
     plan: Watch
 
-    def handle(self, call: Call) -> Any:
-        watch, op, scope = self.plan, call.op, self.scopes[-1]
+    def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = Call(function, args, kwargs)
+        watch, op, scope, given = self.plan, call.op, self.scopes[-1], call.operands()
+        if not watch.originals.isdisjoint(map(id, given)):
+            raise TypeError(
+                "the audit runs a copy of the module, but this reaches the original's weights, "
+                "as through a global or a closure. Reach them through `self`."
+            )
         if op in _MOVEMENTS:
             return self._passed_on(call)
         site = site_below(self.scopes[0].frame)
@@ -107,21 +115,18 @@ class _WatchingMode(PolicyMode):
             return self._passed_on(call)
 
         device, dtype = self.choose(call)
-        given = call.operands()
         entries = watch.origin(given).entries
         if device is not None:
             entries = (_entry(scope.path, op, site_below(scope.frame)),)
         event = Event(key, op, "forward", "result", _place(scope.path, site), None, (), entries)
 
         cast = call if dtype is None else call.mapped(lambda x: self.caster.cast(x, dtype))
-        if casting.is_listed(op) and not call.in_place:
-            listed = listing(watch.policy, op).list
-            cast = self._with_seen_operands(cast, given, event) if listed == "allow" else cast
-            if listed == "deny" and device == "cpu":
-                watch.widened_on_cpu |= any(x.dtype in HALVES for x in given)
-            event.sources = watch.origin(cast.operands() if listed == "allow" else given).sources
-        else:
-            event.sources = watch.origin(given).sources
+        listed = None if call.in_place else listing(watch.policy, op).list
+        if listed == "allow":
+            cast = self._with_seen_operands(cast, given, event)
+        elif listed == "deny" and device == "cpu":
+            watch.widened_on_cpu |= any(x.dtype in HALVES for x in given)
+        event.sources = watch.origin(cast.operands() if listed == "allow" else given).sources
 
         flops_before = watch.emulation.flops
         result = self._run(cast, call, device, dtype)
@@ -132,10 +137,10 @@ class _WatchingMode(PolicyMode):
         return result
 
     def _passed_on(self, call: Call) -> Any:
-        result, operands = super().handle(call), call.operands()
-        if call.op != "get" or isinstance(result, torch.Tensor):
-            origin = self.plan.origin(operands)
-            for x in tensors_in(result):
+        result = super().handle(call.function, call.args, call.kwargs)
+        if tensors := list(tensors_in(result)):
+            origin = self.plan.origin(call.operands())
+            for x in tensors:
                 self.plan.origins[x] = origin
         return result
 

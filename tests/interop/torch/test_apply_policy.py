@@ -193,3 +193,10 @@ def test_a_checkpointed_function_is_recomputed_as_it_first_ran(reentrant):
         y = under_autocast(module, X.clone().requires_grad_())
     y.sum().backward()
     assert seen == [HALF, HALF]
+
+
+def test_a_policy_is_replaced_after_someone_has_wrapped_forward():
+    module = apply_policy(Block(), amp.Policy(deny="matmul"))
+    inner = module.forward
+    module.forward = lambda x: inner(x)
+    assert wide(apply_policy(module, amp.Policy(sites={"module": "fc"}))) == [0, 0, 1, 0, 1]

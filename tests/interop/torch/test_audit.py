@@ -176,6 +176,12 @@ def test_an_entry_that_matches_no_op_is_noted():
     )
 
 
+def patched():
+    module = Projection()
+    module.forward = lambda x: module.wo(x)
+    return module
+
+
 def locked():
     module = Projection()
     module.lock = threading.Lock()
@@ -192,6 +198,7 @@ def locked():
         (lambda: Projection().requires_grad_(False), {"grad": True}, "requires a gradient"),
         (lambda: Projection().to("meta"), {}, "without values"),
         (lambda: nn.LazyLinear(2), {}, "without values"),
+        (patched, {}, "the original's weights"),
         (locked, {}, "runs copies of Projection"),
     ],
 )

@@ -1,0 +1,99 @@
+"""The mode that sees each call of a PyTorch function, and casts it as the policy says."""
+
+import functools
+import types
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from amp.interop.torch import casting
+from amp.interop.torch.calls import Call, is_checkpointed_below, parse_name, site_below
+from amp.ir.errors import PrecisionWarning
+from amp.policy.policy import Policy
+from amp.policy.site_entry import SiteEntry, matches
+
+CHECKPOINTED = (
+    "the ops of a checkpointed function are left to torch.autocast, since they run again where no "
+    "policy reaches them. Checkpoint a module instead."
+)
+
+
+@dataclass(eq=False)
+class Plan:
+    """What the modules of one model share."""
+
+    policy: Policy
+    matched: set[SiteEntry] = field(default_factory=set)
+    checkpointed: bool = False
+    """An op that the policy would have cast is in a checkpointed function."""
+    checked: bool = False
+    """The user has been told of the entries that match no op."""
+
+    def mode(self) -> "PolicyMode":
+        return PolicyMode(self)
+
+
+class Scope(NamedTuple):
+    """A module that is running."""
+
+    path: str
+    entries: tuple[SiteEntry, ...]
+    frame: types.FrameType
+
+
+class PolicyMode(TorchFunctionMode):
+    """It lasts for one call of the model."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__()
+        self.plan, self.caster = plan, casting.Caster()
+        self.scopes: list[Scope] = []
+        self._departures = casting.departures(plan.policy)
+
+    def __torch_function__(
+        self, function: Any, classes: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.nn.functional.multi_head_attention_forward:
+            with self:
+                return _opened(function)(*args, **(kwargs or {}))
+        return self.handle(function, args, kwargs or {})
+
+    def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.scopes[-1].entries and parse_name(function)[0] not in self._departures:
+            return function(*args, **kwargs)
+        call = Call(function, args, kwargs)
+        device, dtype = self.choose(call)
+        if device is None or dtype is None:
+            return call.run()
+        return casting.run_as_cast(call.mapped(lambda x: self.caster.cast(x, dtype)), call, device)
+
+    def choose(self, call: Call) -> tuple[str | None, torch.dtype | None]:
+        """The device on which the policy governs this call, and the dtype that it imposes."""
+        op, scope = call.op, self.scopes[-1]
+        if not casting.is_listed(op) or call.in_place:
+            return None, None
+        site = site_below(scope.frame) if any(entry.source for entry in scope.entries) else None
+        pins = [entry for entry in scope.entries if matches(entry, op, site, scope.path)]
+        self.plan.matched.update(pins)
+        device = casting.autocast_device(call.operands())
+        if device is None:
+            return None, None
+        if is_checkpointed_below(scope.frame):
+            self.plan.checkpointed |= op in self._departures
+            if pins:
+                problem = f"the policy's site entry ({pins[0]}) cannot apply"
+                warnings.warn(f"{problem}: {CHECKPOINTED}", PrecisionWarning, 4)
+            return None, None
+        return device, casting.chosen_dtype(self.plan.policy, call, device, bool(pins))
+
+
+@functools.cache
+def _opened(function: Any) -> Any:
+    """A copy that does not hand itself to the mode as a whole, so that its ops are seen."""
+    scope = function.__globals__ | {"has_torch_function": lambda tensors: False}
+    opened = types.FunctionType(function.__code__, scope, None, function.__defaults__)
+    opened.__kwdefaults__ = function.__kwdefaults__
+    return opened
