@@ -111,8 +111,9 @@ def _load(path: str | os.PathLike[str], framework: str | None) -> Policy:
         for key in fields:
             if key not in keys:
                 raise unknown_name("key", key, keys)
-        given = {key: value for key, value in fields.items() if value is not None}
-        policy = Policy(**{"framework": framework} | given)
+        given: dict[str, Any] = {"framework": framework}
+        given |= {key: value for key, value in fields.items() if value is not None}
+        policy = Policy(**given)
         return _for(policy, framework or policy.framework)
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None

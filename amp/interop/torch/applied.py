@@ -37,7 +37,7 @@ def apply_policy(module: M, policy: Policy | str | os.PathLike[str] | None) -> M
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"apply_policy takes a torch.nn.Module, not {type(module).__name__}")
     chosen = resolve(policy, "torch")
-    install(module, chosen and Plan(chosen))
+    install(module, None if chosen is None else Plan(chosen))
     return module
 
 

@@ -77,7 +77,7 @@ class MasterWeights(torch.optim.Optimizer):
         return {name: x for name, x in vars(self).items() if name != "step"}  # a scheduler's patch
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def __repr__(self) -> str:
         return f"wrap_optimizer({self.inner!r})"
