@@ -1,6 +1,5 @@
 """`audit`. It imports its machinery when it is called, so that `import amp` stays quick."""
 
-import dataclasses
 import inspect
 import os
 import sys
@@ -9,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amp.ir.arguments import flag, real
+from amp.ir.arguments import flag
 from amp.optim.parameters import Parameters
-from amp.policy.policy import Policy, laid_over, resolve
+from amp.policy.policy import Policy, chosen_policy
 from amp.tracing.autocast import declared_policy
 from amp.tracing.boundary import check_traceable
 from amp.tracing.context import REGION
@@ -47,6 +46,10 @@ def audit(
     >>> report.passed, report.findings[0].kind, report.policy.sites[0].op
     (False, 'overflow', 'matmul')
     """
+    if isinstance(fn, str | os.PathLike):
+        raise TypeError(
+            "amp.audit takes a function or a module; amp.interop.onnx.audit takes a file"
+        )
     given = [args, *batches] if args or not len(batches) else batches
     return audit_calls(
         fn,
@@ -90,10 +93,8 @@ def audit_calls(
         raise ValueError("keep_fp32 says how parameters are stored, which matters only with grad")
     framework = framework_of(fn)
     chosen = chosen_policy(framework, _declared(fn, framework), policy, dtype, level)
-    tolerance = None if rtol is None else real("rtol", rtol, above=0)
-    headroom = real("headroom", headroom, at_least=1)
     subject = _FRONT_ENDS[framework](fn, calls, chosen, flag("grad", grad), keep_fp32)
-    return procedure.audit(subject, chosen, tolerance, headroom, progress)
+    return procedure.audit(subject, chosen, rtol, headroom, progress)
 
 
 def framework_of(model: Any) -> str:
@@ -112,23 +113,6 @@ def _declared(model: Any, framework: str) -> Policy | None:
 
         return applied_policy(model)
     return declared_policy(model) if framework == "numpy" else None
-
-
-def chosen_policy(
-    framework: str, declared: Policy | None, policy: Any, dtype: Any, level: str | None
-) -> Policy:
-    """`dtype` and `level` over `policy`, over what the model is decorated with."""
-    given = resolve(policy, framework)
-    if declared is not None and declared.dtype == "float32":
-        declared = dataclasses.replace(declared, dtype="float16")
-    base = laid_over(declared, given, ()) if declared and given else given or declared
-    base = base or Policy(framework=framework)
-    top = Policy(
-        base.dtype if dtype is None else dtype, level=base.level if level is None else level
-    )
-    if top.dtype == "float32":
-        raise ValueError("float32 is what an audit compares with; choose float16 or bfloat16")
-    return laid_over(base, top, ())
 
 
 def _numpy_subject(

@@ -9,6 +9,7 @@ from amp.auditor.search import search
 from amp.auditor.subject import Output, Progress, Subject
 from amp.auditor.trials import Bench, Trial
 from amp.auditor.verdict import OutputError
+from amp.ir.arguments import real
 from amp.ir.trees import summary
 from amp.policy import Policy
 
@@ -18,7 +19,8 @@ DEFAULT_RTOL = {"float16": 1e-2, "bfloat16": 5e-2}
 def audit(
     subject: Subject, policy: Policy, rtol: float | None, headroom: float, progress: Progress
 ) -> Report:
-    tolerance = DEFAULT_RTOL[policy.dtype] if rtol is None else rtol
+    tolerance = DEFAULT_RTOL[policy.dtype] if rtol is None else real("rtol", rtol, above=0)
+    headroom = real("headroom", headroom, at_least=1)
     bench = Bench(subject, policy, headroom, progress)
     if (refusal := _check_float32(bench, Trial(policy, tolerance))) is not None:
         return refusal

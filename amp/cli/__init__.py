@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import amp
-from amp.cli import audit, doctor, lists
+from amp.cli import audit, convert, doctor, lists
 
 app = typer.Typer(
     help="Mixed precision for NumPy: find the line that breaks in 16 bits.",
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(audit.audit)
+app.command()(convert.convert)
 app.command()(lists.lists)
 app.command()(doctor.doctor)
 

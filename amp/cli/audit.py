@@ -3,19 +3,20 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from amp.api import Call, audit_calls, signature_of
 from amp.auditor.report import policy_text
 from amp.cli.failures import reported
 from amp.cli.inputs import as_call, load_call
+from amp.cli.models import audit_file, is_model_file
+from amp.cli.progress import progress_bar
 from amp.cli.targets import load_model
 from amp.ir.files import write_atomically
 
@@ -25,7 +26,7 @@ def audit(
         str,
         typer.Argument(
             help="FILE.py:FUNCTION or package.module:FUNCTION. It is the model, or it takes no "
-            "arguments and returns a torch.nn.Module."
+            "arguments and returns a torch.nn.Module. Or MODEL.onnx."
         ),
     ],
     inputs: Annotated[
@@ -49,6 +50,13 @@ def audit(
         list[str] | None,
         typer.Option(help="With --grad: a glob of parameters to store in float32."),
     ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(help="ONNX, without --inputs: the shape of a made-up input, as ids=1,128."),
+    ] = None,
+    keep_io_types: Annotated[
+        bool, typer.Option(help="ONNX: judge it with float32 inputs and outputs, or 16-bit ones.")
+    ] = True,
     rtol: Annotated[
         float | None, typer.Option(help="Relative L2 error allowed [default: 1e-2; bfloat16 5e-2].")
     ] = None,
@@ -61,23 +69,21 @@ def audit(
 ) -> None:
     """Name the line that breaks in 16 bits, and write the fix."""
     with reported():
-        _check_destinations([json, html, write_policy], [target, *(inputs or ())])
-        _check_destinations([json, html], [str(policy)] if policy else [])
-        with contextlib.redirect_stdout(sys.stderr):  # what the model prints is not the report
-            model, calls = _load(target, inputs or [])
-            with _progress_bar() as progress:
-                report = audit_calls(
-                    model,
-                    calls,
-                    dtype=dtype,
-                    level=level,
-                    policy=policy,
-                    rtol=rtol,
-                    headroom=headroom,
-                    grad=grad,
-                    keep_fp32=keep_fp32 or (),
-                    progress=progress,
-                )
+        check_destinations([json, html, write_policy], [target, *(inputs or ())])
+        check_destinations([json, html], [str(policy)] if policy else [])
+        options: dict[str, Any] = {"dtype": dtype, "level": level, "policy": policy}
+        # What the model prints is not the report.
+        with contextlib.redirect_stdout(sys.stderr), progress_bar() as progress:
+            options |= {"rtol": rtol, "headroom": headroom, "progress": progress}
+            if is_model_file(target):
+                if grad or keep_fp32:
+                    raise ValueError("an ONNX model is only run forward, so it takes no --grad")
+                report = audit_file(target, inputs or [], shape or [], keep_io_types, **options)
+            elif shape or not keep_io_types:
+                raise ValueError("--shape and --no-keep-io-types are for ONNX models")
+            else:
+                model, calls = _load(target, inputs or [])
+                report = audit_calls(model, calls, grad=grad, keep_fp32=keep_fp32 or (), **options)
         text = Text(str(report))
         text.highlight_regex(r"\AFAIL|(?m:^ +\^+$)", "bold red")
         text.highlight_regex(r"\APASS", "bold green")
@@ -107,7 +113,7 @@ def _load(target: str, inputs: list[str]) -> tuple[Any, Sequence[Call]]:
     return model, [as_call(example, target, signature)]
 
 
-def _check_destinations(destinations: list[Path | None], sources: list[str]) -> None:
+def check_destinations(destinations: list[Path | None], sources: list[str]) -> None:
     """Before the audit, which may be long."""
     taken = {
         Path(part).resolve() for source in sources for part in (source, source.rpartition(":")[0])
@@ -118,14 +124,3 @@ def _check_destinations(destinations: list[Path | None], sources: list[str]) -> 
         if path.resolve() in taken:
             raise ValueError(f"cannot write {path}: the command uses that file for something else")
         taken.add(path.resolve())
-
-
-@contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[str, int], None]]:
-    console = Console(stderr=True)
-    columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("starting", total=None)
-        yield lambda doing, runs: bar.update(task, description=f"Run {runs}: {doing}")

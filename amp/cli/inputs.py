@@ -4,7 +4,7 @@ import inspect
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,10 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def load_call(source: str, signature: inspect.Signature) -> Call:
-    suffix = Path(source).suffix.lower()
-    if suffix in _READERS:
-        return _bound(_read(source, suffix), source, signature)
-    if ":" in source:
-        return as_call(_returned(load_function(source), source), source, signature)
-    raise ValueError(f"{source}: inputs are a .npz, .npy or .safetensors file, or FILE.py:FUNCTION")
+    given = load_batch(source)
+    if Path(source).suffix.lower() in _READERS:
+        return _bound(_arguments(source, given), source, signature)
+    return as_call(given, source, signature)
 
 
 def as_call(made: Any, source: str, signature: inspect.Signature) -> Call:
@@ -42,7 +40,16 @@ def _bound(given: Any, source: str, signature: inspect.Signature) -> Call:
     return bound.args, bound.kwargs
 
 
-def _returned(make: Callable[[], Any], source: str) -> Any:
+def load_batch(source: str) -> Any:
+    """A file's arrays, by name or in order, or whatever a function returns."""
+    suffix = Path(source).suffix.lower()
+    if suffix in _READERS:
+        return _read(source, suffix)
+    if ":" not in source:
+        raise ValueError(
+            f"{source}: inputs are a .npz, .npy or .safetensors file, or FILE.py:FUNCTION"
+        )
+    make = load_function(source)
     try:
         inspect.signature(make).bind()
     except TypeError:
@@ -76,7 +83,13 @@ def _read(path: str, suffix: str) -> Any:
         ):
             raise ValueError(f"{path}: {name!r} has no dtype. For bfloat16, use .safetensors")
     if arrays and all(re.fullmatch(r"arr_\d+", name) for name in arrays):  # np.savez(file, x, y)
-        return [_argument(arrays[name]) for name in sorted(arrays, key=lambda name: int(name[4:]))]
+        return [arrays[name] for name in sorted(arrays, key=lambda name: int(name[4:]))]
+    return arrays
+
+
+def _arguments(path: str, arrays: Any) -> Any:
+    if isinstance(arrays, list):
+        return list(map(_argument, arrays))
     return {name: _argument(value) for name, value in _nested(path, arrays).items()}
 
 

@@ -152,6 +152,23 @@ def laid_over(base: Policy, top: Policy, inherited: tuple[str, ...]) -> Policy:
     return dataclasses.replace(top, sites=tuple(dict.fromkeys(base.sites + top.sites)), **fields)
 
 
+def chosen_policy(
+    framework: str, declared: Policy | None, policy: Any, dtype: Any, level: str | None
+) -> Policy:
+    """`dtype` and `level` over `policy`, over what the model is decorated with."""
+    given = resolve(policy, framework)
+    if declared is not None and declared.dtype == "float32":
+        declared = dataclasses.replace(declared, dtype="float16")
+    base = laid_over(declared, given, ()) if declared and given else given or declared
+    base = base or Policy(framework=framework)
+    top = Policy(
+        base.dtype if dtype is None else dtype, level=base.level if level is None else level
+    )
+    if top.dtype == "float32":
+        raise ValueError("float32 is what an audit compares with; choose float16 or bfloat16")
+    return laid_over(base, top, ())
+
+
 def listing(policy: Policy, op: str) -> Listing:
     """The list that `op` is in. An op that is in none follows, but in ONNX it stays in float32."""
     for name in LIST_NAMES:

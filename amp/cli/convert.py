@@ -1,0 +1,76 @@
+"""`amp convert`."""
+
+import contextlib
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from amp.cli.audit import check_destinations
+from amp.cli.failures import reported
+from amp.cli.inputs import load_batch
+from amp.cli.progress import progress_bar
+
+
+def convert(
+    source: Annotated[Path, typer.Argument(help="The ONNX model, which is only read.")],
+    destination: Annotated[Path, typer.Argument(help="Where to write the 16-bit model.")],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A .npz or .safetensors file of arrays by input name, a .npy file, or a "
+            "FILE.py:FUNCTION that returns them. Repeat it for more batches. With it, what would "
+            "break stays in float32 and the written file is verified."
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="float16 or bfloat16 [default: the policy's, or float16].")
+    ] = None,
+    policy: Annotated[
+        Path | None, typer.Option(help="A policy to start from, as `amp audit` writes it.")
+    ] = None,
+    rtol: Annotated[
+        float | None, typer.Option(help="Relative L2 error allowed [default: 1e-2; bfloat16 5e-2].")
+    ] = None,
+    headroom: Annotated[
+        float, typer.Option(help="Keep in float32 what is within this factor of overflow.")
+    ] = 2,
+    keep_io_types: Annotated[
+        bool, typer.Option(help="Keep float32 inputs and outputs, or make them 16-bit too.")
+    ] = True,
+) -> None:
+    """Write a 16-bit copy of an ONNX model, and verify it."""
+    with reported(), _unwinding_when_terminated():
+        from amp.interop.onnx import conversion
+        from amp.interop.onnx.job import Job
+
+        check_destinations([destination], [*(inputs or ()), str(policy or "")])
+        try:
+            with contextlib.redirect_stdout(sys.stderr), progress_bar() as progress:
+                batches = [(x, load_batch(x)) for x in inputs or ()]
+                job = Job(
+                    source,
+                    dtype=dtype,
+                    level=None,
+                    policy=policy,
+                    keep_io_types=keep_io_types,
+                    progress=progress,
+                )
+                result: object = conversion.convert(job, destination, batches, rtol, headroom)
+        except conversion.ConversionError as refusal:
+            result = refusal
+        print(result)
+    raise typer.Exit(1 if isinstance(result, conversion.ConversionError) else 0)
+
+
+@contextlib.contextmanager
+def _unwinding_when_terminated() -> Iterator[None]:
+    """As for Ctrl-C, so that the draft, which may be gigabytes, is removed."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

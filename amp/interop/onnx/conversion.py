@@ -1,0 +1,140 @@
+"""A conversion, step by step: search, rewrite, write, verify, and only then publish."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from amp.auditor.report import Report
+from amp.auditor.verdict import compare
+from amp.interop.onnx import writing
+from amp.interop.onnx.emulation import Emulator, Run
+from amp.interop.onnx.job import Example, Job, Labelled
+from amp.interop.onnx.loading import load
+from amp.interop.onnx.operators import PRODUCTS
+from amp.interop.onnx.plan import Plan, is_cast
+from amp.interop.onnx.rewriting import rewrite
+from amp.interop.onnx.subject import comparable
+from amp.interop.onnx.tensors import HALVES
+from amp.ir.errors import printable
+from amp.ir.trees import summary
+from amp.policy import Policy
+
+_CHECKER_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+
+
+class ConversionError(ArithmeticError):
+    """No conversion meets the tolerance, so nothing was written. `report` is the audit."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+
+class Census(NamedTuple):
+    low_products: int
+    products: int
+    casts: int
+
+
+@dataclass(frozen=True, repr=False)
+class Conversion:
+    """What `convert` wrote. Print it to read it."""
+
+    path: Path
+    policy: Policy
+    """What was applied, with the entries that the search added."""
+    error: float | None
+    """Of the written file under true rounding. None without inputs, as is `report`."""
+    report: Report | None
+    low_products: int
+    """How many of the matmuls and convolutions, `products`, are in 16 bits."""
+    products: int
+    casts: int
+    size: int
+    """In bytes, with the external data; and so is `source_size`."""
+    source_size: int
+    notes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Wrote {self.path} in {self.policy.dtype}: {self.size / 1e6:.1f} MB, "
+            f"{self.size / self.source_size:.0%} of the source.",
+            f"{self.low_products} of {self.products} matmuls and convolutions are 16-bit, "
+            f"with {self.casts} casts.",
+        ]
+        if kept := [str(entry.node) for entry in self.policy.sites]:
+            lines.append(f"Kept in float32: {summary(kept)}.")
+        if self.report is None:
+            lines.append("NOT VERIFIED: without inputs, nothing was run, and it may overflow.")
+        else:
+            figures = f"error {self.error:.2g}, tolerance {self.report.given.rtol:g}"
+            lines.append(f"Verified: the written file, under true rounding, has {figures}.")
+        return printable("\n".join([*lines, *self.notes]))
+
+
+def convert(
+    job: Job, destination: Path, inputs: Labelled, rtol: float | None, headroom: float
+) -> Conversion:
+    source, policy, report, error = job.source, job.policy, None, None
+    writing.check_destination(destination, source)
+    if stale := job.planner.stale(policy):
+        raise ValueError(f"the policy's site entry ({stale[0]}) matches no node of {source.path}")
+    if rtol is not None and not inputs:
+        raise ValueError("a tolerance can be checked only on inputs, and none are given")
+    notes = job.notes()
+    if inputs:
+        report, examples = job.audit(inputs, {}, rtol, headroom)
+        if report.policy is None:
+            raise ConversionError(f"{report}\n\nDid not write {destination}.", report)
+        policy = report.policy
+
+    job.progress("writing", report.runs if report else 0)
+    rewrite(source.model, job.planner.plan_to_write(policy))
+    counts = census(source.model)
+    with writing.draft(destination) as draft:
+        writing.write(source.model, draft, external=bool(source.data_files))
+        _check(draft, source.path)
+        if report is not None:
+            job.progress("verifying the written file", report.runs + 1)
+            error = _error_of(draft, examples)
+            if error > report.given.rtol:
+                problem = f"FAIL: the converted file has error {error:.2g}, unlike its plan."
+                raise ConversionError(f"{problem} Did not write {destination}.", report)
+        size = sum(file.stat().st_size for file in draft.parent.iterdir())
+        writing.publish(draft, destination)
+    if policy.dtype == "bfloat16":
+        notes.append("onnxruntime's CPU provider lacks bfloat16 for most ops, and may not load it.")
+    return Conversion(destination, policy, error, report, *counts, size, source.size, tuple(notes))
+
+
+def census(model: ir.Model) -> Census:
+    nodes = list(model.graph.all_nodes())
+    products = [node for node in nodes if node.op_type in PRODUCTS]
+    low = sum(node.outputs[0].dtype in HALVES for node in products)
+    return Census(low, len(products), sum(map(is_cast, nodes)))
+
+
+def _check(written: Path, source: Path) -> None:
+    """Models that onnxruntime has optimised fail the checker, and are not the worse for it."""
+    try:
+        onnx.checker.check_model(written, full_check=True)
+    except _CHECKER_ERRORS as error:
+        try:
+            onnx.checker.check_model(source, full_check=True)
+        except _CHECKER_ERRORS:
+            return
+        raise RuntimeError(f"amp made an invalid model, and did not write it: {error}") from None
+
+
+def _error_of(path: Path, examples: Sequence[Example]) -> float:
+    """It knows nothing of the plan: only the types in the file say what is rounded."""
+    emulator = Emulator(load(path).model)
+    errors = []
+    for batch, (feeds, expected) in enumerate(examples):
+        outputs = comparable(emulator.model.graph, Run(emulator, Plan())(feeds))
+        errors += compare(outputs, expected, batch)
+    return max(output.error for output in errors)

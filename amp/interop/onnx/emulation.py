@@ -1,0 +1,157 @@
+"""Running a model with true rounding: each node in float32, and each 16-bit value rounded.
+
+onnxruntime's CPU provider runs most float16 nodes in float32 and drops the casts between them, so
+its own run of a converted model hides overflow.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from amp.interop.onnx import schemas, tensors
+from amp.interop.onnx.control import Control, Item, control_flow
+from amp.interop.onnx.operators import Operator, captured
+from amp.interop.onnx.plan import Plan
+from amp.interop.onnx.tensors import FLOAT, HALVES
+from amp.ir.formats import FLOAT32
+
+_KEPT_WEIGHTS = 1 << 30
+"""Bytes. The weights beyond that are read again in each run."""
+
+
+class Witness(Protocol):
+    def entered(self, value: ir.Value, data: np.ndarray) -> tuple[Hashable, ...]:
+        """Sees an input of the model. Returns its sources."""
+
+    def ran(
+        self,
+        node: ir.Node,
+        occurrence: int,
+        operands: Mapping[int, Item],
+        results: Mapping[ir.Value, Any],
+    ) -> list[tuple[Hashable, ...]]:
+        """Sees a node's operands, by position, as it read them. Returns each result's sources."""
+
+
+class _Step(NamedTuple):
+    node: ir.Node
+    action: Operator | Control
+    outputs: list[ir.Value]
+    dead: list[ir.Value]
+    """What no later step needs."""
+
+
+class Emulator:
+    def __init__(self, model: ir.Model) -> None:
+        self.model = model
+        self._sessions: dict[Any, Any] = {}
+        self._steps: dict[ir.Graph, list[_Step]] = {}
+        self._weights: dict[tuple[ir.Value, ir.DataType | None], np.ndarray] = {}
+        self._room = _KEPT_WEIGHTS
+
+    def steps(self, graph: ir.Graph) -> list[_Step]:
+        if graph not in self._steps:
+            steps, needed = [], set(graph.outputs)
+            for node in reversed(graph):
+                outputs = [value for value in node.outputs if value.name]
+                touched = dict.fromkeys([*filter(None, node.inputs), *captured(node), *outputs])
+                dead = [x for x in touched if x.graph is graph and x not in needed]
+                needed.update(touched)
+                steps.append(_Step(node, self._action(node), outputs, dead))
+            self._steps[graph] = steps[::-1]
+        return self._steps[graph]
+
+    def weight(self, value: ir.Value, rounding: ir.DataType | None) -> np.ndarray:
+        if (found := self._weights.get((value, rounding))) is None:
+            assert value.const_value is not None
+            found = tensors.read(value.const_value, rounding)
+            if found.nbytes <= self._room:
+                self._room -= found.nbytes
+                self._weights[value, rounding] = found
+        return found
+
+    def _action(self, node: ir.Node) -> Operator | Control:
+        if control := control_flow(node, self.model.opset_imports.get("", 0)):
+            return control
+        inside = [inner for graph in schemas.subgraphs(node) for inner in graph.all_nodes()]
+        if function := self.model.functions.get(node.op_identifier()):
+            inside += function.all_nodes()
+        if any(x.dtype in HALVES for inner in inside for x in inner.outputs):
+            raise ValueError(f"the 16-bit values inside the node {node.name} cannot be emulated")
+        return Operator(node, self.model, self._sessions)
+
+
+class Run:
+    """One run. Floats of 16 and 32 bits are all held as float32."""
+
+    def __init__(
+        self,
+        emulator: Emulator,
+        plan: Plan,
+        witness: Witness | None = None,
+        limit: float = math.inf,
+    ) -> None:
+        """It gives up on a loop after `limit` nodes: in 16 bits, a counter can stall for ever."""
+        self._emulator, self._plan, self._witness, self._limit = emulator, plan, witness, limit
+        self._items: dict[ir.Value, Item] = {}
+        self._occurrences: Counter[ir.Node] = Counter()
+        self.nodes = 0
+
+    def __call__(self, feeds: Mapping[str, Any]) -> list[Item]:
+        graph = self._emulator.model.graph
+        for value in graph.inputs:
+            if value.name in feeds:
+                data = _rounded(feeds[str(value.name)], self._plan.type_of(value))
+                sources = self._witness.entered(value, data) if self._witness else ()
+                self._items[value] = Item(data, sources)
+        return self._call(graph, ())
+
+    def _call(self, graph: ir.Graph, arguments: Sequence[Item]) -> list[Item]:
+        self.nodes += 1
+        if self.nodes > self._limit:
+            raise RuntimeError(f"the loop in {graph.name} does not end")
+        self._items.update(zip(graph.inputs, arguments, strict=False))
+        for step in self._emulator.steps(graph):
+            self._items.update(zip(step.outputs, self._execute(step), strict=True))
+            for value in step.dead:
+                self._items.pop(value, None)
+        return [self._read(value, self._plan.at_edge(value)) for value in graph.outputs]
+
+    def _execute(self, step: _Step) -> list[Item]:
+        node, action, plan = step.node, step.action, self._plan
+        if not isinstance(action, Operator):
+            given = [self._read(x, plan.declared(x)) if x else Item(None) for x in node.inputs]
+            results = action(node, given, self._call)
+            return [item for value, item in zip(node.outputs, results, strict=False) if value.name]
+
+        self.nodes += 1
+        occurrence = self._occurrences[node]
+        self._occurrences[node] += 1
+        operands = {i: self._read(x, plan.read_as(node, i, x)) for i, x in action.inputs.items()}
+        computed = action([item.data for item in operands.values()], occurrence)
+        made = {
+            value: _rounded(data, plan.type_of(value))
+            for value, data in zip(step.outputs, computed, strict=True)
+        }
+        if self._witness is None:
+            return list(map(Item, made.values()))
+        return list(map(Item, made.values(), self._witness.ran(node, occurrence, operands, made)))
+
+    def _read(self, value: ir.Value, dtype: ir.DataType | None) -> Item:
+        rounding = dtype if dtype in HALVES and dtype != self._plan.type_of(value) else None
+        if (item := self._items.get(value)) is None:
+            return Item(self._emulator.weight(value, rounding))
+        return Item(_rounded(item.data, rounding), item.sources) if rounding else item
+
+
+def _rounded(data: Any, dtype: ir.DataType | None) -> Any:
+    if dtype not in HALVES:
+        return data
+    if isinstance(data, list):
+        return [_rounded(element, dtype) for element in data]
+    is_wide = isinstance(data, np.ndarray) and data.dtype == FLOAT32
+    return tensors.rounded(data, dtype or FLOAT) if is_wide else data

@@ -1,0 +1,201 @@
+"""Running one node in onnxruntime, in float32.
+
+No graph is left for onnxruntime to optimise, so no rounding can be fused away. Weights are fed
+like any other operand, so the nodes that do the same thing share a session.
+"""
+
+import contextlib
+import re
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+
+from amp.interop.onnx import schemas, tensors
+from amp.interop.onnx.tensors import FLOAT, HALVES
+
+PRODUCTS = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
+"""The matmuls and convolutions."""
+
+_RANDOM = frozenset({"Bernoulli", "Dropout", "Multinomial"}) | {
+    f"Random{law}{like}" for law in ("Normal", "Uniform") for like in ("", "Like")
+}
+_TYPE_ATTRIBUTES = frozenset(
+    {"dtype", "output_datatype", "output_dtype", "precision", "softmax_precision", "to"}
+)
+_FATAL = 4
+"""onnxruntime's log level. What it would log, it also raises."""
+
+
+def is_plain(dtype: ir.DataType | None) -> bool:
+    """Whether NumPy can carry it to onnxruntime. It cannot carry 4-bit integers or 8-bit floats."""
+    return dtype is None or dtype in HALVES or dtype.numpy().isbuiltin == 1
+
+
+class Operator:
+    """A node, made ready to run. `inputs` are the values that it must be given, by position."""
+
+    def __init__(self, node: ir.Node, model: ir.Model, sessions: dict[Any, Any]) -> None:
+        self._node, self._model, self._sessions = node, model, sessions
+        needed = {i: x for i, x in enumerate([*node.inputs, *captured(node)]) if x is not None}
+        self._built_in = {
+            x for x in needed.values() if x.is_initializer() and not is_plain(x.dtype)
+        }
+        self.inputs = {i: x for i, x in needed.items() if x not in self._built_in}
+
+        self._proto = proto = _widened(node)
+        self._names = [str(x.name) for x in self.inputs.values()]
+        if not schemas.subgraphs(node):  # a subgraph knows values by their names
+            self._names = [f"amp_in{i}" for i in self.inputs]
+            for position, name in zip(self.inputs, self._names, strict=True):
+                proto.input[position] = name
+            proto.output[:] = [name and f"amp_out{i}" for i, name in enumerate(proto.output)]
+        self._key = proto.SerializeToString()
+        self._is_random = node.op_type in _RANDOM and not node.domain
+        if node.op_type == "Dropout" and len(node.inputs) < 3:
+            self._is_random = False
+
+    def __call__(self, operands: Sequence[Any], occurrence: int) -> list[Any]:
+        """A result for each output that has a name. Its draws depend only on `occurrence`."""
+        try:
+            if self._is_random:
+                session = self._start(self._seeded(occurrence), operands)
+            else:
+                session = self._shared(operands)
+            return session.run(dict(zip(self._names, operands, strict=True)))
+        except Exception as error:  # onnxruntime's exceptions share no other base
+            cause = re.sub(
+                r"^.*(Status Message:|\[ONNXRuntimeError\] : \d+ : \w+ :)", "", str(error)
+            )
+            raise ValueError(
+                f"onnxruntime cannot run the node {self._node.name} ({self._node.op_type}): "
+                + " ".join(cause.split())
+            ) from None
+
+    def _shared(self, operands: Sequence[Any]) -> "_Session":
+        """For all sizes, except that some ops are spelt out or checked by their operands' sizes."""
+        key = (self._key, *map(_signature, self.inputs.values(), operands))
+        if key not in self._sessions:
+            self._sessions[key] = None
+            with contextlib.suppress(Exception):
+                self._sessions[key] = self._start(self._proto, operands, sized=False)
+        if self._sessions[key] is None:
+            key = (key, *(getattr(operand, "shape", None) for operand in operands))
+            self._sessions[key] = self._sessions.get(key) or self._start(self._proto, operands)
+        return self._sessions[key]
+
+    def _seeded(self, occurrence: int) -> onnx.NodeProto:
+        proto = onnx.NodeProto.FromString(self._key)
+        others = [attribute for attribute in proto.attribute if attribute.name != "seed"]
+        seed = (zlib.crc32(str(self._node.name).encode()) + occurrence) % 2**23
+        del proto.attribute[:]
+        given = seed if proto.op_type == "Dropout" else float(seed)
+        proto.attribute.extend([*others, onnx.helper.make_attribute("seed", given)])
+        return proto
+
+    def _start(
+        self, node: onnx.NodeProto, operands: Sequence[Any], sized: bool = True
+    ) -> "_Session":
+        declared = zip(self._names, self.inputs.values(), operands, strict=True)
+        inputs = {name: _type(value, operand, sized) for name, value, operand in declared}
+        graph = onnx.helper.make_graph(
+            [node],
+            "node",
+            [onnx.ValueInfoProto(name=name, type=type_) for name, type_ in inputs.items()],
+            [onnx.ValueInfoProto(name=name) for name in node.output if name],
+            [
+                ir.serde.serialize_tensor(tensors.in_memory(x.const_value))
+                for x in self._built_in
+                if x.const_value is not None
+            ],
+        )
+        model = onnx.helper.make_model(
+            graph,
+            ir_version=self._model.ir_version,
+            opset_imports=[onnx.helper.make_opsetid(*x) for x in self._model.opset_imports.items()],
+            functions=[ir.serde.serialize_function(f) for f in self._model.functions.values()],
+        )
+        return _Session(model, threaded=node.op_type in PRODUCTS or bool(node.domain))
+
+
+class _Session:
+    def __init__(self, model: onnx.ModelProto, *, threaded: bool) -> None:
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = _FATAL
+        # There are many sessions, and each would keep its own memory and spin its own threads.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.intra_op_num_threads = 0 if threaded else 1
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._session = ort.InferenceSession(
+            model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
+        )
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._plain = all(_is_plain_name(output.type) for output in self._session.get_outputs())
+
+    def run(self, feeds: dict[str, Any]) -> list[Any]:
+        if self._plain:
+            return self._session.run(self._outputs, feeds)
+        wrapped = {
+            name: ort.OrtValue.ortvalue_from_numpy(x) if isinstance(x, np.ndarray) else x
+            for name, x in feeds.items()
+        }
+        results = self._session.run_with_ort_values(self._outputs, wrapped)
+        return [x.numpy() if _is_plain_name(x.data_type()) else x for x in results]
+
+
+def captured(node: ir.Node) -> list[ir.Value]:
+    """The values from outside that the node's subgraphs use."""
+    inside = [g for graph in schemas.subgraphs(node) for g in (graph, *graph.subgraphs())]
+    used = (x for graph in inside for inner in graph for x in inner.inputs)
+    return list(dict.fromkeys(x for x in used if x is not None and x.graph not in inside))
+
+
+def _is_plain_name(type_: str) -> bool:
+    return not re.search(r"float[468]|int[24]", type_)
+
+
+def _widened(node: ir.Node) -> onnx.NodeProto:
+    """The node without its name and notes, and with float32 where an attribute says 16 bits."""
+    proto = onnx.NodeProto(
+        op_type=node.op_type,
+        domain=node.domain,
+        overload=node.overload,
+        input=[x.name or "" if x else "" for x in node.inputs],
+        output=[x.name or "" for x in node.outputs],
+    )
+    for name, attribute in node.attributes.items():
+        if attribute.type == ir.AttributeType.TENSOR:
+            tensor = tensors.in_memory(attribute.as_tensor())
+            wide = ir.tensor(tensors.read(tensor)) if tensor.dtype in HALVES else tensor
+            attribute = ir.AttrTensor(name, wide)
+        elif name in _TYPE_ATTRIBUTES and attribute.type == ir.AttributeType.INT:
+            attribute = ir.AttrInt64(name, FLOAT.value) if attribute.value in HALVES else attribute
+        proto.attribute.append(ir.serde.serialize_attribute(attribute))
+    return proto
+
+
+def _signature(value: ir.Value, operand: Any) -> Any:
+    if isinstance(operand, np.ndarray) and type(value.type) is not ir.OptionalType:
+        return operand.dtype, operand.ndim
+    return _type(value, operand, sized=False).SerializeToString()
+
+
+def _type(value: ir.Value, operand: Any, sized: bool) -> onnx.TypeProto:
+    """The type of an operand as it is fed."""
+    helper, declared = onnx.helper, value.dtype or FLOAT
+    if isinstance(operand, np.ndarray):
+        element = helper.np_dtype_to_tensor_dtype(operand.dtype)
+        fed = helper.make_tensor_type_proto(
+            element, operand.shape if sized else [None] * operand.ndim
+        )
+    else:
+        fed = helper.make_tensor_type_proto(FLOAT if declared in HALVES else declared, None)
+    inner = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+    if isinstance(operand, list) or isinstance(inner, ir.SequenceType):
+        fed = helper.make_sequence_type_proto(fed)
+    return helper.make_optional_type_proto(fed) if isinstance(value.type, ir.OptionalType) else fed

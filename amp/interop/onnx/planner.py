@@ -1,0 +1,205 @@
+"""From a policy to a plan: the precision rule, asked once for each node."""
+
+import functools
+from collections import Counter
+
+import numpy as np
+import onnx_ir as ir
+
+from amp.interop.onnx import economy, schemas, tensors
+from amp.interop.onnx.control import control_flow
+from amp.interop.onnx.operators import PRODUCTS
+from amp.interop.onnx.plan import Plan, is_cast
+from amp.interop.onnx.schemas import Ties
+from amp.interop.onnx.tensors import FLOAT, HALVES, SMALL
+from amp.ir.formats import FLOAT32
+from amp.policy.lists import built_in
+from amp.policy.policy import Policy, listing
+from amp.policy.rule import Operand, decide, entry_casts
+from amp.policy.site_entry import SiteEntry, matches
+
+MOVES = frozenset(
+    op for op, listed in built_in("float16", "onnx").items() if listed.reason == "moves values"
+)
+_LOOKUPS = frozenset({"Gather", "GatherElements", "GatherND"})
+_FIRST_OPSET = 7
+"""Before it, Cast had another signature, and onnxruntime promises nothing."""
+
+
+class Planner:
+    """Knows what does not depend on the policy: the types that are tied, and the constants."""
+
+    def __init__(self, model: ir.Model, *, keep_io_types: bool = True) -> None:
+        self.model, self._keep_io_types = model, keep_io_types
+        opsets = model.opset_imports if model.opset_imports.get("", 0) >= _FIRST_OPSET else {}
+        found = {
+            node: tied
+            for node in _reachable(model.graph, opsets.get("", 0))
+            if (tied := schemas.ties(node, opsets))
+        }
+        self.converted = _format_of(found)
+        """The 16-bit format of a model that is in one already. It is then judged as it stands."""
+        self.ties = {
+            n: tied for n, tied in found.items() if tied.dtype == (self.converted or FLOAT)
+        }
+        self._matches = functools.cache(self._nodes_of)
+
+    def plan(self, policy: Policy) -> Plan:
+        low = tensors.type_of(policy.dtype)
+        plan = Plan(self.ties, swapped={self.converted: low} if self.converted else {})
+        if low == FLOAT:
+            return plan
+        if not self.converted:
+            self._plan_edges(plan, policy, low)
+        pinned = self.pinned(policy)
+        for node, tied in self.ties.items():
+            if low not in tied.halves or node in pinned:
+                plan.assign(node, FLOAT)
+            elif not tied.outputs:
+                plan.assign(node, low if self._loses_nothing(plan, node, low) else FLOAT)
+            else:
+                plan.assign(node, self._decide(plan, policy, node, low))
+        followers = (n for n in self.ties if listing(policy, n.op_type).list == "follow")
+        if not self.converted:
+            economy.widen(plan, [n for n in followers if plan.precisions[n] == low])
+        return plan
+
+    def plan_to_write(self, policy: Policy) -> Plan:
+        """The same values as `plan` gives, with weights and casts where they cost least."""
+        plan, low, pinned = self.plan(policy), tensors.type_of(policy.dtype), self.pinned(policy)
+        exact = [
+            node
+            for node, tied in self.ties.items()
+            if node.op_type in schemas.TYPED_BY_ATTRIBUTE
+            or (node.op_type in MOVES and listing(policy, node.op_type).list == "follow")
+            if plan.precisions[node] == FLOAT and low in tied.halves and node not in pinned
+        ]
+        economy.narrow(plan, exact, low)
+        return plan
+
+    def pinned(self, policy: Policy) -> frozenset[ir.Node]:
+        return frozenset().union(*map(self._matches, policy.sites))
+
+    def stale(self, policy: Policy) -> list[SiteEntry]:
+        return [entry for entry in policy.sites if not self._matches(entry)]
+
+    def _nodes_of(self, entry: SiteEntry) -> frozenset[ir.Node]:
+        by_name = self._by_name
+        named = by_name.values() if "*" in str(entry.node) else [by_name.get(entry.node)]
+        return frozenset(
+            n for n in named if n is not None and matches(entry, n.op_type, None, n.name)
+        )
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str | None, ir.Node]:
+        return {node.name: node for node in self.model.graph.all_nodes()}
+
+    def _plan_edges(self, plan: Plan, policy: Policy, low: ir.DataType) -> None:
+        graph = self.model.graph
+        if not any(low in tied.halves for tied in self.ties.values()):
+            return
+        for value in (*graph.inputs, *graph.outputs):
+            if value.type != ir.TensorType(FLOAT) or value.is_initializer():
+                continue
+            if not self._keep_io_types:
+                plan.edges[value] = low
+            if value.is_graph_input():
+                rank = 2 if value.shape is None else len(value.shape)
+                enters = entry_casts(policy, Operand(FLOAT32, rank)) and not value.is_graph_output()
+                if enters or not self._keep_io_types:
+                    plan.types[value] = low
+
+    def _decide(self, plan: Plan, policy: Policy, node: ir.Node, low: ir.DataType) -> ir.DataType:
+        values = [x for i in self.ties[node].inputs if (x := node.inputs[i]) is not None]
+        # An op's operands have one type here, so a computed one chooses whatever its rank.
+        computed = [
+            Operand((plan.type_of(x) or FLOAT).numpy(), 2)
+            for x in values
+            if x not in self._constants
+        ]
+        constants = [
+            Operand(FLOAT32, 0, self._constants[x]) for x in values if x in self._constants
+        ]
+        in_16_bits, op = Operand(low.numpy(), 2), node.op_type
+
+        def follows(*operands: Operand) -> np.dtype | None:
+            return decide(_following(policy.dtype), "Add", operands, FLOAT32).dtype
+
+        if self.converted:  # the lists had their say; a node leaves 16 bits only with an operand
+            stays = op in PRODUCTS or follows(in_16_bits, *computed) != FLOAT32
+            return low if stays else FLOAT
+        if op in schemas.TYPED_BY_ATTRIBUTE or follows(in_16_bits, *constants) == FLOAT32:
+            return FLOAT
+        if is_lookup(node):  # a table is stored as any other matrix of weights is
+            computed = [in_16_bits]
+        elif op == "Mul" and node.inputs[0] is node.inputs[1]:
+            op = "Pow"
+        return tensors.type_of(decide(policy, op, [*computed, *constants], FLOAT32).dtype)
+
+    def _loses_nothing(self, plan: Plan, node: ir.Node, low: ir.DataType) -> bool:
+        """For a node whose result is not a float, such as a comparison."""
+
+        def fits(x: ir.Value | None) -> bool:
+            if x is None or plan.type_of(x) == low:
+                return True
+            if not (weight := tensors.weight(x)) or weight.size > SMALL:
+                return False
+            return np.array_equal(tensors.read(weight), tensors.read(weight, low))
+
+        operands = [node.inputs[i] for i in self.ties[node].inputs]
+        return (
+            bool(self.converted or node.op_type in built_in("float16", "onnx"))
+            and any(x is not None and plan.type_of(x) == low for x in operands)
+            and all(map(fits, operands))
+        )
+
+    @functools.cached_property
+    def _constants(self) -> dict[ir.Value, float]:
+        """The largest magnitude of each value that holds only stored numbers, or booleans."""
+        known: dict[ir.Value, float] = {}
+        for node, tied in self.ties.items():
+            operands = [x for i in tied.inputs if (x := node.inputs[i]) is not None]
+            operands = [x for x in node.inputs if x is not None] if is_cast(node) else operands
+            for x in operands:
+                if x not in known and x.dtype == tied.dtype and (weight := tensors.weight(x)):
+                    known[x] = tensors.largest(weight)
+            copies = is_cast(node) or (node.op_type in MOVES and not is_lookup(node))
+            if node.op_type == "ConstantOfShape":
+                fill = node.attributes.get_tensor("value")
+                known[node.outputs[0]] = tensors.largest(fill) if fill else 0.0
+            elif is_cast(node) and operands[0].dtype == ir.DataType.BOOL:
+                known[node.outputs[0]] = 1.0
+            elif copies and operands and all(x in known for x in operands):
+                outputs = (node.outputs[i] for i in tied.outputs)
+                known |= dict.fromkeys(outputs, max(known[x] for x in operands))
+        return known
+
+
+def is_lookup(node: ir.Node) -> bool:
+    table = node.op_type in _LOOKUPS and node.inputs[0] and tensors.weight(node.inputs[0])
+    return bool(table and len(table.shape) >= 2)
+
+
+@functools.cache
+def _following(dtype: str) -> Policy:
+    return Policy(dtype, framework="onnx")
+
+
+def _reachable(graph: ir.Graph, opset: int) -> list[ir.Node]:
+    """In order. The subgraphs of other ops than these are left alone, as those ops are."""
+    nodes = []
+    for node in graph:
+        nodes.append(node)
+        if control_flow(node, opset):
+            nodes += (
+                inner for body in schemas.subgraphs(node) for inner in _reachable(body, opset)
+            )
+    return nodes
+
+
+def _format_of(ties: dict[ir.Node, Ties]) -> ir.DataType | None:
+    """Matmuls and convolutions tell. A float32 model may well have a cast or a 16-bit table."""
+    products = [tied.dtype for node, tied in ties.items() if node.op_type in PRODUCTS]
+    telling = products or [tied.dtype for node, tied in ties.items() if not is_cast(node)]
+    formats = Counter(dtype for dtype in telling if dtype in HALVES)
+    return max(formats, key=formats.__getitem__, default=None)

@@ -1,0 +1,200 @@
+"""The audit's front end for ONNX: it turns the emulator's runs into events."""
+
+import math
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from amp.auditor.subject import Event, Key, Observer, Output, Place
+from amp.interop.onnx import tensors
+from amp.interop.onnx.control import Item
+from amp.interop.onnx.emulation import Emulator, Run
+from amp.interop.onnx.operators import PRODUCTS
+from amp.interop.onnx.plan import Plan
+from amp.interop.onnx.planner import MOVES, Planner, is_lookup
+from amp.interop.onnx.tensors import FLOATS, HALVES
+from amp.policy.policy import Policy, listing
+from amp.policy.site_entry import SiteEntry
+
+Feeds = Mapping[str, Any]
+
+
+class OnnxSubject:
+    def __init__(
+        self, name: str, planner: Planner, batches: Sequence[Feeds], given: Policy
+    ) -> None:
+        self.name, self.batches = name, len(batches)
+        self.notes: list[str] = []
+        self.expected: dict[int, list[Output]] = {}
+        """Each batch's outputs in float32."""
+        self._planner, self._batches = planner, batches
+        self._emulator = Emulator(planner.model)
+        self._sites = {
+            node: _Site(node, planner, given) for node in planner.model.graph.all_nodes()
+        }
+        self._planned: tuple[Policy, Plan] | None = None
+        self._limits: dict[int, float] = {}
+
+    def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
+        if self._planned is None or self._planned[0] != policy:
+            self._planned = policy, self._planner.plan(policy)
+        plan = self._planned[1]
+        translator = _Translator(self._sites, plan, observer)
+        run = Run(self._emulator, plan, translator, self._limits.get(batch, math.inf))
+        graph = self._planner.model.graph
+        items = list(map(translator.left, graph.outputs, run(self._batches[batch])))
+        outputs = comparable(graph, items)
+        if not outputs:
+            raise ValueError(f"{self.name} gives no tensor to compare")
+        if policy.dtype == "float32":
+            self.expected[batch], self._limits[batch] = outputs, 10 * run.nodes + 1000
+        return outputs
+
+
+def comparable(graph: ir.Graph, items: Sequence[Item]) -> list[Output]:
+    """The outputs of a run as arrays of numbers, whether they are sequences, maps or strings."""
+
+    def arrays(name: str, data: Any) -> Iterator[tuple[str, np.ndarray]]:
+        if isinstance(data, list):
+            for i, element in enumerate(data):
+                yield from arrays(f"{name}.{i}", element)
+            yield f"{name}.length", np.array(len(data))
+        elif isinstance(data, dict):
+            yield name, np.array(list(data.values()))
+        elif isinstance(data, np.ndarray) and data.dtype == object:
+            yield name, np.reshape([zlib.crc32(text.encode()) for text in data.flat], data.shape)
+        elif isinstance(data, np.ndarray):
+            yield name, data
+        elif data is not None:
+            raise ValueError(f"the output {name} has a type that cannot be compared")
+
+    return [
+        Output(name, values, item.sources)
+        for value, item in zip(graph.outputs, items, strict=True)
+        for name, values in arrays(str(value.name), item.data)
+    ]
+
+
+class _Site:
+    """What the events of a node say under every policy."""
+
+    def __init__(self, node: ir.Node, planner: Planner, given: Policy) -> None:
+        tied, op = planner.ties.get(node), node.op_type
+        self.place = Place(name=str(node.name), path=_module(node))
+        self.entries = (SiteEntry(node=node.name),) if tied and tied.outputs else ()
+        narrows = op in PRODUCTS or listing(given, op).list == "allow"
+        self.narrows = tied.inputs if tied and narrows else ()
+        floats = sum(x is not None and x.dtype in FLOATS for x in node.inputs)
+        self.only_moves = op in MOVES and floats < 2 and not is_lookup(node) and not self.narrows
+        self.fill = _fill(node)
+
+
+class _Translator:
+    """Nodes that only move values, and those that only compute shapes, give no event."""
+
+    def __init__(self, sites: Mapping[ir.Node, _Site], plan: Plan, observer: Observer) -> None:
+        self._sites, self._plan, self._observer = sites, plan, observer
+
+    def entered(self, value: ir.Value, data: Any) -> tuple[Key, ...]:
+        if not _is_float(data):
+            return ()
+        dtype = self._plan.type_of(value)
+        return self._at_edge("input", value, Item(data), dtype != value.dtype and dtype).sources
+
+    def left(self, value: ir.Value, item: Item) -> Item:
+        if not _is_float(item.data):
+            return item
+        dtype = self._plan.at_edge(value)
+        return self._at_edge("output", value, item, dtype != self._plan.type_of(value) and dtype)
+
+    def _at_edge(self, side: str, value: ir.Value, item: Item, rounding: Any) -> Item:
+        key, place = (side, value.name), Place(name=str(value.name))
+        event = Event(
+            key, f"the {side}", "forward", "result", place, _half(rounding), item.sources, ()
+        )
+        self._observer.see(event, item.data)
+        return Item(item.data, (key,))
+
+    def ran(
+        self,
+        node: ir.Node,
+        occurrence: int,
+        operands: Mapping[int, Item],
+        results: Mapping[ir.Value, Any],
+    ) -> list[tuple[Key, ...]]:
+        site, plan, op = self._sites[node], self._plan, node.op_type
+        if op in ("Shape", "Size"):
+            return [()]
+        upstream = {i: item.sources for i, item in operands.items()}
+        for i in site.narrows:
+            value = node.inputs[i]
+            assert value is not None
+            dtype, key = plan.read_as(node, i, value), (node.name, occurrence, "operand", i)
+            low = _half(dtype) if dtype != plan.type_of(value) else None
+            event = Event(key, op, "forward", "operand", site.place, low, upstream[i], site.entries)
+            self._observer.see(event, operands[i].data)
+            upstream[i] = (key,)
+
+        sources = tuple(dict.fromkeys(key for keys in upstream.values() for key in keys))
+        made = []
+        for value, data in results.items():
+            is_discrete = sources and isinstance(data, np.ndarray) and data.dtype.kind in "biu"
+            if site.only_moves or not (is_discrete or _is_float(data)):
+                made.append(sources)
+                continue
+            name, low = (value.name, occurrence), _half(plan.type_of(value))
+            event = Event(name, op, "forward", "result", site.place, low, sources, site.entries)
+            event.fill = site.fill
+            if op in PRODUCTS and not node.domain and not made:
+                event.flops = _flops(node, [item.data for item in operands.values()], data)
+                event.low_flops = low is not None
+            self._observer.see(event, data)
+            made.append((name,))
+        return made
+
+
+def _half(dtype: Any) -> np.dtype | None:
+    return dtype.numpy() if dtype in HALVES else None
+
+
+def _is_float(data: Any) -> bool:
+    return isinstance(data, np.ndarray) and data.dtype.kind == "f"
+
+
+def _module(node: ir.Node) -> tuple[str, ...]:
+    """PyTorch's exporter notes the module and the op that a node came from."""
+    scopes = re.findall(r"'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
+    return tuple(filter(None, scopes[-2:]))
+
+
+def _fill(node: ir.Node) -> float:
+    weights = (tensors.weight(x) for x in node.inputs if x is not None and x.dtype in FLOATS)
+    scalars = (x for x in weights if x and x.size == 1 and node.op_type in ("Max", "Mul", "Where"))
+    return min((tensors.read(x).item() for x in scalars), default=0.0)
+
+
+def _flops(node: ir.Node, operands: Sequence[np.ndarray], result: np.ndarray) -> float:
+    first, second = operands[0], operands[min(1, len(operands) - 1)]
+    match node.op_type:
+        case "MatMul":
+            return 2 * result.size * first.shape[-1]
+        case "Gemm":
+            return 2 * first.size * result.shape[1]
+        case "Conv":
+            return 2 * result.size * math.prod(second.shape[1:])
+        case "ConvTranspose":
+            return 2 * first.size * math.prod(second.shape[1:])
+        case "Attention":
+            return 4 * first.size * second.shape[-2]
+    terms, arrow, kept = node.attributes["equation"].as_string().replace(" ", "").partition("->")
+    sizes: dict[str, int] = {}
+    for term, operand in zip(terms.split(","), operands, strict=True):
+        head, _, tail = term.partition("...")
+        sizes |= zip(head, operand.shape, strict=False)
+        sizes |= zip(tail[::-1], operand.shape[::-1], strict=False)
+    summed = (x for x in sizes if (x not in kept if arrow else terms.count(x) > 1))
+    return 2 * result.size * math.prod(map(sizes.__getitem__, summed))

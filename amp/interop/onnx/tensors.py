@@ -1,0 +1,104 @@
+"""Reading a model's stored tensors, a piece at a time, and rounding arrays."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from amp import backends
+from amp.ir.formats import FLOAT32
+from amp.primitives.elementwise import cast
+
+FLOAT = ir.DataType.FLOAT
+HALVES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
+FLOATS = HALVES | {FLOAT}
+"""The types whose values the emulator holds as float32."""
+
+SMALL = 4096
+"""A constant of up to this many elements is stored twice, if need be, to save a cast."""
+
+_PIECE = 1 << 24
+
+
+def type_of(dtype: Any) -> ir.DataType:
+    return ir.DataType.from_numpy(np.dtype(dtype))
+
+
+def weight(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor of an initializer that no caller can replace."""
+    return value.const_value if value.is_initializer() and not value.is_graph_input() else None
+
+
+def raw_pieces(tensor: ir.TensorProtocol) -> Iterator[bytes]:
+    """External data is read and not mapped, since mapped pages would stay in memory."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        yield tensor.tobytes()
+        return
+    with open(tensor.path, "rb") as file:
+        file.seek(tensor.offset or 0)
+        for start in range(0, tensor.nbytes, _PIECE):
+            yield file.read(min(_PIECE, tensor.nbytes - start))
+
+
+def pieces(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
+    """The elements of a tensor whose type takes whole bytes, in flat arrays."""
+    return (np.frombuffer(piece, tensor.dtype.numpy()) for piece in raw_pieces(tensor))
+
+
+def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor
+    raw = b"".join(raw_pieces(tensor))
+    return from_bytes(tensor.name, tensor.dtype, tensor.shape.numpy(), raw)
+
+
+def from_bytes(
+    name: str | None, dtype: ir.DataType, shape: Sequence[int], raw: bytes
+) -> ir.TensorProtocol:
+    proto = onnx.TensorProto(name=name, data_type=dtype.value, dims=shape, raw_data=raw)
+    return ir.serde.deserialize_tensor(proto)
+
+
+def read(tensor: ir.TensorProtocol, rounding: ir.DataType | None = None) -> np.ndarray:
+    """The tensor as the emulator holds it."""
+    if tensor.dtype == ir.DataType.STRING:
+        texts = [text.decode() for text in ir.serde.serialize_tensor(tensor).string_data]
+        return np.array(texts, object).reshape(tensor.shape.numpy())
+    whole = np.empty(tensor.size, FLOAT32 if tensor.dtype in FLOATS else tensor.dtype.numpy())
+    start = 0
+    for piece in pieces(tensor):
+        if tensor.dtype in HALVES:
+            piece = cast_to(piece, FLOAT32)
+        whole[start : start + piece.size] = rounded(piece, rounding) if rounding else piece
+        start += piece.size
+    return whole.reshape(tensor.shape.numpy())
+
+
+def largest(tensor: ir.TensorProtocol) -> float:
+    """The largest finite magnitude."""
+    found = 0.0
+    for piece in pieces(tensor):
+        piece = np.asarray(piece, FLOAT32)
+        top = max(piece.max(initial=0), -piece.min(initial=0))
+        if not np.isfinite(top):
+            top = np.abs(piece[np.isfinite(piece)]).max(initial=0)
+        found = max(found, float(top))
+    return found
+
+
+def rounded(values: np.ndarray, to: ir.DataType) -> np.ndarray:
+    """float32 values, after a trip through a 16-bit format."""
+    return cast_to(cast_to(values, to.numpy()), FLOAT32)
+
+
+def as_declared(data: Any, dtype: ir.DataType | None) -> Any:
+    """What the emulator holds, in its own type."""
+    if isinstance(data, list):
+        return [as_declared(element, dtype) for element in data]
+    return cast_to(data, dtype.numpy()) if dtype in HALVES and data is not None else data
+
+
+def cast_to(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return np.asarray(backends.current().run(cast, [values], {}, dtype))

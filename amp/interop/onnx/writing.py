@@ -1,0 +1,97 @@
+"""Writing a model, with its weights narrowed a piece at a time, all or not at all."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx_ir as ir
+
+from amp.interop.onnx import tensors
+from amp.interop.onnx.loading import Source
+
+_SMALLEST_EXTERNAL = 1024
+"""Shape inference needs the values of small tensors, and does not read data files."""
+_ALIGNMENT = 64
+
+
+def data_file(model: Path) -> Path:
+    return model.with_name(f"{model.name}.data")
+
+
+def check_destination(destination: Path, source: Source) -> None:
+    if destination.is_dir() or not destination.parent.is_dir():
+        raise ValueError(f"cannot write {destination}: it must be a file in a folder that exists")
+    for target in [destination, *[data_file(destination)] * bool(source.data_files)]:
+        if target.exists() and any(map(target.samefile, [source.path, *source.data_files])):
+            raise ValueError(f"cannot write {target}: that file is part of the source model")
+
+
+@contextlib.contextmanager
+def draft(destination: Path) -> Iterator[Path]:
+    """A path of the same name in a hidden folder beside `destination`, removed afterwards."""
+    try:
+        with tempfile.TemporaryDirectory(".tmp", ".amp-", destination.parent) as folder:
+            yield Path(folder, destination.name)
+    except OSError as error:
+        if error.filename and ".amp-" not in str(error.filename):
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(destination)) from None
+
+
+def publish(written: Path, destination: Path) -> None:
+    if destination.exists():
+        shutil.copymode(destination, written)
+    if data_file(written).exists():
+        destination.unlink(missing_ok=True)  # so that an old graph never meets the new weights
+        data_file(written).replace(data_file(destination))
+    written.replace(destination)
+
+
+def write(model: ir.Model, path: Path, *, external: bool) -> None:
+    """Each initializer is stored in the type of its value. This uses the model up."""
+    with contextlib.ExitStack() as stack:
+        data = stack.enter_context(_durably(data_file(path))) if external else None
+        for graph in model.graphs():
+            for weight in graph.initializers.values():
+                weight.const_value = _stored(weight, data)
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in graph.all_nodes():
+            for name, attribute in node.attributes.items():
+                if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
+                    tensor = tensors.in_memory(attribute.as_tensor())
+                    node.attributes[name] = ir.AttrTensor(name, tensor)
+    with _durably(path) as file:
+        file.write(ir.serde.serialize_model(model).SerializeToString())
+
+
+def _stored(weight: ir.Value, data: BinaryIO | None) -> ir.TensorProtocol:
+    tensor, dtype = weight.const_value, weight.dtype
+    assert tensor is not None
+    assert dtype is not None
+    if dtype == tensor.dtype:
+        pieces = tensors.raw_pieces(tensor)
+    else:
+        pieces = (tensors.cast_to(x, dtype.numpy()).tobytes() for x in tensors.pieces(tensor))
+
+    if data is not None and dtype != ir.DataType.STRING and tensor.nbytes > _SMALLEST_EXTERNAL:
+        data.write(bytes(-data.tell() % _ALIGNMENT))
+        offset, length = data.tell(), sum(map(data.write, pieces))
+        shape, name = ir.Shape(tensor.shape.numpy()), weight.name or ""
+        return ir.ExternalTensor(
+            Path(data.name).name, offset, length, dtype, shape=shape, name=name
+        )
+    if dtype == tensor.dtype:
+        return tensors.in_memory(tensor)
+    return tensors.from_bytes(weight.name, dtype, tensor.shape.numpy(), b"".join(pieces))
+
+
+@contextlib.contextmanager
+def _durably(path: Path) -> Iterator[BinaryIO]:
+    with open(path, "xb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())

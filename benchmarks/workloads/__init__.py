@@ -1,0 +1,1 @@
+"""Models that benchmarks and slow tests share."""
