@@ -51,7 +51,9 @@ def findings(given: Trial, search: Search, headroom: float) -> list[Finding]:
     found = list(_range_findings(given, headroom, needed, ("overflow", "headroom")))
     evidence = search.evidence
     rest = None if needed is None else _unexplained(needed, found)
-    if rest or (rest is None and not evidence.passed):
+    if search.spread:
+        found += (_spread_finding(evidence, given, entry, needed or []) for entry in rest or ())
+    elif rest or (rest is None and not evidence.passed):
         found += _range_findings(evidence, headroom, rest, ("underflow",))
         blame = suspects.blame_by_entry(evidence)
         for entry in _unexplained(needed or [], found):
@@ -179,6 +181,16 @@ def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: f
         kind, message = "precision", f"{rounds}, which is enough to miss the tolerance"
     count = sum(r.event.role == "result" for _, r in forward) or 1
     return Finding(kind, event.phase, event.op, event.place, message, (entry,), count, (1, blame))
+
+
+def _spread_finding(
+    evidence: Trial, given: Trial, entry: SiteEntry, needed: list[SiteEntry]
+) -> Finding:
+    """The search has put the entries in order, and blame has proved a poor guide."""
+    event = (_rounded_by(entry, evidence) or _rounded_by(entry, given))[-1][1].event
+    message = f"{event.op} rounds to {event.rounded_to}, as one of many whose errors add up"
+    severity = (1, -needed.index(entry))
+    return Finding("precision", event.phase, event.op, event.place, message, (entry,), 1, severity)
 
 
 def _rounded_by(entry: SiteEntry, trial: Trial) -> list[tuple[int, Reading]]:

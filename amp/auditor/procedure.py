@@ -14,6 +14,10 @@ from amp.ir.trees import summary
 from amp.policy import Policy
 
 DEFAULT_RTOL = {"float16": 1e-2, "bfloat16": 5e-2}
+_SPREAD = (
+    "No few ops are the cause. The fix keeps the stretches that add the most error for their cost, "
+    "and aims at half the tolerance, so a shorter one may pass on these inputs."
+)
 
 
 def audit(
@@ -34,7 +38,7 @@ def audit(
         report.findings = blame.findings(given, found, headroom)
         report.status = "unfixable" if found.entries is None else "failed"
         report.fixed = None if found.entries is None else found.verified
-        report.notes += _advice(bench, given, found.verified, rtol)
+        report.notes += [_SPREAD] * found.spread + _advice(bench, given, found.verified, rtol)
     elif not any(o.values.size for batch in bench.references for o in batch.outputs):
         report.notes.append("Every output is empty, so passing says nothing.")
     elif not any(r.event.rounded_to for batch in given.readings for r in batch.values()):
@@ -86,6 +90,8 @@ def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list
         causes = ["an explicit cast"]
         if policy.level == "O2":
             causes.append("the cast of the arguments at level O2")
+        if policy.framework == "onnx":
+            causes.append("a 16-bit input or output")
         if last.scale < math.inf and policy.framework == "numpy":
             causes.append(
                 "a parameter stored in 16 bits (keep it with keep_fp32, here and in the optimizer)"

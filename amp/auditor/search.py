@@ -5,39 +5,64 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from amp.auditor import suspects
+from amp.auditor.survey import survey
 from amp.auditor.trials import Bench, Trial
 from amp.policy.site_entry import SiteEntry
+
+_FEW = 16
+"""Blame that has not found the cause among this many entries is not to be trusted further."""
+_MANY = 64
+"""It takes too long to add and drop more entries than this one by one."""
 
 
 @dataclass
 class Search:
     entries: list[SiteEntry] | None
-    """Passes, and fails without any one of them. None if no set passes."""
+    """Passes; and fails without any one of them, unless `spread`. None if no set passes."""
     verified: Trial
     """The run of those entries, or else of all of them."""
     evidence: Trial
     """A measured run in which no overflow hides the other errors."""
+    spread: bool = False
+    """No few ops are the cause, so whole stretches are kept."""
+
+
+class _Trials:
+    """Runs each set of entries once."""
+
+    def __init__(self, bench: Bench, given: Trial) -> None:
+        self._bench, self._given = bench, given
+        self._made = {frozenset[SiteEntry](): given}
+
+    def __call__(self, entries: Sequence[SiteEntry], measured: bool = False) -> Trial:
+        known, given = self._made.get(key := frozenset(entries)), self._given
+        if known is None or (measured and not any(known.readings)):
+            policy = dataclasses.replace(given.policy, sites=(*given.policy.sites, *entries))
+            self._made[key] = self._bench.trial(policy, given.rtol, measured=measured)
+        return self._made[key]
 
 
 def search(bench: Bench, given: Trial) -> Search:
     """Add entries, likeliest and cheapest first, until the model passes; then drop the needless."""
-    trials = {frozenset[SiteEntry](): given}
-
-    def trial(entries: Sequence[SiteEntry], measured: bool = False) -> Trial:
-        if (key := frozenset(entries)) not in trials:
-            policy = dataclasses.replace(given.policy, sites=(*given.policy.sites, *entries))
-            trials[key] = bench.trial(policy, given.rtol, measured=measured)
-        return trials[key]
-
-    chosen = _out_of_range(given, bench.headroom)
+    trial = _Trials(bench, given)
+    chosen = certain = _out_of_range(given, bench.headroom)
     evidence = trial(chosen, measured=True)
     queue = [entry for entry in _ranked(evidence) if entry not in chosen]
     count = 1
     while queue and not trial(chosen).passed:
+        if count >= _FEW and len(queue) > _MANY and trial([*chosen, *queue]).passed:
+            chosen = _surveyed(trial, certain, evidence)
+            if len(chosen) > len(certain) + _FEW:
+                return Search(chosen, trial(chosen), evidence, spread=True)
+            break
         chosen, queue, count = [*chosen, *queue[:count]], queue[count:], 2 * count
     if not trial(chosen).passed:
         return Search(None, trial(chosen), evidence)
+    chosen = _without_the_needless(trial, chosen)
+    return Search(chosen, trial(chosen), evidence)
 
+
+def _without_the_needless(trial: _Trials, chosen: list[SiteEntry]) -> list[SiteEntry]:
     # From the least likely end, in runs that grow while dropping succeeds. Rounding errors can
     # cancel, so an entry that was needed may cease to be: repeat until nothing can go.
     before = None
@@ -51,7 +76,33 @@ def search(bench: Bench, given: Trial) -> Search:
                 count = 1
             else:
                 end -= 1
-    return Search(chosen, trial(chosen), evidence)
+    return chosen
+
+
+def _surveyed(trial: _Trials, certain: list[SiteEntry], evidence: Trial) -> list[SiteEntry]:
+    """Entries that pass, given that all of them do.
+
+    Many small errors add up differently on each input, so a set that only just passes would fail
+    on the next one. This aims at half the tolerance.
+    """
+    aim = evidence.rtol / 2
+
+    def suffices(entries: Sequence[SiteEntry]) -> bool:
+        return trial(entries).passed and trial(entries).error <= aim
+
+    rest = [entry for entry in suspects.blame_by_entry(evidence) if entry not in certain]
+    stretches = survey(rest, suspects.costs(evidence), lambda kept: trial([*certain, *kept]).error)
+    chosen = list(certain)
+    while stretches and (sum(x.harm for x in stretches) > aim**2 or not suffices(chosen)):
+        chosen += stretches.pop(0).entries
+
+    # An op that follows its operands needs no entry, once the op that narrowed them has one.
+    events = (reading.event for reading in suspects.all_readings(evidence))
+    narrowing = {entry for e in events if e.role == "operand" for entry in e.entries}
+    leading = [entry for entry in chosen if entry in narrowing]
+    rounding = suspects.blame_by_entry(trial(leading, measured=True))
+    shorter = [entry for entry in chosen if entry in narrowing or entry in rounding]
+    return shorter if suffices(shorter) else chosen
 
 
 def _out_of_range(trial: Trial, headroom: float) -> list[SiteEntry]:

@@ -10,7 +10,7 @@ from amp.ir.errors import printable
 from amp.ir.sites import underlined
 from amp.policy.site_entry import ROOT, SiteEntry
 
-_MOST_FINDINGS = 10
+_MOST_FINDINGS, _MOST_ENTRIES = 10, 20
 
 
 def render(report: Report) -> str:
@@ -36,6 +36,8 @@ def verdict(report: Report) -> str:
         if math.isinf(given.error)
         else f"error {given.error:.2g}"
     )
+    if any(output.reshaped for output in given.errors):
+        error = "an output changes its shape"
     figures = error + f", tolerance {given.rtol:g}" * math.isfinite(given.error)
     if report.passed:
         return f"PASS: {name} is safe in {under} ({figures})."
@@ -54,6 +56,8 @@ def worst_output(report: Report) -> list[str]:
     )
     if worst.worst_row:
         line += f", in which row {list(worst.worst_row)} has error {worst.worst_row_error:.2g}"
+    if worst.reshaped:
+        line += ", which has the shape {} in place of {}".format(*worst.reshaped)
     share = f" {given.low_share:.0%} of the traced matmul and convolution FLOPs are 16-bit." * bool(
         given.flops
     )
@@ -73,7 +77,8 @@ def fix(report: Report) -> list[str]:
     framework = fixed.policy.framework
     return [
         f"The fix (verified: error {fixed.error:.2g}{share}) keeps in float32:",
-        *(f"    {_kept(entry, places.get(entry))}" for entry in added),
+        *(f"    {_kept(entry, places.get(entry))}" for entry in added[:_MOST_ENTRIES]),
+        *[f"    and {len(added) - _MOST_ENTRIES} more"] * (len(added) > _MOST_ENTRIES),
         "Use `with amp.keep_fp32():` there, or pass the policy that --write-policy saves."
         if framework == "numpy"
         else f"Save the policy with --write-policy, and load it with {LOADERS[framework]}.",
@@ -82,6 +87,8 @@ def fix(report: Report) -> list[str]:
 
 def _kept(entry: SiteEntry, place: Place | None) -> str:
     what = [entry.op, entry.source and f"`{entry.source}`"]
+    if entry.node and place:  # an exporter's name for a node may say nothing
+        what = [" > ".join(place.path)]
     name = entry.node or entry.module
     where = place if place and name in (None, ROOT) else name or entry.function
     return ": ".join(filter(None, [str(where), " in ".join(filter(None, what))]))

@@ -20,6 +20,8 @@ class OutputError:
     worst_row: tuple[int, ...]
     worst_row_error: float
     sources: tuple[Key, ...]
+    reshaped: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    """Its shape and float32's, if they differ."""
 
 
 def compare(actual: Sequence[Output], expected: Sequence[Output], batch: int) -> list[OutputError]:
@@ -27,12 +29,14 @@ def compare(actual: Sequence[Output], expected: Sequence[Output], batch: int) ->
     by_name = {output.name: output for output in actual}
     errors = []
     for wanted in expected:
-        got = by_name.get(wanted.name)
-        if got is None or got.values.shape != wanted.values.shape:
+        got, reshaped = by_name.get(wanted.name), None
+        if got is not None and got.values.shape != wanted.values.shape:
+            reshaped = got.values.shape, wanted.values.shape
+        if got is None or reshaped:
             figures: tuple[float, tuple[int, ...], float] = (math.inf, (), math.inf)
         else:
             figures = _errors(got.values, wanted.values)
-        errors.append(OutputError(wanted.name, batch, *figures, (got or wanted).sources))
+        errors.append(OutputError(wanted.name, batch, *figures, (got or wanted).sources, reshaped))
     return errors
 
 
