@@ -69,7 +69,8 @@ def audit(
 ) -> None:
     """Name the line that breaks in 16 bits, and write the fix."""
     with reported():
-        check_destinations([json, html, write_policy], [target, *(inputs or ())])
+        written = [json, html, write_policy]
+        check_destinations(written, [target, *(inputs or ())])
         check_destinations([json, html], [str(policy)] if policy else [])
         options: dict[str, Any] = {"dtype": dtype, "level": level, "policy": policy}
         # What the model prints is not the report.
@@ -78,7 +79,8 @@ def audit(
             if is_model_file(target):
                 if grad or keep_fp32:
                     raise ValueError("an ONNX model is only run forward, so it takes no --grad")
-                report = audit_file(target, inputs or [], shape or [], keep_io_types, **options)
+                options["keep_io_types"] = keep_io_types
+                report = audit_file(target, inputs or [], shape or [], written, **options)
             elif shape or not keep_io_types:
                 raise ValueError("--shape and --no-keep-io-types are for ONNX models")
             else:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from amp.auditor.report import Report
@@ -17,7 +18,7 @@ def audit_file(
     path: str,
     inputs: list[str],
     shapes: list[str],
-    keep_io_types: bool,
+    destinations: list[Path | None],
     *,
     rtol: float | None,
     headroom: float,
@@ -26,7 +27,9 @@ def audit_file(
     from amp.interop.onnx.job import Job
 
     batches, sizes = [(x, load_batch(x)) for x in inputs], dict(map(_shape, shapes))
-    job = Job(path, keep_io_types=keep_io_types, **options)
+    job = Job(path, **options)
+    for destination in filter(None, destinations):
+        job.source.protect(destination)
     return job.audit(batches, sizes, rtol, headroom)[0]
 
 

@@ -28,6 +28,11 @@ class Source:
     def size(self) -> int:
         return sum(file.stat().st_size for file in {self.path, *self.data_files})
 
+    def protect(self, target: Path) -> None:
+        """Raise if writing `target` would harm the model."""
+        if target.exists() and any(map(target.samefile, [self.path, *self.data_files])):
+            raise ValueError(f"cannot write {target}: that file is part of the source model")
+
 
 def load(path: str | os.PathLike[str]) -> Source:
     """A file that is not a sound model raises `ValueError`, with its path and the cause."""

@@ -26,8 +26,7 @@ def check_destination(destination: Path, source: Source) -> None:
     if destination.is_dir() or not destination.parent.is_dir():
         raise ValueError(f"cannot write {destination}: it must be a file in a folder that exists")
     for target in [destination, *[data_file(destination)] * bool(source.data_files)]:
-        if target.exists() and any(map(target.samefile, [source.path, *source.data_files])):
-            raise ValueError(f"cannot write {target}: that file is part of the source model")
+        source.protect(target)
 
 
 @contextlib.contextmanager
