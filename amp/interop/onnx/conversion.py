@@ -97,7 +97,7 @@ def convert(
     counts = census(source.model)
     with writing.draft(destination) as draft:
         writing.write(source.model, draft, external=bool(source.data_files))
-        _check(draft, source.path)
+        notes += _check(draft, source.path)
         if report is not None:
             job.progress("verifying the written file", report.runs + 1)
             error = _error_of(draft, examples)
@@ -118,7 +118,7 @@ def census(model: ir.Model) -> Census:
     return Census(low, len(products), sum(map(is_cast, nodes)))
 
 
-def _check(written: Path, source: Path) -> None:
+def _check(written: Path, source: Path) -> list[str]:
     """Models that onnxruntime has optimised fail the checker, and are not the worse for it."""
     try:
         onnx.checker.check_model(written, full_check=True)
@@ -126,8 +126,10 @@ def _check(written: Path, source: Path) -> None:
         try:
             onnx.checker.check_model(source, full_check=True)
         except _CHECKER_ERRORS:
-            return
+            cause = str(error).strip().partition("\n")[0]
+            return [f"Like the source, it fails ONNX's checker: {cause}"]
         raise RuntimeError(f"amp made an invalid model, and did not write it: {error}") from None
+    return []
 
 
 def _error_of(path: Path, examples: Sequence[Example]) -> float:

@@ -10,8 +10,8 @@ from amp.auditor.report import Report
 from amp.auditor.subject import Output, Progress
 from amp.interop.onnx import feeds, tensors
 from amp.interop.onnx.loading import load
-from amp.interop.onnx.operators import PRODUCTS
-from amp.interop.onnx.planner import Planner
+from amp.interop.onnx.operators import PRODUCTS, NodeError
+from amp.interop.onnx.planner import FIRST_OPSET, Planner
 from amp.interop.onnx.subject import OnnxSubject
 from amp.ir.arguments import flag
 from amp.ir.trees import summary
@@ -77,7 +77,7 @@ class Job:
         subject.notes += [warning] * bool(made_up) + notes
         try:
             report = procedure.audit(subject, self.policy, rtol, headroom, self.progress)
-        except ValueError as error:
+        except NodeError as error:
             if made_up:
                 error.add_note(f"The inputs were made up ({described}): give shapes, or real ones.")
             raise
@@ -99,9 +99,10 @@ class Job:
             for node, tied in planner.ties.items()
             if node.op_type in PRODUCTS and tensors.type_of(dtype) not in tied.halves
         )
+        if (opset := model.opset_imports.get("", FIRST_OPSET)) < FIRST_OPSET:
+            notes.append(f"Opset {opset} is older than {FIRST_OPSET}, so no node changes its type.")
         if barred:
             ops = ", ".join(f"{op} ({n})" for op, n in barred.items())
-            opset = model.opset_imports[""]
             notes.append(f"Opset {opset} has no {dtype} for {ops}, which stay in float32.")
         if listed := [str(x.name) for x in model.graph.inputs if x.is_initializer()]:
             notes.append(f"Weights that are also inputs keep their types: {summary(listed)}.")

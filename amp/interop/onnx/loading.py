@@ -1,5 +1,6 @@
 """Reading a model: checked, with functions inlined, names unique and types known."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -16,6 +17,9 @@ from amp.interop.onnx.tensors import FLOATS, HALVES
 
 ASSUMED_TYPE = "amp.assumed_type"
 """In `Value.meta`: what an unknown op makes of 16-bit operands is taken to be 16-bit too."""
+
+# What onnx-ir warns of is an error here, and Python would print it too if it had no handler.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)

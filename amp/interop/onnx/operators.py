@@ -5,6 +5,7 @@ like any other operand, so the nodes that do the same thing share a session.
 """
 
 import contextlib
+import os
 import re
 import zlib
 from collections.abc import Sequence
@@ -27,8 +28,13 @@ _RANDOM = frozenset({"Bernoulli", "Dropout", "Multinomial"}) | {
 _TYPE_ATTRIBUTES = frozenset(
     {"dtype", "output_datatype", "output_dtype", "precision", "softmax_precision", "to"}
 )
+_MOST_THREADS = 8
 _FATAL = 4
 """onnxruntime's log level. What it would log, it also raises."""
+
+
+class NodeError(ValueError):
+    """onnxruntime does not know a node, or refuses its operands."""
 
 
 def is_plain(dtype: ir.DataType | None) -> bool:
@@ -71,7 +77,7 @@ class Operator:
             cause = re.sub(
                 r"^.*(Status Message:|\[ONNXRuntimeError\] : \d+ : \w+ :)", "", str(error)
             )
-            raise ValueError(
+            raise NodeError(
                 f"onnxruntime cannot run the node {self._node.name} ({self._node.op_type}): "
                 + " ".join(cause.split())
             ) from None
@@ -129,7 +135,7 @@ class _Session:
         options.log_severity_level = _FATAL
         # There are many sessions, and each would keep its own memory and spin its own threads.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.intra_op_num_threads = 0 if threaded else 1
+        options.intra_op_num_threads = min(os.cpu_count() or 1, _MOST_THREADS) if threaded else 1
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = ort.InferenceSession(
             model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0

@@ -22,7 +22,7 @@ MOVES = frozenset(
     op for op, listed in built_in("float16", "onnx").items() if listed.reason == "moves values"
 )
 _LOOKUPS = frozenset({"Gather", "GatherElements", "GatherND"})
-_FIRST_OPSET = 7
+FIRST_OPSET = 7
 """Before it, Cast had another signature, and onnxruntime promises nothing."""
 
 
@@ -31,7 +31,7 @@ class Planner:
 
     def __init__(self, model: ir.Model, *, keep_io_types: bool = True) -> None:
         self.model, self._keep_io_types = model, keep_io_types
-        opsets = model.opset_imports if model.opset_imports.get("", 0) >= _FIRST_OPSET else {}
+        opsets = model.opset_imports if model.opset_imports.get("", 0) >= FIRST_OPSET else {}
         found = {
             node: tied
             for node in _reachable(model.graph, opsets.get("", 0))
@@ -110,16 +110,7 @@ class Planner:
                     plan.types[value] = low
 
     def _decide(self, plan: Plan, policy: Policy, node: ir.Node, low: ir.DataType) -> ir.DataType:
-        values = [x for i in self.ties[node].inputs if (x := node.inputs[i]) is not None]
-        # An op's operands have one type here, so a computed one chooses whatever its rank.
-        computed = [
-            Operand((plan.type_of(x) or FLOAT).numpy(), 2)
-            for x in values
-            if x not in self._constants
-        ]
-        constants = [
-            Operand(FLOAT32, 0, self._constants[x]) for x in values if x in self._constants
-        ]
+        computed, constants = self._operands(plan, node)
         in_16_bits, op = Operand(low.numpy(), 2), node.op_type
 
         def follows(*operands: Operand) -> np.dtype | None:
@@ -135,6 +126,21 @@ class Planner:
         elif op == "Mul" and node.inputs[0] is node.inputs[1]:
             op = "Pow"
         return tensors.type_of(decide(policy, op, [*computed, *constants], FLOAT32).dtype)
+
+    def _operands(self, plan: Plan, node: ir.Node) -> tuple[list[Operand], list[Operand]]:
+        """The computed ones, and the constants, each of which counts as its largest element."""
+        computed, constants = [], []
+        for position in self.ties[node].inputs:
+            value = node.inputs[position]
+            assert value is not None
+            if (largest := self._constants.get(value)) is None:
+                # An op's operands have one type here, so this one chooses whatever its rank.
+                computed.append(Operand((plan.type_of(value) or FLOAT).numpy(), 2))
+            else:
+                # A bias that is too small to matter is no reason to widen a whole product.
+                is_bias = position == 2 and node.op_type in ("Conv", "ConvTranspose", "Gemm")
+                constants.append(Operand(FLOAT32, 0, max(largest, 1.0) if is_bias else largest))
+        return computed, constants
 
     def _loses_nothing(self, plan: Plan, node: ir.Node, low: ir.DataType) -> bool:
         """For a node whose result is not a float, such as a comparison."""
