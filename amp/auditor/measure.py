@@ -1,7 +1,8 @@
 """Measuring each value of a 16-bit run against the same value in float32.
 
 A value's range is exact. Its errors and its histogram come from the same sample of its elements in
-both runs, which keeps the audit's memory far below the model's.
+both runs, which keeps the audit's memory far below the model's. Of a float array on a GPU, only the
+range and the sample come to the host.
 
 What an op adds itself is found by rounding the *float32* value. So one run shows every value that
 does not fit, also those that lie behind an overflow.
@@ -15,6 +16,7 @@ import numpy as np
 
 from amp import backends
 from amp.auditor.subject import Event
+from amp.ir.devices import to_host
 from amp.ir.formats import FLOAT32, is_inexact, normal_range, widened
 from amp.primitives import reductions
 
@@ -69,19 +71,19 @@ class Reading:
 def baseline(values: np.ndarray, floor: float) -> Baseline:
     """Values below `floor` are masks."""
     if not is_inexact(values.dtype):
-        return Baseline(values.shape, values.copy())
+        return Baseline(values.shape, to_host(values).copy())
     record = Baseline(values.shape, _sample(values), floor)
     if values.size:
         real = np.abs(values) if values.dtype.kind == "c" else values
-        over, run = {"axis": tuple(range(real.ndim)), "keepdims": False}, backends.current().run
+        over, run = {"axis": tuple(range(real.ndim)), "keepdims": False}, backends.of([real]).run
         high, low = (
             float(run(op, [real], over, widened(real.dtype)))
             for op in (reductions.max_, reductions.min_)
         )
         record.broken, record.mask = not high < math.inf, -low if -math.inf < low < floor else 0
         if record.broken or low < floor:
-            counted = np.asarray(real, widened(real.dtype))
-            high, low = np.abs(counted[(counted >= floor) & (counted < np.inf)]).max(initial=0), 0
+            wide = real.astype(widened(real.dtype), copy=False)
+            high, low = float(np.where((wide >= floor) & (wide < np.inf), abs(wide), 0).max()), 0
         record.largest = float(max(high, -low))
     return record
 
@@ -93,7 +95,7 @@ def reading(event: Event, values: np.ndarray, expected: Baseline | None, scale: 
         result.error = math.inf
         return result
     if not is_inexact(values.dtype):
-        result.changed = int(np.count_nonzero(values != expected.sample))
+        result.changed = int(np.count_nonzero(to_host(values) != expected.sample))
         result.error = result.changed / max(values.size, 1)
         return result
 
@@ -126,7 +128,7 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 def _sample(values: np.ndarray) -> np.ndarray:
     picked = values.reshape(-1) if values.size <= SAMPLE else values[_places(values.shape)]
-    return picked.astype(complex if values.dtype.kind == "c" else float)
+    return to_host(picked).astype(complex if values.dtype.kind == "c" else float)
 
 
 @functools.lru_cache(maxsize=256)

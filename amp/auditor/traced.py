@@ -14,7 +14,8 @@ from amp import backends
 from amp.auditor.subject import Event, Key, Observer, Output, Place
 from amp.ir import trees
 from amp.ir.containers import reachable
-from amp.ir.formats import FLOAT32, HALVES, is_float, parse_format
+from amp.ir.devices import on_device, to_host
+from amp.ir.formats import FLOAT32, HALVES, Array, is_float, parse_format
 from amp.ir.graph import Node, Value
 from amp.ir.sites import Site, call_path
 from amp.passes.autodiff import Step
@@ -71,6 +72,7 @@ class TracedSubject:
         translator = _Translator(self._given, observer)
         with warnings.catch_warnings(), Boundary() as boundary:
             warnings.simplefilter("ignore")  # what matters of them is in the report
+            boundary.region.call.allows_tf32 = policy.dtype != "float32"
             watched = boundary.enter(list(weights.values()))
             with Variables(watched, in_place=True) as variables:
                 function, args, kwargs = boundary.enter((function, args, kwargs))
@@ -127,8 +129,9 @@ class _Translator:
 
         # An op in a gradient that the model takes itself has the precision of its forward op.
         op = getattr(node.backward_of, "listed_name", node.op.listed_name)
-        self._occurrences[node.site, node.op.name] += 1
-        key = (node.site, node.op.name, self._occurrences[node.site, node.op.name])
+        name = node.op.plain_name
+        self._occurrences[node.site, name] += 1
+        key = (node.site, name, self._occurrences[node.site, name])
         place, rounds = (
             _place(node.site, call_path(TracedSubject.run)),
             node.op.kind is not Kind.MOVEMENT,
@@ -155,7 +158,7 @@ class _Translator:
         if flops := _flops(node):
             event.flops, event.low_flops = flops, low is not None or node.reason == "allow"
         self._makers[node.output] = event
-        self._observer.see(event, np.asarray(out.data))
+        self._observer.see(event, _array(out.data))
         self.low += [(key, i, "gradient") for i, x in enumerate(node.inputs) if x.dtype in HALVES]
 
     def backward(self, step: Step, position: int, operand: Value, part: Tracer) -> None:
@@ -176,24 +179,28 @@ class _Translator:
             (*(maker.entries if maker and maker.rounded_to else ()), *user.entries),
         )
         self._incoming[source].append(event.key)
-        self._observer.see(event, np.asarray(part.term.data))
+        self._observer.see(event, _array(part.term.data))
 
     def outputs(self, result: Any) -> list[Output]:
         outputs = []
         for path, x in _numbers(result):
             sources = self._sources(x.term.identity()) if type(x) is Tracer else ()
             name = ".".join(["output", *map(str, path)])
-            outputs.append(Output(name, np.array(term_of(x).data), sources))
+            outputs.append(Output(name, np.array(to_host(term_of(x).data)), sources))
         return outputs
 
     def gradient(self, scale: float, path: str, weight: Tracer, g: Tracer) -> Output:
-        values = backends.current().run(divide, [g.term.data, scale], {}, FLOAT32)
+        values = backends.of([g.term.data]).run(divide, [g.term.data, scale], {}, FLOAT32)
         sources = tuple(self._incoming[weight.term.identity()])
-        return Output(f"gradient {path}".strip(), np.asarray(values), sources, True)
+        return Output(f"gradient {path}".strip(), np.asarray(to_host(values)), sources, True)
 
     def _sources(self, value: Value) -> tuple[Key, ...]:
         maker = self._makers.get(self._aliases.get(value, value))
         return (maker.key,) if maker else ()
+
+
+def _array(x: Array) -> Array:
+    return x if on_device(x) else np.asarray(x)
 
 
 def _numbers(result: Any) -> list[tuple[tuple[Any, ...], Any]]:
@@ -230,11 +237,12 @@ def _fill(node: Node, operands: Sequence[Term]) -> float:
 
 def _flops(node: Node) -> float:
     shapes, size = [x.shape for x in node.inputs], math.prod(node.output.shape)
-    if node.op.name == "conv":
+    name = node.op.plain_name
+    if name == "conv":
         return 2 * size * math.prod(shapes[1][1:])
-    if node.op.name == "conv_transpose":
+    if name == "conv_transpose":
         return 2 * math.prod(shapes[0]) * math.prod(shapes[1][1:])
-    if node.op.name == "multi_dot":  # as if from left to right
+    if name == "multi_dot":  # as if from left to right
         return 2 * shapes[0][0] * sum(map(math.prod, shapes[1:]))
     return (
         2 * size * shapes[0][-1] if node.op.listed_name in ("addmm", "attention", "matmul") else 0

@@ -156,7 +156,7 @@ def _own_dict(x: Any) -> Any:
 def _is_library(module: str) -> bool:
     """Loggers, queues, generators and their like have state that a copy would split."""
     package = module.partition(".")[0]
-    if package in ("amp", "numpy", "scipy", "torch"):
+    if package in ("amp", "cupy", "numpy", "scipy", "torch"):
         return True
     file = getattr(sys.modules.get(package), "__file__", None) or os.__file__
     return package in sys.stdlib_module_names and is_standard_library(file)

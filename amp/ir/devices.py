@@ -56,14 +56,21 @@ def common_device(arrays: Iterable[Array]) -> Device:
     return None if found is None else found.device
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Array:
+def may_share_memory(x: Array, y: Array) -> bool:
+    """Whether their spans of memory overlap."""
+    if type(x) is type(y) is np.ndarray:
+        return np.may_share_memory(x, y)
+    return on_device(x) == on_device(y) and np.may_share_memory(x, y)
+
+
+def empty(shape: tuple[int, ...], dtype: Any, device: Device) -> Array:
     if device is None:
         return np.empty(shape, dtype)
     with device:
         return sys.modules["cupy"].empty(shape, dtype)
 
 
-def zeros(shape: tuple[int, ...], dtype: np.dtype, device: Device) -> Array:
+def zeros(shape: tuple[int, ...], dtype: Any, device: Device) -> Array:
     if device is None:
         return np.zeros(shape, dtype)
     with device:

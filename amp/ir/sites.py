@@ -16,7 +16,7 @@ import numpy as np
 _SITE_PACKAGES = os.path.dirname(os.path.dirname(np.__file__))
 _LIBRARY_FOLDERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
-    *(os.path.join(_SITE_PACKAGES, name, "") for name in ("numpy", "scipy")),
+    *(os.path.join(_SITE_PACKAGES, name, "") for name in ("cupy", "numpy", "scipy")),
 )
 _WARNED: dict[Any, Any] = {}
 _HIDDEN_SCOPES = re.compile(r"\.<(locals|listcomp|dictcomp|setcomp|genexpr)>")
@@ -92,7 +92,7 @@ class Site:
 
 
 def caller() -> Site:
-    """The innermost frame that belongs to none of amp, NumPy and SciPy."""
+    """The innermost frame that belongs to none of amp, CuPy, NumPy and SciPy."""
     frame = sys._getframe(1)
     while frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) and frame.f_back is not None:
         frame = frame.f_back

@@ -12,6 +12,7 @@ import optree
 from amp.ir import containers
 from amp.ir.containers import ATOMS, Shell
 from amp.ir.errors import unknown_name
+from amp.ir.devices import device_type, is_array
 from amp.ir.formats import is_inexact
 
 Tree: TypeAlias = Any
@@ -92,11 +93,11 @@ def _hides_floats(leaf: Any, own: set[int]) -> str | None:
     if type(leaf) in ATOMS or isinstance(leaf, np.generic | type | ModuleType):
         return None
     kind = type(leaf).__name__
-    if leaf.__class__ in (np.ndarray, np.memmap):
+    if leaf.__class__ in (np.ndarray, np.memmap, device_type()):
         packed = leaf.dtype.names or (leaf.dtype == object and _floats_in(leaf.tolist()))
         return f"has the dtype {leaf.dtype}; keep its arrays in a dict" if packed else None
     if hasattr(type(leaf), "__array__"):
-        return f"is a {kind}; pass a plain NumPy array"
+        return f"is a {kind}; pass a plain NumPy or CuPy array"
     if isinstance(leaf, FunctionType):
         captured = _floats_in(gc.get_referents(*leaf.__closure__ or ()))
         return (
@@ -113,7 +114,7 @@ def _hides_floats(leaf: Any, own: set[int]) -> str | None:
 
 
 def _floats_in(x: Any) -> list[Any]:
-    found = (part for _, part in containers.reachable(x) if isinstance(part, np.ndarray))
+    found = (part for _, part in containers.reachable(x) if is_array(part))
     return [array for array in found if is_inexact(array.dtype)]
 
 

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from amp.ir.arguments import count, real
+from amp.ir.devices import device_of, is_array, to_device
 from amp.ir.formats import Array, is_float, normal_range, parse_format
 from amp.ops.conventions import generator
 from amp.tracing.tracer import term_of
@@ -44,7 +45,7 @@ def uniform_(x: Array, *, min: float = -1.0, max: float = 1.0, rng: np.random.Ge
     >>> bool(uniform_(x, min=0, max=1, rng=np.random.default_rng(0)).max() < 1)
     True
     """
-    if not isinstance(x, np.ndarray) or not is_float(dtype := term_of(x).dtype):
+    if not is_array(x) or not is_float(dtype := term_of(x).dtype):
         raise TypeError(
             f"x must be an array of floats, not {getattr(x, 'dtype', type(x).__name__)}"
         )
@@ -56,9 +57,8 @@ def uniform_(x: Array, *, min: float = -1.0, max: float = 1.0, rng: np.random.Ge
     high = high if float(high) < max else np.nextafter(high, -infinity)
     if low > high:
         raise ValueError(f"{dtype} has no value between {min} and {max}")
-    x[...] = np.clip(generator(rng).uniform(min, max, x.shape), float(low), float(high)).astype(
-        dtype
-    )
+    draws = np.clip(generator(rng).uniform(min, max, x.shape), float(low), float(high))
+    x[...] = to_device(draws.astype(dtype), device_of(x))
     return x
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from amp.ir.arguments import count, real
+from amp.ir.devices import is_array
 from amp.ir.formats import Array, widened
 from amp.ops.conventions import floats, move_towards, on_tracers
 from amp.primitives import layers
@@ -37,7 +38,7 @@ def fake_quantize(
     shape = () if axis is None else rows.shape[-1:]
     if scale is not None and np.shape(scale) not in (shape, shape or (1,)):
         raise ValueError(f"scale has shape {np.shape(scale)}, but axis={axis} needs {shape}")
-    if momentum is not None and not isinstance(scale, np.ndarray):
+    if momentum is not None and not is_array(scale):
         raise TypeError("momentum needs a scale array to update, such as np.zeros(())")
     if scale is not None and np.any(scale < 0):
         raise ValueError("scale must not be negative")

@@ -1,6 +1,7 @@
 """What is declared about an op: how to compute it, and how to differentiate it."""
 
 import enum
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -78,6 +79,8 @@ class Primitive:
     """The result is float32 even where the operands are narrowed."""
     listed_as: str | None = None
     """Its name in lists and policies, if that is not its own."""
+    tf32: bool = False
+    """Its float32 products, and those of its gradients, are in TF32."""
 
     def __call__(self, *operands: Array, **attrs: Any) -> Array:
         for operand in operands:
@@ -87,6 +90,11 @@ class Primitive:
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def plain_name(self) -> str:
+        """The name that it shares with its TF32 variant."""
+        return self.name.removesuffix("_tf32")
 
     @property
     def listed_name(self) -> str:
@@ -126,6 +134,21 @@ def declare(
     gradients = tuple(r if r is None or isinstance(r, Gradient) else Gradient(r) for r in rules)
     PRIMITIVES[name] = Primitive(name, kind, reference, (*operands.split(),), gradients, **fields)
     return PRIMITIVES[name]
+
+
+def formula(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Name a part of a composite op or a gradient rule, which a backend may have one kernel for.
+
+    Its positional parameters are operands. Wherever ops are recorded, it is the ops that it runs.
+    """
+
+    @functools.wraps(function)
+    def call(first: Array, *others: Array, **attrs: Any) -> Array:
+        fused = getattr(first, "__amp_fused__", None)
+        result = fused(function.__name__, first, *others, **attrs) if fused else None
+        return function(first, *others, **attrs) if result is None else result
+
+    return call
 
 
 def composite(name: str, reference: Callable[..., Array], **fields: Any) -> Primitive:

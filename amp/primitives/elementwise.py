@@ -1,11 +1,13 @@
 """Elementwise ops. One named after a ufunc is what that ufunc runs on a tracer."""
 
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from amp.ir.devices import on_device
 from amp.ir.formats import Array, widened
 from amp.primitives import promotion
 from amp.primitives.declaration import Kind, Primitive, Rule, declare, single_op
@@ -210,6 +212,8 @@ def _from_math(function: Callable[[float], float]) -> Callable[[Array], Array]:
     vectorised = np.frompyfunc(function, 1, 1)
 
     def reference(x: Array) -> Array:
+        if on_device(x):
+            return getattr(importlib.import_module("cupyx.scipy.special"), function.__name__)(x)
         dtype = widened(np.result_type(x, 1.0))
         return np.asarray(vectorised(np.asarray(x, np.float64)), dtype)[()]
 

@@ -34,6 +34,9 @@ class Geometry(NamedTuple):
 class Convolver:
     """The algorithm, on NumPy. A backend overrides the first four methods with its kernels."""
 
+    tile_factor = 1
+    """How many times `TILE_BYTES` a tile may take."""
+
     def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return np.empty(shape, dtype)
 
@@ -124,8 +127,10 @@ class Convolver:
         groups, outputs, _, *taps = kernel.shape
         along = tuple(map(Window, itertools.count(2), taps, geometry.stride, geometry.dilation))
         matrix, wide = self._packed(kernel).reshape(groups, outputs, -1).mT, widened(out.dtype)
-        total = np.zeros((out.shape[-1], *out.shape[:-1]), wide)
-        for tile in _tiles(y.shape[:-1], TILE_BYTES // (groups * matrix.shape[1] * wide.itemsize)):
+        total = self.empty((out.shape[-1], *out.shape[:-1]), wide)
+        self.assign(total, 0)
+        room = self.tile_factor * TILE_BYTES // (groups * matrix.shape[1] * wide.itemsize)
+        for tile in _tiles(y.shape[:-1], room):
             places = y[tile].shape[:-1]
             rows = self._packed(y[tile]).reshape(-1, groups, outputs).transpose(1, 2, 0)
             planes = self.matmul(matrix, rows, wide).reshape(len(total), *taps, *places)
@@ -147,7 +152,7 @@ class Convolver:
         depth = math.prod(taps) * x.shape[-1]
         # Each tile reads the whole weight, so a large weight needs a large tile.
         room = max(
-            TILE_BYTES // max(depth * x.itemsize, output[-1] * 4, 1), 2 * output[-1] // groups
+            self.tile_factor * TILE_BYTES // max(depth * x.itemsize, output[-1] * 4, 1), 2 * output[-1] // groups
         )
         for tile in _tiles(output[:-1], room):
             slab = self._padded(x[tile[0]], _spans(tile, along, geometry))

@@ -30,7 +30,8 @@ batch_norm = elementwise(
 
 
 def _fake_quantize(x: Array, scale: Array, levels: Array) -> Array:
-    ratio = np.minimum(np.maximum(x / np.where(scale == 0, 1, scale).astype(x.dtype), -1), 1)
+    divisor = np.where(scale == 0, 1, scale).astype(x.dtype)[()]
+    ratio = np.minimum(np.maximum(x / divisor, -1), 1)
     return np.rint(ratio * levels) / levels * scale
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from amp.ir.formats import Array
-from amp.primitives.declaration import composite, single_op
+from amp.primitives.declaration import Primitive, composite, formula, single_op
 from amp.primitives.reductions import Axes, unreduce
 
 
@@ -17,15 +17,21 @@ def _log_softmax(x: Array, axis: Axes) -> Array:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-softmax = composite(
-    "softmax",
-    _softmax,
-    vjp=lambda g, out, axis: out * (g - (g * out).sum(axis, keepdims=True)),
+@formula
+def softmax_vjp(g: Array, out: Array, *, axis: Axes) -> Array:
+    return out * (g - (g * out).sum(axis, keepdims=True))
+
+
+@formula
+def log_softmax_vjp(g: Array, x: Array, *, axis: Axes) -> Array:
+    return g - softmax(x, axis=axis) * g.sum(axis, keepdims=True)
+
+
+softmax: Primitive = composite(
+    "softmax", _softmax, vjp=lambda g, out, axis: softmax_vjp(g, out, axis=axis)
 )
 log_softmax = composite(
-    "log_softmax",
-    _log_softmax,
-    vjp=lambda g, x, axis: g - softmax(x, axis=axis) * g.sum(axis, keepdims=True),
+    "log_softmax", _log_softmax, vjp=lambda g, x, axis: log_softmax_vjp(g, x, axis=axis)
 )
 
 
@@ -43,10 +49,22 @@ logsumexp = composite(
 )
 
 
-def _cross_entropy(x: Array, targets: Array, counted: Array, reduction: str) -> Array:
+@formula
+def row_losses(x: Array, targets: Array, counted: Array) -> Array:
     shifted = x - x.max(-1, keepdims=True)
     picked = np.take_along_axis(shifted, targets[..., None], -1)[..., 0]
-    losses = np.where(counted, np.log(np.exp(shifted).sum(-1)) - picked, 0)
+    return np.where(counted, np.log(np.exp(shifted).sum(-1)) - picked, 0)
+
+
+@formula
+def row_losses_vjp(g: Array, x: Array, targets: Array, counted: Array) -> Array:
+    one_hot = targets[..., None] == np.arange(x.shape[-1])
+    slopes = softmax(x, axis=(x.ndim - 1,)) - one_hot
+    return np.where(counted[..., None], g[..., None] * slopes, 0)
+
+
+def _cross_entropy(x: Array, targets: Array, counted: Array, reduction: str) -> Array:
+    losses = row_losses(x, targets, counted)
     if reduction == "none":
         return losses
     return losses.sum() if reduction == "sum" else losses.sum() / np.maximum(counted.sum(), 1)
@@ -56,9 +74,7 @@ def _cross_entropy_vjp(g: Array, x: Array, indices: tuple[Array, Array], reducti
     targets, counted = indices
     if reduction == "mean":
         g = g / np.maximum(counted.sum(), 1)
-    one_hot = targets[..., None] == np.arange(x.shape[-1])
-    slopes = softmax(x, axis=(x.ndim - 1,)) - one_hot
-    return np.where(counted[..., None], g[..., None] * slopes, 0)
+    return row_losses_vjp(g, x, targets, counted)
 
 
 cross_entropy = composite("cross_entropy", _cross_entropy, vjp=_cross_entropy_vjp)
@@ -79,13 +95,33 @@ def _centred(x: Array, axis: Axes) -> Array:
     return x - x.mean(axis, keepdims=True)
 
 
+@formula
+def rms_norm_vjp(g: Array, x: Array, weight: Array, *, axis: Axes, epsilon: float) -> Array:
+    return _unit_rms_vjp(g * weight, x, axis, epsilon)
+
+
+@formula
+def rms_norm_weight_vjp(g: Array, x: Array, *, axis: Axes, epsilon: float) -> Array:
+    return g * _unit_rms(x, axis, epsilon)[0]
+
+
+@formula
+def layer_norm_vjp(g: Array, x: Array, weight: Array, *, axis: Axes, epsilon: float) -> Array:
+    return _centred(_unit_rms_vjp(g * weight, _centred(x, axis), axis, epsilon), axis)
+
+
+@formula
+def layer_norm_weight_vjp(g: Array, x: Array, *, axis: Axes, epsilon: float) -> Array:
+    return g * _unit_rms(_centred(x, axis), axis, epsilon)[0]
+
+
 rms_norm = composite(
     "rms_norm",
     lambda x, weight, axis, epsilon: _unit_rms(x, axis, epsilon)[0] * weight,
     operands="x weight",
     vjp=(
-        lambda g, x, weight, axis, epsilon: _unit_rms_vjp(g * weight, x, axis, epsilon),
-        lambda g, x, axis, epsilon: g * _unit_rms(x, axis, epsilon)[0],
+        lambda g, x, weight, axis, epsilon: rms_norm_vjp(g, x, weight, axis=axis, epsilon=epsilon),
+        lambda g, x, axis, epsilon: rms_norm_weight_vjp(g, x, axis=axis, epsilon=epsilon),
     ),
 )
 layer_norm = composite(
@@ -95,10 +131,8 @@ layer_norm = composite(
     ),
     operands="x weight bias",
     vjp=(
-        lambda g, x, weight, axis, epsilon: _centred(
-            _unit_rms_vjp(g * weight, _centred(x, axis), axis, epsilon), axis
-        ),
-        lambda g, x, axis, epsilon: g * _unit_rms(_centred(x, axis), axis, epsilon)[0],
+        lambda g, x, weight, axis, epsilon: layer_norm_vjp(g, x, weight, axis=axis, epsilon=epsilon),
+        lambda g, x, axis, epsilon: layer_norm_weight_vjp(g, x, axis=axis, epsilon=epsilon),
         single_op(lambda g: g),
     ),
 )

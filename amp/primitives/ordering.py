@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from amp.ir.devices import array_module
 from amp.primitives.declaration import declare
 from amp.primitives.windows import Window, windows
 
@@ -19,11 +20,11 @@ def _pool_argmax(
     x: np.ndarray, along: tuple[Window, ...], sides: tuple[tuple[int, int], ...]
 ) -> np.ndarray:
     """Where in its plane each window's largest value is. NaN wins, else the first of a tie."""
-    plane = np.arange(math.prod(x.shape[2:]), dtype=np.int32).reshape(1, 1, *x.shape[2:])
+    plane = array_module(x).arange(math.prod(x.shape[2:]), dtype=np.int32)
     # Repeating the edge pads a window with elements that it holds anyway, in the same order.
     values, positions = (
         windows(np.pad(array, ((0, 0), (0, 0), *sides), "edge"), along=along)
-        for array in (x, plane)
+        for array in (x, plane.reshape(1, 1, *x.shape[2:]))
     )
     first, *others = ((..., *offset) for offset in np.ndindex(values.shape[x.ndim :]))
     best = values[first]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from amp.ir.devices import array_module, on_device
 from amp.ir.formats import Array
 from amp.primitives.declaration import Primitive, declare, single_op
 from amp.primitives.movement import Shape, movement
@@ -37,6 +38,8 @@ def _windows(x: np.ndarray, along: tuple[Window, ...]) -> np.ndarray:
         strides[window.axis] *= window.stride
         shape.append(window.size)
         strides.append(x.strides[window.axis] * window.dilation)
+    if on_device(x):
+        return array_module(x).ndarray(tuple(shape), x.dtype, x.data, tuple(strides)).view()
     # as_strided goes through the array interface, which has no name for bfloat16.
     raw = x.view(f"V{x.itemsize}")
     return np.lib.stride_tricks.as_strided(raw, shape, strides, writeable=False).view(x.dtype)

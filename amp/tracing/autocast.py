@@ -50,6 +50,10 @@ class _Autocast(_Block):
     """Of "dtype" and "level", those that a block takes from the code around it."""
     assumed: bool = False
     imposed: Policy | bool = False
+    tf32: bool | None = None
+
+    def _uses_tf32(self, outer: Region | None) -> bool:
+        return bool(outer and outer.tf32 and self.policy) if self.tf32 is None else self.tf32
 
     def _inside(self, outer: Region | None, inherited: tuple[str, ...] = ()) -> Policy | None:
         """The lists and site entries of the code around it stay in force."""
@@ -68,7 +72,7 @@ class _Autocast(_Block):
                 )
             )
         policy = self._inside(region, self.unspecified)
-        move_to(dataclasses.replace(region, policy=policy, assumed=False))
+        move_to(dataclasses.replace(region, policy=policy, assumed=False, tf32=self._uses_tf32(region)))
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         if isinstance(function, staticmethod | classmethod):
@@ -86,7 +90,7 @@ class _Autocast(_Block):
             adapt = _cast_on_entry if narrows else None
             audited = outer.imposed if outer else False
             changes = {"assumed": self.assumed, "imposed": self.imposed or audited}
-            with Boundary(adapt, policy=policy, **changes) as boundary:
+            with Boundary(adapt, policy=policy, tf32=self._uses_tf32(outer), **changes) as boundary:
                 call = boundary.region.call
                 low_ops = call.low_ops
                 inner, inner_args, inner_kwargs = boundary.enter((function, args, kwargs))
@@ -110,6 +114,7 @@ def autocast(
     policy: Policy | str | os.PathLike[str] | None = None,
     allow: Any = (),
     deny: Any = (),
+    tf32: bool | None = None,
     enabled: bool = True,
 ) -> _Autocast: ...
 def autocast(
@@ -119,13 +124,15 @@ def autocast(
     policy: Policy | str | os.PathLike[str] | None = None,
     allow: Any = (),
     deny: Any = (),
+    tf32: bool | None = None,
     enabled: bool = True,
 ) -> Any:
-    """Run a NumPy function in mixed precision. It takes and returns plain arrays.
+    """Run a NumPy or CuPy function in mixed precision. It takes and returns plain arrays.
 
     `dtype` and `level` default to those of `policy`, and else to "float16" and "O1". `allow` and
-    `deny` move ops to those lists. Inside traced code it also works as a `with` block, which
-    takes from the code around it what it does not say.
+    `deny` move ops to those lists. With `tf32`, float32 products use TF32, which the CPU emulates.
+    Inside traced code it also works as a `with` block, which takes from the code around it what
+    it does not say.
 
     >>> import numpy as np
     >>> @autocast("bfloat16")
@@ -137,7 +144,8 @@ def autocast(
     """
     is_function = callable(dtype) and not isinstance(dtype, type)
     if is_function or isinstance(dtype, classmethod):
-        return autocast(level=level, policy=policy, allow=allow, deny=deny, enabled=enabled)(dtype)
+        options = {"allow": allow, "deny": deny, "tf32": tf32, "enabled": enabled}
+        return autocast(level=level, policy=policy, **options)(dtype)
     policy = resolve(policy)
     given = Policy(
         "float16" if dtype is None else dtype,
@@ -148,13 +156,12 @@ def autocast(
     unspecified = tuple(
         name for name, value in (("dtype", dtype), ("level", level)) if value is None
     )
+    tf32 = None if tf32 is None else flag("tf32", tf32)
     if not flag("enabled", enabled):
         return _Autocast(None)
-    return (
-        _Autocast(laid_over(policy, given, unspecified))
-        if policy
-        else _Autocast(given, unspecified)
-    )
+    if policy:
+        return _Autocast(laid_over(policy, given, unspecified), tf32=tf32)
+    return _Autocast(given, unspecified, tf32=tf32)
 
 
 def under_optimizer(function: Callable[P, R], policy: Policy) -> Callable[P, R]:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from amp import backends
-from amp.ir.formats import HALVES, Array, is_inexact, widened
+from amp.ir.devices import may_share_memory, on_device
+from amp.ir.errors import DeviceError
+from amp.ir.formats import FLOAT32, HALVES, Array, is_inexact, widened
 from amp.ir.graph import Node
 from amp.ir.sites import caller
 from amp.policy.policy import entries_at
@@ -14,8 +16,9 @@ from amp.policy.rule import Decision
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
 from amp.primitives.movement import transpose
+from amp.primitives.tf32 import IN_TF32
 from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Call, Region, setting
-from amp.tracing.term import Scalar, Term, constant
+from amp.tracing.term import Scalar, Term, constant, is_host_float
 from amp.tracing.tracer import Origin, Tracer, term_of
 
 _MOVED = Decision(None, (), "")
@@ -28,6 +31,10 @@ def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
     if op.kind is Kind.MOVEMENT:
         return _move(op, operands, terms, attrs, region)
     decision = choose(op, terms, region)
+    if region.call.mixes_devices:
+        _refuse_host_arguments(op, operands, terms)
+    if region.tf32 and _takes_tf32(decision, region):
+        op = IN_TF32.get(op, op)
     for position, dtype in decision.casts:
         terms[position] = convert(terms[position], dtype, region, f"for {op}")
     term = _execute(op, terms, attrs, decision, region)
@@ -43,6 +50,22 @@ def bind_as(dtype: np.dtype, op: Primitive, *operands: Array, **attrs: Any) -> A
     terms = list(map(term_of, operands))
     term = _execute(op, terms, attrs, Decision(dtype, (), "explicit"), region, explicit=True)
     return term.data if region is OUTSIDE else Tracer(term, region)
+
+
+def fused(name: str, *operands: Array, **attrs: Any) -> Array:
+    """A formula's value from one GPU kernel, or None if it is to run op by op."""
+    region = REGION.get()
+    if region is None or region.fixed is None or not on_device(term_of(operands[0]).data):
+        return None
+    terms = list(map(term_of, operands))
+    if region.call.recording or OBSERVERS.get() or any(term.open_tapes() for term in terms):
+        return None
+    arrays = [term.data for term in terms]
+    result = backends.of(arrays).fused(name, arrays, attrs, region.fixed)
+    return None if result is None else Tracer(Term(result), region)
+
+
+Tracer.__amp_fused__ = staticmethod(fused)
 
 
 def choose(op: Primitive, terms: list[Term], region: Region) -> Decision:
@@ -77,7 +100,8 @@ def _execute(
     elif op.kind is Kind.COMPOSITE and dtype is not None:
         out = Term(_run_composite(op, terms, attrs, dtype))
     else:
-        out = Term(backends.current().run(op, [term.data for term in terms], attrs, dtype))
+        arrays = [term.data for term in terms]
+        out = Term(backends.of(arrays).run(op, arrays, attrs, dtype))
     if dtype in HALVES and op is not cast:
         region.call.low_ops += 1
 
@@ -86,7 +110,7 @@ def _execute(
         if term.tapes != tapes:
             tapes += tuple([tape for tape in term.tapes if tape not in tapes])
     if op.kind is Kind.MOVEMENT:
-        out.borrowed = terms[0].borrowed and np.may_share_memory(out.data, terms[0].data)
+        out.borrowed = terms[0].borrowed and may_share_memory(out.data, terms[0].data)
     for tape in tapes:
         if tape.open and is_inexact(out.data.dtype):
             tape.record(op, terms, attrs, out, caller())
@@ -126,7 +150,7 @@ def _move(
         return term.data
     result = Tracer(term, region)
     is_users = region.fixed is None and type(source) is Tracer  # our own rules write to no view
-    if is_users and np.may_share_memory(term.data, terms[0].data):
+    if is_users and may_share_memory(term.data, terms[0].data):
         root = source.root
         recorded = region.call.recording is not None
         indices = tuple([Tracer(index, region) if recorded else index.data for index in terms[1:]])
@@ -152,13 +176,32 @@ def _run_composite(
     op: Primitive, terms: Sequence[Term], attrs: dict[str, Any], dtype: np.dtype
 ) -> Array:
     """Run the ops that it is made of in float32, unrecorded, and round the result once."""
-    inside = Region(Call(), fixed=widened(dtype))
+    arrays = [term.data for term in terms]
+    if on_device(arrays[0]):
+        result = backends.of(arrays).fused(op.name, arrays, attrs, dtype)
+        if result is not None:
+            return result
+    inside = Region(Call(), fixed=widened(dtype), tf32=op.tf32)
     with setting(REGION, inside), setting(OBSERVERS, ()):
-        operands = [
-            Tracer(Term(t.data), inside) if hasattr(t.data, "dtype") else t.data for t in terms
-        ]
+        operands = [Tracer(Term(x), inside) if hasattr(x, "dtype") else x for x in arrays]
         result = op.reference(*operands, **attrs).term.data
-    return result if result.dtype == dtype else backends.current().run(cast, [result], {}, dtype)
+    return result if result.dtype == dtype else backends.of([result]).run(cast, [result], {}, dtype)
+
+
+def _takes_tf32(decision: Decision, region: Region) -> bool:
+    """What a region or a site entry holds in float32 gets all of float32."""
+    is_pinned = region.keep_fp32 or decision.reason == "site entry"
+    return decision.dtype == FLOAT32 and region.call.allows_tf32 and not is_pinned
+
+
+def _refuse_host_arguments(op: Primitive, operands: Sequence[Array], terms: list[Term]) -> None:
+    """Constants are uploaded. Weights or a batch that stayed on the host are a mistake."""
+    if any(on_device(term.data) for term in terms):
+        for x, term in zip(operands, terms, strict=True):
+            if type(x) is Tracer and is_host_float(term.data):
+                problem = f"the operands of {op} are on different devices, a GPU and the host"
+                remedy = f"Move the {term.identity().type} argument with cupy.asarray."
+                raise DeviceError(caller().explain(problem, remedy))
 
 
 def _weaken_scalars(op: Primitive, terms: list[Term]) -> None:

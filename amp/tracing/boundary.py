@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from types import CodeType, TracebackType
 from typing import Any, TypeVar
 
 import numpy as np
 
+from amp.ir.devices import on_device
 from amp.ir.errors import TracingError
 from amp.tracing.context import REGION, Call, Region, move_to
+from amp.tracing.cupy_calls import wrap_functions
 from amp.tracing.mirror import Mirror
-from amp.tracing.term import Term, is_plain_array
+from amp.tracing.term import Term, is_host_float, is_plain_array
 from amp.tracing.tracer import Tracer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,7 +62,13 @@ class Boundary:
 
     def enter(self, x: Any) -> Any:
         """`x` with a tracer for each array that can be reached from it."""
-        return self._mirror.enter(x)
+        inner = self._mirror.enter(x)
+        call = self.region.call
+        if "cupy" in sys.modules and any(map(on_device, call.arguments)):
+            wrap_functions(sys.modules["cupy"])
+            if self.outer is None:
+                call.mixes_devices = any(map(is_host_float, call.arguments))
+        return inner
 
     def release(self, x: Any) -> Any:
         """`x` as the caller is to see it."""
@@ -76,7 +85,7 @@ class Boundary:
             if type(x) is not Tracer:
                 return x
         elif type(x) is not Tracer:
-            home = np.asarray(x)
+            home = np.asarray(x) if type(x) is np.memmap else x
             data = home if home.dtype.isnative else home.astype(home.dtype.newbyteorder())
             x = Tracer(Term(data, borrowed=self.outer is not None), self.region)
             x.home = home

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from amp.ir.devices import to_host
 from amp.ir.errors import NonFiniteError
 from amp.ir.formats import HALVES, Array, is_inexact, normal_range, widened
 from amp.ir.graph import Node
@@ -44,7 +45,7 @@ def _inspect(node: Node, operands: Sequence[Term], out: Term) -> None:
     result = _wide(out.data)
     if np.isfinite(result).all():
         return
-    inputs = [_wide(term.data) for term in operands]
+    result, inputs = to_host(result), [_wide(to_host(term.data)) for term in operands]
     finite: Array = True
     sound: Array = True
     for x in node.op.values(inputs):

@@ -37,6 +37,10 @@ class Call:
     escapes: dict[Site, None] = field(default_factory=dict)
     """Where floats left the trace, in order."""
     matched: set[SiteEntry] = field(default_factory=set)
+    mixes_devices: bool = False
+    """Its arguments hold both CuPy arrays and NumPy arrays of floats."""
+    allows_tf32: bool = True
+    """False in an audit's float32 run, which is what TF32 is compared with."""
     recording: "Recording | None" = None
     """While `compile` records the call, this takes the ops in place of a backend."""
     expired: bool = False
@@ -65,6 +69,7 @@ class Region:
     fixed: np.dtype | None = None
     """Inside a gradient rule or a composite op, the dtype of every float result."""
     backward_of: "Step | CustomStep | None" = None
+    tf32: bool = False
     choose: Callable[..., Decision] = field(init=False)
 
     def __post_init__(self) -> None:

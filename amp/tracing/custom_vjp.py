@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from amp.ir import trees
+from amp.ir.devices import is_array
 from amp.ir.errors import TracingError
 from amp.ir.formats import Array, is_inexact
 from amp.ir.graph import Value
@@ -84,7 +85,7 @@ class custom_vjp:
                 raise TracingError(caller().explain(problem, "Pass it as an ordinary argument."))
             terms = [_output_term(x, tape) for x in results]
         outputs = [term.identity() if term else None for term in terms]
-        kept = tuple(keep(term_of(x)) if isinstance(x, np.ndarray) else x for x in residuals)
+        kept = tuple(keep(term_of(x)) if is_array(x) else x for x in residuals)
         static = [args[i] for i in self._static]
 
         def pullback(incoming: list[Array | None]) -> list[Array | None]:
@@ -152,7 +153,7 @@ def _off_tape(x: Any, tape: Tape, region: Region) -> Any:
 
 
 def _output_term(x: Any, tape: Tape) -> Term | None:
-    if not isinstance(x, float | np.ndarray | np.generic) or not is_inexact(term_of(x).dtype):
+    if not (isinstance(x, float | np.generic) or is_array(x)) or not is_inexact(term_of(x).dtype):
         return None
     term = fresh_term(x)
     if type(x) is Tracer and x.root.lock:  # a view of an argument, which a write must not reach

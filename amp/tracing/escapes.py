@@ -1,10 +1,13 @@
 """What happens when a tracer is turned into something that amp cannot follow."""
 
+import sys
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from amp.ir.devices import on_device
 from amp.ir.errors import PrecisionWarning, TracingError
 from amp.ir.formats import Array, is_inexact
 from amp.ir.sites import caller
@@ -66,11 +69,31 @@ def refuse_expired() -> NoReturn:
 def to_array(tracer: "Tracer", dtype: Any, copy: bool | None) -> np.ndarray:
     """`np.asarray(tracer)`, and all that NumPy does through it."""
     look(tracer, _TO_ARRAY, f"{_STAY_TRACED} To index a plain array, pass it as an argument.")
+    if on_device(tracer.term.data):
+        return np.asarray(tracer.term.data)  # CuPy refuses, and says what to write
     if dtype is None or is_inexact(np.dtype(dtype)):
         report(tracer, _TO_ARRAY, _STAY_TRACED)
     if copy or dtype not in (None, tracer.dtype):
         return np.array(tracer.term.data, dtype or tracer.dtype)
     return np.asarray(lend(tracer))
+
+
+def to_cupy(tracer: "Tracer") -> Array:
+    """What a CuPy function that amp does not follow is given."""
+    look(tracer, _TO_ARRAY, _STAY_TRACED)
+    report(tracer, _TO_ARRAY, _STAY_TRACED)
+    return sys.modules["cupy"].asarray(lend(tracer))
+
+
+def to_plain(tracer: "Tracer") -> Array:
+    return to_cupy(tracer) if on_device(tracer.term.data) else np.asarray(tracer)
+
+
+def downloader(tracer: "Tracer") -> Callable[..., np.ndarray]:
+    """CuPy's `.get`, which a NumPy array lacks."""
+    if not on_device(tracer.term.data):
+        raise AttributeError("'numpy.ndarray' object has no attribute 'get'")
+    return lambda *args, **kwargs: to_cupy(tracer).get(*args, **kwargs)
 
 
 def to_python(tracer: "Tracer") -> Array:
@@ -88,10 +111,16 @@ def lend(tracer: "Tracer") -> Array:
     """The value, in the dtype that the tracer reports.
 
     It is read-only, since a write to it could not reach the tracer, and while it lives the
-    tracer refuses writes, which could not reach it.
+    tracer refuses writes, which could not reach it. CuPy has no read-only arrays, so there the
+    tracer's own memory is lent, and nothing that was made from it is relied on any longer.
     """
     data = tracer.term.data.astype(tracer.dtype, copy=False)
     if isinstance(data, np.generic) or not tracer.region.call.running:
+        return data
+    if on_device(data):
+        tracer.term.derived = tracer.root.term.derived = None
+        for tape in tracer.region.call.tapes:
+            tape.detach(data)
         return data
     loan = _Loan(data.view(f"V{data.itemsize}"))
     root = tracer.root

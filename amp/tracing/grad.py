@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from amp.ir import trees
-from amp.ir.formats import is_float, widened
+from amp.ir.devices import is_array
+from amp.ir.formats import Array, is_float, widened
 from amp.ir.trees import Tree
 from amp.primitives import movement
 from amp.tracing.bind import bind
@@ -132,7 +133,7 @@ def split_aux(result: Any) -> tuple[Any, Any]:
 
 
 def scalar_loss(loss: Any) -> Term:
-    if not isinstance(loss, float | int | np.ndarray | np.generic):
+    if not (isinstance(loss, float | int | np.generic) or is_array(loss)):
         hint = " To return more than the loss, pass has_aux=True." if loss is not None else ""
         raise TypeError(f"a gradient needs a scalar, but got {type(loss).__name__}.{hint}")
     term = term_of(loss)
@@ -144,6 +145,6 @@ def scalar_loss(loss: Any) -> Term:
     return term
 
 
-def scaled_loss(loss: Any, scale: float) -> Term:
+def scaled_loss(loss: Any, scale: Array) -> Term:
     """The loss times `scale`. It is widened first, since float16 could not hold the product."""
     return term_of(np.multiply(loss, scale, dtype=widened(scalar_loss(loss).dtype)))

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from amp.ir.devices import on_device
+from amp.ir.formats import Array
 from amp.ir.sites import Site
 from amp.passes.autodiff import CustomStep, Step
 from amp.primitives import Primitive
@@ -65,7 +67,9 @@ class Tape:
                         kept._term = copies[term]
 
 
-def owner(array: np.ndarray) -> np.ndarray:
+def owner(array: Array) -> Any:
+    if on_device(array):
+        return array.data.mem
     while isinstance(array.base, np.ndarray):
         array = array.base
     return array

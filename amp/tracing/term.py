@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amp.ir.formats import BFLOAT16, Array
+from amp.ir.devices import on_device
+from amp.ir.formats import BFLOAT16, Array, is_inexact
 from amp.ir.graph import Value
 from amp.passes.casts import describe
 
@@ -80,6 +81,8 @@ def constant(x: Any) -> Term:
     dtype = _NUMBER_DTYPES.get(type(x))
     if dtype is not None:
         return Scalar(x, False, (dtype, 0, x, True))
+    if on_device(x):  # even at rank 0 its value is not read, since that would wait for it
+        return Term(x, borrowed=True)
     if not isinstance(x, np.generic):
         if isinstance(x, np.ndarray) and not is_plain_array(x):
             raise TypeError(f"amp cannot trace a {type(x).__name__} of dtype {x.dtype}")
@@ -97,6 +100,12 @@ def is_numeric(dtype: np.dtype) -> bool:
     return dtype.kind in "biufc" or dtype == BFLOAT16
 
 
+def is_host_float(x: Array) -> bool:
+    """Whether `x` is a NumPy array of floats, and more than a scalar."""
+    return isinstance(x, np.ndarray) and x.ndim > 0 and is_inexact(x.dtype)
+
+
 def is_plain_array(x: object) -> bool:
     """Subclasses such as masked arrays and `np.matrix` give the operators other meanings."""
-    return type(x) in (np.ndarray, np.memmap) and is_numeric(x.dtype)  # type: ignore[attr-defined]
+    is_plain = type(x) in (np.ndarray, np.memmap) or on_device(x)
+    return is_plain and is_numeric(x.dtype)  # type: ignore[attr-defined]

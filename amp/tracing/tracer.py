@@ -78,6 +78,8 @@ class Tracer:
     __slots__ = ("_term", "home", "loans", "lock", "origin", "region")
 
     __amp_bind__: ClassVar[Callable[..., Array]]
+    __amp_fused__: ClassVar[Callable[..., Array]]
+    __cupy_override_elementwise_kernel__: ClassVar[Callable[..., Any]]
 
     def __init__(self, term: Term, region: Region) -> None:
         self._term = term
@@ -219,6 +221,13 @@ class Tracer:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return escapes.to_array(self, dtype, copy)
 
+    def __cupy_get_ndarray__(self) -> Array:
+        return escapes.to_cupy(self)
+
+    @property
+    def get(self) -> Callable[..., np.ndarray]:
+        return escapes.downloader(self)
+
     def __float__(self) -> float:
         return float(escapes.to_python(self))
 
@@ -229,7 +238,7 @@ class Tracer:
         return round(float(escapes.look(self))) if digits is None else np.round(self, digits)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return np.array(self).__reduce_ex__(protocol)
+        return escapes.to_plain(self).copy("K").__reduce_ex__(protocol)
 
     def item(self, *index: Any) -> Any:
         return escapes.to_python(self).item(*index)
@@ -249,7 +258,7 @@ for _name in _METHODS_THAT_ARE_FUNCTIONS.split():
 # The rest of an array's interface, such as `.flat` and `.tobytes`, is that of its plain value.
 for _name in dir(np.ndarray):
     if not _name.startswith("_") and not hasattr(Tracer, _name):
-        setattr(Tracer, _name, property(lambda self, name=_name: getattr(np.asarray(self), name)))  # type: ignore[misc]
+        setattr(Tracer, _name, property(lambda self, name=_name: getattr(escapes.to_plain(self), name)))  # type: ignore[misc]
 
 
 def term_of(x: Array) -> Term:

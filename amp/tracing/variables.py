@@ -8,6 +8,7 @@ import numpy as np
 
 from amp import backends
 from amp.ir import trees
+from amp.ir.devices import Device, device_of, on_device, to_device, to_host, zeros
 from amp.ir.formats import Array, is_float, is_inexact, is_inexact_number
 from amp.ir.graph import Value
 from amp.ir.trees import Tree
@@ -37,7 +38,7 @@ class Variables:
         self.tree = list(map(self._watch, arguments)) if in_place else self._mirror.enter(arguments)
         leaves, self._structure = trees.flatten(self.tree)
         self._leaves = [
-            (x.term.identity(), isinstance(x.term.data, np.generic))
+            (x.term.identity(), isinstance(x.term.data, np.generic), device_of(x.term.data))
             if self.tape in _tapes(x)
             else None
             for x in leaves
@@ -59,7 +60,8 @@ class Variables:
 
     def gradients_of(self, loss: Term, watch: Watcher | None = None) -> Tree:
         """Run the backward pass once, letting go of what each step saved as soon as it is used."""
-        seed = Tracer(Term(np.ones((), loss.dtype)), current_region())
+        one = to_device(np.ones((), loss.dtype), device_of(loss.data))
+        seed = Tracer(Term(one), current_region())
         seeds = [(loss.identity(), seed)] if self.tape in loss.tapes else []
         return self.pull_back(_draining(self.tape.steps), seeds, watch)
 
@@ -72,6 +74,7 @@ class Variables:
         def emit_in(step: Step | CustomStep | None, dtype: np.dtype) -> None:
             inside = in_dtype(dtype)
             inside.backward_of = step
+            inside.tf32 = type(step) is Step and step.op.tf32
             REGION.set(inside)
 
         # An object that appears twice has its whole gradient in its first place, and zeros after.
@@ -81,13 +84,13 @@ class Variables:
             )
         handed_out: set[int] = set()
 
-        def finish(value: Value, is_scalar: bool) -> Tracer:
+        def finish(value: Value, is_scalar: bool, device: Device) -> Tracer:
             g = next(found)
-            term = Term(np.zeros(value.shape, value.dtype)) if g is None else g.term
-            data = np.asarray(term.data)
+            term = Term(zeros(value.shape, value.dtype, device)) if g is None else g.term
+            data = to_device(term.data, device) if device else np.asarray(to_host(term.data))
             # Rules pass arrays along and return views; each gradient must be its own array.
             if data.base is not None or not data.flags.c_contiguous or id(data) in handed_out:
-                data = backends.current().run(movement.copy, [data], {"order": "C"}, None)
+                data = backends.of([data]).run(movement.copy, [data], {"order": "C"}, None)
             handed_out.add(id(data))
             return Tracer(term.holding(data[()] if is_scalar else data), region)
 
@@ -109,7 +112,7 @@ class Variables:
 def fresh_term(x: Array) -> Term:
     """A new term with the value of `x`, which outer gradients flow through."""
     if type(x) is not Tracer:
-        return Term(np.array(x)[()])
+        return Term(x.copy() if on_device(x) else np.array(x)[()])
     return bind(movement.identity, x).term
 
 
@@ -118,7 +121,7 @@ def as_cotangent(g: Array, value: Value, what: str) -> Tracer:
     if np.shape(g) != value.shape:
         raise ValueError(f"{what} has shape {np.shape(g)}, but its value has {value.shape}")
     if type(g) is not Tracer:
-        g = Tracer(Term(np.asarray(g)), current_region())
+        g = Tracer(Term(g if on_device(g) else np.asarray(g)), current_region())
     same_kind = is_inexact(g.term.dtype) and is_float(g.term.dtype) == is_float(value.dtype)
     return g if same_kind else g.astype(value.dtype)
 

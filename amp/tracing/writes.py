@@ -10,7 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from amp.ir.errors import TracingError
+from amp import backends
+from amp.ir.devices import array_module, common_device, empty, may_share_memory, on_device
+from amp.ir.errors import DeviceError, TracingError
 from amp.ir.formats import Array, is_inexact, widest
 from amp.ir.sites import caller
 from amp.primitives import Primitive
@@ -44,6 +46,17 @@ def overwrite(target: Tracer, result: Tracer) -> None:
     _write(target, ..., term_of(result).data, dtype, lambda: result)
 
 
+def put(array: Array, index: Any, data: Array) -> None:
+    """`array[index] = data`, for plain arrays."""
+    if on_device(array):
+        backends.of([array]).write(array, index if type(index) is tuple else (index,), data)
+    elif on_device(data):
+        problem = "a CuPy array is written into a NumPy array here"
+        raise DeviceError(caller().explain(problem, "Make the target a CuPy array too."))
+    else:
+        array[index] = data
+
+
 def _write(
     target: Tracer, index: Any, data: Array, dtype: np.dtype | None, updated: Callable[[], Tracer]
 ) -> None:
@@ -54,7 +67,8 @@ def _write(
     if stores and region.call.recording is not None:
         _refuse("it is not an argument of the function that amp.compile is recording")
     recording = region.call.tapes or region.call.recording or OBSERVERS.get()
-    if region is OUTSIDE or (not recording and dtype in (None, target.term.dtype)):
+    fits = dtype in (None, target.term.dtype) and on_device(root._term.data) >= on_device(data)
+    if region is OUTSIDE or (fits and not recording):
         if root.home is not root._term.data:
             stores.append(root._term.data)  # last, since `data` may be a view of it
         root._term = Term(root._term.data, root._term.borrowed)
@@ -66,7 +80,7 @@ def _write(
                 tape.detach(*stores)
     with np.errstate(over="ignore"):
         for store in stores:
-            _same_view(target, store)[index] = data
+            put(_same_view(target, store), index, data)
 
 
 def _replace(target: Tracer, new: Tracer) -> None:
@@ -74,7 +88,8 @@ def _replace(target: Tracer, new: Tracer) -> None:
         new = _WRITE_BACK[origin.op](origin.parent, new, *origin.indices, **origin.attrs)
         target = origin.parent
     term, old = new.term, target._term.data
-    if isinstance(term.data, np.generic) or _steps(term.data) != _steps(old):
+    is_stranded = isinstance(term.data, np.generic) or on_device(old) > on_device(term.data)
+    if is_stranded or _steps(term.data) != _steps(old):
         # Whether a later reshape is a view depends on the layout, so a write must keep it.
         term = term.holding(_laid_out_like(old, term.data))
     target._term = term
@@ -101,7 +116,8 @@ def _check_writable(target: Tracer) -> None:
             _refuse(f"it is a view made by {view.origin.op}")
         view = view.origin.parent
     root = view
-    if not (root._term.data if root.home is None else root.home).flags.writeable:
+    flags = (root._term.data if root.home is None else root.home).flags
+    if not getattr(flags, "writeable", True):
         _refuse("it is read-only")
     if not root.region.call.running:
         return
@@ -110,9 +126,14 @@ def _check_writable(target: Tracer) -> None:
     if any(loan() is not None for loan in root.loans):
         _refuse("a plain array that was made of it, as by np.asarray, would not see the write")
     if root.home is not None:
-        overlapping = [a for a in root.region.call.arguments if np.shares_memory(a, root.home)]
+        overlapping = [a for a in root.region.call.arguments if _overlap(a, root.home)]
         if len(overlapping) > 1:
             _refuse("it shares memory with another argument")
+
+
+def _overlap(x: Array, y: Array) -> bool:
+    """CuPy's exact test would wait for the device."""
+    return may_share_memory(x, y) and (on_device(x) or np.shares_memory(x, y))
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -127,7 +148,7 @@ def _same_view(target: Tracer, store: np.ndarray) -> np.ndarray:
         return store
     parent = _same_view(origin.parent, store)
     view = origin.op.reference(parent, *origin.indices, **origin.attrs)
-    if view.size and not np.may_share_memory(view, parent):
+    if view.size and not may_share_memory(view, parent):
         _refuse("reshaping the caller's array makes a copy of it")
     return view
 
@@ -140,8 +161,11 @@ def _laid_out_like(model: np.ndarray, data: Array) -> np.ndarray:
     """A copy of `data` with the strides of `model`, counted in elements."""
     strides = [stride // model.itemsize * data.itemsize for stride in model.strides]
     reaches = [stride * max(n - 1, 0) for stride, n in zip(strides, model.shape, strict=True)]
-    memory = np.empty(sum(map(abs, reaches)) + data.itemsize, np.uint8)
     start = -sum(reach for reach in reaches if reach < 0)
-    copy = np.ndarray(model.shape, data.dtype, memory, start, strides)
-    copy[...] = data
+    memory = empty((sum(map(abs, reaches)) + data.itemsize,), np.uint8, common_device((model, data)))
+    if on_device(memory):
+        copy = array_module(memory).ndarray(model.shape, data.dtype, memory.data + start, strides)
+    else:
+        copy = np.ndarray(model.shape, data.dtype, memory, start, strides)
+    put(copy, ..., data)
     return copy

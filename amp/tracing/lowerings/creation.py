@@ -1,14 +1,17 @@
 """The `*_like` constructors. They give tracers, so a buffer can be assigned traced values."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from amp.ir.devices import device_of, on_device
 from amp.ir.formats import Array
 from amp.tracing.lowerings.dispatch import array, lowers, traced
 from amp.tracing.lowerings.shapes import integers
 from amp.tracing.tracer import LOWERINGS, Tracer
+from amp.tracing.writes import put
 
 
 @lowers(np.full_like)
@@ -21,9 +24,13 @@ def _full_like(
     shape: Any = None,
 ) -> Array:
     shape = None if shape is None else integers(shape)
-    buffer = np.empty_like(a.term.data, a.dtype if dtype is None else dtype, order, shape=shape)
+    with device_of(a.term.data) or contextlib.nullcontext():
+        buffer = np.empty_like(a.term.data, a.dtype if dtype is None else dtype, order, shape=shape)
     if type(fill_value) is not Tracer:
-        np.copyto(buffer, fill_value, casting="unsafe")
+        if on_device(buffer):
+            put(buffer, ..., array(fill_value))
+        else:
+            np.copyto(buffer, fill_value, casting="unsafe")
         return traced(buffer, a)
     result = traced(buffer, a)
     result[...] = fill_value

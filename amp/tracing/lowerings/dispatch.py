@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from amp.ir.devices import on_device
 from amp.ir.formats import Array, is_inexact
 from amp.tracing import escapes
 from amp.tracing.context import OUTSIDE, REGION, current_region, setting
 from amp.tracing.lowerings.fallback import run_untraced
 from amp.tracing.term import Term
 from amp.tracing.tracer import LOWERINGS, Tracer, term_of
-from amp.tracing.writes import overwrite
+from amp.tracing.writes import overwrite, put
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,9 +38,9 @@ def reuse(*functions: Any) -> None:
 
 def array(x: Any) -> Array:
     """`np.asarray`, but tracers stay traced, also those in nested lists."""
-    if type(x) is Tracer:
+    if type(x) is Tracer or on_device(x):
         return x
-    if isinstance(x, list | tuple) and _holds_tracer(x):
+    if isinstance(x, list | tuple) and holds_tracer(x):
         return np.stack([array(item) for item in x])
     return np.asanyarray(x)
 
@@ -81,7 +82,7 @@ def write_out(out: Array, result: Array, casting: Any = "same_kind") -> Array:
         )
         escapes.look(result, problem, remedy)
         escapes.report(result, problem, remedy)
-    out[...] = term_of(result).data
+    put(out, ..., term_of(result).data)
     return out
 
 
@@ -121,5 +122,5 @@ def _accepts(lowering: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     return True
 
 
-def _holds_tracer(x: Any) -> bool:
-    return type(x) is Tracer or (isinstance(x, list | tuple) and any(map(_holds_tracer, x)))
+def holds_tracer(x: Any) -> bool:
+    return type(x) is Tracer or (isinstance(x, list | tuple) and any(map(holds_tracer, x)))

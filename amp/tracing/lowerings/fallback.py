@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from amp.ir.containers import rebuilt
+from amp.ir.devices import on_device
 from amp.ir.errors import TracingError
 from amp.ir.formats import is_inexact
 from amp.ir.sites import caller
@@ -36,17 +37,19 @@ def run_untraced(
 
     name = getattr(function, "__name__", function)
     problem = f"amp has no rule for {name}" + " with these arguments" * partly_covered
+    cannot_write = f"{problem}, so it cannot write to a traced array"
     try:
         result = function(*_map(unwrap, args), **{k: _map(unwrap, v) for k, v in kwargs.items()})
     except ValueError as error:
         if "read-only" not in str(error):
             raise
-        problem += ", so it cannot write to a traced array"
-        raise TracingError(caller().explain(problem, "Assign by index instead.")) from None
+        raise TracingError(caller().explain(cannot_write, "Assign by index instead.")) from None
     if not tracers:
         return result
     region = tracers[0].current_region
     lossy = result is None and function not in _WRITERS_OF_FILES
+    if lossy and any(on_device(x.term.data) and x.dtype != x.term.dtype for x in tracers):
+        raise TracingError(caller().explain(cannot_write, "Assign by index instead."))
 
     def wrap(x: Any) -> Any:
         nonlocal lossy

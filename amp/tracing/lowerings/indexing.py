@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from amp.ir.devices import is_array
 from amp.ir.errors import TracingError
 from amp.ir.formats import Array
 from amp.ir.sites import caller
@@ -30,7 +31,7 @@ def parse_index(index: Any) -> tuple[Index, tuple[Array, ...]]:
         if type(item) is slice:
             bounds = (item.start, item.stop, item.step)
             template.append(slice(*[n if n is None else operator.index(n) for n in bounds]))
-        elif type(item) is Tracer or isinstance(item, np.ndarray):
+        elif type(item) is Tracer or is_array(item):
             template.append(OPERAND)
             arrays.append(item)
         elif isinstance(item, list | tuple | range):
@@ -67,7 +68,7 @@ def _is_called_from_c(frame: FrameType) -> bool:
 
 @lowers(np.ndarray.fill)
 def _fill(x: Tracer, value: Any) -> None:
-    if isinstance(x, np.ndarray):
+    if is_array(x):
         x[...] = value
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from amp.ir.devices import is_array
 from amp.ir.formats import Array, is_float, normal_range
 from amp.primitives import complex_numbers, elementwise
 from amp.tracing.bind import bind
@@ -46,7 +47,7 @@ def _nan_to_num(
 ) -> Array:
     if not is_float(x.dtype):
         raise NoRule
-    if not copy and isinstance(x, np.ndarray):
+    if not copy and is_array(x):
         return write_out(x, _nan_to_num(x, True, nan, posinf, neginf))
     largest = normal_range(x.dtype)[1]
     x = np.where(x == np.inf, largest if posinf is None else posinf, x)

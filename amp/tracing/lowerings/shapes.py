@@ -46,7 +46,7 @@ def laid_out_as(model: Array, values: Array) -> Array:
 def in_order_of(model: Array, values: Array) -> Array:
     """`values` in Fortran order if `model` is, and else in C order."""
     order = "F" if model.flags.fnc else "C"
-    return values if values.flags[order] else values.copy(order)
+    return values if values.flags[f"{order}_CONTIGUOUS"] else values.copy(order)
 
 
 @lowers(np.reshape)
@@ -68,7 +68,7 @@ def _reshape_method(a: Array, *shape: Any, **options: Any) -> Array:
 def _ravel(a: Array, order: str = "C") -> Array:
     if order not in ("C", "F"):
         raise NoRule
-    return _reshape(a if a.flags[order] else a.copy(order), -1, order)
+    return _reshape(a if a.flags[f"{order}_CONTIGUOUS"] else a.copy(order), -1, order)
 
 
 @lowers(np.ndarray.flatten)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from amp.ir.devices import array_module
 from amp.ir.formats import Array, is_float, is_inexact
 from amp.primitives import PRIMITIVES, Kind, elementwise, special
 from amp.primitives.accumulation import AT
@@ -141,8 +142,9 @@ def _at(ufunc: np.ufunc, lowering: object, target: Array, index: Any, *values: A
     else:
 
         def at(*arguments: Any) -> np.ndarray:
-            copy = np.array(arguments[0])
-            ufunc.at(copy, *arguments[1:])
+            module = array_module(arguments[0])
+            copy = module.array(arguments[0])
+            (ufunc if module is np else getattr(module, ufunc.__name__)).at(copy, *arguments[1:])
             return copy
 
         at.__name__ = f"{ufunc.__name__}.at"

@@ -11,7 +11,8 @@ import sys
 import numpy as np
 import pytest
 
-from amp.backends.cuda import compiler, driver
+from amp.backends.cuda import compiler, cublas, driver
+from tests.cuda.emulator import cublas as cublas_model
 from tests.cuda.emulator.arrays import cupy, special
 from tests.cuda.emulator.machine import KernelFault, compile_kernel
 from tests.cuda.emulator.streams import STATE, CaptureError
@@ -32,6 +33,7 @@ def emulated():
         patch.setitem(sys.modules, "cupyx.scipy.special", special)
         patch.setattr(driver, "cupy", cupy)
         patch.setattr(compiler, "cubin", cubin)
+        patch.setattr(cublas, "function", cublas_model.function)
         STATE.reset()
         yield cupy
 

@@ -9,6 +9,7 @@ import functools
 import inspect
 import math
 import operator
+import re
 import types
 
 import cupy as real
@@ -153,9 +154,9 @@ def _call(name, function, args, kwargs):
         if type(x) is ndarray:
             arrays.append(x)
             return x._host
-        if type(x) is np.ndarray and x.ndim and name in _TAKE_HOST_ARRAYS:
+        if type(x) is np.ndarray and name in _TAKE_HOST_ARRAYS:
             _note_upload()
-        elif hasattr(x, "__array_ufunc__") and not isinstance(x, type) and np.ndim(x):
+        elif hasattr(x, "__array_ufunc__") and not isinstance(x, type):
             raise TypeError(f"Unsupported type {type(x)}")
         return x
 
@@ -215,16 +216,27 @@ def _empty_like(model):
     return ndarray(model.shape, model.dtype, None, strides)
 
 
-def _mirrored(name, theirs, numpys):
-    signature = None
+def signature_of(function):
+    """Cython's functions have theirs in the first line of the docstring, with C types."""
     with contextlib.suppress(TypeError, ValueError):
-        signature = inspect.signature(theirs)
+        return inspect.signature(function)
+    if found := re.match(r"[\w.]+\((.*)\)", function.__doc__ or ""):
+        parameters = re.sub(r"(^|, )\w+ (?=\w)", r"\1", found[1])
+        with contextlib.suppress(SyntaxError, NameError):
+            return inspect.signature(eval(f"lambda {parameters}: None"))
+    return None
+
+
+def _mirrored(name, theirs, numpys):
+    signature = signature_of(theirs)
 
     def function(*args, **kwargs):
         if signature is not None:
             signature.bind(*args, **kwargs)
         if kwargs.get("kind") not in (None, "stable"):
             raise ValueError("kind can only be None or 'stable'")
+        if name == "may_share_memory":  # it compares addresses, on any device
+            return numpys(*(x._host for x in args))
         return _call(name, numpys, args, kwargs)
 
     function.__name__ = name
@@ -233,7 +245,7 @@ def _mirrored(name, theirs, numpys):
 
 class ufunc:
     def __init__(self, theirs, numpys):
-        self.name, self.__name__, self._numpys = theirs.name, theirs.__name__, numpys
+        self.name, self.__name__, self._numpys = theirs.name, theirs.name, numpys
         self.nin, self.nout = theirs.nin, theirs.nout
 
     def __call__(self, *args, **kwargs):
@@ -242,10 +254,10 @@ class ufunc:
                 return x.__cupy_override_elementwise_kernel__(self, *args, **kwargs)
         if unknown := kwargs.keys() - {"out", "dtype", "casting"}:
             raise TypeError(f"Wrong arguments {unknown}")
-        return _call(self.__name__, self._numpys, args, kwargs)
+        return _call(self._numpys.__name__, self._numpys, args, kwargs)
 
     def at(self, a, indices, b=None):
-        if self.__name__ not in ("add", "subtract", "maximum", "minimum"):
+        if self._numpys.__name__ not in ("add", "subtract", "maximum", "minimum"):
             raise NotImplementedError(f"`{self.name}.at` is not supported yet")
         _call("at", _wrapping(self._numpys.at), (a, indices, b), {})
 
@@ -276,7 +288,7 @@ class _Namespace(types.ModuleType):
         vars(self).update(own, _theirs=theirs, _numpys=numpys)
 
     def __dir__(self):
-        return [name for name in dir(self._theirs) if hasattr(self._numpys, name)]
+        return [x for x in dir(self._theirs) if x in vars(self._numpys) or x in vars(self)]
 
     def __getattr__(self, name):
         if name.startswith("_"):
@@ -346,6 +358,7 @@ cupy = _Namespace(
     ufunc=ufunc,
     array=array,
     asarray=lambda a, dtype=None, order=None: array(a, dtype, False, order or "K"),
+    asanyarray=lambda a, dtype=None, order=None: array(a, dtype, False, order or "K"),
     asnumpy=lambda a: a.get() if type(a) is ndarray else np.asarray(a),
     empty=lambda shape, dtype=float, order="C": ndarray(shape, dtype, order=order),
     get_array_module=lambda *args: cupy if any(isinstance(x, ndarray) for x in args) else np,

@@ -13,6 +13,7 @@
 #define memcpy __builtin_memcpy
 
 #define _GLIBCXX_INCLUDE_NEXT_C_HEADERS  // C's <math.h> parses ten times faster than C++'s
+#include <assert.h>
 #include <math.h>
 
 struct dim3 {

@@ -37,6 +37,8 @@ class Emulator:
     backwards: bool = False
     """Blocks run from last to first. Threads do so in every other block, and this swaps which."""
     architecture: int = 90
+    gemms: list[tuple[int, int, int, int]] = field(default_factory=list)
+    """Each one's m, n, k and batch count, as cuBLAS was told them."""
     sources: dict[str, str] = field(default_factory=dict)
     """The source of each of our kernels that was launched, with its name."""
 

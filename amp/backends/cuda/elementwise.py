@@ -1,0 +1,132 @@
+"""Elementwise kernels, generated from a scalar expression, and the casts and copies among them."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from amp.backends.cuda import driver, walk
+from amp.backends.cuda.launch import BOOL, C_TYPES, FLOATS, Kernel, ceil_div, including
+from amp.ir.devices import may_share_memory, on_device
+from amp.ir.formats import BFLOAT16, FLOAT32, HALVES, Array
+
+FORMATS = (*FLOATS, BOOL)
+
+
+def takes(x: Array) -> bool:
+    """Whether the kernels read `x`: an array in one of their formats, or a real number."""
+    return x.dtype in FORMATS if on_device(x) else not isinstance(x, complex | np.complexfloating)
+
+
+def compute(
+    expression: str, names: Sequence[str], operands: Sequence[Array], dtype: np.dtype
+) -> Array:
+    """A new array, laid out as NumPy would, of a C++ `expression` over the floats `names`."""
+    arrays = [x for x in operands if on_device(x)]
+    shape = _common_shape(*[x.shape for x in arrays])
+    order = walk.order_of_result(shape, tuple([walk.strides_of(x, shape) for x in arrays]))
+    return map_into(walk.empty(shape, dtype, order), expression, names, operands)
+
+
+def map_into(out: Array, expression: str, names: Sequence[str], operands: Sequence[Array]) -> Array:
+    """`out[...] = expression`. It may share memory with an operand only element for element."""
+    shape, arrays = out.shape, [out, *filter(on_device, operands)]
+    plan = walk.plan(shape, tuple([walk.strides_of(x, shape) for x in arrays]))
+    dtypes = tuple([x.dtype if on_device(x) else None for x in operands])
+    kernel, width = _kernel(expression, tuple(names), dtypes, out.dtype, len(plan.shape))
+    strides, arguments = iter(plan.strides), []
+    for x in (out, *operands):
+        arguments += (x, next(strides)) if on_device(x) else (float(x),)
+    kernel(ceil_div(plan.runs(width), kernel.threads), plan.shape, *arguments)
+    return out
+
+
+def assign(target: Array, source: Array) -> Array:
+    """`target[...] = source`, for a device array or a number, of any dtype."""
+    if may_share_memory(target, source):
+        source = copy(source)
+    if target.dtype in FORMATS and takes(source):
+        return map_into(target, "x", ("x",), (source,))
+    target[...] = cast(source, target.dtype) if on_device(source) else source
+    return target
+
+
+def cast(x: Array, dtype: np.dtype, *, copy: bool = False) -> Array:
+    """`x.astype(dtype)`. CuPy's own is kept to the formats that NumPy itself has."""
+    if x.dtype == dtype and not copy:
+        return x
+    if x.dtype in FORMATS and dtype in FORMATS:
+        return assign(walk.empty(x.shape, dtype, _kept_order(x)), x)
+    return cast(cast(x, FLOAT32), dtype) if BFLOAT16 in (x.dtype, dtype) else x.astype(dtype)
+
+
+def widen(x: Array) -> Array:
+    if getattr(x, "dtype", None) not in HALVES:
+        return x
+    return cast(x, FLOAT32) if on_device(x) else x.astype(FLOAT32)
+
+
+def copy(x: Array, order: str = "C") -> Array:
+    if x.dtype not in FORMATS or order not in ("C", "K"):
+        return x.copy(order)
+    return assign(walk.empty(x.shape, x.dtype, _kept_order(x) if order == "K" else None), x)
+
+
+def contiguous(x: Array) -> Array:
+    return x if x.flags.c_contiguous else copy(x)
+
+
+def full(shape: walk.Shape, value: Array, dtype: np.dtype) -> Array:
+    return assign(walk.empty(shape, dtype), value)
+
+
+def upload(x: Array) -> Array:
+    """An operand as the kernels take it: a number, or an array on the current device.
+
+    Only the distinct elements of a broadcast host array are sent.
+    """
+    if not isinstance(x, np.ndarray):
+        return x
+    if not x.ndim:
+        return x[()]
+    distinct = x[tuple(slice(None) if stride else slice(1) for stride in x.strides)]
+    if distinct.size == 1:  # a kernel's argument carries it, which a graph can capture
+        sent = full(distinct.shape, distinct.flat[0], x.dtype)
+    else:
+        sent = driver.cupy.asarray(distinct)
+    return sent if sent.shape == x.shape else driver.cupy.broadcast_to(sent, x.shape)
+
+
+_common_shape = functools.lru_cache(maxsize=4096)(np.broadcast_shapes)
+
+
+def _kept_order(x: Array) -> Sequence[int] | None:
+    if x.flags.c_contiguous:
+        return None
+    return sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+
+
+@functools.cache
+def _kernel(
+    expression: str,
+    names: tuple[str, ...],
+    dtypes: tuple[np.dtype | None, ...],
+    result: np.dtype,
+    rank: int,
+) -> tuple[Kernel, int]:
+    """The kernel, and how many elements a thread takes: 128 bits of the narrowest float."""
+    width = 8 if HALVES & {result, *dtypes} else 4
+    operands = [walk.declared(f"x{i}", dtype, rank) for i, dtype in enumerate(dtypes)]
+    parameters, tensors = zip(walk.declared("out", result, rank, ""), *operands, strict=True)
+    floats = ", ".join(f"float {name}" for name in names)
+    prelude = f"AMP_INLINE float apply({floats}) {{ return {expression}; }}"
+    function = f"[](auto... x) {{ return amp::narrow<{C_TYPES[result]}>(apply(amp::widen(x)...)); }}"
+    if expression == "x" and len(dtypes) == 1 and result in set(dtypes):
+        function = "[](auto x) { return x; }"  # a copy keeps the bits of a NaN
+    kernel = Kernel(
+        "map",
+        ", ".join([f"amp::Longs<{rank}> shape", *parameters]),
+        f"amp::map<{width}>(shape, {function}, {', '.join(tensors)});",
+        prelude=including("cuda/walk.cuh") + prelude,
+    )
+    return kernel, width

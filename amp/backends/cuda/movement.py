@@ -1,0 +1,101 @@
+"""Ops that pick and place elements. Each gives None for a case that it leaves to CuPy."""
+
+import functools
+import math
+
+import numpy as np
+
+from amp.backends.cuda import driver, elementwise, indexing, walk
+from amp.backends.cuda.elementwise import FORMATS
+from amp.backends.cuda.launch import FLOATS
+from amp.ir.devices import on_device
+from amp.ir.formats import FLOAT32, Array, widened
+from amp.primitives.movement import Index, Shape, fill
+
+
+def reshape(x: Array, to: Shape) -> Array:
+    return (x if _is_a_view(x.shape, x.strides, to) else elementwise.copy(x)).reshape(to)
+
+
+def getitem(x: Array, *arrays: Array, index: Index) -> Array:
+    selection = indexing.select(x, fill(index, arrays)) if x.dtype in FORMATS else None
+    return selection and indexing.gather(selection)
+
+
+def concatenate(*parts: Array, axis: int, dtype: np.dtype | None) -> Array:
+    if dtype not in FLOATS:
+        return None
+    before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
+    if any(x.shape != (*before, *x.shape[axis : axis + 1], *after) or x.ndim <= axis for x in parts):
+        shapes = [x.shape for x in parts]
+        raise ValueError(f"the shapes {shapes} must match, except along the axis {axis}")
+    out, start = walk.empty((*before, sum(x.shape[axis] for x in parts), *after), dtype), 0
+    for x in parts:
+        elementwise.assign(out[(slice(None),) * axis + (slice(start, start + x.shape[axis]),)], x)
+        start += x.shape[axis]
+    return out
+
+
+def scatter_add(x: Array, *arrays: Array, index: Index, to: Shape, dtype: np.dtype | None) -> Array:
+    dtype = dtype or np.result_type(x)
+    if not any(map(on_device, arrays)):
+        out = elementwise.full(tuple(to), 0, dtype)
+        elementwise.assign(out[fill(index, arrays)], x)
+        return out
+    return _added(elementwise.full(tuple(to), 0, widened(dtype)), x, fill(index, arrays), dtype)
+
+
+def index_add(x: Array, y: Array, *arrays: Array, index: Index, dtype: np.dtype | None) -> Array:
+    dtype = dtype or np.result_type(x)
+    return _added(_copied(x, widened(dtype)), y, fill(index, arrays), dtype)
+
+
+def setitem(x: Array, y: Array, *arrays: Array, index: Index, dtype: np.dtype | None) -> Array:
+    out = _copied(x, dtype or np.result_type(x))
+    write(out, fill(index, arrays), y)
+    return out
+
+
+def write(x: Array, index: Index, value: Array) -> None:
+    """`x[index] = value`, where the last of several writes to one place wins."""
+    arrays = list(filter(on_device, index))
+    if not arrays and not any(isinstance(item, bool | np.bool_) for item in index):
+        elementwise.assign(x[index], value)
+        return
+    if not on_device(value):
+        x[index] = elementwise.full((), value, x.dtype)
+        return
+    value = elementwise.cast(value, x.dtype)
+    if (selection := indexing.select(x, index)) and math.prod(selection.shape) > 1:
+        # CuPy lets any of them win, so each is given the value of the last.
+        cupy = driver.cupy
+        writers = cupy.arange(math.prod(selection.shape), dtype=np.uint64)
+        last = cupy.zeros(x.shape, np.uint64)
+        cupy.maximum.at(last, index, writers.reshape(selection.shape))
+        value = elementwise.full(selection.shape, value, x.dtype).ravel()[last[index]]
+    x[index] = value
+
+
+def _copied(x: Array, dtype: np.dtype) -> Array:
+    return elementwise.cast(x, dtype, copy=True) if on_device(x) else elementwise.full((), x, dtype)
+
+
+def _added(total: Array, x: Array, index: Index, dtype: np.dtype) -> Array:
+    x = x if on_device(x) else elementwise.full((), x, total.dtype)
+    selection = indexing.select(total, index)
+    if selection and total.dtype == FLOAT32 and x.dtype in FORMATS:
+        indexing.add_into(selection, x)
+    else:
+        x = elementwise.cast(x, total.dtype)
+        for part in (np.real, np.imag) if total.dtype.kind == "c" else (np.real,):
+            driver.cupy.add.at(part(total), index, part(x))
+    return elementwise.cast(total, dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_a_view(shape: Shape, strides: Shape, to: Shape) -> bool:
+    try:
+        walk.phantom(shape, strides).reshape(to, copy=False)
+    except ValueError:  # it needs a copy, or the shape is wrong and CuPy will say so
+        return False
+    return True

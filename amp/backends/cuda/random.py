@@ -1,0 +1,30 @@
+"""Launches the dropout kernel."""
+
+import functools
+
+import numpy as np
+
+from amp.backends.cuda import elementwise, walk
+from amp.backends.cuda.launch import C_TYPES, Kernel, ceil_div, including
+from amp.ir.devices import on_device
+from amp.ir.formats import Array
+
+
+def dropout(x: Array, scale: float, key: Array, threshold: int, dtype: np.dtype) -> Array:
+    """A `key` on the device is read there, so a captured graph can be given a new one."""
+    out, kernel = walk.empty(x.shape, dtype), _kernel(x.dtype, dtype)
+    keys = (key, 0) if on_device(key) else (None, key)
+    blocks = ceil_div(x.size, 8 * kernel.threads)
+    kernel(blocks, out, elementwise.contiguous(x), x.size, scale, *keys, threshold)
+    return out
+
+
+@functools.cache
+def _kernel(source: np.dtype, result: np.dtype) -> Kernel:
+    return Kernel(
+        "dropout",
+        f"{C_TYPES[result]}* out, const {C_TYPES[source]}* x, amp::Index size, float scale, "
+        "const unsigned long long* stored_key, unsigned long long key, amp::Index threshold",
+        "amp::dropout(out, x, size, scale, stored_key ? *stored_key : key, threshold);",
+        prelude=including("cuda/dropout.cuh"),
+    )

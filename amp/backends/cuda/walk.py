@@ -1,0 +1,111 @@
+"""The host's side of kernels/cuda/walk.cuh: layouts, and the order in which threads cover them.
+
+Strides are counted in elements here.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from amp.backends.cuda import driver
+from amp.backends.cuda.launch import C_TYPES, ceil_div
+from amp.ir.formats import Array
+
+Shape: TypeAlias = tuple[int, ...]
+
+_USUAL_RANK = 4  # shorter walks are padded to it, so that they share one kernel
+
+
+class Walk(NamedTuple):
+    """Its axes are listed innermost first."""
+
+    shape: Shape
+    strides: tuple[Shape, ...]
+    """Of each array."""
+
+    def runs(self, width: int) -> int:
+        return ceil_div(self.shape[0], width) * math.prod(self.shape[1:])
+
+
+def merged(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
+    """Each axis's length and strides, outermost first, with those joined that every array allows."""
+    axes: list[tuple[int, Shape]] = []
+    for length, *steps in zip(shape, *strides, strict=True):
+        if axes and length != 1 and axes[-1][1] == tuple(length * step for step in steps):
+            axes[-1] = (axes[-1][0] * length, tuple(steps))
+        elif length != 1:
+            axes.append((length, tuple(steps)))
+    return axes
+
+
+@functools.lru_cache(maxsize=4096)
+def plan(shape: Shape, strides: tuple[Shape, ...], *, singly: bool = False) -> Walk:
+    """A walk in the first array's memory order. With `singly`, its innermost axis has length 1."""
+    order = sorted(range(len(shape)), key=lambda axis: -abs(strides[0][axis]))
+    axes = merged(_taken(shape, order), [_taken(steps, order) for steps in strides])
+    padding = [(1, (0,) * len(strides))]
+    axes = padding * singly + axes[::-1]
+    lengths, steps = zip(*axes, *padding * (_USUAL_RANK - len(axes)), strict=True)
+    return Walk(lengths, tuple(zip(*steps, strict=True)))
+
+
+def strides_of(x: Array, shape: Shape | None = None) -> Shape:
+    """Its strides; or those that it has when it is broadcast to `shape`."""
+    return _broadcast(x.shape, x.strides, x.itemsize, x.shape if shape is None else shape)
+
+
+def empty(shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
+    """A new array on the current device, whose axes lie in memory in `order`, outermost first."""
+    strides = None if order is None else _dense(shape, tuple(order), dtype.itemsize)
+    return driver.cupy.ndarray(shape, dtype, None, strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def order_of_result(shape: Shape, strides: tuple[Shape, ...]) -> Shape:
+    """The order of axes that NumPy gives an elementwise result, for operands with these strides."""
+    corner = tuple(2 if n > 1 else 1 for n in shape)
+    operands = [*(phantom(corner, steps) for steps in strides), None]
+    result = np.nditer(operands, op_dtypes=[np.uint8] * len(operands)).operands[-1]
+    return tuple(sorted(range(len(shape)), key=lambda axis: -result.strides[axis]))
+
+
+def phantom(shape: Shape, strides: Shape) -> np.ndarray:
+    """A host array with this layout, to ask NumPy about. It has no elements to read."""
+    return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides, writeable=False)
+
+
+def declared(name: str, dtype: np.dtype | None, rank: int, const: str = "const ") -> tuple[str, str]:
+    """An operand's kernel parameters, and the C++ for it. Without a dtype it is a constant."""
+    if dtype is None:
+        return f"float {name}", name
+    parameters = f"{const}{C_TYPES[dtype]}* {name}, amp::Longs<{rank}> {name}_strides"
+    return parameters, f"amp::tensor({name}, {name}_strides)"
+
+
+def _taken(values: Shape, order: Sequence[int]) -> Shape:
+    return tuple(values[axis] for axis in order)
+
+
+@functools.lru_cache(maxsize=4096)
+def _broadcast(own: Shape, byte_strides: Shape, itemsize: int, shape: Shape) -> Shape:
+    if any(stride % itemsize for stride in byte_strides):
+        raise ValueError(f"strides of {byte_strides} do not fit elements of {itemsize} bytes")
+    steps = tuple(stride // itemsize for stride in byte_strides)
+    surplus = len(own) - len(shape)  # an assignment lets the value have leading axes of length 1
+    if surplus > 0 and math.prod(own[:surplus]) == 1:
+        own, steps = own[surplus:], steps[surplus:]
+    try:
+        return np.broadcast_to(phantom(own, steps), shape).strides
+    except ValueError:
+        raise ValueError(f"could not broadcast an array of shape {own} to {shape}") from None
+
+
+@functools.lru_cache(maxsize=4096)
+def _dense(shape: Shape, order: Shape, itemsize: int) -> Shape | None:
+    if 0 in shape or list(order) == sorted(order):
+        return None
+    inner = {axis: _taken(shape, order[place + 1 :]) for place, axis in enumerate(order)}
+    return tuple(itemsize * math.prod(inner[axis]) for axis in range(len(shape)))

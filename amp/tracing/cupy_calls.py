@@ -1,0 +1,101 @@
+"""`cupy.*` calls on tracers. Each is sent to the lowering of its NumPy twin.
+
+CuPy's ufuncs ask their arguments, as NumPy's do. Its other functions ask nobody, so they are
+wrapped when a CuPy array is first traced. A call without a tracer passes straight through.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from amp.ir.devices import on_device
+from amp.ir.formats import Array
+from amp.primitives import Kind, Primitive, special
+from amp.primitives.declaration import single_op
+from amp.tracing.bind import bind
+from amp.tracing.context import REGION
+from amp.tracing.lowerings.dispatch import array, holds_tracer
+from amp.tracing.lowerings.fallback import run_untraced
+from amp.tracing.tracer import LOWERINGS, Tracer
+
+_upload = Primitive(
+    "upload",
+    Kind.MOVEMENT,
+    lambda x: sys.modules["cupy"].asarray(x),
+    ("x",),
+    (single_op(lambda g: g),),
+)
+
+
+@functools.cache
+def wrap_functions(cupy: Any) -> None:
+    """Once for the module."""
+    own: dict[str, Callable[..., Any]] = {
+        "array": _array,
+        "asanyarray": _asarray,
+        "asarray": _asarray,
+        "ascontiguousarray": lambda a, dtype=None: _asarray(a, dtype, "C"),
+        "asnumpy": lambda a, *args, **kwargs: a.get(*args, **kwargs),
+    }
+    for theirs, numpys in ((cupy, np), (cupy.linalg, np.linalg), (cupy.fft, np.fft)):
+        for name in dir(theirs):
+            function, twin = getattr(theirs, name, None), vars(numpys).get(name)
+            if theirs is cupy and name in own:
+                setattr(theirs, name, _wrapped(function, own[name]))
+            elif _dispatches(twin) and twin in LOWERINGS and not isinstance(function, cupy.ufunc):
+                setattr(theirs, name, _wrapped(function, functools.partial(_call_twin, twin)))
+    # To `isinstance` a tracer is a CuPy array, so this operator would not leave itself to it.
+    cupy.ndarray.__matmul__ = _wrapped(cupy.ndarray.__matmul__, LOWERINGS[np.matmul])
+
+
+def call_kernel(tracer: Tracer, kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """A CuPy ufunc or `ElementwiseKernel` was called on a tracer."""
+    if isinstance(kernel, sys.modules["cupy"].ufunc):
+        if isinstance(twin := vars(np).get(kernel.name.removeprefix("cupy_")), np.ufunc):
+            return _call_twin(twin, *args, **kwargs)
+        name = kernel.name.removeprefix("cupyx_scipy_").removeprefix("special_")
+        if name in special.SCIPY and len(args) == kernel.nin and not kwargs:
+            return bind(special.SCIPY[name], *args)
+    return run_untraced(kernel, args, kwargs)
+
+
+Tracer.__cupy_override_elementwise_kernel__ = call_kernel
+
+
+def _dispatches(function: object) -> bool:
+    """Unlike `np.zeros` and its kin, which have lowerings only for `like=`."""
+    return isinstance(function, np.ufunc) or hasattr(function, "_implementation")
+
+
+def _wrapped(function: Callable[..., Any], traced: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        given = (*args, *kwargs.values())
+        is_traced = holds_tracer(given) if REGION.get() else Tracer in map(type, given)
+        return (traced if is_traced else function)(*args, **kwargs)
+
+    return wrapper
+
+
+def _call_twin(twin: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(twin, np.ufunc):
+        return LOWERINGS["function"](twin, args, kwargs)
+    out = kwargs.pop("out", None)
+    if outs := args[twin.nin :] or (() if out is None else (out,)):
+        kwargs["out"] = outs
+    return LOWERINGS["ufunc"](twin, "__call__", args[: twin.nin], kwargs)
+
+
+def _asarray(a: Any, dtype: Any = None, order: Any = None, *, blocking: bool = False) -> Array:
+    x = array(a)
+    x = x if on_device(x.term.data) else bind(_upload, x)
+    x = x if dtype is None else x.astype(dtype, copy=False)
+    return x.copy(order) if order in ("C", "F") and not x.flags[f"{order}_CONTIGUOUS"] else x
+
+
+def _array(obj: Any, dtype: Any = None, copy: bool | None = True, order: Any = "K") -> Array:
+    x = _asarray(obj, dtype, order)
+    return x.copy("K") if copy else x

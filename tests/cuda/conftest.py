@@ -1,0 +1,32 @@
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from amp.backends import reference
+from amp.primitives import Kind
+from amp.primitives.elementwise import cast
+from tests.cuda.layouts import brought_back, sent
+
+
+@pytest.fixture(scope="module")
+def compiled(request, cp):
+    """Like `cuda.run`, but from and to host arrays; it fails if the op is handed to CuPy."""
+    from amp.backends import cuda
+    from amp.backends.cuda import fallback
+
+    def refuse(op, *_):
+        raise AssertionError(f"{op} fell back to CuPy")
+
+    def run(op, operands, attrs, dtype):
+        copies = [sent(cp, x) if isinstance(x, np.ndarray) else x for x in operands]
+        with mock.patch.object(fallback, "run", fallback.run if op.name == "getitem" else refuse):
+            result = cuda.run(op, copies, attrs, dtype)
+        result = brought_back(cp, result, operands[0], copies[0])
+        if op is cast and request.config.getoption("--gpu"):  # its conversions keep no NaN's bits
+            expected = reference.run(op, operands, attrs, dtype)
+            np.copyto(result, expected, where=(result != result) & (expected != expected))
+        gives_scalars = op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION) and op is not cast
+        return result[()] if gives_scalars else result
+
+    return run
