@@ -63,6 +63,11 @@ def may_share_memory(x: Array, y: Array) -> bool:
     return on_device(x) == on_device(y) and np.may_share_memory(x, y)
 
 
+def phantom(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+    """A host array with these strides in elements, to ask NumPy about. It must not be read."""
+    return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides, writeable=False)
+
+
 def empty(shape: tuple[int, ...], dtype: Any, device: Device) -> Array:
     if device is None:
         return np.empty(shape, dtype)

@@ -58,7 +58,7 @@ class Tape:
         copies: dict[Term, Term] = {}
         for step in self.steps:
             for item in step.saved.values():
-                for kept in item if isinstance(item, tuple) else (item,):
+                for kept in item if type(item) is tuple else (item,):
                     if type(kept) is not Tracer or isinstance(term := kept.term, Dropped):
                         continue
                     if id(owner(term.data)) in owners:

@@ -46,7 +46,10 @@ def assign(target: Array, source: Array) -> Array:
     if may_share_memory(target, source):
         source = copy(source)
     if target.dtype in FORMATS and takes(source):
-        return map_into(target, "x", ("x",), (source,))
+        # Between the two 16-bit formats a NaN loses its payload, as it does in ml_dtypes.
+        crosses = {target.dtype, getattr(source, "dtype", None)} == HALVES
+        expression = "x != x ? copysignf(NAN, x) : x" if crosses else "x"
+        return map_into(target, expression, ("x",), (source,))
     target[...] = cast(source, target.dtype) if on_device(source) else source
     return target
 

@@ -8,7 +8,7 @@ import numpy as np
 from amp.backends.cuda import driver, elementwise, indexing, walk
 from amp.backends.cuda.elementwise import FORMATS
 from amp.backends.cuda.launch import FLOATS
-from amp.ir.devices import on_device
+from amp.ir.devices import on_device, phantom
 from amp.ir.formats import FLOAT32, Array, widened
 from amp.primitives.movement import Index, Shape, fill
 
@@ -95,7 +95,7 @@ def _added(total: Array, x: Array, index: Index, dtype: np.dtype) -> Array:
 @functools.lru_cache(maxsize=4096)
 def _is_a_view(shape: Shape, strides: Shape, to: Shape) -> bool:
     try:
-        walk.phantom(shape, strides).reshape(to, copy=False)
+        phantom(shape, strides).reshape(to, copy=False)
     except ValueError:  # it needs a copy, or the shape is wrong and CuPy will say so
         return False
     return True

@@ -12,6 +12,7 @@ import numpy as np
 
 from amp.backends.cuda import driver
 from amp.backends.cuda.launch import C_TYPES, ceil_div
+from amp.ir.devices import phantom
 from amp.ir.formats import Array
 
 Shape: TypeAlias = tuple[int, ...]
@@ -70,11 +71,6 @@ def order_of_result(shape: Shape, strides: tuple[Shape, ...]) -> Shape:
     operands = [*(phantom(corner, steps) for steps in strides), None]
     result = np.nditer(operands, op_dtypes=[np.uint8] * len(operands)).operands[-1]
     return tuple(sorted(range(len(shape)), key=lambda axis: -result.strides[axis]))
-
-
-def phantom(shape: Shape, strides: Shape) -> np.ndarray:
-    """A host array with this layout, to ask NumPy about. It has no elements to read."""
-    return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides, writeable=False)
 
 
 def declared(name: str, dtype: np.dtype | None, rank: int, const: str = "const ") -> tuple[str, str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from amp.ir.devices import may_share_memory, phantom
 from amp.ir.formats import Array, is_inexact
 from amp.primitives import promotion
 from amp.tracing.lowerings.dispatch import array, lowers, with_dtype
@@ -25,12 +26,12 @@ def _einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Array:
     arrays = list(map(array, arrays))
     result = with_dtype(dtype, lambda *xs: _evaluate(subscripts, xs), *arrays)
     if result.ndim < 2 or (
-        len(arrays) == 1 and np.may_share_memory(*(term_of(x).data for x in (result, *arrays)))
+        len(arrays) == 1 and may_share_memory(*(term_of(x).data for x in (result, *arrays)))
     ):
         return result
     # NumPy chooses the memory order from the operands', so ask it with small ones.
     models = [
-        np.zeros_like(term_of(x).data, bool, shape=np.minimum(x.shape, 2).astype(int))
+        np.zeros_like(_layout(term_of(x).data), bool, shape=np.minimum(x.shape, 2).astype(int))
         for x in arrays
     ]
     return laid_out_as(np.einsum(subscripts, *models), result)
@@ -125,3 +126,7 @@ def _from_sublists(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     arrays = operands[: len(operands) // 2 * 2 : 2]
     output = "->" + spelt(operands[-1]) if len(operands) % 2 else ""
     return (",".join(map(spelt, operands[1::2])) + output, *arrays)
+
+
+def _layout(x: Array) -> np.ndarray:
+    return phantom(x.shape, tuple(stride // x.itemsize for stride in x.strides))

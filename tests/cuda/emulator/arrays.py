@@ -57,6 +57,7 @@ class ndarray:
         if (type(arr), arr.dtype, arr.shape) != (np.ndarray, self.dtype, self.shape):
             raise TypeError("only a NumPy array of the same dtype and shape can be set")
         _note_upload()
+        streams.before_upload(arr)
         self._host[...] = arr
 
     def __array__(self, dtype=None, copy=None):
@@ -269,6 +270,7 @@ def array(obj, dtype=None, copy=True, order="K", *, ndmin=0):
         return obj.astype(dtype or obj.dtype, order, copy=bool(copy))
     if isinstance(obj, list | tuple) and obj and all(type(x) is ndarray for x in obj):
         return cupy.stack(obj).astype(dtype or obj[0].dtype)
+    streams.before_upload(obj)
     host = np.array(obj._host if type(obj) is ndarray else obj, dtype, ndmin=ndmin)
     order = "F" if order == "F" or (order in "KA" and host.flags.fnc) else "C"
     out = ndarray(host.shape, host.dtype.newbyteorder("="), order=order)

@@ -231,8 +231,25 @@ class MemoryPool:
         return MemoryPointer(self._blocks[-1], 0)
 
 
+class _Pinned(bytearray):
+    pass
+
+
 def alloc_pinned_memory(size):
-    return bytearray(b"\xff" * size)
+    return _Pinned(b"\xff" * size)
+
+
+def empty_pinned(shape, dtype=float, order="C"):
+    size = np.prod(shape, dtype=int) * np.dtype(dtype).itemsize
+    return np.ndarray(shape, dtype, alloc_pinned_memory(size), order=order)
+
+
+def before_upload(host):
+    """An upload from pinned memory is queued, and so sees the downloads queued before it."""
+    while isinstance(host, np.ndarray | memoryview):
+        host = host.base if isinstance(host, np.ndarray) else host.obj
+    if isinstance(host, _Pinned):
+        _catch_up(len(_pending))
 
 
 def alloc(size):
