@@ -11,8 +11,8 @@ import optree
 
 from amp.ir import containers
 from amp.ir.containers import ATOMS, Shell
-from amp.ir.errors import unknown_name
 from amp.ir.devices import device_type, is_array
+from amp.ir.errors import unknown_name
 from amp.ir.formats import is_inexact
 
 Tree: TypeAlias = Any

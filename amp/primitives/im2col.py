@@ -152,7 +152,8 @@ class Convolver:
         depth = math.prod(taps) * x.shape[-1]
         # Each tile reads the whole weight, so a large weight needs a large tile.
         room = max(
-            self.tile_factor * TILE_BYTES // max(depth * x.itemsize, output[-1] * 4, 1), 2 * output[-1] // groups
+            self.tile_factor * TILE_BYTES // max(depth * x.itemsize, output[-1] * 4, 1),
+            2 * output[-1] // groups,
         )
         for tile in _tiles(output[:-1], room):
             slab = self._padded(x[tile[0]], _spans(tile, along, geometry))

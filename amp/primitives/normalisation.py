@@ -131,7 +131,9 @@ layer_norm = composite(
     ),
     operands="x weight bias",
     vjp=(
-        lambda g, x, weight, axis, epsilon: layer_norm_vjp(g, x, weight, axis=axis, epsilon=epsilon),
+        lambda g, x, weight, axis, epsilon: layer_norm_vjp(
+            g, x, weight, axis=axis, epsilon=epsilon
+        ),
         lambda g, x, axis, epsilon: layer_norm_weight_vjp(g, x, axis=axis, epsilon=epsilon),
         single_op(lambda g: g),
     ),

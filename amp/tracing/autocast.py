@@ -72,7 +72,9 @@ class _Autocast(_Block):
                 )
             )
         policy = self._inside(region, self.unspecified)
-        move_to(dataclasses.replace(region, policy=policy, assumed=False, tf32=self._uses_tf32(region)))
+        move_to(
+            dataclasses.replace(region, policy=policy, assumed=False, tf32=self._uses_tf32(region))
+        )
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         if isinstance(function, staticmethod | classmethod):

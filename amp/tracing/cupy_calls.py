@@ -70,7 +70,7 @@ def _dispatches(function: object) -> bool:
     return isinstance(function, np.ufunc) or hasattr(function, "_implementation")
 
 
-def _wrapped(function: Callable[..., Any], traced: Callable[..., Any]) -> Callable[..., Any]:
+def _wrapped(function: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())

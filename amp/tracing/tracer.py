@@ -38,6 +38,10 @@ def _function(function: Callable[..., Any]) -> Any:
     return lambda self, *args, **kwargs: function(self, *args, **kwargs)
 
 
+def _of_plain_value(name: str) -> property:
+    return property(lambda self: getattr(escapes.to_plain(self), name))
+
+
 def _takes_precedence(other: Any) -> bool:
     """Whether NumPy's arrays leave an operator to `other`, as they do to a sparse matrix."""
     if hasattr(other, "__array_ufunc__"):
@@ -258,7 +262,7 @@ for _name in _METHODS_THAT_ARE_FUNCTIONS.split():
 # The rest of an array's interface, such as `.flat` and `.tobytes`, is that of its plain value.
 for _name in dir(np.ndarray):
     if not _name.startswith("_") and not hasattr(Tracer, _name):
-        setattr(Tracer, _name, property(lambda self, name=_name: getattr(escapes.to_plain(self), name)))  # type: ignore[misc]
+        setattr(Tracer, _name, _of_plain_value(_name))
 
 
 def term_of(x: Array) -> Term:

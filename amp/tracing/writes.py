@@ -162,7 +162,9 @@ def _laid_out_like(model: np.ndarray, data: Array) -> np.ndarray:
     strides = [stride // model.itemsize * data.itemsize for stride in model.strides]
     reaches = [stride * max(n - 1, 0) for stride, n in zip(strides, model.shape, strict=True)]
     start = -sum(reach for reach in reaches if reach < 0)
-    memory = empty((sum(map(abs, reaches)) + data.itemsize,), np.uint8, common_device((model, data)))
+    memory = empty(
+        (sum(map(abs, reaches)) + data.itemsize,), np.uint8, common_device((model, data))
+    )
     if on_device(memory):
         copy = array_module(memory).ndarray(model.shape, data.dtype, memory.data + start, strides)
     else:

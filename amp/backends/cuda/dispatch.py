@@ -27,7 +27,7 @@ from amp.primitives.tf32 import IN_TF32
 
 Operands: TypeAlias = Sequence[Array]
 Attrs: TypeAlias = Mapping[str, Any]
-Kernel: TypeAlias = Callable[[Operands, Attrs, np.dtype | None], Array]
+Kernel: TypeAlias = Callable[[Operands, Attrs, Any], Array]
 """Computes one op, or returns None for operands that it does not take."""
 
 
@@ -71,7 +71,7 @@ def _kernel_for(op: Primitive) -> Kernel | None:
     return None
 
 
-def _elementwise(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+def _elementwise(op: Primitive, operands: Operands, attrs: Attrs, dtype: Any) -> Array:
     result, scalar = BOOL if op.discrete else dtype, str(op.scalar)
     if attrs or not (op.discrete or dtype in FLOATS) or not all(map(elementwise.takes, operands)):
         return None
@@ -96,7 +96,7 @@ def _matmul(tf32: bool, operands: Operands, attrs: Attrs, dtype: np.dtype | None
     return matmul.product(x, y, walk.empty(matmul.result_shape(x.shape, y.shape), dtype), tf32=tf32)
 
 
-def _dropout(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+def _dropout(operands: Operands, attrs: Attrs, dtype: Any) -> Array:
     (x, scale, key), threshold = operands, attrs["threshold"]
     x = x if on_device(x) else elementwise.full((), x, np.result_type(x))
     if x.dtype in FLOATS and dtype in FLOATS:

@@ -34,7 +34,8 @@ def map_into(out: Array, expression: str, names: Sequence[str], operands: Sequen
     plan = walk.plan(shape, tuple([walk.strides_of(x, shape) for x in arrays]))
     dtypes = tuple([x.dtype if on_device(x) else None for x in operands])
     kernel, width = _kernel(expression, tuple(names), dtypes, out.dtype, len(plan.shape))
-    strides, arguments = iter(plan.strides), []
+    strides = iter(plan.strides)
+    arguments: list[Array] = []
     for x in (out, *operands):
         arguments += (x, next(strides)) if on_device(x) else (float(x),)
     kernel(ceil_div(plan.runs(width), kernel.threads), plan.shape, *arguments)
@@ -123,7 +124,9 @@ def _kernel(
     parameters, tensors = zip(walk.declared("out", result, rank, ""), *operands, strict=True)
     floats = ", ".join(f"float {name}" for name in names)
     prelude = f"AMP_INLINE float apply({floats}) {{ return {expression}; }}"
-    function = f"[](auto... x) {{ return amp::narrow<{C_TYPES[result]}>(apply(amp::widen(x)...)); }}"
+    function = (
+        f"[](auto... x) {{ return amp::narrow<{C_TYPES[result]}>(apply(amp::widen(x)...)); }}"
+    )
     if expression == "x" and len(dtypes) == 1 and result in set(dtypes):
         function = "[](auto x) { return x; }"  # a copy keeps the bits of a NaN
     kernel = Kernel(

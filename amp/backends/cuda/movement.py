@@ -26,7 +26,9 @@ def concatenate(*parts: Array, axis: int, dtype: np.dtype | None) -> Array:
     if dtype not in FLOATS:
         return None
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
-    if any(x.shape != (*before, *x.shape[axis : axis + 1], *after) or x.ndim <= axis for x in parts):
+    if any(
+        x.shape != (*before, *x.shape[axis : axis + 1], *after) or x.ndim <= axis for x in parts
+    ):
         shapes = [x.shape for x in parts]
         raise ValueError(f"the shapes {shapes} must match, except along the axis {axis}")
     out, start = walk.empty((*before, sum(x.shape[axis] for x in parts), *after), dtype), 0

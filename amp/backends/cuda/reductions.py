@@ -19,7 +19,7 @@ _FOLD = """struct Fold {{
 
 
 def reduce(op: Primitive, x: Array, axis: Shape, keepdims: bool, dtype: np.dtype) -> Array:
-    """`x` has elements. Each pass reduces one axis, or leaves one value for each of its segments."""
+    """`x` has elements. Each pass reduces one axis, or leaves a value for each segment of it."""
     shape, strides = x.shape, walk.strides_of(x)
     order = walk.order_of_result(shape, (strides,))
     out = walk.empty(tuple(1 if i in axis else n for i, n in enumerate(shape)), dtype, order)

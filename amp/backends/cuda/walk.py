@@ -32,7 +32,7 @@ class Walk(NamedTuple):
 
 
 def merged(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
-    """Each axis's length and strides, outermost first, with those joined that every array allows."""
+    """Each axis's length and strides, outermost first, joined where every array allows it."""
     axes: list[tuple[int, Shape]] = []
     for length, *steps in zip(shape, *strides, strict=True):
         if axes and length != 1 and axes[-1][1] == tuple(length * step for step in steps):
@@ -73,7 +73,9 @@ def order_of_result(shape: Shape, strides: tuple[Shape, ...]) -> Shape:
     return tuple(sorted(range(len(shape)), key=lambda axis: -result.strides[axis]))
 
 
-def declared(name: str, dtype: np.dtype | None, rank: int, const: str = "const ") -> tuple[str, str]:
+def declared(
+    name: str, dtype: np.dtype | None, rank: int, const: str = "const "
+) -> tuple[str, str]:
     """An operand's kernel parameters, and the C++ for it. Without a dtype it is a constant."""
     if dtype is None:
         return f"float {name}", name
