@@ -4,7 +4,6 @@ A step is `squared_norms`, `decide`, for Lamb `trust_norms`, and `update`. What 
 the next unread, so a device need not wait. Arrays are passed as `conform` returns them.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends.reference_planning import Plan, decide, scramble, update_scaling
-from amp.backends.updates import FORMATS, Delivered, Delivery, Method, Storage, Weight, Weights
+from amp.backends.updates import FORMATS, Delivered, Delivery, Method, Storage, Weight, Weights, side_by_side
 from amp.ir.formats import BFLOAT16, FLOAT32, Array
 
 __all__ = [
@@ -25,10 +24,12 @@ __all__ = [
     "fetch",
     "squared_norms",
     "trust_norms",
+    "unscale",
     "update",
     "update_scaling",
     "upload",
     "values",
+    "zero_if",
 ]
 
 _ALIGNMENT = 64
@@ -36,14 +37,13 @@ _ALIGNMENT = 64
 
 def allocate(shapes: Sequence[tuple[int, ...]], dtype: np.dtype) -> list[np.ndarray]:
     """Zeroed arrays in one allocation, which gets huge pages where each alone would not."""
-    sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
-    starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
-    memory = np.empty(starts[-1] + _ALIGNMENT, np.uint8)
+    starts, size = side_by_side(shapes, dtype, _ALIGNMENT)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
     memory.fill(0)
     skip = -memory.ctypes.data % _ALIGNMENT
     return [
         np.ndarray(shape, dtype, memory, skip + at)
-        for shape, at in zip(shapes, starts[:-1], strict=True)
+        for shape, at in zip(shapes, starts, strict=True)
     ]
 
 
@@ -91,6 +91,19 @@ def accumulate(
     factor = factor if scale is None else factor / float(scale)
     for total, x in zip(sums, arrays, strict=True):
         total[...] = _wide(x) * factor if first else _wide(x) * factor + total
+
+
+def unscale(grads: Sequence[np.ndarray], scale: Array) -> tuple[list[np.ndarray], bool]:
+    """The gradients over `scale`, in new float32 arrays, and whether any is not finite."""
+    unscaled = [np.empty(g.shape, FLOAT32) for g in grads]
+    accumulate(unscaled, grads, 1.0, scale, first=True)
+    return unscaled, not all(np.isfinite(x).all() for x in unscaled)
+
+
+def zero_if(found_inf: Any, arrays: Sequence[np.ndarray]) -> None:
+    """These arrays may have any dtype and layout."""
+    for x in arrays if found_inf else ():
+        x[...] = 0
 
 
 @np.errstate(all="ignore")

@@ -4,8 +4,9 @@ The enums and tuples mirror those of kernels/common/{planning,updates}.h, field 
 """
 
 import enum
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -150,6 +151,15 @@ class Weights:
             return [*pointers, w.storage, w.decays, w.position, FORMATS[w.working.dtype]]
 
         return np.array([words(w) for w in self.rows], np.uint64)
+
+
+def side_by_side(
+    shapes: Sequence[tuple[int, ...]], dtype: np.dtype, alignment: int
+) -> tuple[list[int], int]:
+    """The byte at which each array starts in one allocation, and the size of that."""
+    sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
+    *starts, end = itertools.accumulate((size + -size % alignment for size in sizes), initial=0)
+    return starts, end
 
 
 class Delivery(Protocol):

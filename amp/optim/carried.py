@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from amp.ir import containers, trees
+from amp.ir.devices import device_of, to_device
 from amp.ir.formats import Array, is_float
 from amp.ir.trees import Tree
 from amp.tracing.term import is_plain_array
@@ -34,9 +35,10 @@ class Carried:
     def frozen(self) -> dict[str, Any]:
         return {p: x for p, x in self.current().items() if is_float(self.originals[p].dtype)}
 
-    def restore(self, path: str, value: Array) -> None:
+    def restore(self, path: str, value: np.ndarray) -> None:
         """Make `value`, which the caller gives up, the contents of `path`."""
         keys, original = self._keys[path], self.originals[path]
+        value = to_device(value, device_of(original))
         if (value.shape, value.dtype) == (original.shape, original.dtype):
             original[...] = value
             value = original

@@ -95,11 +95,11 @@ def load(path: Path, stepper: Stepper, identity: Mapping[str, Any]) -> None:
 
         with stepper.kernels() as kernels:
             for name in expected:
-                x = kernels.upload(file.get_tensor(name))
+                x = file.get_tensor(name)
                 if name in weights:
-                    kernels.assign(Weights([weights[name]]), [x])
+                    kernels.assign(Weights([weights[name]]), [kernels.conform(x)])
                 elif name in state:
-                    kernels.accumulate([state[name]], [x], 1.0, first=True)
+                    kernels.accumulate([state[name]], [kernels.conform(x)], 1.0, first=True)
                 else:
                     parameters.carried.restore(name.removeprefix("carried/"), x)
     if stepper.scaler.dynamic:

@@ -11,13 +11,13 @@ import numpy as np
 
 from amp.backends.updates import FORMATS, STATE, Storage, Weight, Weights
 from amp.ir import trees
-from amp.ir.devices import on_device
+from amp.ir.devices import Device, common_device, device_of, on_device
 from amp.ir.errors import unknown_name
 from amp.ir.formats import FLOAT32, HALVES, Array, is_float, is_inexact_number, normal_range
 from amp.ir.sites import caller
 from amp.ir.trees import Tree
 from amp.optim.carried import Carried
-from amp.optim.placement import kernels_for
+from amp.optim.placement import check_on, kernels_for
 from amp.optim.ties import places_of_floats
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import is_plain_array
@@ -48,6 +48,9 @@ class Parameters:
         leaves, self._structure = trees.flatten(params)
         self._paths = trees.paths(self._structure)
         floats = places_of_floats(leaves, self._paths)
+        device = common_device(leaves[places[0]] for places in floats)
+        for i, *_ in floats if device else ():
+            check_on(device, leaves[i], f"the parameter {self._paths[i]!r}", "others")
         owners = [(self._paths[i], places[0]) for places in floats for i in places]
         fixed = _matching("frozen", frozen, owners)
         kept = _matching("keep_fp32", keep_fp32, owners)
@@ -75,13 +78,17 @@ class Parameters:
             copies = dict(zip(firsts, self.weights.working, strict=True))
             copies |= {i: kernels.conform(leaves[i]).copy() for i in fixed}
             (squares,) = kernels.fetch(kernels.squared_norms([copies[i] for i in fixed])).get()
+            self.tree = _copy(params, {id(leaves[i]): copies[ps[0]] for ps in floats for i in ps})
 
         infinite = set(itertools.compress(fixed, ~np.isfinite(squares)))
         self.masks = {path for path, i in owners if i in infinite}
         """The paths of frozen arrays that came with an inf or a NaN in them."""
-        self.tree = _copy(params, {id(leaves[i]): copies[ps[0]] for ps in floats for i in ps})
         self._leaves = trees.flatten(self.tree)[0]
         self.carried = Carried(self.tree, set(itertools.chain.from_iterable(self._places)))
+
+    @property
+    def device(self) -> Device:
+        return device_of(self.weights.working[0])
 
     def tree_of(self, values: Sequence[Array]) -> Tree:
         """A copy of the tree with these for the parameters, and frozen arrays in float32."""
@@ -130,21 +137,24 @@ class Parameters:
     def gradients(self, grads: Tree, kernels: ModuleType) -> list[Array]:
         """One gradient for each parameter: the sum over its places, and zero for None."""
         leaves = trees.flatten_like(grads, self._structure, "gradients", "parameters")
-        gathered = []
+        gathered, device = [], self.device
         for places, working in zip(self._places, self.weights.working, strict=True):
             if len(places) == 1 and (g := leaves[places[0]]) is not None:
-                gathered.append(kernels.conform(self._checked(g, working.shape, places[0])))
+                gathered.append(kernels.conform(self._checked(g, working.shape, places[0], device)))
                 continue
             total = kernels.allocate([working.shape], FLOAT32)
             for place in places:
                 if leaves[place] is not None:
-                    g = kernels.conform(self._checked(leaves[place], working.shape, place))
+                    g = kernels.conform(self._checked(leaves[place], working.shape, place, device))
                     kernels.accumulate(total, [g], 1.0, first=False)
             gathered += total
         return gathered
 
-    def _checked(self, leaf: Any, shape: tuple[int, ...], place: int) -> Array:
-        g = leaf if type(leaf) is np.ndarray or on_device(leaf) else np.asarray(leaf)
+    def _checked(self, leaf: Any, shape: tuple[int, ...], place: int, device: Device) -> Array:
+        g = leaf
+        if device is not None or type(leaf) is not np.ndarray:
+            g = leaf if on_device(leaf) else np.asarray(leaf)
+            check_on(device, g, f"the gradient of {self._paths[place]!r}", "the parameters")
         if g.shape != shape:
             raise ValueError(
                 f"the gradient of {self._paths[place]!r} has shape {g.shape}, "

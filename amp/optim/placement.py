@@ -5,10 +5,26 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 from amp import backends
+from amp.ir.devices import Device, common_device, device_of
+from amp.ir.errors import DeviceError
 from amp.ir.formats import Array
 
 
 @contextlib.contextmanager
 def kernels_for(arrays: Sequence[Array]) -> Iterator[ModuleType]:
-    """The `multi_tensor` module of the backend that holds these."""
-    yield backends.current().multi_tensor
+    """The `multi_tensor` module of the backend that holds these, with their GPU made current."""
+    with common_device(arrays) or contextlib.nullcontext():
+        yield backends.of(arrays).multi_tensor
+
+
+def check_on(device: Device, x: Array, what: str, others: str) -> None:
+    """Only a number may be on the host while the others are on a GPU."""
+    if (found := device_of(x)) != device and (x.ndim or found is not None):
+        raise DeviceError(
+            f"{what} is on {_name(found)}, but {others} are on {_name(device)}. "
+            "Move it with `cupy.asarray` or `.get()`."
+        )
+
+
+def _name(device: Device) -> str:
+    return "the host" if device is None else f"GPU {device.id}"

@@ -11,49 +11,55 @@ from typing import Any
 
 import numpy as np
 
-from amp import backends
 from amp.backends import reference
-from amp.backends.updates import Scaling, ScalingRule
+from amp.backends.updates import FORMATS, Scaling, ScalingRule
 from amp.ir import trees
 from amp.ir.arguments import count, real
-from amp.ir.formats import FLOAT32, is_float, normal_range, widened
+from amp.ir.devices import Device, common_device, device_of, on_device, to_device, to_host
+from amp.ir.formats import FLOAT32, Array, is_float, normal_range
 from amp.ir.trees import Tree
-from amp.primitives.elementwise import multiply
+from amp.optim.placement import check_on, kernels_for
 
 _SMALLEST_SCALE, _LARGEST_SCALE = normal_range(FLOAT32)
 
 
-def check_finite_and_unscale(grads: Tree, scale: float) -> tuple[Tree, bool]:
+def check_finite_and_unscale(grads: Tree, scale: Array) -> tuple[Tree, Array]:
     """Return new gradients divided by `scale`, and whether any of them holds an inf or a NaN.
 
     16-bit gradients come back as float32, since unscaling them in 16 bits would undo the scaling.
+    For CuPy gradients nothing waits: the flag is an array on their GPU, as `scale` may be.
 
     >>> check_finite_and_unscale({"w": np.array([512, 1], np.float16)}, 1024)
     ({'w': array([0.5       , 0.00097656], dtype=float32)}, False)
     """
-    inverse = float(np.float32(1) / np.float32(_scale("scale", scale)))
-    backend = backends.current()
     leaves, structure = trees.flatten(grads)
-    unscaled = []
-    for i, leaf in enumerate(leaves):
-        if leaf is not None and is_float((g := np.asarray(leaf)).dtype):
-            leaves[i] = np.asarray(backend.run(multiply, [g, inverse], {}, widened(g.dtype)))
-            unscaled.append(leaves[i])
-        elif leaf is not None:
-            path = trees.paths(structure)[i]
-            raise TypeError(f"the gradient {path!r} must be a float array or None, not {g.dtype}")
-    singles = [x.ravel("K") for x in unscaled if x.dtype == FLOAT32]
-    finite = np.isfinite(backend.multi_tensor.squared_norms(singles)).all() and all(
-        np.isfinite(x).all() for x in unscaled if x.dtype != FLOAT32
-    )
-    return structure.unflatten(leaves), not finite
+    arrays = {i: g if on_device(g) else np.asarray(g) for i, g in enumerate(leaves) if g is not None}
+    device = common_device(arrays.values())
+    for i, g in arrays.items():
+        if not is_float(g.dtype) or device_of(g) != device:
+            what = f"the gradient {trees.paths(structure)[i]!r}"
+            check_on(device, g, what, "others")
+            if not is_float(g.dtype):
+                raise TypeError(f"{what} must be a float array or None, not {g.dtype}")
+    scale = _number("scale", scale, FLOAT32, device)
+    narrow = [i for i, g in arrays.items() if g.dtype in FORMATS]
+    with kernels_for([scale]) as kernels:
+        unscaled, found_inf = kernels.unscale([kernels.conform(arrays[i]) for i in narrow], scale)
+        for i, g in zip(narrow, unscaled, strict=True):
+            leaves[i] = g
+        for i in arrays.keys() - narrow:
+            with np.errstate(all="ignore"):
+                g = leaves[i] = to_device(arrays[i], device).copy()
+                g *= np.float32(1) / scale
+            found_inf = found_inf | ~np.isfinite(g).all()
+    return structure.unflatten(leaves), found_inf if device else bool(found_inf)
 
 
 def update_loss_scaling(
-    found_inf: bool,
-    scale: float,
-    good_steps: int,
-    bad_steps: int,
+    found_inf: Array,
+    scale: Array,
+    good_steps: Array,
+    bad_steps: Array,
     *,
     incr_every_n_steps: int,
     decr_every_n_nan_or_inf: int,
@@ -62,11 +68,12 @@ def update_loss_scaling(
     min_scale: float = 1,
     stop_update: bool = False,
     grads: Tree = None,
-) -> tuple[float, int, int]:
+) -> tuple[Array, Array, Array]:
     """Return the next `(scale, good_steps, bad_steps)`, and zero `grads` in place if `found_inf`.
 
     The counters count steps in a row. The scale is computed in float32, never falls below
     `min_scale`, and does not rise if it would overflow. `stop_update` keeps all three as they are.
+    If any of the first four arguments is on a GPU, so are the results, and nothing waits.
 
     >>> update_loss_scaling(True, 1024, 7, 0, incr_every_n_steps=2000,
     ...                     decr_every_n_nan_or_inf=1, incr_ratio=2, decr_ratio=0.5)
@@ -80,11 +87,23 @@ def update_loss_scaling(
         decr_ratio,
         min_scale,
     )
-    state = new_scaling(scale, good_steps, bad_steps)
-    if found_inf:
-        _zero(grads)
-    reference.multi_tensor.update_scaling(rule, found_inf, state)
-    return float(state.scale), int(state.good_steps), int(state.bad_steps)
+    device = common_device([found_inf, scale, good_steps, bad_steps])
+    state = new_scaling(scale, good_steps, bad_steps, device)
+    _advance(rule, found_inf, state, grads)
+    return (*state,) if device else (state.scale.item(), int(state.good_steps), int(state.bad_steps))
+
+
+def _advance(rule: ScalingRule, found_inf: Array, state: Scaling, grads: Tree = None) -> None:
+    if (device := device_of(state.scale)) is None:
+        if found_inf:
+            reference.multi_tensor.zero_if(True, _zeroable(grads, None))
+        reference.multi_tensor.update_scaling(rule, found_inf, state)
+        return
+    flag = _number("found_inf", found_inf, np.dtype(bool), device)
+    with kernels_for([flag]) as kernels:
+        if arrays := _zeroable(grads, device):
+            kernels.zero_if(flag, arrays)
+        kernels.update_scaling(rule, flag, state)
 
 
 def _entry(name: str) -> Any:
@@ -134,13 +153,19 @@ class LossScaler:
     def __copy__(self) -> "LossScaler":
         return copy.deepcopy(self)  # a shallow copy would share the state
 
-    def unscale(self, grads: Tree) -> tuple[Tree, bool]:
+    def unscale(self, grads: Tree) -> tuple[Tree, Array]:
         """`check_finite_and_unscale` at the current scale."""
-        return check_finite_and_unscale(grads, self.scale)
+        return check_finite_and_unscale(grads, self._state.scale)
 
-    def update(self, found_inf: bool) -> None:
+    def update(self, found_inf: Array) -> None:
         """Move on by one step."""
-        reference.multi_tensor.update_scaling(self._rule(), found_inf, self._state)
+        _advance(self._rule(), found_inf, self._on(device_of(found_inf)))
+
+    def _on(self, device: Device) -> Scaling:
+        """The state, which is first moved to `device` if it is elsewhere."""
+        if device_of(self._state.scale) != device:
+            self._state = Scaling(*(to_device(x, device) for x in self._state))
+        return self._state
 
     def _rule(self) -> ScalingRule:
         return _rule(
@@ -166,12 +191,25 @@ def _rule(
     )
 
 
-def new_scaling(scale: float, good_steps: int, bad_steps: int) -> Scaling:
+def new_scaling(scale: Array, good_steps: Array, bad_steps: Array, device: Device = None) -> Scaling:
+    counts = {"good_steps": good_steps, "bad_steps": bad_steps}
     return Scaling(
-        np.array(_scale("scale", scale), FLOAT32),
-        np.array(count("good_steps", good_steps, at_least=0), np.int64),
-        np.array(count("bad_steps", bad_steps, at_least=0), np.int64),
+        _number("scale", scale, FLOAT32, device),
+        *(_number(name, x, np.dtype(np.int64), device) for name, x in counts.items()),
     )
+
+
+def _number(name: str, x: Array, dtype: np.dtype, device: Device) -> Array:
+    """A new array of rank 0 on `device`. Its range is checked, unless that would mean waiting."""
+    if device is None or not on_device(x):
+        x = to_host(x)
+        if dtype.kind != "b":
+            x = _scale(name, x) if dtype == FLOAT32 else count(name, x, at_least=0)
+        return to_device(np.array(x, dtype), device)
+    if x.size != 1:
+        raise TypeError(f"{name} must be one number, not an array of shape {x.shape}")
+    with device:
+        return to_device(x, device).reshape(()).astype(dtype)
 
 
 def _scale(name: str, value: float) -> float:
@@ -182,15 +220,14 @@ def _rounded(value: float) -> float:
     return float(np.float32(value))
 
 
-def _zero(grads: Tree) -> None:
+def _zeroable(grads: Tree, device: Device) -> list[Array]:
     leaves, structure = trees.flatten(grads)
-    arrays = {
-        path: g for path, g in zip(trees.paths(structure), leaves, strict=True) if g is not None
-    }
-    for path, g in arrays.items():
-        if not (isinstance(g, np.ndarray) and g.flags.writeable):
+    for i, g in enumerate(leaves):
+        writable = on_device(g) or (isinstance(g, np.ndarray) and g.flags.writeable)
+        if g is not None and (not writable or (device and device_of(g) != device)):
+            where = " on the flag's GPU" if device else ""
             raise TypeError(
-                f"the gradient {path!r} is not a writable array, so it cannot be zeroed"
+                f"the gradient {trees.paths(structure)[i]!r} is not a writable array{where}, "
+                "so it cannot be zeroed"
             )
-    for g in arrays.values():
-        g[...] = 0
+    return [g for g in leaves if g is not None]

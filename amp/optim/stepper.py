@@ -5,12 +5,13 @@ processor and queue work on a device.
 """
 
 import functools
+from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import Counters, Delivered, Delivery, Method, Rule
+from amp.backends.updates import Counters, Delivered, Delivery, Method, Rule, Scaling
 from amp.ir.arguments import real
 from amp.ir.formats import FLOAT32, Array
 from amp.optim import results
@@ -41,8 +42,11 @@ class Stepper:
             (self._no_loss,) = kernels.allocate([()], FLOAT32)
         self.restart(Counters(), pending=0)
 
-    def kernels(self) -> Any:
+    def kernels(self) -> AbstractContextManager[ModuleType]:
         return kernels_for(self.parameters.weights.working[:1])
+
+    def scaling(self) -> Scaling:
+        return self.scaler._on(self.parameters.device)
 
     def restart(self, counters: Counters, pending: int) -> None:
         self.pending = pending
@@ -59,7 +63,7 @@ class Stepper:
     def step(
         self, kernels: ModuleType, grads: list[Array], *, scaled: bool, loss: Array, aux: Any
     ) -> StepResult:
-        scaling, scaling_rule = self.scaler._state, self.scaler._rule()
+        scaling, scaling_rule = self.scaling(), self.scaler._rule()
         terms = [*grads, self._no_loss if loss is None else kernels.conform(loss)]
         rate = self._rate
         if self.accumulate > 1:

@@ -2,11 +2,13 @@
 
 import operator
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from amp.ir.devices import on_device
 from amp.ir.formats import is_float, is_inexact
 from amp.tracing.term import is_plain_array
 
@@ -20,10 +22,18 @@ def places_of_floats(leaves: Sequence[Any], paths: Sequence[str]) -> list[list[i
                 raise TypeError(
                     f"the parameter {path!r} is {x.dtype}; only real floats can be trained"
                 )
-            layout = (x.ctypes.data if x.size else id(x), x.shape, x.strides, x.dtype)
+            layout = (_footprint(x).ctypes.data if x.size else id(x), x.shape, x.strides, x.dtype)
             places.setdefault(layout, []).append(place)
-    _check_disjoint([(leaves[first], paths[first]) for first, *_ in places.values()])
+    _check_disjoint([(_footprint(leaves[first]), paths[first]) for first, *_ in places.values()])
     return list(places.values())
+
+
+def _footprint(x: Any) -> np.ndarray:
+    """A NumPy array with the addresses of `x`. If `x` is on a GPU, it must never be read."""
+    if not on_device(x):
+        return x
+    layout = {"shape": x.shape, "strides": x.strides, "typestr": f"|V{x.itemsize}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (x.data.ptr or 1, True)}))
 
 
 def _check_disjoint(named: Sequence[tuple[Any, str]]) -> None:

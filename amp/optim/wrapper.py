@@ -122,7 +122,7 @@ class MixedPrecision:
         `has_aux` it returns `(loss, aux)`.
         """
         self._parameters.check_intact()
-        scale = self._stepper.scaler._state.scale
+        scale = self._stepper.scaling().scale
         with Boundary() as boundary:
             # Entered first, so that every way to reach a weight leads to the same variable.
             working = boundary.enter(self._parameters.weights.working)

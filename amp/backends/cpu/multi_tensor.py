@@ -10,7 +10,7 @@ from ctypes import c_bool, c_double, c_float, c_int, c_void_p
 
 import numpy as np
 
-from amp.backends.cpu.runtime import Library, including
+from amp.backends.cpu.runtime import Library, empty, including
 from amp.backends.reference_multi_tensor import (
     allocate,
     conform,
@@ -18,6 +18,7 @@ from amp.backends.reference_multi_tensor import (
     fetch,
     update_scaling,
     upload,
+    zero_if,
 )
 from amp.backends.updates import (
     FORMATS,
@@ -41,10 +42,12 @@ __all__ = [
     "fetch",
     "squared_norms",
     "trust_norms",
+    "unscale",
     "update",
     "update_scaling",
     "upload",
     "values",
+    "zero_if",
 ]
 
 _GRAIN = 1 << 16
@@ -105,6 +108,12 @@ def accumulate(
     factor = factor if scale is None else factor / float(scale)
     targets = _objects(sums)
     _library.amp_accumulate(_Table(arrays), _address(targets), factor, first)
+
+
+def unscale(grads: Sequence[np.ndarray], scale: Array) -> tuple[list[np.ndarray], bool]:
+    unscaled = [empty(g.shape, FLOAT32) for g in grads]
+    accumulate(unscaled, grads, 1.0, scale, first=True)
+    return unscaled, not np.isfinite(squared_norms(unscaled)).all()
 
 
 def decide(
