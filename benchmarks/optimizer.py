@@ -1,4 +1,10 @@
-"""A whole float16 AdamW step, beside PyTorch's fused one. Run: python -m benchmarks.optimizer"""
+"""A whole AdamW step, beside PyTorch's fused one, and then in each way to keep the weights.
+
+Run: python -m benchmarks.optimizer
+"""
+
+import tracemalloc
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,11 +14,12 @@ from benchmarks.timing import Contender, compare, machine
 
 CASES = {"64 arrays of 512x1024": (64, (512, 1024), 2.2), "2,000 of 16x16": (2000, (16, 16), 1.0)}
 SCALE = 1024.0
+MODES = ("master", "kahan", "stochastic", "float32")
 
 
-def ours(params: list[np.ndarray], grads: list[np.ndarray]) -> Contender:
+def ours(params: list[np.ndarray], grads: list[np.ndarray], **options: Any) -> Contender:
     scaler = amp.LossScaler(SCALE, incr_every_n_steps=10**9)
-    opt = amp.MixedPrecision(amp.optim.AdamW(1e-3), params, scaler=scaler)
+    opt = amp.MixedPrecision(amp.optim.AdamW(1e-3), params, scaler=scaler, **options)
 
     def step() -> None:
         assert opt.step(grads, scaled=True).applied
@@ -47,6 +54,22 @@ def memory_floor(params: list[np.ndarray]) -> Contender:
     return torch.from_numpy(np.ones(sum(p.size for p in params) * 14 // 4, np.float32)).neg_
 
 
+def weight_modes(rng: np.random.Generator) -> None:
+    """Bytes are all that the optimizer allocates and keeps; the gradients are the caller's."""
+    params = [rng.standard_normal((512, 1024), np.float32) for _ in range(64)]
+    print(f"\n{'32M parameters':24}{'bytes each':>11}{'ms':>8}")
+    for dtype in ("float16", "bfloat16"):
+        contenders, held = {}, {}
+        for mode in MODES:
+            grads = [p.astype("float32" if mode == "float32" else dtype) for p in params]
+            tracemalloc.start()
+            contenders[mode] = ours(params, grads, dtype=dtype, weights=mode)
+            held[mode] = tracemalloc.get_traced_memory()[0] / sum(p.size for p in params)
+            tracemalloc.stop()
+        for mode, seconds in compare(contenders, burst=0.1).items():
+            print(f"{f'{dtype}, {mode}':24}{held[mode]:11.1f}{seconds * 1e3:8.1f}")
+
+
 def main() -> None:
     print(machine("torch"))
     print(f"{'':24}{'amp ms':>9}{'torch ms':>10}{'ratio':>7}{'target':>8}{'floor ms':>10}")
@@ -61,6 +84,7 @@ def main() -> None:
         }
         mine, theirs, floor = (t * 1e3 for t in compare(contenders, rounds=21, burst=0.1).values())
         print(f"{name:24}{mine:9.2f}{theirs:10.2f}{theirs / mine:7.2f}{target:8.1f}{floor:10.2f}")
+    weight_modes(rng)
 
 
 if __name__ == "__main__":

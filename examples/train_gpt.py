@@ -1,12 +1,13 @@
 """Train the GPT of gpt.py, unchanged, in float32, float16 and bfloat16, and compare the runs.
 
-python examples/train_gpt.py [--steps N] [--text FILE]
+python examples/train_gpt.py [--steps N] [--text FILE] [--weights MODE] [--resume FOLDER]
 """
 
 import argparse
 import statistics
 import time
 import tracemalloc
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,8 @@ from rich.table import Table
 import amp
 
 FORMATS = ("float32", "float16", "bfloat16")
+WEIGHTS = ("master", "kahan", "stochastic", "float32")
+SAVE_EVERY = 25
 VALIDATION_BATCHES = 16
 SHORTEST_TEXT = 20 * (gpt.TIME + 1)
 
@@ -29,27 +32,50 @@ SHORTEST_TEXT = 20 * (gpt.TIME + 1)
 @dataclass
 class Run:
     dtype: str
+    start: int
+    """The steps that were already in the checkpoint."""
     steps: list[amp.StepResult] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     validation_loss: float = np.nan
     activation_bytes: int = 0
 
 
-def train(dtype: str, text: bytes, steps: int, report: Callable[[float], None]) -> Run:
-    """Every format starts from the same weights and sees the same batches."""
+def train(
+    dtype: str,
+    text: bytes,
+    steps: int,
+    report: Callable[[int, float], None],
+    *,
+    weights: str = "master",
+    folder: Path | None = None,
+) -> Run:
+    """Every format starts from the same weights and sees the same batches, resumed or not."""
     rng = np.random.default_rng(0)
     training, validation = split(text)
 
+    # Integer arrays in the tree are not trained, but are saved with it.
+    params = gpt.init(rng) | {"done": np.array(0), "text": np.array(zlib.crc32(text))}
     loss = amp.autocast(dtype)(gpt.loss)
-    opt = amp.MixedPrecision(amp.optim.AdamW(lr=3e-4), gpt.init(rng), dtype=dtype, clip_norm=1.0)
+    adamw = amp.optim.AdamW(lr=3e-4)
+    opt = amp.MixedPrecision(adamw, params, dtype=dtype, weights=weights, clip_norm=1.0)
+    checkpoint = folder / f"{dtype}.safetensors" if folder else None
+    if checkpoint and checkpoint.exists():
+        opt.load(checkpoint)
+        if opt.params["text"] != params["text"]:
+            raise ValueError(f"{checkpoint} was trained on another text")
 
-    run = Run(dtype)
-    for _ in range(steps):
+    run = Run(dtype, start=int(opt.params["done"]))
+    for done in range(1, steps + 1):
         tokens, targets = batch(training, rng)
+        if done <= run.start:
+            continue
         start = time.perf_counter()
         run.steps.append(opt.minimize(loss, tokens, targets))
         run.seconds.append(time.perf_counter() - start)
-        report(run.steps[-1].loss or 0.0)
+        if checkpoint and (done % SAVE_EVERY == 0 or done == steps):
+            opt.params["done"][...] = done
+            opt.save(checkpoint)
+        report(done, run.steps[-1].loss or 0.0)
 
     rng = np.random.default_rng(1)
     held_out = [batch(validation, rng) for _ in range(VALIDATION_BATCHES)]
@@ -96,7 +122,7 @@ def summary(runs: list[Run]) -> Table:
         table.add_row(
             run.dtype,
             f"{run.validation_loss:.4f}",
-            f"{statistics.median(run.seconds) * 1e3:.0f}",
+            f"{statistics.median(run.seconds) * 1e3:.0f}" if run.seconds else "",
             f"{run.activation_bytes / 2**20:.0f}",
             str(sum(step.skipped for step in run.steps)),
         )
@@ -107,8 +133,9 @@ def plot(runs: list[Run], path: Path) -> None:
     figure = Figure(figsize=(8, 6), layout="constrained")
     losses, scales = figure.subplots(2, sharex=True, height_ratios=[3, 1])
     for run, style in zip(runs, ("-", "--", ":"), strict=True):
-        losses.plot([step.loss for step in run.steps], style, label=run.dtype)
-        scales.plot([step.scale for step in run.steps], style, drawstyle="steps-post")
+        numbers = range(run.start, run.start + len(run.steps))
+        losses.plot(numbers, [step.loss for step in run.steps], style, label=run.dtype)
+        scales.plot(numbers, [step.scale for step in run.steps], style, drawstyle="steps-post")
     losses.set(ylabel="training loss, nats a byte")
     losses.legend()
     scales.set(xlabel="step", ylabel="loss scale")
@@ -121,6 +148,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200, help="for each format (default 200)")
     parser.add_argument("--text", type=Path, help="a file to learn (default: Python's help text)")
     parser.add_argument("--plot", type=Path, default=Path("train_gpt.png"), help="the PNG to write")
+    parser.add_argument("--weights", choices=WEIGHTS, default="master", help="how they are kept")
+    parser.add_argument(
+        "--resume",
+        type=Path,
+        metavar="FOLDER",
+        help=f"save there every {SAVE_EVERY} steps, and go on from what is there already",
+    )
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be at least 1")
@@ -132,6 +166,11 @@ def main() -> None:
         parser.error(f"cannot read {args.text}: {error.strerror}")
     if len(text) < SHORTEST_TEXT:
         parser.error(f"{args.text} has {len(text)} bytes; training needs {SHORTEST_TEXT} or more")
+    try:
+        if args.resume:
+            args.resume.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot make the folder {args.resume}: {error.strerror}")
 
     console, runs = Console(), []
     columns = (*Progress.get_default_columns(), TextColumn("{task.fields[status]}"))
@@ -139,11 +178,22 @@ def main() -> None:
         for dtype in FORMATS:
             task = progress.add_task(dtype, total=args.steps, status="compiling kernels")
 
-            def report(loss: float, task: TaskID = task) -> None:
-                progress.update(task, advance=1, status=f"loss {loss:.3f}")
+            def report(done: int, loss: float, task: TaskID = task) -> None:
+                progress.update(task, completed=done, status=f"loss {loss:.3f}")
 
-            runs.append(train(dtype, text, args.steps, report))
+            try:
+                run = train(
+                    dtype, text, args.steps, report, weights=args.weights, folder=args.resume
+                )
+            except (OSError, ValueError) as error:  # from a checkpoint
+                progress.stop()
+                parser.error(str(error))
+            if not run.steps:
+                progress.update(task, completed=args.steps, status=f"saved at step {run.start}")
+            runs.append(run)
     console.print(summary(runs))
+    if not any(run.steps for run in runs):
+        return
     plot(runs, args.plot)
     console.print(f"Loss and loss scale are plotted in {args.plot}", markup=False, highlight=False)
 

@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 
 from amp.backends.reference_planning import Plan, decide, scramble, update_scaling
-from amp.backends.updates import FORMATS, Delivered, Delivery, Method, Storage, Weight, Weights, side_by_side
+from amp.backends.updates import (
+    FORMATS,
+    Delivered,
+    Delivery,
+    Method,
+    Storage,
+    Weight,
+    Weights,
+    side_by_side,
+)
 from amp.ir.formats import BFLOAT16, FLOAT32, Array
 
 __all__ = [

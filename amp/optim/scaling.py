@@ -33,7 +33,9 @@ def check_finite_and_unscale(grads: Tree, scale: Array) -> tuple[Tree, Array]:
     ({'w': array([0.5       , 0.00097656], dtype=float32)}, False)
     """
     leaves, structure = trees.flatten(grads)
-    arrays = {i: g if on_device(g) else np.asarray(g) for i, g in enumerate(leaves) if g is not None}
+    arrays = {
+        i: g if on_device(g) else np.asarray(g) for i, g in enumerate(leaves) if g is not None
+    }
     device = common_device(arrays.values())
     for i, g in arrays.items():
         if not is_float(g.dtype) or device_of(g) != device:
@@ -90,7 +92,9 @@ def update_loss_scaling(
     device = common_device([found_inf, scale, good_steps, bad_steps])
     state = new_scaling(scale, good_steps, bad_steps, device)
     _advance(rule, found_inf, state, grads)
-    return (*state,) if device else (state.scale.item(), int(state.good_steps), int(state.bad_steps))
+    return (
+        (*state,) if device else (state.scale.item(), int(state.good_steps), int(state.bad_steps))
+    )
 
 
 def _advance(rule: ScalingRule, found_inf: Array, state: Scaling, grads: Tree = None) -> None:
@@ -191,7 +195,9 @@ def _rule(
     )
 
 
-def new_scaling(scale: Array, good_steps: Array, bad_steps: Array, device: Device = None) -> Scaling:
+def new_scaling(
+    scale: Array, good_steps: Array, bad_steps: Array, device: Device = None
+) -> Scaling:
     counts = {"good_steps": good_steps, "bad_steps": bad_steps}
     return Scaling(
         _number("scale", scale, FLOAT32, device),

@@ -33,7 +33,9 @@ def _footprint(x: Any) -> np.ndarray:
     if not on_device(x):
         return x
     layout = {"shape": x.shape, "strides": x.strides, "typestr": f"|V{x.itemsize}", "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (x.data.ptr or 1, True)}))
+    return np.asarray(
+        SimpleNamespace(__array_interface__=layout | {"data": (x.data.ptr or 1, True)})
+    )
 
 
 def _check_disjoint(named: Sequence[tuple[Any, str]]) -> None:

@@ -103,16 +103,22 @@ struct Chunk {
     entry = table[array];
   }
 
-  // Calls body(lanes, at) on each of this thread's runs.
-  template <class Body>
+  // Calls body(lanes, at) on each of this thread's runs. A body that reads a single array is
+  // `Unrolled`, or too few of its loads would be in flight to use the memory's bandwidth.
+  template <bool Unrolled = false, class Body>
   AMP_INLINE void sweep(const Body& body, bool others_aligned = true) const {
+    constexpr int kStride = kThreads * Wide::kCount;
     const Index begin = (blockIdx.x - entry.first_block) * kChunk;
-    const int size = int(least(entry.size - begin, kChunk));
+    const int size = int(least(entry.size - begin, kChunk)), first = threadIdx.x * Wide::kCount;
     const bool wide = others_aligned && aligned(entry.floats.data, entry.target);
     const int whole = wide ? size - size % Wide::kCount : 0;
-    for (int at = threadIdx.x * Wide::kCount; at < whole; at += kThreads * Wide::kCount) {
-      body(Wide{}, begin + at);
+    if (Unrolled && whole == kChunk) {
+      AMP_UNROLL for (int at = 0; at < kChunk; at += kStride) body(Wide{}, begin + first + at);
+      return;
     }
+#pragma unroll 1
+    for (int at = first; at < whole; at += kStride) body(Wide{}, begin + at);
+#pragma unroll 1
     for (int at = whole + threadIdx.x; at < size; at += kThreads) body(One{}, begin + at);
   }
 };
@@ -132,7 +138,15 @@ AMP_INLINE double block_sum(const double* x, Index begin, Index end, int stride 
 
 AMP_INLINE void square_chunk(const Chunk& c, double* partial) {
   double sums[Wide::kCount] = {};
-  c.sweep([&](auto lanes, Index at) { square_lanes<decltype(lanes)>(c.entry.floats, at, sums); });
+  const auto square = [&](Encoding encoding) {
+    const FloatArray x = {c.entry.floats.data, encoding};
+    c.sweep<true>([&](auto lanes, Index at) { square_lanes<decltype(lanes)>(x, at, sums); });
+  };
+  switch (c.entry.floats.encoding) {  // a constant leaves no branch between the loads
+    case Encoding::float32: square(Encoding::float32); break;
+    case Encoding::float16: square(Encoding::float16); break;
+    case Encoding::bfloat16: square(Encoding::bfloat16); break;
+  }
   store_block_sum(sums, partial + blockIdx.x);
 }
 
@@ -199,8 +213,14 @@ AMP_INLINE void measure_chunk(const Chunk& c, const Plan& whole, const Weight* w
 template <Method M>
 AMP_INLINE void update_chunk(const Chunk& c, const Plan& whole, const Weight* weights,
                              const double* squares) {
-  const Weight w = weights[c.array];
-  const Plan plan = adapted(whole, w, M == Method::lamb ? squares + 2 * c.array : nullptr);
+  // In registers these two would crowd out the operands.
+  __shared__ Weight w;
+  __shared__ Plan plan;
+  if (threadIdx.x == 0) {
+    w = weights[c.array];
+    plan = adapted(whole, w, M == Method::lamb ? squares + 2 * c.array : nullptr);
+  }
+  __syncthreads();
   const auto update = [&](auto lanes, Index at) {
     update_lanes<M, decltype(lanes)>(plan, w, c.entry.floats, at);
   };

@@ -173,3 +173,19 @@ def test_kahan_storage_rounds_to_nearest_and_gives_the_float32_back(kernels, und
     kernels.assign(weights, [value])  # as a checkpoint does
     np.testing.assert_array_equal(kernels.download(kernels.values(weights)[0]), held)
     np.testing.assert_array_equal(np.float32(kernels.download(weights.working[0])), working)
+
+
+@settings(max_examples=10)
+@given(TABLES)
+def test_unscaling_finds_any_inf_and_then_all_is_zeroed(kernels, table):
+    grads = gradients(table)
+    held = sent(kernels, grads)
+    unscaled, found_inf = kernels.unscale(held, kernels.upload(np.array(0.5, F32)))
+    kernels.zero_if(found_inf, held)
+    with np.errstate(over="ignore"):
+        expected = [np.float32(g) * 2 for g in grads]
+    np.testing.assert_equal(list(map(kernels.download, unscaled)), expected)
+    finite = all(np.isfinite(x).all() for x in expected)
+    assert bool(found_inf) is not finite
+    for x, g in zip(held, grads, strict=True):
+        np.testing.assert_equal(np.float32(kernels.download(x)), np.float32(g) if finite else 0)

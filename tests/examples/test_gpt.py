@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 
@@ -50,16 +51,68 @@ def test_loss_and_gradients_agree_with_pytorch(problem, dtype, tolerance, level,
         assert relative_l2(got / scale, wanted) < tolerance
 
 
+def ignore(*_):
+    pass
+
+
 @pytest.mark.parametrize(
     ("steps", "ceiling"), [(10, 4), pytest.param(150, 2.6, marks=pytest.mark.slow)]
 )
 def test_16_bit_training_keeps_up_with_float32_in_less_memory(steps, ceiling):
     text = train_gpt.default_text()
-    baseline, *others = (train_gpt.train(d, text, steps, lambda _: None) for d in train_gpt.FORMATS)
+    baseline, *others = (train_gpt.train(d, text, steps, ignore) for d in train_gpt.FORMATS)
     assert baseline.validation_loss < ceiling
     for run in others:
         assert run.validation_loss <= 1.01 * baseline.validation_loss
         assert run.activation_bytes <= 0.7 * baseline.activation_bytes
+
+
+@pytest.mark.slow
+def test_bfloat16_without_a_master_copy_keeps_up_with_float32():
+    def final_loss(dtype, weights):
+        loss = train_gpt.train(dtype, text, 200, ignore, weights=weights).validation_loss
+        print(f"{dtype}, {weights}: {loss:.4f}")
+        return loss
+
+    text = train_gpt.default_text()
+    baseline = final_loss("float32", "float32")
+    assert baseline < 2.4
+    for weights in ("kahan", "stochastic"):
+        assert final_loss("bfloat16", weights) <= 1.01 * baseline
+
+
+def test_an_interrupted_demo_resumes_bit_for_bit(tmp_path, monkeypatch, capsys):
+    def interrupt(done, _):
+        if done == 3:
+            raise KeyboardInterrupt
+
+    def demo(*arguments):
+        options = ["--steps", "5", "--weights", "stochastic", "--resume", "run", *arguments]
+        monkeypatch.setattr(sys, "argv", ["train_gpt.py", *options])
+        train_gpt.main()
+        return capsys.readouterr().out
+
+    for name, value in {"BATCH": 2, "TIME": 8, "WIDTH": 16, "LAYERS": 1}.items():
+        monkeypatch.setattr(gpt, name, value)
+    monkeypatch.setattr(train_gpt, "SAVE_EVERY", 2)
+    monkeypatch.chdir(tmp_path)
+    train = functools.partial(
+        train_gpt.train, "bfloat16", train_gpt.default_text(), 5, weights="stochastic"
+    )
+    whole = train(ignore)
+    with pytest.raises(KeyboardInterrupt):
+        train(interrupt, folder=tmp_path)
+    resumed = train(ignore, folder=tmp_path)
+    assert (resumed.steps, resumed.validation_loss) == (whole.steps[2:], whole.validation_loss)
+
+    assert "plotted" in demo()
+    again = demo()
+    assert "saved at step 5" in again
+    assert f"{whole.validation_loss:.4f}" in again
+    (tmp_path / "other.txt").write_text("another text " * 300)
+    with pytest.raises(SystemExit, match="2"):
+        demo("--text", "other.txt")
+    assert "trained on another text" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -68,6 +121,7 @@ def test_16_bit_training_keeps_up_with_float32_in_less_memory(steps, ceiling):
         (["--steps", "0"], "at least 1"),
         (["--text", "missing.txt"], "cannot read missing.txt"),
         (["--text", "short.txt"], "has 5 bytes"),
+        (["--resume", "short.txt"], "cannot make the folder short.txt"),
     ],
 )
 def test_the_demo_names_bad_input(tmp_path, arguments, message):

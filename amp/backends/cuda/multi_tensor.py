@@ -35,7 +35,9 @@ _ALIGNMENT = 128
 _ENTRY = np.dtype([("floats", "i8", 2), ("target", "i8"), ("size", "i8"), ("first_block", "i8")])
 _SCALING_RULE = np.dtype([(name, "f8") for name in ScalingRule._fields])
 _RULE = np.dtype([(name, "f8") for name in Rule._fields])
-_SETTINGS = np.dtype([("rule", _RULE), ("scaling", _SCALING_RULE), ("rate", "f8"), ("scaled", "f8")])
+_SETTINGS = np.dtype(
+    [("rule", _RULE), ("scaling", _SCALING_RULE), ("rate", "f8"), ("scaled", "f8")]
+)
 _STRUCTS = {
     "amp::Entry": _ENTRY,
     "amp::Rule": _RULE,
