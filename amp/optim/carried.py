@@ -23,8 +23,11 @@ class Carried:
         self._tree = tree
         self.originals: dict[str, Array] = {}
         self._keys: dict[str, list[Any]] = {}
+        self.paths: list[str] = []
+        """With any repeats, which the dicts hide."""
         for i, (path, accessor, x) in enumerate(places):
             if i not in trained and is_plain_array(x):
+                self.paths.append(path)
                 self.originals[path] = x
                 self._keys[path] = [getattr(entry, "field", entry.entry) for entry in accessor]
 

@@ -111,8 +111,9 @@ def load(path: Path, stepper: Stepper, identity: Mapping[str, Any]) -> None:
 def _state(stepper: Stepper, *, with_sums: bool) -> dict[str, Array]:
     """The float32 arrays that are stored just as they are held."""
     names, rows = stepper.parameters.names(), stepper.parameters.weights.rows
-    if repeated := [name for name, times in Counter(names).items() if times > 1]:
-        raise ValueError(f"two parameters have the path {repeated[0]!r}; rename one")
+    paths = Counter([*names, *stepper.parameters.carried.paths])
+    if repeated := [path for path, times in paths.items() if times > 1]:
+        raise ValueError(f"two arrays have the path {repeated[0]!r}; rename one")
     arrays = {
         f"{field}/{name}": x
         for field in STATE

@@ -13,7 +13,15 @@ from amp.backends.updates import FORMATS, STATE, Storage, Weight, Weights
 from amp.ir import trees
 from amp.ir.devices import Device, common_device, device_of, on_device
 from amp.ir.errors import unknown_name
-from amp.ir.formats import FLOAT32, HALVES, Array, is_float, is_inexact_number, normal_range
+from amp.ir.formats import (
+    COMPLEX64,
+    FLOAT32,
+    HALVES,
+    Array,
+    is_float,
+    is_inexact_number,
+    normal_range,
+)
 from amp.ir.sites import caller
 from amp.ir.trees import Tree
 from amp.optim.carried import Carried
@@ -62,6 +70,12 @@ class Parameters:
             raise ValueError(f"{reason}, so there is nothing to train")
 
         firsts = [places[0] for places in self._places]
+        if unreal := [i for i in firsts if not is_float(leaves[i].dtype)]:
+            raise TypeError(
+                f"the parameter {self._paths[unreal[0]]!r} is {leaves[unreal[0]].dtype}; only real "
+                "floats can be trained. Name a constant in `frozen`."
+            )
+        real = [i for i in fixed if is_float(leaves[i].dtype)]
         with kernels_for([leaves[places[0]] for places in floats]) as kernels:
             sources = [kernels.conform(leaves[i]) for i in firsts]
             narrow = [dtype in HALVES and leaves[i].ndim > 1 and i not in kept for i in firsts]
@@ -76,11 +90,12 @@ class Parameters:
             if problem := self.first_nonfinite(squares, sources):
                 raise ValueError(problem)
             copies = dict(zip(firsts, self.weights.working, strict=True))
-            copies |= {i: kernels.conform(leaves[i]).copy() for i in fixed}
-            (squares,) = kernels.fetch(kernels.squared_norms([copies[i] for i in fixed])).get()
+            copies |= {i: kernels.conform(leaves[i]).copy() for i in real}
+            copies |= {i: leaves[i].astype(COMPLEX64) for i in fixed.difference(real)}
+            (squares,) = kernels.fetch(kernels.squared_norms([copies[i] for i in real])).get()
             self.tree = _copy(params, {id(leaves[i]): copies[ps[0]] for ps in floats for i in ps})
 
-        infinite = set(itertools.compress(fixed, ~np.isfinite(squares)))
+        infinite = set(itertools.compress(real, ~np.isfinite(squares)))
         self.masks = {path for path, i in owners if i in infinite}
         """The paths of frozen arrays that came with an inf or a NaN in them."""
         self._leaves = trees.flatten(self.tree)[0]
@@ -138,16 +153,24 @@ class Parameters:
         """One gradient for each parameter: the sum over its places, and zero for None."""
         leaves = trees.flatten_like(grads, self._structure, "gradients", "parameters")
         gathered, device = [], self.device
+        summed: dict[int, list[Array]] = {}
         for places, working in zip(self._places, self.weights.working, strict=True):
-            if len(places) == 1 and (g := leaves[places[0]]) is not None:
-                gathered.append(kernels.conform(self._checked(g, working.shape, places[0], device)))
-                continue
-            total = kernels.allocate([working.shape], FLOAT32)
+            given = []
             for place in places:
-                if leaves[place] is not None:
-                    g = kernels.conform(self._checked(leaves[place], working.shape, place, device))
-                    kernels.accumulate(total, [g], 1.0, first=False)
-            gathered += total
+                if (g := leaves[place]) is not None:
+                    given.append(kernels.conform(self._checked(g, working.shape, place, device)))
+            if len(given) != 1:
+                summed[len(gathered)] = given
+            gathered.append(given[0] if given else working)
+        if summed:
+            totals = kernels.allocate([gathered[i].shape for i in summed], FLOAT32)
+            for i, total in zip(summed, totals, strict=True):
+                gathered[i] = total
+            for k in range(max(map(len, summed.values()))):
+                terms = {i: given[k] for i, given in summed.items() if k < len(given)}
+                kernels.accumulate(
+                    [gathered[i] for i in terms], [*terms.values()], 1.0, first=False
+                )
         return gathered
 
     def _checked(self, leaf: Any, shape: tuple[int, ...], place: int, device: Device) -> Array:

@@ -1,5 +1,6 @@
 """What a step did. A device reports that later, so nothing here waits unless it is asked to."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -48,6 +49,10 @@ class _Awaited(StepResult):
         vars(self).update(vars(self._wait()))
         del vars(self)["_wait"]
         return vars(self)[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values = {field.name: getattr(self, field.name) for field in fields(StepResult)}
+        return functools.partial(StepResult, **values), ()
 
 
 def accumulating(report: Delivery, aux: Any) -> StepResult:

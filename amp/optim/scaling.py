@@ -6,7 +6,7 @@ and rises after a run of steps in which they did not.
 """
 
 import copy
-from dataclasses import KW_ONLY, InitVar, dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -144,10 +144,9 @@ class LossScaler:
     decr_ratio: float = 0.5
     min_scale: float = 1
     dynamic: bool = True
-
-    scale = _entry("scale")
-    good_steps = _entry("good_steps")
-    bad_steps = _entry("bad_steps")
+    scale: float = field(init=False)
+    good_steps: int = field(init=False)
+    bad_steps: int = field(init=False)
 
     def __post_init__(self, init_scale: float) -> None:
         self._state = new_scaling(_scale("init_scale", init_scale), 0, 0)
@@ -180,6 +179,10 @@ class LossScaler:
             self.decr_ratio,
             self.min_scale,
         )
+
+
+for _name in Scaling._fields:  # fields for `repr`, but kept where a kernel can reach them
+    setattr(LossScaler, _name, _entry(_name))
 
 
 def _rule(

@@ -40,12 +40,14 @@ class Stepper:
             self.sums = kernels.allocate([*shapes, ()], FLOAT32) if accumulate > 1 else []
             """Each gradient so far, and then the loss, unscaled and divided by `accumulate`."""
             (self._no_loss,) = kernels.allocate([()], FLOAT32)
+        self.scaling()
         self.restart(Counters(), pending=0)
 
     def kernels(self) -> AbstractContextManager[ModuleType]:
         return kernels_for(self.parameters.weights.working[:1])
 
     def scaling(self) -> Scaling:
+        """The scaler's state, moved to the parameters' device if it is not there."""
         return self.scaler._on(self.parameters.device)
 
     def restart(self, counters: Counters, pending: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from amp.ir.devices import on_device
-from amp.ir.formats import is_float, is_inexact
+from amp.ir.formats import is_inexact
 from amp.tracing.term import is_plain_array
 
 
@@ -18,10 +18,6 @@ def places_of_floats(leaves: Sequence[Any], paths: Sequence[str]) -> list[list[i
     places: dict[Any, list[int]] = {}
     for place, (x, path) in enumerate(zip(leaves, paths, strict=True)):
         if is_plain_array(x) and is_inexact(x.dtype):
-            if not is_float(x.dtype):
-                raise TypeError(
-                    f"the parameter {path!r} is {x.dtype}; only real floats can be trained"
-                )
             layout = (_footprint(x).ctypes.data if x.size else id(x), x.shape, x.strides, x.dtype)
             places.setdefault(layout, []).append(place)
     _check_disjoint([(_footprint(leaves[first]), paths[first]) for first, *_ in places.values()])

@@ -1,7 +1,6 @@
 """`MixedPrecision` and loss scaling on CuPy arrays."""
 
 import copy
-import dataclasses
 
 import numpy as np
 import pytest
@@ -49,7 +48,7 @@ def on_host(opt):
 
 
 def fields(steps):
-    return [dataclasses.asdict(s) | {"grad_norm": np.float32(s.grad_norm)} for s in steps]
+    return [vars(copy.copy(s)) | {"grad_norm": np.float32(s.grad_norm)} for s in steps]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +117,8 @@ def test_launches_do_not_grow_with_the_number_of_arrays(cp, emulator, rule, laun
     emulator.reset()
     opt.step(params, scaled=False)
     assert len(emulator.launches) == launches
+    opt.step([None] * arrays, scaled=False)
+    assert len(emulator.launches) == 2 * launches + 1
 
 
 def test_a_hopeless_run_ends_although_nobody_reads_a_result(cp, emulator):

@@ -181,6 +181,12 @@ def test_plain_weights_are_not_taken_for_a_checkpoint(tmp_path):
     assert_refused(runs.new(), tmp_path / "model", "not written by")
 
 
+def test_two_arrays_with_one_path_are_not_saved_as_one(tmp_path):
+    opt = amp.MixedPrecision(SGD(), {"w": np.ones(1), "a.b": np.array(1), "a": {"b": np.array(2)}})
+    with pytest.raises(ValueError, match=r"two arrays have the path 'a\.b'"):
+        opt.save(tmp_path / "run")
+
+
 def test_a_bad_path_is_named(tmp_path):
     opt = runs.new()
     for method in (opt.save, opt.load):

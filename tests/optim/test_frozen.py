@@ -56,6 +56,15 @@ def test_a_frozen_array_that_appears_twice_stays_one():
     assert opt.params["a"] is not X
 
 
+def test_a_complex_constant_may_be_frozen(tmp_path):
+    params = {"w": X, "turn": np.array([1j, -1])}
+    opt = amp.MixedPrecision(SGD(1), params, dtype="float32", frozen=["turn"])
+    assert opt.minimize(lambda p: (p["w"] * p["turn"]).real.sum()).applied
+    opt.save(tmp_path / "run")
+    opt.load(tmp_path / "run")
+    np.testing.assert_equal(opt.master, {**params, "w": X + np.array([0, 1])})
+
+
 def test_statistics_that_an_overflow_spoilt_are_named():
     params = {"w": np.eye(2), "stats": {"mean": np.zeros(2)}}
     opt = amp.MixedPrecision(SGD(1), params, frozen=["stats"])

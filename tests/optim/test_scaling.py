@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 
@@ -56,6 +58,15 @@ def test_an_overflow_zeroes_the_gradients_even_when_the_update_is_stopped():
         0,
     )
     assert not grads["w"].any()
+
+
+def test_a_scaler_that_an_optimizer_uses_can_be_read_set_and_copied():
+    scaler = amp.LossScaler(8)
+    opt = amp.MixedPrecision(amp.optim.SGD(1), [np.zeros(1)], scaler=scaler)
+    scaler.scale, before = 4, copy.copy(scaler)
+    opt.step([np.full(1, 4.0)], scaled=True)
+    assert (opt.master, before.good_steps) == ([-1], 0)
+    assert repr(scaler).endswith("scale=4.0, good_steps=1, bad_steps=0)")
 
 
 def test_a_static_scale_never_moves():

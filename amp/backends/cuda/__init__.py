@@ -1,5 +1,6 @@
 """The CUDA backend, for CuPy arrays. What it has no kernel for, it hands to CuPy."""
 
+from amp.backends.cuda import multi_tensor
 from amp.backends.cuda.dispatch import fused, run, write
 
-__all__ = ["fused", "run", "write"]
+__all__ = ["fused", "multi_tensor", "run", "write"]
