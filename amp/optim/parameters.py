@@ -152,7 +152,8 @@ class Parameters:
     def gradients(self, grads: Tree, kernels: ModuleType) -> list[Array]:
         """One gradient for each parameter: the sum over its places, and zero for None."""
         leaves = trees.flatten_like(grads, self._structure, "gradients", "parameters")
-        gathered, device = [], self.device
+        device = self.device
+        gathered: list[Array] = []
         summed: dict[int, list[Array]] = {}
         for places, working in zip(self._places, self.weights.working, strict=True):
             given = []

@@ -16,7 +16,7 @@ from amp.tracing.term import is_plain_array
 def places_of_floats(leaves: Sequence[Any], paths: Sequence[str]) -> list[list[int]]:
     """For each distinct float array, its positions among the leaves."""
     places: dict[Any, list[int]] = {}
-    for place, (x, path) in enumerate(zip(leaves, paths, strict=True)):
+    for place, x in enumerate(leaves):
         if is_plain_array(x) and is_inexact(x.dtype):
             layout = (_footprint(x).ctypes.data if x.size else id(x), x.shape, x.strides, x.dtype)
             places.setdefault(layout, []).append(place)
