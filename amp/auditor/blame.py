@@ -91,7 +91,12 @@ def _range_findings(
             certain = kind != "underflow" and event.phase == "forward" and not reading.mask
             if certain or entries or (needed is None and (kind == "overflow" or weight > 0.01)):
                 severity = _range_severity(kind, reading, weight)
-                message = _range_message(kind, reading, trial, headroom)
+                message, first = (
+                    _range_message(kind, reading, trial, headroom),
+                    readings[root].event,
+                )
+                if set(entries) & set(first.entries) - set(event.entries):
+                    message += f", after {_subject(first)} at {first.place} comes close"
                 yield Finding(
                     kind, event.phase, event.op, event.place, message, entries, 1, severity
                 )

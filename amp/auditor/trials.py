@@ -53,15 +53,21 @@ class Reference:
         self.values: dict[Key, Baseline] = {}
         self.first_broken: Event | None = None
         self.outputs: list[Output] = []
-        self._scale, self._recording, self._floor = scale, recording, measure.MASK
+        self._scale, self._recording = scale, recording
 
     def see(self, event: Event, values: np.ndarray) -> None:
         if self._recording:
-            if measure.MASK < event.fill < -3e4:  # a mask that was chosen to fit float16
-                self._floor = max(self._floor, 0.9 * event.fill)
-            self.values[event.key] = record = measure.baseline(values, self._floor)
+            self.values[event.key] = record = measure.baseline(values, self._floor(event))
             if record.broken and self.first_broken is None:
                 self.first_broken = event
+
+    def _floor(self, event: Event) -> float:
+        """A mask that was chosen to fit float16 is known by its fill, for as long as it lasts."""
+        floors = [measure.MASK, *[0.9 * event.fill] * (event.fill < -3e4)]
+        for source in filter(None, map(self.values.get, event.sources)):
+            if source.floor > measure.MASK and (source.mask or np.isinf(source.sample).any()):
+                floors.append(source.floor)
+        return max(floors)
 
     def loss_scale(self, low_gradients: Sequence[Key], low_loss: bool) -> float:
         return self._scale

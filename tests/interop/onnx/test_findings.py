@@ -38,6 +38,15 @@ def test_another_tools_conversion_is_judged_with_true_rounding(model, out, check
         audit(source, feeds, dtype="bfloat16")
 
 
+def test_a_mask_that_fits_float16_hides_no_later_overflow(model):
+    text = """g (float16[1,2] x, bool[2] seen) => (float16[1,2] y) {
+        m = Where(seen, x, lowest) s = Add(m, x) p = Softmax(s) [big] h = MatMul(p, w)
+        b = Add(h, h) y = Sigmoid(b) }"""
+    source = model(text, lowest=np.float16(-65504), w=np.full((2, 2), -5e4, np.float16))
+    rows = json.loads(audit(source, {"x": f32([1, 2]), "seen": [True, False]}).to_json())["ops"]
+    assert [row["largest"] for row in rows if row["op"] == "Add"] == [2, 2 * 49984]
+
+
 def test_what_a_contrib_op_makes_of_16_bits_is_rounded_too(model):
     text = """g (float16[1,1] x) => (float16[1,1] y) {
         h = MatMul(x, w) a = com.microsoft.FusedMatMul(h, h)
