@@ -126,6 +126,7 @@ def _check(written: Path, source: Path) -> list[str]:
         try:
             onnx.checker.check_model(source, full_check=True)
         except _CHECKER_ERRORS:
+            load(written)  # which still refuses a node that mixes types
             cause = str(error).strip().partition("\n")[0]
             return [f"Like the source, it fails ONNX's checker: {cause}"]
         raise RuntimeError(f"amp made an invalid model, and did not write it: {error}") from None

@@ -61,7 +61,7 @@ def stored(model: ir.Model) -> Iterator[ir.TensorProtocol]:
             yield from (x.const_value for x in graph.initializers.values() if x.const_value)
             for attribute in (a for node in graph for a in node.attributes.values()):
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
-                    yield attribute.as_tensor()
+                    yield attribute.value
 
 
 def values(model: ir.Model) -> Iterator[ir.Value]:
