@@ -46,49 +46,86 @@ static_assert(kLeftPanel % kRows == 0);
 // Sized so that a task's packed right operand stays in L2.
 constexpr int64_t kMaxWords = 256;
 constexpr Extent kMaxRectangle = {512, 256};
+// The rows of the left operand that are prepared at a time. Processors without AVX-512 have too
+// small an L2 for a whole rectangle's.
+constexpr int64_t kStripRows = kLanes == 16 ? kMaxRectangle.rows : kLeftPanel;
 // Less than this takes about as long as handing it to another thread.
 constexpr int64_t kTaskMultiplications = 1 << 19;
+
+// Is called on each finished rectangle of a result, by the thread that has it in its cache.
+struct Epilogue {
+  void (*run)(const void* context, const Problem& part);
+  const void* context;
+};
+
+// A rectangle's width is a multiple of this, which is whole blocks and whole fused tiles.
+constexpr int64_t kColumnStep = max(kColumns, 32);
 
 struct Workspace {
   float *left, *right, *sums;
 };
 
-// Whether the kernel can take its words straight from the left operand.
+// A strip of the left operand, as the kernel reads it.
+struct Strip {
+  const char* data;
+  int64_t row_bytes, word_bytes;
+  int64_t panel_bytes;  // from one kLeftPanel rows to the next
+
+  const char* at(int64_t row) const {
+    return data + row / kLeftPanel * panel_bytes + row % kLeftPanel * row_bytes;
+  }
+};
+
+// Contiguous rows are read where they lie, or only widened. Any others are packed.
 template <class Product>
-bool reads_left_in_place(const Problem& p) {
-  return p.left.column_stride == 1 && p.k % Product::kPerWord == 0 &&
-         size_of(p.left.format) * Product::kPerWord == sizeof(float);
+Strip prepare_strip(const View& left, Extent extent, float* space) {
+  const int64_t words = ceil_div(extent.columns, Product::kPerWord), size = size_of(left.format);
+  const auto rows_at = [](const void* data, int64_t row_bytes) {
+    return Strip{static_cast<const char*>(data), row_bytes, sizeof(float), kLeftPanel * row_bytes};
+  };
+  if (left.column_stride == 1 && extent.columns % Product::kPerWord == 0) {
+    const bool are_words = size * Product::kPerWord == sizeof(float);
+    if (are_words) return rows_at(left.data, left.row_stride * size);
+    if (extent.columns >= 2 * kLanes) {
+      for (int64_t row = 0; row < extent.rows; ++row) {
+        load(left.format, left.at(row, 0).data, space + row * words, words);
+      }
+      return rows_at(space, words * sizeof(float));
+    }
+  }
+  pack<Product>(left, extent, Panels<kLeftPanel>{space, words});
+  constexpr int64_t kWordBytes = kLeftPanel * sizeof(float);
+  return {reinterpret_cast<char*>(space), sizeof(float), kWordBytes, words * kWordBytes};
 }
 
 // Adds the part of the product from `start` to `start + depth` along the summed axis.
 template <class Product>
 void multiply_slab(const Problem& p, int64_t start, int64_t depth, const Workspace& space) {
-  const int64_t words = ceil_div(depth, Product::kPerWord);
-  const Panels<kColumns> right = {space.right, words};
-  const Panels<kLeftPanel> left = {space.left, words};
-  const bool in_place = reads_left_in_place<Product>(p), is_last = start + depth == p.k;
+  const Panels<kColumns> right = {space.right, ceil_div(depth, Product::kPerWord)};
   pack<Product>(p.right.at(start, 0).transposed(), {p.n, depth}, right);
-  if (!in_place) pack<Product>(p.left.at(0, start), {p.m, depth}, left);
-
+  const bool is_last = start + depth == p.k;
   Block block;
-  block.words = words;
-  block.left_row_bytes = in_place ? p.left.row_stride * size_of(p.left.format) : sizeof(float);
-  block.left_word_bytes = (in_place ? 1 : kLeftPanel) * sizeof(float);
+  block.words = right.words;
   block.earlier_stride = kColumns;
-  for (int64_t column = 0; column < p.n; column += kColumns) {
-    const int64_t columns = min(kColumns, p.n - column);
-    const bool writes_out = is_last && columns % kLanes == 0;
-    float* const sums = space.sums + column * p.m;
-    block.right = right.at(column, 0);
-    for (int64_t row = 0, rows; row < p.m; row += rows) {
-      rows = block_height(p.m - row);
-      block.left = in_place ? p.left.at(row, start).data : reinterpret_cast<char*>(left.at(row, 0));
-      block.earlier = start > 0 ? sums + row * kColumns : nullptr;
-      block.out = writes_out ? p.out.at(row, column) : view_of(sums + row * kColumns, kColumns);
-      kernel_for<Product>(int(rows), int(ceil_div(columns, kLanes)))(block);
-    }
-    if (is_last && !writes_out) {
-      transfer(view_of(sums, kColumns), p.out.at(0, column), {p.m, columns});
+  float* sums = space.sums;
+  for (int64_t top = 0; top < p.m; top += kStripRows) {
+    const int64_t height = min(kStripRows, p.m - top);
+    const Strip left = prepare_strip<Product>(p.left.at(top, start), {height, depth}, space.left);
+    block.left_row_bytes = left.row_bytes;
+    block.left_word_bytes = left.word_bytes;
+    for (int64_t column = 0; column < p.n; column += kColumns, sums += height * kColumns) {
+      const int64_t columns = min(kColumns, p.n - column);
+      const bool writes_out = is_last && columns % kLanes == 0;
+      const View out = p.out.at(top, column);
+      block.right = right.at(column, 0);
+      for (int64_t row = 0, rows; row < height; row += rows) {
+        rows = block_height(height - row);
+        block.left = left.at(row);
+        block.earlier = start > 0 ? sums + row * kColumns : nullptr;
+        block.out = writes_out ? out.at(row, 0) : view_of(sums + row * kColumns, kColumns);
+        kernel_for<Product>(int(rows), int(ceil_div(columns, kLanes)))(block);
+      }
+      if (is_last && !writes_out) transfer(view_of(sums, kColumns), out, {height, columns});
     }
   }
 }
@@ -99,19 +136,19 @@ inline Extent rectangle_for(const Batch& all) {
   Extent grid = {ceil_div(p.m, kMaxRectangle.rows), ceil_div(p.n, kMaxRectangle.columns)};
   for (;;) {
     const Extent size = {round_up(ceil_div(p.m, grid.rows), kLanes),
-                         round_up(ceil_div(p.n, grid.columns), kColumns)};
+                         round_up(ceil_div(p.n, grid.columns), kColumnStep)};
     const int64_t tasks = all.batch.size() * grid.size();
     if (tasks % pool.threads == 0 || tasks >= 4 * pool.threads || size.size() <= 64 * 64 ||
         all.multiplications() < 2.0 * kTaskMultiplications * tasks) {
       return size;
     }
-    ++(size.rows > size.columns || size.columns == kColumns ? grid.rows : grid.columns);
+    ++(size.rows > size.columns || size.columns == kColumnStep ? grid.rows : grid.columns);
   }
 }
 
 // Returns false if memory runs out.
 template <class Product>
-bool multiply(const Batch& all) {
+bool multiply(const Batch& all, const Epilogue& epilogue) {
   const Problem& first = all.first;
   const Extent size = rectangle_for(all);
   const Extent grid = {ceil_div(first.m, size.rows), ceil_div(first.n, size.columns)};
@@ -121,7 +158,7 @@ bool multiply(const Batch& all) {
 
   const int64_t tasks = all.batch.size() * grid.size();
   const int64_t grain = ceil_div(kTaskMultiplications, size.size() * first.k);
-  const int64_t left_size = round_up(size.rows, kLeftPanel) * words;
+  const int64_t left_size = round_up(min(size.rows, kStripRows), kLeftPanel) * words;
   const int64_t right_size = size.columns * words;
   const int64_t space_size = left_size + right_size + size.size();
   const memory::Scratch<float> scratch(space_size * min(pool.threads, ceil_div(tasks, grain)));
@@ -139,6 +176,7 @@ bool multiply(const Batch& all) {
       for (int64_t start = 0; start < p.k; start += depth) {
         multiply_slab<Product>(part, start, min(depth, p.k - start), space);
       }
+      if (epilogue.run) epilogue.run(epilogue.context, part);
     }
   });
   return true;

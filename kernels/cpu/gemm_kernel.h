@@ -15,6 +15,8 @@ using simd::kLanes;
 constexpr int kRows = 6;
 constexpr int kVectors = kLanes == 16 ? 4 : 2;
 constexpr int kColumns = kVectors * kLanes;
+// With half as many products to a word, the loop's own instructions would hold them up.
+constexpr int kUnroll = kVectors == 4 ? 1 : 4;
 
 struct FloatProduct {
   static constexpr int kPerWord = 1;
@@ -57,6 +59,7 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
   Floats sums[Rows][Vectors] = {};
   const char* left = block.left;
   const float* right = block.right;
+#pragma GCC unroll kUnroll
   for (int64_t word = block.words; word > 0; --word) {
     Floats b[Vectors];
 #pragma GCC unroll 4

@@ -29,20 +29,31 @@ gemm::Batch stack_rows(gemm::Problem p, const Nest& batch) {
   return {p, rest};
 }
 
+// The result and the operands, in that order, brought to one rank.
+gemm::Batch batch_of(const Array* arrays, const AxisOrder& order) {
+  const Array &out = arrays[0], &left = arrays[1], &right = arrays[2];
+  const int rank = out.rank - 2;
+  const gemm::Problem first = {matrix_of(out),  matrix_of(left),     matrix_of(right),
+                               out.shape[rank], out.shape[rank + 1], right.shape[rank]};
+  return stack_rows(first, nest_over(arrays, 3, order, rank));
+}
+
 // Returns false if memory runs out.
-bool multiply(const gemm::Batch& all) {
-  const WithoutGil unlocked(all.multiplications() / 8);
+bool multiply(const gemm::Batch& all, const gemm::Epilogue& epilogue = {}) {
   const gemm::Problem& p = all.first;
   if (gemm::is_matrix_times_vector(p) || gemm::is_matrix_times_vector(p.transposed())) {
     gemm::multiply_vector(gemm::is_matrix_times_vector(p) ? all : all.transposed());
+    for (int64_t i = 0; epilogue.run && i < all.batch.size(); ++i) {
+      epilogue.run(epilogue.context, all[i]);
+    }
     return true;
   }
 #ifdef __AVX512BF16__
   if (p.left.format == Format::bfloat16 && p.right.format == Format::bfloat16) {
-    return gemm::multiply<gemm::PairProduct>(all);
+    return gemm::multiply<gemm::PairProduct>(all, epilogue);
   }
 #endif
-  return gemm::multiply<gemm::FloatProduct>(all);
+  return gemm::multiply<gemm::FloatProduct>(all, epilogue);
 }
 
 }  // namespace
@@ -58,16 +69,15 @@ PyObject* matmul(PyObject* x, PyObject* y, PyObject* dtype) {
     if (array.format == Format::boolean) return decline();
   }
   const int batch_rank = out.rank - 2;
-  const int64_t m = out.shape[batch_rank] = left.shape[batch_rank];
-  const int64_t n = out.shape[batch_rank + 1] = right.shape[batch_rank + 1];
-  const int64_t k = left.shape[batch_rank + 1];
-  if (k != right.shape[batch_rank]) return decline();
+  out.shape[batch_rank] = left.shape[batch_rank];
+  out.shape[batch_rank + 1] = right.shape[batch_rank + 1];
+  if (left.shape[batch_rank + 1] != right.shape[batch_rank]) return decline();
 
   const AxisOrder order = ufunc_order(arrays + 1, 2, batch_rank);
   PyObject* result = new_array(out, order);
   if (!result) return nullptr;
-  const gemm::Problem first = {matrix_of(out), matrix_of(left), matrix_of(right), m, n, k};
-  const bool done = multiply(stack_rows(first, nest_over(arrays, 3, order, batch_rank)));
+  const gemm::Batch all = batch_of(arrays, order);
+  const bool done = (WithoutGil(all.multiplications() / 8), multiply(all));
   return done ? result : out_of_memory(result);
 }
 
