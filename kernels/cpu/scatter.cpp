@@ -37,6 +37,23 @@ void sum_row(const View& in, const Sources& sources, int64_t row, const View& ou
   }
 }
 
+// Rows of one element are not worth a list each. Returns false if an index is out of bounds.
+bool add_elements(const View& in, const intptr_t* indices, int64_t count, float* sums,
+                  int64_t size) {
+  alignas(64) float staged[kTile];
+  memset(sums, 0, size * sizeof(float));
+  for (int64_t start = 0; start < count; start += kTile) {
+    const Extent extent = {1, min(kTile, count - start)};
+    const float* x = gather(in.at(start, 0).transposed(), extent, staged);
+    for (int64_t i = 0; i < extent.columns; ++i) {
+      const int64_t at = indices[start + i] + (indices[start + i] < 0 ? size : 0);
+      if (at < 0 || at >= size) return false;
+      sums[at] += x[i];
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 // A matrix of `rows` rows, in which row indices[i] has x[i] added to it.
@@ -52,6 +69,17 @@ PyObject* scatter_rows(PyObject* x, const intptr_t* indices, int64_t rows, PyObj
   out.shape[1] = width;
   PyObject* result = new_array(out, AxisOrder(2));
   if (!result) return nullptr;
+  const View from = {in.data, in.format, in.strides[0], in.strides[1]};
+  if (width == 1) {
+    const memory::Scratch<float> sums(rows);
+    if (!sums.data()) return out_of_memory(result);
+    if (!add_elements(from, indices, count, sums.data(), rows)) {
+      Py_DecRef(result);
+      return decline();
+    }
+    store(out.format, sums.data(), out.data, rows);
+    return result;
+  }
   const memory::Scratch<int64_t> links(rows + count);
   if (!links.data()) return out_of_memory(result);
   const Sources sources = {links.data(), links.data() + rows};
@@ -60,7 +88,6 @@ PyObject* scatter_rows(PyObject* x, const intptr_t* indices, int64_t rows, PyObj
     return decline();
   }
 
-  const View from = {in.data, in.format, in.strides[0], in.strides[1]};
   const View to = {out.data, out.format, width, 1};
   const WithoutGil unlocked(in.size() + out.size());
   const int64_t grain = ceil_div(kTaskElements, width * (1 + count / rows));

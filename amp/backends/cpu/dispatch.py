@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from amp.backends import reference
-from amp.backends.cpu import movement, runtime
+from amp.backends.cpu import layers, movement, runtime
 from amp.backends.cpu.convolution import CompiledConvolver
 from amp.backends.cpu.generator import loops_source
 from amp.backends.cpu.runtime import BOOL, Library, core
@@ -111,6 +111,8 @@ _WRITTEN_BY_HAND: dict[Primitive, Kernel] = {
     PRIMITIVES["copy"]: movement.copy,
     PRIMITIVES["reshape"]: movement.reshape,
     PRIMITIVES["scatter_add"]: movement.scatter_add,
+    PRIMITIVES["dropout"]: layers.dropout,
+    PRIMITIVES["pool_argmax"]: layers.pool_argmax,
     **{
         PRIMITIVES[name]: CompiledConvolver(run).kernel(name)
         for name in ("conv", "conv_transpose", "conv_weight")

@@ -44,6 +44,8 @@ def scatter_add(
         return _place(x, index, to, dtype)
     if len(arrays) == 1 and _picks_rows(index, len(to)):
         return _add_rows(x, arrays[0], to, dtype)
+    if len(arrays) == len(index) == len(to):
+        return _add_elements(x, arrays, to, dtype)
     return None
 
 
@@ -54,6 +56,18 @@ def _place(x: np.ndarray, index: Index, to: Shape, dtype: np.dtype) -> np.ndarra
     if core.amp_assign(out, 0.0) is None or core.amp_assign(window, x) is None:
         return None
     return out
+
+
+def _add_elements(x: np.ndarray, arrays: Sequence[Array], to: Shape, dtype: np.dtype) -> Array:
+    """With an array for each axis, as from `take_along_axis`."""
+    if any(np.asarray(array).dtype.kind != "i" for array in arrays):
+        return None
+    try:
+        flat = np.ravel_multi_index(arrays, to)
+    except ValueError:  # an index is negative or out of bounds
+        return None
+    out = _add_rows(x, flat, (math.prod(to),), dtype)
+    return None if out is None else out.reshape(to)
 
 
 def _picks_rows(index: Index, rank: int) -> bool:

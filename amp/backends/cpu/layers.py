@@ -1,0 +1,53 @@
+"""Dropout and max pooling. Each returns None for a case that it leaves to the reference."""
+
+from collections.abc import Mapping, Sequence
+from ctypes import c_float, c_int, c_int64, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from amp.backends.cpu.runtime import BOOL, FORMATS, Library, core, empty, including
+from amp.ir.formats import Array
+
+_FLOATS = FORMATS.keys() - {BOOL}
+
+_kernels = Library(
+    "layers",
+    including("cpu/layers.cpp"),
+    amp_pool_argmax=(None, c_void_p, c_int, c_void_p, c_void_p),
+    amp_dropout=(None, c_void_p, c_int, c_void_p, c_int, c_int64, c_float, c_uint64, c_uint64),
+)
+
+
+def dropout(operands: Sequence[Array], attrs: Mapping[str, Any], dtype: Any) -> Array:
+    x, scale, key = operands
+    if not _is_taken(x) or dtype not in _FLOATS or np.ndim(scale):
+        return None
+    x, out = x if x.flags.c_contiguous else core.amp_cast(x, x.dtype, False), empty(x.shape, dtype)
+    ends = (x.ctypes.data, FORMATS[x.dtype], out.ctypes.data, FORMATS[dtype])
+    _kernels.amp_dropout(*ends, x.size, float(scale), int(key), attrs["threshold"])
+    return out
+
+
+def pool_argmax(operands: Sequence[Array], attrs: Mapping[str, Any], _: Any) -> Array:
+    (x,) = operands
+    if not _is_taken(x):
+        return None
+    strides = [stride // x.itemsize for stride in x.strides]
+    sweeps = [
+        (n := x.shape[w.axis], strides[w.axis], w.count(n + sum(pad)), w.size, w.stride, pad[0])
+        for w, pad in zip(attrs["along"], attrs["sides"], strict=True)
+    ]
+    places = [sweep[2] for sweep in sweeps]
+    if min(places) < 1:
+        return None
+    sweeps[:0] = [(1, 0, 1, 1, 1, 0)] * (3 - len(sweeps))
+    pooling = np.array([len(x), strides[0], x.shape[1], strides[1], *np.ravel(sweeps)], np.int64)
+    out = np.empty((*x.shape[:2], *places), np.int32)
+    _kernels.amp_pool_argmax(x.ctypes.data, FORMATS[x.dtype], pooling.ctypes.data, out.ctypes.data)
+    return out
+
+
+def _is_taken(x: Array) -> bool:
+    is_array = type(x) is np.ndarray and 0 < x.ndim <= 16 and x.size > 0
+    return is_array and x.dtype in _FLOATS and x.flags.aligned
