@@ -1,0 +1,178 @@
+"""A graph made ready to run: fused kernels, the calls between them, and where each array lives.
+
+It says nothing of a target. The C++ and the CUDA generator read the same kernels.
+"""
+
+import enum
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amp.ir.formats import Array, is_inexact
+from amp.ir.graph import Value
+from amp.ir.sites import Site
+
+Axes = tuple[tuple[int, int], ...]
+"""Lengths and strides, outermost first."""
+
+
+class View(NamedTuple):
+    """Some elements of the dense memory that `base` stands for. Strides count elements."""
+
+    base: Value
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def is_layout_of(self, array: Array) -> bool:
+        """Whether an array of this shape has this dtype and these strides."""
+        pairs = zip(array.strides, self.strides, strict=True)
+        fits = all(not ours or theirs == ours * array.itemsize for theirs, ours in pairs)
+        return fits and array.dtype == self.base.dtype
+
+
+class Access(NamedTuple):
+    """Where the elements of a kernel's operand lie, as the kernel counts through them."""
+
+    base: Value
+    offset: int
+    axes: Axes
+
+
+class Action(enum.Enum):
+    LOAD = enum.auto()
+    MAP = enum.auto()
+    FOLD = enum.auto()
+    """Reduces each row to one value."""
+    STORE = enum.auto()
+    TALLY = enum.auto()
+    """Sums each column over a block of rows, into a float32 array of (blocks, columns)."""
+
+
+class Instruction(NamedTuple):
+    action: Action
+    dtype: np.dtype
+    """The format in memory, or the one that the result is rounded to."""
+    per_row: bool
+    """It has one value for each row, and not one for each element."""
+    operands: tuple[int | float, ...] = ()
+    """An int is the position of an earlier instruction, and a float is itself."""
+    op: Any = None
+    """The primitive whose scalar expression a map or a fold applies."""
+    access: Access | None = None
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Instructions that run for each element of a matrix, in one pass over memory."""
+
+    rows: int
+    columns: int
+    instructions: Sequence[Instruction]
+    block: int = 0
+    """If it tallies, the rows in a block."""
+
+    def accesses(self, *actions: Action) -> list[Access]:
+        return [i.access for i in self.instructions if i.access and i.action in actions]
+
+    def has(self, action: Action) -> bool:
+        return any(i.action is action for i in self.instructions)
+
+    @property
+    def reads(self) -> list[Value]:
+        return [access.base for access in self.accesses(Action.LOAD)]
+
+    @property
+    def writes(self) -> list[Value]:
+        return [access.base for access in self.accesses(Action.STORE, Action.TALLY)]
+
+
+@dataclass(eq=False)
+class Matmul:
+    op: Any
+    """`matmul`, or its TF32 variant."""
+    out: View
+    left: View
+    right: View
+    epilogue: Kernel | None = None
+    """Has the product's rows and columns, and may run on each part of it as that is finished."""
+
+    @property
+    def reads(self) -> list[Value]:
+        return [self.left.base, self.right.base, *(self.epilogue.reads if self.epilogue else ())]
+
+    @property
+    def writes(self) -> list[Value]:
+        return [self.out.base, *(self.epilogue.writes if self.epilogue else ())]
+
+
+@dataclass(eq=False)
+class Call:
+    """An op that the backend runs as it does eagerly. It allocates its own result."""
+
+    out: View
+    op: Any
+    operands: Sequence[View | Array]
+    attrs: Mapping[str, Any]
+    site: Site | None
+
+    @property
+    def dtype(self) -> np.dtype | None:
+        return asked_dtype(self.op, self.out.base)
+
+    @property
+    def reads(self) -> list[Value]:
+        return [x.base for x in self.operands if isinstance(x, View)]
+
+    @property
+    def writes(self) -> list[Value]:
+        return [self.out.base]
+
+
+Step = Kernel | Matmul | Call
+
+
+@dataclass(eq=False)
+class Plan:
+    inputs: Sequence[View]
+    steps: Sequence[Step]
+    outputs: Sequence[View]
+    """Each is the whole of its base, which no other output and no input shares."""
+    offsets: dict[Value, int] = field(default_factory=dict)
+    """For what lives only during a run, its place in one block of `arena` bytes."""
+    arena: int = 0
+
+    def kernels(self) -> Iterator[Kernel]:
+        for step in self.steps:
+            if isinstance(kernel := getattr(step, "epilogue", step), Kernel):
+                yield kernel
+
+
+def nbytes(value: Value) -> int:
+    return math.prod(value.shape) * value.dtype.itemsize
+
+
+def padded(value: Value) -> int:
+    """Its room. Always rounding up keeps buffers of a power of two off the same cache sets."""
+    return (nbytes(value) // 256 + 1) * 256
+
+
+def asked_dtype(op: Any, result: Value) -> np.dtype | None:
+    """What a backend must be told for `op` to give the dtype of `result` again."""
+    return result.dtype if is_inexact(result.dtype) or op.name == "cast" else None
+
+
+def split(axes: Axes, columns: int) -> tuple[Axes, int] | None:
+    """The axes that count rows and the stride along a row, if each row is evenly spaced."""
+    *outer, (length, stride) = axes or ((1, 0),)
+    if length % columns:
+        return None
+    rest = [(length // columns, stride * columns)] if length > columns else []
+    return (*outer, *rest), stride

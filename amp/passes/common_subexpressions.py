@@ -1,0 +1,42 @@
+"""Common subexpressions: compute each thing once, and hold equal constants once."""
+
+import dataclasses
+import hashlib
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from amp.ir.graph import Graph, Node, Value
+from amp.passes.rewriting import Rewriter, rewrite
+
+
+def merge_common_subexpressions(graph: Graph) -> Graph:
+    known: dict[Hashable, Value] = {}
+    constants: dict[Value, Value] = {}
+
+    def shared(value: Value) -> Value:
+        if value.constant is not None and value not in constants:
+            constants[value] = known.setdefault(_frozen(value.constant), value)
+        return constants.get(value, value)
+
+    def visit(node: Node, graph: Rewriter) -> Value:
+        inputs = tuple(map(shared, node.inputs))
+        key = (node.op, inputs, node.output.dtype, _frozen(tuple(node.attrs.items())))
+        if key not in known:
+            same = inputs == node.inputs
+            known[key] = graph.keep(node if same else dataclasses.replace(node, inputs=inputs))
+        return known[key]
+
+    return rewrite(graph, visit)
+
+
+def _frozen(x: Any) -> Any:
+    """Equal only for what is the same to the bit: 1 is not 1.0, nor 0.0 -0.0."""
+    if isinstance(x, tuple | list):
+        return type(x), *map(_frozen, x)
+    if isinstance(x, slice):
+        return slice, x.start, x.stop, x.step
+    if isinstance(x, np.ndarray | np.generic):
+        return x.shape, x.dtype, hashlib.sha256(x.tobytes()).digest()
+    return (type(x), repr(x)) if isinstance(x, float | complex) else (type(x), x)

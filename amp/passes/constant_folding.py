@@ -1,0 +1,42 @@
+"""Constant folding: compute now what does not depend on the inputs, unless it would grow."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from amp.ir.formats import Array
+from amp.ir.graph import Graph, Node, Value
+from amp.ir.plan import asked_dtype
+from amp.passes.rewriting import Rewriter, rewrite
+from amp.primitives import Kind
+from amp.primitives.movement import broadcast_to
+
+
+def fold_constants(graph: Graph, run: Callable[..., Array]) -> Graph:
+    """`run` is a backend's."""
+    spread: dict[Value, Value] = {}
+
+    def visit(node: Node, graph: Rewriter) -> Value | None:
+        sources = [spread.get(x, x) for x in node.inputs]
+        if any(x.constant is None for x in sources):
+            return None
+        if node.op is broadcast_to:
+            spread[node.output] = sources[0]  # a kernel broadcasts for free
+            return None
+        operands = [
+            np.broadcast_to(spread[x].constant, x.shape) if x in spread else x.constant
+            for x in node.inputs
+        ]
+        shape, dtype = node.output.shape, node.output.dtype
+        result = np.array(run(node.op, operands, node.attrs, asked_dtype(node.op, node.output)))
+        if result.size > 1 and result.tobytes() == result.flat[0].tobytes() * result.size:
+            scalar = Value((), dtype, result.flat[0])
+            spread[uniform := graph.emit(node, broadcast_to, scalar, to=shape)] = scalar
+            return uniform
+        grows = result.size > max(math.prod(x.shape) for x in sources)
+        if grows and node.op.kind in (Kind.ELEMENTWISE, Kind.MOVEMENT):
+            return None
+        return Value(shape, dtype, result[()])
+
+    return rewrite(graph, visit)

@@ -1,0 +1,230 @@
+"""Layouts: give each result an order in memory, and turn views into strides.
+
+What is left are matmuls, calls, and pieces: single ops that fusion will gather into kernels.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amp.ir.devices import phantom
+from amp.ir.formats import FLOAT32
+from amp.ir.graph import Graph, Node, Value
+from amp.ir.plan import Access, Action, Call, Matmul, View
+from amp.passes.fusible import BOOL, barrier, is_fusible, is_storable, is_view
+from amp.primitives import Kind, Primitive, movement, reductions
+from amp.primitives.elementwise import cast
+
+LONGEST_ROW = 1 << 16
+"""A fused row is computed by one thread or block, and its intermediate values stay in cache."""
+
+Order = Sequence[int]
+"""Axes as they lie in memory, outermost first."""
+BlockRows = Callable[[int, int], int]
+"""Given rows and columns, how many rows a target sums at a time on its way down the columns."""
+
+_CHANNELS_LAST = {"conv", "conv_transpose"}
+
+
+class Piece(NamedTuple):
+    action: Action
+    op: Primitive
+    operands: Sequence[Access | float]
+    out: Access
+    size: int
+    """How many elements it counts through."""
+    columns: int = 0
+    """For a fold or a tally, the length of a row."""
+    block: int = 0
+
+
+class Fence(NamedTuple):
+    """What reads `value` from here on must not fuse with what made it or has read it."""
+
+    value: Value
+
+
+Unfused = Piece | Fence | Matmul | Call
+
+
+def lay_out(
+    graph: Graph, orders: Mapping[Value, Order], unordered: Collection[Value], block_rows: BlockRows
+) -> tuple[list[View], list[Unfused], list[View]]:
+    """The inputs, steps and outputs. Both ends are in C order, but for `orders` and `unordered`."""
+    layout = _Layout(block_rows)
+    inputs = [dense(x, orders.get(x)) for x in graph.inputs.values()]
+    layout.views |= {view.base: view for view in inputs}
+    for node in graph.nodes:
+        layout.views[node.output] = layout.place(node)
+    taken, outputs = {view.base for view in inputs}, []
+    for value in graph.outputs:
+        view = layout.view(value)
+        order = order_of(view) if value in unordered else None
+        is_whole = view.size == math.prod(view.base.shape) and view[1:] == dense(value, order)[1:]
+        if not is_whole or view.base in taken or view.base.constant is not None:
+            view = layout.copy(view, dense(Value(value.shape, value.dtype), order))
+        taken.add(view.base)
+        outputs.append(view)
+    return inputs, layout.steps, outputs
+
+
+def dense(value: Value, order: Order | None = None) -> View:
+    strides, stride = [0] * len(value.shape), 1
+    for axis in reversed(order or range(len(strides))):
+        strides[axis] = stride if value.shape[axis] > 1 else 0
+        stride *= value.shape[axis]
+    return View(value, 0, value.shape, tuple(strides))
+
+
+def order_of(x: Any) -> Order:
+    """Of a view or an array. One that repeats its elements has none of its own."""
+    axes = range(len(x.shape))
+    if any(n > 1 and not stride for n, stride in zip(x.shape, x.strides, strict=True)):
+        return tuple(axes)
+    long = iter(sorted((i for i in axes if x.shape[i] > 1), key=lambda i: -abs(x.strides[i])))
+    return tuple(next(long) if x.shape[i] > 1 else i for i in axes)
+
+
+def _access(view: View, shape: tuple[int, ...], order: Order) -> Access:
+    """How `view`, broadcast to `shape`, is met when counting in `order`."""
+    strides = (0,) * (len(shape) - len(view.shape)) + view.strides
+    axes: list[tuple[int, int]] = []
+    for length, stride in ((shape[i], strides[i]) for i in order if shape[i] > 1):
+        if axes and axes[-1][1] == length * stride:
+            length *= axes.pop()[0]
+        axes.append((length, stride))
+    return Access(view.base, view.offset, tuple(axes))
+
+
+class _Layout:
+    def __init__(self, block_rows: BlockRows) -> None:
+        self.views: dict[Value, View] = {}
+        self.steps: list[Unfused] = []
+        self._block_rows = block_rows
+
+    def view(self, value: Value) -> View:
+        return self.views.get(value) or dense(value)
+
+    def place(self, node: Node) -> View:
+        views, out = [self.view(x) for x in node.inputs], node.output
+        if node.op is barrier:
+            self.steps.append(Fence(views[0].base))
+            return views[0]
+        if is_view(node) and 0 not in out.shape:
+            return self._look(node, views[0])
+        if is_fusible(node) and node.op.kind is Kind.ELEMENTWISE:
+            # C order is the least, and gives way: any other is there because some op wants it.
+            orders = [order_of(x) for x in views if x.shape == out.shape]
+            return self._map(node.op, views, dense(out, max(orders, key=tuple, default=None)))
+        if is_fusible(node) and (reduced := self._reduce(node, views[0])):
+            return reduced
+        if all(is_storable(x) and x.dtype != BOOL for x in (out, *node.inputs)):
+            if node.op.plain_name == "matmul":
+                self.steps.append(Matmul(node.op, dense(out), views[0], views[1]))
+                return dense(out)
+            if node.op is movement.concatenate:
+                return self._concatenate(views, dense(out), node.attrs["axis"])
+        result = dense(
+            out, (0, *range(2, len(out.shape)), 1) if node.op.plain_name in _CHANNELS_LAST else None
+        )
+        operands = [
+            x.constant if x.constant is not None and not x.shape else view
+            for x, view in zip(node.inputs, views, strict=True)
+        ]
+        self.steps.append(Call(result, node.op, operands, node.attrs, node.site))
+        return result
+
+    def copy(self, source: View, target: View) -> View:
+        if is_storable(target.base):
+            return self._map(cast, [source], target)
+        self.steps.append(Call(target, movement.copy, [source], {"order": "K"}, None))
+        return target
+
+    def _look(self, node: Node, view: View) -> View:
+        """NumPy works out the strides, on an array of bytes that is never read."""
+        fake = phantom(view.shape, view.strides)
+        if node.op is movement.reshape:
+            try:
+                seen = fake.reshape(node.output.shape, copy=False)
+            except ValueError:
+                return self._look(node, self.copy(view, dense(Value(view.shape, view.base.dtype))))
+        elif node.op is movement.getitem:  # with an ellipsis, even one element is a view
+            seen = fake[index if ... in (index := node.attrs["index"]) else (*index, ...)]
+        else:
+            seen = node.op.reference(fake, **node.attrs)
+        strides = tuple(s if n > 1 else 0 for n, s in zip(seen.shape, seen.strides, strict=True))
+        offset = view.offset + seen.ctypes.data - fake.ctypes.data
+        return View(view.base, offset, seen.shape, strides)
+
+    def _map(self, op: Primitive, views: Sequence[View], out: View) -> View:
+        order = order_of(out)
+        operands = [_operand(x, out.shape, order) for x in views]
+        self.steps.append(Piece(Action.MAP, op, operands, _access(out, out.shape, order), out.size))
+        return out
+
+    def _concatenate(self, parts: Sequence[View], out: View, axis: int) -> View:
+        start = 0
+        for part in parts:
+            strides = tuple(s * (n > 1) for n, s in zip(part.shape, out.strides, strict=True))
+            self.copy(part, View(out.base, start * out.strides[axis], part.shape, strides))
+            start += part.shape[axis]
+        return out
+
+    def _reduce(self, node: Node, view: View) -> View | None:
+        """If the reduced axes are the innermost in memory, or for a sum the outermost."""
+        axis, out = node.attrs["axis"], node.output
+        order = [i for i in order_of(view) if view.shape[i] > 1]
+        reduced, kept = [i for i in order if i in axis], [i for i in order if i not in axis]
+        count = math.prod(view.shape[i] for i in reduced)
+        source = _access(view, view.shape, order)
+        if count == 1:
+            self.steps.append(Piece(Action.MAP, cast, [source], _whole(out), view.size))
+        elif order == kept + reduced:
+            if not self._fold(node.op, source, [view.shape[i] for i in reduced], view.size, out):
+                return None
+        elif order == reduced + kept and node.op is reductions.sum_:
+            self._tally(source, count, view.size // count, out)
+        else:
+            return None
+        remaining = [i for i in range(len(view.shape)) if node.attrs["keepdims"] or i not in axis]
+        return dense(out, [remaining.index(i) for i in kept])
+
+    def _fold(
+        self, op: Primitive, source: Access, lengths: list[int], size: int, out: Value
+    ) -> bool:
+        """Where there is a single row or it is too long, the last axis is folded first."""
+        columns, last = math.prod(lengths), lengths[-1]
+        too_long = columns > (LONGEST_ROW if size > columns else LONGEST_ROW // 8)
+        if too_long and 16 <= last < columns and max(last, columns // last) <= LONGEST_ROW:
+            partial = _whole(Value((size // last,), FLOAT32))
+            self.steps.append(Piece(Action.FOLD, op, [source], partial, size, last))
+            source, size, columns = partial, size // last, columns // last
+        if columns > LONGEST_ROW:
+            return False
+        self.steps.append(Piece(Action.FOLD, op, [source], _whole(out), size, columns))
+        return True
+
+    def _tally(self, source: Access, rows: int, columns: int, out: Value) -> None:
+        """Blocks of rows are summed in parallel, and then the blocks."""
+        while rows > 1:
+            block, size = self._block_rows(rows, columns), rows * columns
+            rows = -(-rows // block)
+            sums = _whole(Value((rows * columns,), FLOAT32))
+            self.steps.append(
+                Piece(Action.TALLY, reductions.sum_, [source], sums, size, columns, block)
+            )
+            source = sums
+        self.steps.append(Piece(Action.MAP, cast, [source], _whole(out), columns))
+
+
+def _operand(view: View, shape: tuple[int, ...], order: Order) -> Access | float:
+    if view.base.constant is not None and not view.base.shape:
+        with np.errstate(over="ignore"):
+            return float(np.float32(view.base.constant))
+    return _access(view, shape, order)
+
+
+def _whole(value: Value) -> Access:
+    return _access(dense(value), value.shape, range(len(value.shape)))

@@ -1,0 +1,35 @@
+"""The passes of `amp.compile`, in order. Its casts are in the graph already: see `bind`."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from amp.ir.formats import Array
+from amp.ir.graph import Graph, Value
+from amp.ir.plan import Plan
+from amp.passes.buffers import reuse_buffers
+from amp.passes.canonical_ops import canonicalise
+from amp.passes.common_subexpressions import merge_common_subexpressions
+from amp.passes.constant_folding import fold_constants
+from amp.passes.dead_code import remove_dead_code
+from amp.passes.epilogues import attach_epilogues
+from amp.passes.fusion import fuse
+from amp.passes.layouts import BlockRows, Order, lay_out
+from amp.passes.redundant_casts import remove_redundant_casts
+from amp.passes.rematerialise import rematerialise
+from amp.passes.slice_gradients import join_slice_gradients
+
+
+def optimise(graph: Graph, run: Callable[..., Array]) -> Graph:
+    """A graph that rounds where this one does. `run` computes an op on constants."""
+    graph = fold_constants(remove_dead_code(graph), run)
+    graph = remove_redundant_casts(join_slice_gradients(canonicalise(graph)))
+    graph = merge_common_subexpressions(remove_dead_code(graph))
+    return remove_dead_code(rematerialise(graph))
+
+
+def make_plan(
+    graph: Graph, orders: Mapping[Value, Order], unordered: Collection[Value], block_rows: BlockRows
+) -> Plan:
+    """The arguments are those of `lay_out`."""
+    inputs, pieces, outputs = lay_out(graph, orders, unordered, block_rows)
+    steps = attach_epilogues(fuse(pieces, [view.base for view in outputs]))
+    return reuse_buffers(Plan(inputs, steps, outputs))

@@ -1,0 +1,61 @@
+"""The loop that the passes from graph to graph share."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from amp.ir.graph import Graph, Node, Value
+
+
+class Rewriter:
+    """Collects the nodes of the new graph."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.makers: dict[Value, Node] = {}
+
+    def keep(self, node: Node) -> Value:
+        self.nodes.append(node)
+        self.makers[node.output] = node
+        return node.output
+
+    def emit(
+        self,
+        origin: Node,
+        op: Any,
+        *inputs: Value,
+        shape: tuple[int, ...] | None = None,
+        dtype: np.dtype | None = None,
+        **attrs: Any,
+    ) -> Value:
+        """A new node in place of `origin`, whose result's shape and dtype are the default."""
+        old = origin.output
+        output = Value(old.shape if shape is None else shape, dtype or old.dtype)
+        return self.keep(
+            dataclasses.replace(origin, op=op, inputs=inputs, attrs=attrs, output=output)
+        )
+
+    def made_by(self, value: Value, op: Any) -> Node | None:
+        node = self.makers.get(value)
+        return node if node is not None and node.op is op else None
+
+
+def rewrite(graph: Graph, visit: Callable[[Node, Rewriter], Value | None]) -> Graph:
+    """`visit` returns the value that replaces a node's, or None to keep the node."""
+    rewriter = Rewriter()
+    renamed: dict[Value, Value] = {}
+    for node in graph.nodes:
+        if any(value in renamed for value in node.inputs):
+            node = dataclasses.replace(node, inputs=tuple(renamed.get(x, x) for x in node.inputs))
+        if (replacement := visit(node, rewriter)) is None:
+            rewriter.keep(node)
+        else:
+            renamed[node.output] = replacement
+    return Graph(graph.inputs, rewriter.nodes, [renamed.get(x, x) for x in graph.outputs])
+
+
+def literal(number: float) -> Value:
+    """A Python number as an operand."""
+    return Value((), np.dtype(type(number)), number)
