@@ -95,6 +95,10 @@ bool parse_format(PyObject* dtype, Format& format) {
          parse_scalar_type(fields_of(dtype).scalar_type, format);
 }
 
+char* data_of(PyObject* object) {
+  return object->type == numpy.array_type ? reinterpret_cast<NumpyArray*>(object)->data : nullptr;
+}
+
 bool parse_array(PyObject* object, Array& array) {
   if (object->type != numpy.array_type) return false;
   const NumpyArray& fields = *reinterpret_cast<NumpyArray*>(object);

@@ -3,6 +3,7 @@
 from amp.backends.cpu import runtime
 from amp.backends.cpu.dispatch import restart, run
 from amp.backends.cpu.multi_tensor import squared_norms, update
+from amp.backends.cpu.program import Program
 from amp.backends.cpu.runtime import empty
 
-__all__ = ["empty", "restart", "run", "runtime", "squared_norms", "update"]
+__all__ = ["Program", "empty", "restart", "run", "runtime", "squared_norms", "update"]

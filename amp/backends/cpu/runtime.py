@@ -68,11 +68,11 @@ def including(*files: str) -> str:
     return "".join(f'#include "{file}"\n' for file in files)
 
 
-_CORE_FILES = ("pool", "memory", "arrays", "copy", "elementwise", "reduce", "scatter", "matmul")
+_CORE_FILES = "pool memory arrays copy elementwise reduce scatter matmul steps"
 
 core = Library(
     "core",
-    including(*(f"cpu/{name}.cpp" for name in _CORE_FILES)),
+    including(*(f"cpu/{name}.cpp" for name in _CORE_FILES.split())),
     amp_empty=(py_object, py_object, c_int, c_void_p),
     amp_idle_bytes=(c_int64,),
     amp_cast=BUILTIN,
@@ -81,6 +81,8 @@ core = Library(
     amp_reduce=BUILTIN,
     amp_scatter_rows=BUILTIN,
     amp_matmul=BUILTIN,
+    amp_run_steps=BUILTIN,
+    amp_has_matmul=(c_bool,),
 )
 
 

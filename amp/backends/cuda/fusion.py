@@ -1,0 +1,175 @@
+"""Writes the CUDA of a fused kernel.
+
+A group of threads takes a block of rows, one after another; without a tally, a block is one row.
+Each thread holds eight elements of the row, and keeps them in registers from one pass to the next.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+
+from amp.backends.cuda import launch
+from amp.backends.cuda.launch import C_TYPES, ceil_div, including
+from amp.backends.cuda.rows import row_layout
+from amp.backends.fused_source import (
+    Pass,
+    carried,
+    op_definitions,
+    position,
+    registers,
+    rounded,
+    row_passes,
+    spelt,
+)
+from amp.ir.formats import Array
+from amp.ir.plan import Action, Kernel, split
+
+_MOST_CARRIED = 6  # more would spill, so each pass computes its values anew
+
+
+def launcher(kernel: Kernel) -> Callable[[list[Array]], None]:
+    """A function that queues the kernel, given an array that starts at each of its accesses."""
+    writer = _Writer(kernel)
+    pointers = [
+        f"{'const ' * (i.action is Action.LOAD)}{C_TYPES[i.dtype]}* __restrict__ p{at}"
+        for at, i in enumerate(kernel.instructions)
+        if i.access
+    ]
+    parameters = ", ".join(["amp::Index rows", "amp::Index columns", *pointers])
+    prelude = f"{including('cuda/fused.cuh')}using namespace amp;\n{op_definitions([kernel])}"
+    compiled = _compiled(parameters, "\n  ".join(writer.body()), prelude, writer.threads)
+    compiled.load()
+    return lambda arrays: compiled(writer.blocks, kernel.rows, kernel.columns, *arrays)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(parameters: str, body: str, prelude: str, threads: int) -> launch.Kernel:
+    return launch.Kernel("fused", parameters, body, prelude=prelude, threads=threads)
+
+
+class _Writer:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel, self._instructions = kernel, kernel.instructions
+        self._block = kernel.block or 1
+        self._passes = row_passes(kernel)
+        groups, layout = (
+            ceil_div(kernel.rows, self._block),
+            row_layout(kernel.columns, most_pieces=1),
+        )
+        if any(i.per_row for i in kernel.instructions):
+            self._group, self._sharing, self._is_one_piece = (
+                layout.type,
+                layout.threads,
+                layout.pieces == 1,
+            )
+            self.threads, self.blocks = layout.block, layout.blocks(groups)
+        else:
+            self._group, self._sharing, self._is_one_piece = "Strip", 1, True
+            self.threads, self.blocks = 256, ceil_div(groups * ceil_div(kernel.columns, 8), 256)
+        if not self._is_one_piece or len(carried(kernel, self._passes)) > _MOST_CARRIED:
+            self._passes = row_passes(kernel, carry=False)
+        self._carried = carried(kernel, self._passes)
+
+    def body(self) -> Iterator[str]:
+        block = self._block
+        tallies = [at for at, i in enumerate(self._instructions) if i.action is Action.TALLY]
+        yield f"const {self._group} group((rows + {block - 1}) / {block}, columns);"
+        yield from (f"Floats<8> total{at} = {{}};" for at in tallies if self._is_one_piece)
+        # Rows past the end take part in the folds, with no elements.
+        yield f'_Pragma("unroll 1") for (int r = 0; r < {block}; ++r) {{'
+        yield f"  const bool exists = group.exists && group.index * {block} + r < rows;"
+        yield f"  [[maybe_unused]] const Index row = exists ? group.index * {block} + r : 0;"
+        yield from (f"  Floats<8> kept{at};" for at in self._carried)
+        for each in self._passes:
+            yield from (f"  {line}" for line in self._pass(each))
+        yield "}"
+        for at in tallies if self._is_one_piece else ():
+            write = f"write({self._total(at)}, total{at}, piece.count);"
+            yield f"group.each([&](auto piece) {{ {write} }});"
+
+    def _pass(self, each: Pass) -> Iterator[str]:
+        yield from map(self._for_row, each.before)
+        if not each.along:
+            return
+        folds = [
+            (at, i) for at in each.along if (i := self._instructions[at]).action is Action.FOLD
+        ]
+        yield from (f"float running{at} = op_{i.op.name}::identity();" for at, i in folds)
+        yield "group.each([&](auto piece) {"
+        yield "  const int count = exists ? piece.count : 0;"
+        yield from (f"  {line}" for at in each.along for line in self._before_elements(at))
+        yield "  AMP_UNROLL for (int k = 0; k < 8; ++k) {"
+        read = {x for at in each.along for x in registers(self._instructions[at])}
+        for at in self._carried:
+            if at in read and at not in each.along:
+                yield f"    const float v{at} = kept{at}[k];"
+        for at in each.along:
+            yield f"    {self._for_element(at)}" + f" kept{at}[k] = v{at};" * (at in self._carried)
+        yield "  }"
+        yield from (f"  {line}" for at in each.along for line in self._after_elements(at))
+        yield "});"
+        for at, i in folds:
+            total = f"fold_threads<op_{i.op.name}, {self._sharing}>(running{at})"
+            yield f"const float v{at} = {rounded(i, total)};"
+
+    def _for_row(self, at: int) -> str:
+        i = self._instructions[at]
+        if i.access is None:
+            return self._for_element(at)
+        element = f"p{at}[{position(i.access.axes, 'row')}]"
+        if i.action is Action.LOAD:
+            return f"const float v{at} = widen({element});"
+        value = f"narrow<{C_TYPES[i.dtype]}>({spelt(i.operands[0])})"
+        return f"if (exists && group.leads()) {element} = {value};"
+
+    def _for_element(self, at: int) -> str:
+        i = self._instructions[at]
+        operands = ", ".join(map(spelt, i.operands))
+        if i.action is Action.MAP:
+            return f"const float v{at} = {rounded(i, f'op_{i.op.name}::apply<float>({operands})')};"
+        if i.action is Action.FOLD:
+            return f"if (k < count) running{at} = op_{i.op.name}::apply(running{at}, {operands});"
+        if i.action is Action.TALLY:
+            return f"if (k < count) total{at}[k] += {operands};"
+        return (
+            f"const float v{at} = x{at}[k];"
+            if i.action is Action.LOAD
+            else f"x{at}[k] = {operands};"
+        )
+
+    def _before_elements(self, at: int) -> Iterator[str]:
+        action = self._instructions[at].action
+        if action is Action.LOAD:
+            first, step = self._address(at)
+            call = (
+                f"read_each({first}, count)" if step is None else f"read<8>({first}, count, {step})"
+            )
+            yield f"const Floats<8> x{at} = {call};"
+        elif action is Action.STORE:
+            yield f"Floats<8> x{at};"
+        elif action is Action.TALLY and not self._is_one_piece:
+            yield f"Floats<8> total{at} = read<8>({self._total(at)}, r ? count : 0);"
+
+    def _after_elements(self, at: int) -> Iterator[str]:
+        i = self._instructions[at]
+        if i.action is Action.STORE:
+            first, step = self._address(at)
+            if step is None:
+                yield f"write_each<{C_TYPES[i.dtype]}>({first}, x{at}, count);"
+            else:
+                yield f"write({first}, x{at}, count, {step});"
+        elif i.action is Action.TALLY and not self._is_one_piece:
+            yield f"write({self._total(at)}, total{at}, count);"
+
+    def _total(self, at: int) -> str:
+        return f"p{at} + group.index * columns + piece.start"
+
+    def _address(self, at: int) -> tuple[str, int | None]:
+        """The piece's first element and its step; or else a function that finds each element."""
+        access, columns = self._instructions[at].access, self._kernel.columns
+        assert access is not None
+        if (parts := split(access.axes, columns)) is not None:
+            return f"p{at} + {position(parts[0], 'row')} + piece.start * {parts[1]}", parts[1]
+        (run, step), first = access.axes[-1], "row * columns + piece.start"
+        if run % 8 == columns % 8 == 0:
+            return f"p{at} + {position(access.axes, f'({first})')}", step
+        return f"[&](int k) {{ return p{at} + {position(access.axes, f'({first} + k)')}; }}", None

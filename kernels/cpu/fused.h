@@ -1,0 +1,202 @@
+// What fused kernels are written in: a few vector registers' worth of floats, treated as one value.
+// Working on several registers at once hides the latency of a long chain of roundings.
+#pragma once
+
+#include "cpu/loops.h"
+#include "cpu/task.h"
+#include "cpu/tile.h"
+
+namespace amp::fused {
+
+#ifdef AMP_SIMD
+using simd::Floats;
+using simd::kLanes;
+#else
+constexpr int kLanes = 4;
+using Floats = float __attribute__((vector_size(16)));
+#endif
+
+#define AMP_EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
+
+// `Width` floats. Those beyond it, where a register is wider, are never stored.
+template <int Width>
+struct Lanes {
+  static constexpr int kParts = (Width + kLanes - 1) / kLanes, kSize = kParts * kLanes;
+  Floats part[kParts];
+
+  Lanes() = default;
+  AMP_INLINE Lanes(float x) { AMP_EACH(i, kParts) part[i] = x - Floats{}; }
+
+#define AMP_OPERATOR(op)                                                  \
+  friend AMP_INLINE Lanes operator op(const Lanes& x, const Lanes& y) {   \
+    Lanes out;                                                            \
+    AMP_EACH(i, kParts) out.part[i] = x.part[i] op y.part[i];             \
+    return out;                                                           \
+  }
+  AMP_OPERATOR(+) AMP_OPERATOR(-) AMP_OPERATOR(*) AMP_OPERATOR(/)
+#undef AMP_OPERATOR
+
+  friend AMP_INLINE Lanes operator-(const Lanes& x) {
+    Lanes out;
+    AMP_EACH(i, kParts) out.part[i] = -x.part[i];
+    return out;
+  }
+
+  AMP_INLINE float& operator[](int i) { return reinterpret_cast<float*>(part)[i]; }
+  AMP_INLINE float operator[](int i) const { return reinterpret_cast<const float*>(part)[i]; }
+};
+
+AMP_INLINE float lane(float x, int) { return x; }
+
+template <int Width>
+AMP_INLINE float lane(const Lanes<Width>& x, int i) {
+  return x[i];
+}
+
+// An op's scalar expression on each lane. The compiler vectorises it.
+template <class Op, int Width, class... Operands>
+AMP_INLINE Lanes<Width> map(const Operands&... operands) {
+  if constexpr (Op::kIsArithmetic) {
+    return Op::template apply<Lanes<Width>>(operands...);
+  } else {
+    Lanes<Width> out;
+#pragma omp simd
+    for (int i = 0; i < out.kSize; ++i) out[i] = Op::template apply<float>(lane(operands, i)...);
+    return out;
+  }
+}
+
+// The first `Width` lanes of `x`, and `y` in the others.
+template <int Width>
+AMP_INLINE Lanes<Width> padded(Lanes<Width> x, float y) {
+  if constexpr (Width % kLanes != 0) {
+    Floats position;
+    AMP_EACH(i, kLanes) position[i] = i;
+    Floats& last = x.part[x.kParts - 1];
+    last = position < float(Width % kLanes) ? last : y - Floats{};
+  }
+  return x;
+}
+
+// Folds `x`, which may be the narrower end of a row, into the running results.
+template <class Op, int Width, int Narrower>
+AMP_INLINE void fold(Lanes<Width>& running, const Lanes<Narrower>& x) {
+  Lanes<Narrower> some;
+  AMP_EACH(i, some.kParts) some.part[i] = running.part[i];
+  some = map<Op, Narrower>(some, padded(x, Op::identity()));
+  AMP_EACH(i, some.kParts) running.part[i] = some.part[i];
+}
+
+template <class Op, int Width>
+AMP_INLINE float folded(const Lanes<Width>& running) {
+  Lanes<kLanes> total, other;
+  total.part[0] = running.part[0];
+  AMP_EACH(i, running.kParts - 1) {
+    other.part[0] = running.part[i + 1];
+    total = map<Op, kLanes>(total, other);
+  }
+#pragma GCC unroll 4
+  for (int gap = kLanes / 2; gap > 0; gap /= 2) {
+    AMP_EACH(i, kLanes) other.part[0][i] = total.part[0][i ^ gap];
+    total = map<Op, kLanes>(total, other);
+  }
+  return total.part[0][0];
+}
+
+// One register, from and to `kLanes` elements.
+template <class T>
+AMP_INLINE Floats load_vector(const T* from) {
+#ifdef AMP_SIMD
+  if constexpr (sizeof(T) > 1) return simd::load(from);
+#endif
+  Lanes<kLanes> x;
+#pragma omp simd
+  for (int i = 0; i < kLanes; ++i) x[i] = widen(from[i]);
+  return x.part[0];
+}
+
+template <class T>
+AMP_INLINE void store_vector(T* to, Floats x) {
+#ifdef AMP_SIMD
+  if constexpr (sizeof(T) > 1) return simd::store(to, x);
+#endif
+  AMP_EACH(i, kLanes) to[i] = narrow<T>(x[i]);
+}
+
+template <int Width, class T>
+AMP_INLINE Lanes<Width> load(const T* from) {
+  Lanes<Width> x;
+  AMP_EACH(i, Width / kLanes) x.part[i] = load_vector(from + i * kLanes);
+  if constexpr (constexpr int kLeft = Width % kLanes; kLeft != 0) {
+    T end[kLanes] = {};
+    memcpy(end, from + Width - kLeft, kLeft * sizeof(T));
+    x.part[x.kParts - 1] = load_vector(end);
+  }
+  return x;
+}
+
+template <int Width, class T>
+AMP_INLINE void store(T* to, const Lanes<Width>& x) {
+  AMP_EACH(i, Width / kLanes) store_vector(to + i * kLanes, x.part[i]);
+  if constexpr (constexpr int kLeft = Width % kLanes; kLeft != 0) {
+    T end[kLanes];
+    store_vector(end, x.part[x.kParts - 1]);
+    memcpy(to + Width - kLeft, end, kLeft * sizeof(T));
+  }
+}
+
+// For elements that are not side by side. `at(i)` is the address of the `i`th.
+template <int Width, class At>
+AMP_INLINE Lanes<Width> gather(At at) {
+  std::remove_const_t<std::remove_pointer_t<decltype(at(0))>> packed[Width];
+#pragma GCC unroll 8
+  for (int i = 0; i < Width; ++i) packed[i] = *at(i);
+  return load<Width>(packed);
+}
+
+template <int Width, class At>
+AMP_INLINE void scatter(At at, const Lanes<Width>& x) {
+  std::remove_pointer_t<decltype(at(0))> packed[Width];
+  store(packed, x);
+#pragma GCC unroll 8
+  for (int i = 0; i < Width; ++i) *at(i) = packed[i];
+}
+
+// The nearest value of the format `T`, still as floats.
+template <class T, int Width>
+AMP_INLINE Lanes<Width> rounded(Lanes<Width> x) {
+  AMP_EACH(i, x.kParts) {
+    Floats& part = x.part[i];
+    if constexpr (std::is_same_v<T, Boolean>) {
+      part = part != 0 ? 1 - Floats{} : Floats{};
+    } else {
+#ifdef AMP_SIMD
+      using simd::Words;
+      if constexpr (std::is_same_v<T, Float16>) part = simd::from_float16(simd::to_float16(part));
+      else part = part != part ? part : Floats(shift_to_nearest_even<16>(Words(part)) << 16);
+#else
+      AMP_EACH(j, kLanes) part[j] = widen(narrow<T>(part[j]));
+#endif
+    }
+  }
+  return x;
+}
+
+template <int Width>
+using WidthOf = std::integral_constant<int, Width>;
+
+// Calls body(column, width) for each tile of the task's columns. A row ends in `Tail` more.
+template <int Tile, int Tail, bool HasWholeTiles, class Body>
+AMP_INLINE void along_row(const Task& task, const Body& body) {
+  int64_t column = task.first_column;
+  const int64_t end = task.end_column;
+  if constexpr (HasWholeTiles) {
+#pragma GCC unroll 1
+    for (; column + Tile <= end; column += Tile) body(column, WidthOf<Tile>());
+  }
+  if constexpr (Tail != 0) {
+    if (column < end) body(column, WidthOf<Tail>());
+  }
+}
+
+}  // namespace amp::fused

@@ -1,0 +1,115 @@
+// Runs a stretch of a compiled program with no return to Python. The steps are a list of words,
+// which amp/backends/cpu/program.py writes. It must be included after matmul.cpp.
+#include "cpu/layout.h"
+#include "cpu/memory.h"
+#include "cpu/task.h"
+
+namespace amp {
+namespace {
+
+class Words {
+ public:
+  Words(const int64_t* next, char* const* slots) : next_(next), slots_(slots) {}
+  int64_t number() { return *next_++; }
+  char* address() {
+    char* const base = slots_[number()];
+    return base + number();
+  }
+
+ private:
+  const int64_t* next_;
+  char* const* slots_;
+};
+
+struct Launch {
+  static constexpr int kMaxOperands = 768;  // fusion's most pieces, of five operands and a result
+
+  FusedKernel kernel;
+  Extent matrix, task;
+  int64_t scratch;
+  char* operands[kMaxOperands];
+
+  explicit Launch(Words& words) {
+    kernel = reinterpret_cast<FusedKernel>(words.number());
+    matrix = {words.number(), words.number()};
+    task = {words.number(), words.number()};
+    scratch = words.number();
+    for (int64_t i = 0, count = words.number(); i < count; ++i) operands[i] = words.address();
+  }
+};
+
+bool run_kernel(Words& words) {
+  const Launch launch(words);
+  const Extent matrix = launch.matrix, size = launch.task;
+  const Extent grid = {ceil_div(matrix.rows, size.rows), ceil_div(matrix.columns, size.columns)};
+  const memory::Scratch<float> scratch(1 + launch.scratch * min(pool.threads, grid.size()));
+  if (!scratch.data()) return false;
+  parallel_for(grid.size(), [&](int64_t index, int thread) {
+    const int64_t block = index / grid.columns;
+    const int64_t row = block * size.rows, column = index % grid.columns * size.columns;
+    launch.kernel(launch.operands, {row, min(row + size.rows, matrix.rows), column,
+                                    min(column + size.columns, matrix.columns), block,
+                                    scratch.data() + thread * launch.scratch});
+  });
+  return true;
+}
+
+#ifdef AMP_SIMD
+bool run_matmul(Words& words) {
+  Array arrays[3];
+  const int rank = int(words.number());
+  for (Array& x : arrays) {
+    x.data = words.address();
+    x.format = Format(words.number());
+    x.rank = rank;
+    for (int axis = 0; axis < rank; ++axis) x.shape[axis] = words.number();
+    for (int axis = 0; axis < rank; ++axis) x.strides[axis] = words.number();
+  }
+  const gemm::Batch all = batch_of(arrays, AxisOrder(rank));
+  if (!words.number()) return multiply(all);
+
+  const Launch launch(words);
+  const auto finish = [&](const gemm::Problem& part) {
+    const int64_t start = (part.out.data - arrays[0].data) / size_of(part.out.format);
+    const int64_t row = start / launch.matrix.columns, column = start % launch.matrix.columns;
+    launch.kernel(launch.operands, {row, row + part.m, column, column + part.n, 0, nullptr});
+  };
+  const auto erased = [](const void* context, const gemm::Problem& part) {
+    (*static_cast<decltype(finish)*>(context))(part);
+  };
+  return multiply(all, {erased, &finish});
+}
+#else
+bool run_matmul(Words&) { return false; }
+#endif
+
+}  // namespace
+
+// `arrays` is a tuple that has the array, or None, for each slot that the words name.
+PyObject* run_steps(const int64_t* steps, PyObject* arrays) {
+  const int64_t count = PyTuple_Size(arrays);
+  const memory::Scratch<char*> slots(1 + count);
+  if (!slots.data()) return PyErr_NoMemory();
+  for (int64_t i = 0; i < count; ++i) slots.data()[i] = data_of(PyTuple_GetItem(arrays, i));
+  bool done = true;
+  {
+    Words words(steps, slots.data());
+    const WithoutGil unlocked(double(words.number()));
+    for (int64_t left = words.number(); done && left > 0; --left) {
+      done = words.number() ? run_matmul(words) : run_kernel(words);
+    }
+  }
+  return done ? decline() : PyErr_NoMemory();
+}
+
+AMP_BUILTIN(run_steps)
+
+AMP_EXPORT bool amp_has_matmul() {
+#ifdef AMP_SIMD
+  return true;
+#else
+  return false;
+#endif
+}
+
+}  // namespace amp
