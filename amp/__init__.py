@@ -8,9 +8,11 @@ from amp.optim.wrapper import MixedPrecision, StepResult
 from amp.policy import Policy
 from amp.tracing.autocast import autocast, keep_fp32
 from amp.tracing.check_nan_inf import check_nan_inf
+from amp.tracing.compiling.compile import compile
 from amp.tracing.custom_vjp import custom_vjp
 from amp.tracing.grad import grad, stop_gradient, value_and_grad, vjp
 from amp.tracing.make_graph import make_graph
+from amp.tracing.recompute import recompute
 
 __version__ = "0.1.0"
 
@@ -26,12 +28,14 @@ __all__ = [
     "autocast",
     "check_finite_and_unscale",
     "check_nan_inf",
+    "compile",
     "custom_vjp",
     "grad",
     "keep_fp32",
     "make_graph",
     "ops",
     "optim",
+    "recompute",
     "stop_gradient",
     "update_loss_scaling",
     "value_and_grad",

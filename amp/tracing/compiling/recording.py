@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from amp import backends
 from amp.backends import reference
+from amp.ir.devices import Device, common_device, device_of, on_device, to_host, zeros
 from amp.ir.formats import Array, widened
 from amp.ir.graph import Node, Value
 from amp.ir.sites import caller
@@ -35,7 +37,10 @@ class Recording:
 
     def unknown(self, like: Array) -> Term:
         """A new input of the graph."""
-        term = Term(_zeros(like, like.shape, like.dtype))
+        steps = _steps(like)
+        shape = tuple(n * abs(step) for n, step in zip(like.shape, steps, strict=True))
+        roomy = _zeros(like, shape, device_of(like))
+        term = Term(roomy[tuple(slice(None, None, s) for s in steps)] if steps else roomy)
         self._values[term.identity()] = term.identity()
         self._unknown.add(term.identity())
         return term
@@ -51,6 +56,9 @@ class Recording:
             if isinstance(data, np.ndarray):
                 self.borrowed.append(weakref.ref(owner(data)))
                 data = data.copy()
+            elif on_device(data):
+                self.borrowed.append(weakref.ref(data if data.base is None else data.base))
+                data = to_host(data)[()]
             self._values[value] = Value(value.shape, value.dtype, data)
         return self._values[value]
 
@@ -79,7 +87,7 @@ class Recording:
             out = Term(_placeholder(op, operands, attrs, dtype))
             self._unknown.add(out.identity())
         else:  # the code may look at it
-            out = Term(reference.run(op, operands, attrs, dtype))
+            out = Term(_run(op, operands, attrs, dtype))
         output = self._values[out.identity()] = out.identity()
         step, inputs = region.backward_of, tuple(map(self.value, terms))
         site = step.site if step else caller()
@@ -94,7 +102,7 @@ def _expand(
     op: Primitive, terms: Sequence[Term], attrs: dict[str, Any], dtype: np.dtype, region: Region
 ) -> Term:
     """Record the float32 ops that a composite is made of, so that they fuse like any others."""
-    inside = Region(region.call, fixed=widened(dtype), backward_of=region.backward_of)
+    inside = Region(region.call, fixed=widened(dtype), backward_of=region.backward_of, tf32=op.tf32)
 
     def off_tape(term: Term) -> Any:
         if not hasattr(term.data, "dtype"):
@@ -111,27 +119,50 @@ def _placeholder(
     op: Primitive, operands: list[Array], attrs: dict[str, Any], dtype: np.dtype | None
 ) -> Array:
     """Zeros like the op's result. A costly op runs on a corner of its operands for its layout."""
-    shapes = list(map(np.shape, operands))
+    shapes: list[tuple[int, ...]] = [getattr(x, "shape", ()) for x in operands]
+    device = common_device(operands)
     if op.kind is Kind.ELEMENTWISE:
         shape = np.broadcast_shapes(*shapes)
     elif op.kind is Kind.REDUCTION:
         lengths = [None if i in attrs["axis"] else n for i, n in enumerate(shapes[0])]
         shape = tuple(1 if n is None else n for n in lengths if n is not None or attrs["keepdims"])
-    elif op in (linalg.matmul, linalg.solve) and shapes[0][-1] == shapes[1][-2]:
+    elif op.plain_name in ("matmul", "solve") and shapes[0][-1] == shapes[1][-2]:
         batch = np.broadcast_shapes(shapes[0][:-2], shapes[1][:-2])
         op, shape = linalg.matmul, (*batch, shapes[0][-2], shapes[1][-1])
     else:
-        result = reference.run(op, operands, attrs, dtype)
-        return result if op.kind is Kind.MOVEMENT else _zeros(result, result.shape, result.dtype)
-    corners = [x[(slice(2),) * x.ndim] if np.ndim(x) else x for x in operands]
-    corner = reference.run(op, corners, attrs, dtype)
-    return _zeros(corner, shape, corner.dtype)
+        result = _run(op, operands, attrs, dtype)
+        return result if op.kind is Kind.MOVEMENT else _zeros(result, result.shape, device)
+    return _zeros(reference.run(op, list(map(_corner, operands)), attrs, dtype), shape, device)
 
 
-def _zeros(like: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+def _run(op: Primitive, operands: list[Array], attrs: dict[str, Any], dtype: Any) -> Array:
+    """On the host, without kernels that the replay might never need built."""
+    backend = backends.of(operands) if any(map(on_device, operands)) else reference
+    return backend.run(op, operands, attrs, dtype)
+
+
+def _corner(x: Array) -> Array:
+    """At most two elements along each axis, on the host."""
+    if on_device(x):
+        return _zeros(x, tuple(min(n, 2) for n in x.shape), None)
+    return x[(slice(2),) * x.ndim] if np.ndim(x) else x
+
+
+def _steps(x: Array) -> list[int]:
+    """Steps that give an array the gaps and directions of `x`, which decide if a reshape copies."""
+    steps, extent = [1] * x.ndim, x.itemsize
+    for axis in sorted(range(x.ndim), key=lambda axis: abs(x.strides[axis])):
+        if x.shape[axis] > 1:
+            stride = x.strides[axis]
+            steps[axis] = (1 if abs(stride) == extent else 2) * (-1 if stride < 0 else 1)
+            extent = abs(stride) * x.shape[axis]
+    return steps
+
+
+def _zeros(like: Array, shape: tuple[int, ...], device: Device) -> Array:
     """`np.zeros_like`, which would write to every page."""
     order = sorted(range(len(shape)), key=lambda axis: -abs(like.strides[axis]))
-    zeros = np.zeros([shape[axis] for axis in order], dtype.newbyteorder("="))
-    if isinstance(like, np.generic):
-        return zeros[()]
-    return zeros if order == sorted(order) else zeros.transpose(np.argsort(order))
+    made = zeros(tuple(shape[axis] for axis in order), like.dtype.newbyteorder("="), device)
+    if isinstance(like, np.generic) and device is None:
+        return made[()]
+    return made if order == sorted(order) else made.transpose(np.argsort(order).tolist())

@@ -1,0 +1,125 @@
+"""`compile`."""
+
+import dataclasses
+import inspect
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar
+
+from amp import backends
+from amp.ir.devices import common_device
+from amp.ir.sites import caller
+from amp.tracing.boundary import check_traceable, entered, entering
+from amp.tracing.compiling.signature import Path, Signature, difference
+from amp.tracing.context import OBSERVERS, REGION, Region
+from amp.tracing.tracer import Tracer
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MOST_RECORDS = 32
+"""For one function. The one that was used longest ago makes way."""
+WARN_AT = 10
+"""The number of recordings at which a function is said to be recorded too often."""
+
+_SETTINGS = [
+    field.name
+    for field in dataclasses.fields(Region)
+    if field.name not in ("call", "choose", "backward_of")
+]
+
+
+def compile(fn: Callable[P, R]) -> Callable[P, R]:
+    """Record `fn` once for each signature, fuse its ops, and replay them.
+
+    It rounds wherever `fn` does, and can be differentiated. Arrays and Generators, among the
+    arguments or on `self`, are read at each call. Code that looks at their values raises.
+
+    >>> import amp, numpy as np
+    >>> @compile
+    ... @amp.autocast("float16")
+    ... def layer(x, w):
+    ...     return np.maximum(x @ w, 0).sum(-1)
+    >>> layer(np.ones((2, 3)), np.ones((3, 4)))
+    array([12., 12.], dtype=float32)
+    """
+    if isinstance(fn, staticmethod | classmethod):
+        return type(fn)(compile(fn.__func__))
+    check_traceable(fn, "compile")
+    cache = _Cache(fn)
+
+    @entering(fn)
+    def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
+        return cache.call(args, kwargs)
+
+    return compiled
+
+
+class _Cache:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._inside = function, entered(function)
+        self._names = _positional_names(function)
+        self._replays: OrderedDict[Hashable, Any] = OrderedDict()
+        self._latest: tuple[Any, ...] = ()
+        self._stored: frozenset[Path] = frozenset()
+        self._recordings = 0
+        self._lock = threading.RLock()
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        named = dict(zip((*self._names, *range(len(self._names), len(args))), args, strict=False))
+        keywords = {f"{name}=": x for name, x in kwargs.items()}
+        signature = Signature({"(function)": self._inside, **named, **keywords}, self._stored)
+        tracers = [x for x in signature.arrays if type(x) is Tracer]
+        running = (x.current_region for x in tracers if x.region.call.running)
+        region = REGION.get() or next(running, None)
+        tapes = {tape for x in tracers for tape in x.term.open_tapes()}
+        # What watches each op, and a gradient of a gradient, need the function itself.
+        if (
+            OBSERVERS.get()
+            or len(tapes) > 1
+            or (region and (region.imposed or region.call.recording))
+        ):
+            return self._function(*args, **kwargs)
+
+        arrays = [x.term.data if type(x) is Tracer else x for x in signature.arrays]
+        backend, device = backends.of(arrays), common_device(arrays)
+        settings = region and tuple(getattr(region, name) for name in _SETTINGS)
+        key = (signature.key, settings, backend, device and device.id)
+        with self._lock:
+            replay = self._replays.get(key)
+            reason = replay and replay.record.outdated_by(signature)
+            if replay is None or reason:
+                from amp.tracing.compiling.record import record
+                from amp.tracing.compiling.replay import Replay
+
+                replay = Replay(
+                    record(self._function, args, kwargs, signature, region), (backend, device)
+                )
+                self._count(reason or difference(self._latest, signature.key))
+                self._replays[key] = replay
+                self._stored |= replay.record.stored
+            self._replays.move_to_end(key)
+            if len(self._replays) > MOST_RECORDS:
+                self._replays.popitem(last=False)
+            self._latest = signature.key
+        return replay(signature, region, next(iter(tapes), None))
+
+    def _count(self, reason: str | None) -> None:
+        self._recordings += 1
+        if self._recordings == WARN_AT:
+            name = getattr(self._function, "__qualname__", type(self._function).__name__)
+            caller().warn(
+                f"amp.compile has recorded {name} {WARN_AT} times, this time because "
+                f"{reason or 'the autocast around it changed'}. Pad to a few shapes, and pass what "
+                "varies as an array.",
+                RuntimeWarning,
+            )
+
+
+def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    return tuple(p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD)

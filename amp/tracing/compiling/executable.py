@@ -1,0 +1,106 @@
+"""A graph that can be run on the current backend, and the two halves of a differentiable one."""
+
+from collections.abc import Collection, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from amp.backends import reference
+from amp.ir.devices import Device, to_device
+from amp.ir.formats import Array
+from amp.ir.graph import Graph, Node, Value
+from amp.ir.plan import asked_dtype
+from amp.passes.layouts import order_of
+from amp.passes.pipeline import make_plan, optimise
+from amp.passes.rematerialise import split_phases
+from amp.passes.zero_cotangents import without_cotangents
+from amp.primitives.movement import copy
+
+Target = tuple[ModuleType, Device]
+"""A backend, and the GPU that it is to use, if any."""
+
+
+class Executable:
+    """It is built for the layouts of the first inputs that it is given."""
+
+    def __init__(self, graph: Graph, target: Target, unordered: Collection[Value] = ()) -> None:
+        self._graph, (self._backend, self._device), self._unordered = graph, target, unordered
+        self._built: tuple[Any, list[Any]] | None = None
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        if not hasattr(self._backend, "Program"):
+            return self._interpret(inputs)
+        if self._device is None:
+            return self._run(inputs)
+        with self._device:
+            return self._run([to_device(x, self._device) for x in inputs])
+
+    def _run(self, inputs: Sequence[Array]) -> list[Array]:
+        if self._built is None:
+            orders, program = list(map(order_of, inputs)), self._backend.Program
+            by_value = dict(zip(self._graph.inputs.values(), orders, strict=True))
+            plan = make_plan(self._graph, by_value, self._unordered, program.block_rows)
+            self._built = program(plan), [x != tuple(sorted(x)) and x for x in orders]
+        program, orders = self._built
+        return program(list(map(self._dense, inputs, orders)))
+
+    def _dense(self, x: Array, order: Any) -> Array:
+        """`x` with no gaps, and its axes in this order in memory, or else in C order."""
+        if order:
+            return self._dense(x.transpose(order), None).transpose(np.argsort(order).tolist())
+        if self._device is not None:
+            return x if x.flags.c_contiguous else self._backend.run(copy, [x], {"order": "C"}, None)
+        if type(x) is np.ndarray and x.flags.c_contiguous and x.flags.aligned and x.dtype.isnative:
+            return x
+        return np.array(x, x.dtype.newbyteorder("="), order="C")
+
+    def _interpret(self, inputs: Sequence[Array]) -> list[Array]:
+        """Op by op, for a backend that generates no code."""
+        graph = self._graph
+        held = dict(zip(graph.inputs.values(), inputs, strict=True))
+        last_reader = {x: node for node in graph.nodes for x in node.inputs}
+        outputs = set(graph.outputs)
+        for node in graph.nodes:
+            operands = [held.get(x, x.constant) for x in node.inputs]
+            dtype = asked_dtype(node.op, node.output)
+            held[node.output] = self._backend.run(node.op, operands, node.attrs, dtype)
+            for x in node.inputs:
+                if last_reader[x] is node and x not in outputs:
+                    held.pop(x, None)
+        return [np.array(held.get(x, x.constant), order="C") for x in graph.outputs]
+
+
+class Halves:
+    """The forward pass returns its results and what is kept. The backward pass takes that."""
+
+    def __init__(
+        self, graph: Graph, target: Target, results: int, seeds: Collection[Value]
+    ) -> None:
+        graph = optimise(graph, reference.run)
+        forward, backward = split_phases(graph) if seeds else (graph.nodes, [])
+        arguments = [x for x in graph.inputs.values() if x not in seeds]
+        read = dict.fromkeys([*(x for n in backward for x in n.inputs), *graph.outputs[results:]])
+        self.kept_arguments = [i for i, x in enumerate(arguments) if x in read]
+        kept = [node.output for node in forward if node.output in read]
+        self.forward = Executable(
+            _graph(arguments, forward, [*graph.outputs[:results], *kept]),
+            target,
+            set(kept) - set(graph.outputs[:results]),
+        )
+        inputs = [*(arguments[i] for i in self.kept_arguments), *kept, *seeds]
+        self._backward, self._seeds = _graph(inputs, backward, graph.outputs[results:]), list(seeds)
+        self._target = target
+        self._variants: dict[tuple[bool, ...], Executable] = {}
+
+    def backward(self, kept: Sequence[Array], cotangents: Sequence[Array | None]) -> list[Array]:
+        given = tuple(g is not None for g in cotangents)
+        if given not in self._variants:
+            zero = {seed for seed, is_given in zip(self._seeds, given, strict=True) if not is_given}
+            graph = without_cotangents(self._backward, self._seeds, zero)
+            self._variants[given] = Executable(graph, self._target)
+        return self._variants[given]([*kept, *(g for g in cotangents if g is not None)])
+
+
+def _graph(inputs: Sequence[Value], nodes: list[Node], outputs: list[Value]) -> Graph:
+    return Graph({str(i): x for i, x in enumerate(inputs)}, nodes, outputs)

@@ -1,0 +1,98 @@
+"""Replaying a record: run its program, and do again what the call did to its arguments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from amp.ir.containers import store
+from amp.ir.errors import TracingError
+from amp.ir.formats import Array
+from amp.ir.sites import caller
+from amp.passes.autodiff import CustomStep
+from amp.tracing import escapes
+from amp.tracing.compiling.executable import Halves, Target
+from amp.tracing.compiling.record import Record, Slot
+from amp.tracing.compiling.signature import Signature
+from amp.tracing.context import OUTSIDE, Region, current_region
+from amp.tracing.mirror import copy_with
+from amp.tracing.tape import Tape, keep
+from amp.tracing.term import Term
+from amp.tracing.tracer import Tracer
+from amp.tracing.writes import _overlap, overwrite, put
+
+
+class Replay:
+    def __init__(self, record: Record, target: Target) -> None:
+        self.record = record
+        self._halves = Halves(record.graph, target, len(record.forms), record.seeds.values())
+
+    def __call__(self, signature: Signature, region: Region | None, tape: Tape | None) -> Any:
+        record = self.record
+        _check_unshared(signature.arrays, [slot.index for slot, _ in record.effects.writes])
+        terms = [x.term if type(x) is Tracer else Term(x, borrowed=True) for x in signature.arrays]
+        terms += [Term(draw.make(signature.generators)) for draw in record.draws]
+        outputs = self._halves.forward([term.data for term in terms])
+        results = [form(x) for form, x in zip(record.forms, outputs, strict=False)]
+        if region is not None:
+            region.call.low_ops += record.call.low_ops
+            region.call.matched |= record.call.matched
+            results = [Tracer(Term(x), region) for x in results]
+        if tape is not None and record.seeds:
+            kept = [keep(terms[i]) for i in self._halves.kept_arguments]
+            kept += [Tracer(Term(x), OUTSIDE) for x in outputs[len(results) :]]
+            self._put_on(tape, terms, [results[i].term for i in record.seeds], kept)
+
+        filling = {
+            "results": results,
+            "arrays": signature.arrays,
+            "generators": signature.generators,
+            "containers": [container for container, _ in signature.containers],
+        }
+        result, stores, writes = copy_with(
+            record.effects, lambda x: type(x) is Slot, lambda slot: filling[slot.kind][slot.index]
+        )
+        for target, value in writes:
+            _write(target, value)
+        for container, changed, removed in stores:
+            store(container, dict(changed), removed)
+        return result
+
+    def _put_on(
+        self, tape: Tape, terms: Sequence[Term], results: Sequence[Term], kept: list[Tracer]
+    ) -> None:
+        def pullback(cotangents: list[Array | None]) -> list[Array | None]:
+            for g in (g for g in cotangents if g is not None):
+                escapes.look(g, "a pullback that was made outside compiled code is called here")
+                if g.term.open_tapes():
+                    problem = "the pullback of a compiled function cannot be differentiated"
+                    remedy = "Take amp.vjp inside the outer gradient, or leave out amp.compile."
+                    raise TracingError(caller().explain(problem, remedy))
+            given = [None if g is None else g.term.data for g in cotangents]
+            gradients = self._halves.backward([x.term.data for x in kept], given)
+            return [Tracer(Term(g), current_region()) for g in gradients]
+
+        for term in results:
+            term.tapes += (tape,)
+        inputs = [terms[i].identity() for i in self.record.variables]
+        outputs = [term.identity() for term in results]
+        saved = {"kept": tuple(kept)}
+        tape.steps.append(CustomStep("compile", inputs, outputs, pullback, saved, caller()))
+
+
+def _write(target: Any, value: Any) -> None:
+    if type(target) is Tracer:
+        overwrite(target, value)
+        return
+    if type(value) is Tracer:
+        escapes.refuse_gradient(value, "a traced array is written into a plain one here", "")
+    with np.errstate(over="ignore"):
+        put(target, ..., value.term.data if type(value) is Tracer else value)
+
+
+def _check_unshared(arrays: Sequence[Any], written: Sequence[int]) -> None:
+    data = [x.term.data if type(x) is Tracer else x for x in arrays] if written else []
+    for i in written:
+        if any(j != i and _overlap(data[i], x) for j, x in enumerate(data)):
+            problem = "the compiled function writes to an argument that shares memory with another"
+            raise TracingError(caller().explain(problem, "Pass a copy of one of them."))

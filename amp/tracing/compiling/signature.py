@@ -1,0 +1,123 @@
+"""A call's signature: all that it was given but the contents of its arrays."""
+
+from collections.abc import Collection
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from amp.ir.containers import ATOMS, IMMUTABLE, children_of, parts
+from amp.tracing.term import is_numeric, is_plain_array
+from amp.tracing.tracer import Tracer
+
+Path = tuple[Any, ...]
+
+
+class Signature:
+    """Calls with equal `key`s have their arrays, Generators and containers in the same places."""
+
+    def __init__(self, named: dict[Any, Any], stored: Collection[Path] = ()) -> None:
+        """A NumPy scalar under a path in `stored`, where results are put, counts as an array."""
+        self._stored = stored
+        self.arrays: list[Any] = []
+        self.generators: list[np.random.Generator] = []
+        self.containers: list[tuple[Any, dict[Any, Any]]] = []
+        """Each mutable one, with what it held."""
+        self.others: list[Any] = []
+        """What is neither data nor a plain value, such as a function."""
+        self._entries: list[tuple[Path, Any]] = []
+        self._paths: dict[int, Path] = {}
+        for name, x in named.items():
+            self._visit((name,), x)
+        self.key = tuple(self._entries)
+
+    def path_of(self, container: Any) -> Path:
+        return self._paths[id(container)]
+
+    def _is_result(self, path: Path, x: Any) -> bool:
+        is_number = isinstance(x, np.generic) and is_numeric(x.dtype)
+        return is_number and any(path[: len(start)] == start for start in self._stored)
+
+    def _visit(self, path: Path, x: Any) -> None:
+        cls, entries = type(x), self._entries
+        if cls in ATOMS:  # by its text, since 0.0 equals -0.0, and NaN nothing
+            entries.append((path, repr(x)))
+        elif id(x) in self._paths:
+            entries.append((path, ("the same object as", self._paths[id(x)])))
+        elif cls is Tracer or is_plain_array(x) or self._is_result(path, x):
+            self._paths[id(x)] = path
+            self.arrays.append(x)
+            entries.append((path, _array_type(x)))
+        elif isinstance(x, IMMUTABLE):
+            self.others.append(kind := x.__func__ if isinstance(x, MethodType) else cls)
+            entries.append((path, kind))
+            for key, part in parts(x):
+                self._visit((*path, key), part)
+        elif (children := children_of(x)) is not None:
+            self._paths[id(x)] = path
+            self.containers.append((x, children))
+            entries.append((path, cls))
+            for key, child in children.items():
+                if not isinstance(key, str | int | tuple):
+                    self._visit((*path, "key"), key)
+                self._visit((*path, key), child)
+        elif cls.__name__ == "Generator" and isinstance(x, np.random.Generator):
+            self._paths[id(x)] = path
+            self.generators.append(x)
+            entries.append((path, cls))
+        else:
+            self.others.append(x)
+            entries.append((path, _by_value(x, path)))
+
+
+def difference(old: tuple[Any, ...], new: tuple[Any, ...]) -> str | None:
+    """The first way in which two keys differ."""
+    for (path, before), (other, after) in zip(old, new, strict=False):
+        if path != other:
+            return f"{_dotted(other)} took the place of {_dotted(path)}"
+        if before != after:
+            return f"{_dotted(path)} changed from {_shown(before)} to {_shown(after)}"
+    return (
+        None if len(old) == len(new) else f"{_dotted(max(old, new, key=len)[-1][0])} came or went"
+    )
+
+
+def is_read_only(x: Any) -> bool:
+    return not getattr(x.flags, "writeable", True)  # CuPy has no such flag
+
+
+def _array_type(x: Any) -> Any:
+    if type(x) is not Tracer:
+        return _ArrayType((x.dtype, x.shape, x.strides, type(x), is_read_only(x)))
+    term = x.term
+    data = term.data
+    return _ArrayType(
+        (data.dtype, data.shape, data.strides, type(data), bool(term.open_tapes()), x.lock)
+    )
+
+
+class _ArrayType(tuple[Any, ...]):
+    def __str__(self) -> str:
+        dtype, shape, strides, *_ = self
+        return f"{dtype}[{','.join(map(str, shape))}] with strides {strides}"
+
+
+def _by_value(x: Any, path: Path) -> Any:
+    if isinstance(x, np.generic):
+        return type(x), x.tobytes(), repr(x)
+    if isinstance(x, set | slice):
+        return type(x), frozenset(x) if isinstance(x, set) else repr(x)
+    if not isinstance(x, type) and (type(x).__hash__ is None or hasattr(x, "__array__")):
+        raise TypeError(
+            f"amp.compile could not tell if {_dotted(path)}, a {type(x).__name__}, had changed. "
+            "Pass plain arrays, in lists, dicts or objects, and values that can be hashed."
+        )
+    return type(x), x
+
+
+def _dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def _shown(described: Any) -> str:
+    return str(described[-1]) if type(described) is tuple else str(described)

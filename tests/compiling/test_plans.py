@@ -1,0 +1,112 @@
+"""What the passes make of a graph: which kernels, and how much memory."""
+
+import gpt
+import numpy as np
+import pytest
+
+import amp
+from amp.backends import cpu
+from amp.ir.plan import Action, Call, Kernel, Matmul, nbytes
+
+X = np.ones((8, 50, 64), np.float32)
+V, W = np.ones(64, np.float32), np.ones((64, 64), np.float32)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The plans that are made. None is built or run."""
+    made = []
+
+    class Program(cpu.Program):
+        def __init__(self, plan):
+            made.append(plan)
+            self.outputs = plan.outputs
+
+        def __call__(self, inputs):
+            return [np.zeros(view.shape, view.base.dtype) for view in self.outputs]
+
+    monkeypatch.setattr(cpu, "Program", Program)
+    with amp.backends.use("cpu"):
+        yield made
+
+
+def ops_of(plan):
+    return [i.op.name for kernel in plan.kernels() for i in kernel.instructions if i.op]
+
+
+def by_logsumexp(x):
+    top = np.max(x, axis=2)
+    return np.exp(x - (top + np.log(np.sum(np.exp(x - top[:, :, None]), 2)))[..., np.newaxis])
+
+
+def on_a_matrix(x):
+    e = np.exp(x.reshape(-1, 64) - x.max(-1).reshape(-1, 1))
+    return (e * (1 / e.sum(1, keepdims=True))).reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        gpt.softmax,
+        by_logsumexp,
+        on_a_matrix,
+        amp.ops.softmax,
+        lambda x: gpt.layer_norm(x, V, V),
+        lambda x: (x - x.mean(-1, keepdims=True)) / (x.std(-1, keepdims=True) + 1e-5),
+        lambda x: x * (np.mean(x**2, (1, 2), keepdims=True) + 1e-6) ** -0.5,
+        gpt.gelu,
+    ],
+)
+def test_a_row_function_is_one_kernel_however_it_is_spelt(plans, function):
+    amp.compile(function)(X)
+    (kernel,) = plans[0].steps
+    assert (len(kernel.accesses(Action.STORE)), plans[0].arena) == (1, 0)
+
+
+def test_a_row_sum_that_is_spread_down_columns_is_not_taken_for_a_softmax(plans):
+    amp.compile(lambda x: x - x.sum(-1))(W)
+    assert len(plans[0].steps) == 2
+
+
+def test_what_follows_a_matmul_is_its_epilogue(plans):
+    amp.compile(lambda x, w, b: gpt.gelu(x @ w + b))(X, W, V)
+    (product,) = plans[0].steps
+    assert isinstance(product, Matmul)
+    assert "tanh" in ops_of(plans[0])
+
+
+def test_repeated_dead_and_constant_work_is_dropped(plans):
+    def function(x):
+        np.sin(x)
+        wide = x.astype(np.float32).astype(np.float16).copy()
+        return np.tanh(wide) * np.tanh(x) * np.exp(np.ones_like(x)).cumsum(-1)
+
+    amp.compile(function)(X.astype(np.float16))
+    assert (ops_of(plans[0]), len(plans[0].steps)) == (["tanh", "multiply", "multiply"], 1)
+
+
+def test_the_gradient_of_a_split_pads_nothing(plans):
+    amp.compile(amp.grad(lambda x: sum(np.sin(part).sum() for part in np.split(x, 4, -1))))(X)
+    assert not any(isinstance(step, Call) for step in plans[0].steps)
+
+
+def test_a_chain_reuses_two_buffers(plans):
+    amp.compile(lambda x, w: x @ w @ w @ w @ w @ w @ w)(X, W)
+    assert 2 * X.nbytes <= plans[0].arena < 2.1 * X.nbytes
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_gpt_keeps_at_most_40_mib_and_its_kernels_do_not_multiply(plans, monkeypatch, dtype):
+    def kept_and_kernels(layers):
+        monkeypatch.setattr(gpt, "LAYERS", layers)
+        params, tokens = gpt.init(np.random.default_rng(0)), np.zeros((2, gpt.BATCH, gpt.TIME), int)
+        amp.grad(amp.compile(amp.autocast(dtype)(gpt.loss)))(params, *tokens)
+        forward, backward = plans[-2:]
+        sources = {cpu.fused.kernel_source(k).text for plan in plans[-2:] for k in plan.kernels()}
+        assert sum(isinstance(step, Kernel) for step in backward.steps) < 30 * layers
+        return sum(nbytes(view.base) for view in forward.outputs), len(sources)
+
+    (kept, kernels), (twice, kernels_when_deeper) = kept_and_kernels(4), kept_and_kernels(8)
+    assert kept <= 40 * 2**20
+    assert twice <= 2 * kept
+    assert kernels == kernels_when_deeper

@@ -1,0 +1,146 @@
+"""`amp.compile` and `amp.recompute` on CuPy arrays."""
+
+import weakref
+
+import gpt
+import numpy as np
+import pytest
+
+import amp
+from amp.ir import trees
+from amp.ir.devices import to_host
+from tests.compiling.programs import WHOLE, assert_identical, random_program
+from tests.cuda.machine_code import check_machine_code
+from tests.numerics import relative_l2
+
+pytestmark = pytest.mark.filterwarnings("ignore:no op in:amp.PrecisionWarning")
+
+
+def uploaded(cp, tree):
+    return trees.map_leaves(lambda x: cp.asarray(x) if isinstance(x, np.ndarray) else x, tree)
+
+
+def downloaded(tree):
+    return trees.map_leaves(lambda x: to_host(x)[()], tree)
+
+
+@pytest.fixture
+def small_gpt(monkeypatch):
+    for name, value in {"LAYERS": 1, "WIDTH": 32, "TIME": 12, "VOCAB": 40}.items():
+        monkeypatch.setattr(gpt, name, value)
+    rng = np.random.default_rng(0)
+    return gpt.init(rng), rng.integers(gpt.VOCAB, size=(4, 2, 3, gpt.TIME))
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(s, marks=pytest.mark.slow) for s in range(1, 16))]
+)
+def test_random_programs_equal_eager_execution_on_the_cpu(cp, seed):
+    program, *arguments = random_program(seed, WHOLE)
+
+    def with_gradients(given, weights, cotangents):
+        results, pullback = amp.vjp(lambda x: amp.autocast("bfloat16")(program)(x, weights), given)
+        return results, pullback(cotangents)
+
+    compiled, expected = amp.compile(with_gradients), with_gradients(*arguments)
+    for _ in range(2):
+        assert_identical(downloaded(compiled(*uploaded(cp, arguments))), expected, program.text)
+
+
+@pytest.mark.parametrize("shape", [(70, 300), (5, 4200), (3, 5, 7)], ids=str)
+def test_rows_of_any_length_fold_and_sum_down_their_columns(cp, shape):
+    def function(x):
+        centred = x - x.max(-1, keepdims=True)
+        scaled = centred * centred.sum(-1, keepdims=True)
+        return scaled.reshape(-1, shape[-1]).sum(0), scaled + x[::-1], (x.T * 2).reshape(-1)
+
+    x = np.random.default_rng(0).integers(-2, 3, shape).astype(np.float32)
+    assert_identical(downloaded(amp.compile(function)(cp.asarray(x))), function(x))
+
+
+def test_the_gpt_replays_as_a_graph_that_never_waits(cp, emulator, small_gpt):
+    params, batches = small_gpt
+    eager = amp.value_and_grad(amp.autocast("float16")(gpt.loss))
+    compiled, weights = amp.compile(eager), uploaded(cp, params)
+    on_gpu = [uploaded(cp, list(batch)) for batch in batches]
+    results = [compiled(weights, *batch) for batch in on_gpu[:2]]
+    for source, name in emulator.sources.items():
+        if "fused" in name:
+            check_machine_code("fused", source, architectures=[90])
+
+    emulator.reset()
+    results.append(compiled(weights, *on_gpu[2]))
+    assert emulator.names() == ["cupy_copyto", "cupy_copyto", "graph", "cupy_copyto"]
+    assert emulator.synchronisations == emulator.event_waits == 0
+    weights["positions"] = weights["positions"].copy()  # the graph must not read the old one
+    results.append(compiled(weights, *on_gpu[3]))
+    for found, batch in zip(results, batches, strict=True):
+        leaves = (trees.flatten(x)[0] for x in (downloaded(found), eager(params, *batch)))
+        assert max(map(relative_l2, *leaves)) < 4 * 2**-10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_full_gpts_kernels_do_not_spill_on_any_architecture(cp, monkeypatch, dtype):
+    from amp.backends.cuda import Program, fusion
+
+    sources = {}
+    monkeypatch.setattr(gpt, "LAYERS", 2)
+    monkeypatch.setattr(Program, "launch", lambda *_: None)
+    monkeypatch.setattr(
+        fusion.launch.Kernel, "load", lambda kernel: sources.setdefault(kernel.source)
+    )
+    monkeypatch.setattr(fusion.launch.Kernel, "__call__", lambda *_: None)
+    params, batch = gpt.init(np.random.default_rng(0)), [np.zeros((gpt.BATCH, gpt.TIME), int)] * 2
+    amp.compile(amp.grad(amp.autocast(dtype)(gpt.loss)))(*uploaded(cp, [params, *batch]))
+    assert len(sources) > 10
+    for source in sources:
+        check_machine_code("fused", source, streams="read<8>" in source)
+
+
+def test_a_compiled_loss_takes_host_batches_draws_and_writes(cp):
+    def loss(w, state, rows, rng):
+        state["calls"] += 1
+        return amp.ops.dropout(w[rows] @ w, 0.5, rng=rng).sum()
+
+    w, rows = np.arange(16, dtype=np.float32).reshape(4, 4), np.array([3, 0, 3])
+    ours, theirs = (
+        (xp.asarray(w), {"calls": xp.zeros(1)}, rows, np.random.default_rng(0)) for xp in (cp, np)
+    )
+    compiled = amp.value_and_grad(amp.compile(amp.autocast("float16")(loss)))
+    for _ in range(3):
+        assert_identical(
+            downloaded(compiled(*ours)), amp.value_and_grad(amp.autocast("float16")(loss))(*theirs)
+        )
+    assert ours[1]["calls"].get() == 3
+
+
+def test_draws_from_cupys_own_state_are_refused(monkeypatch):
+    from cupy.random import _generator
+
+    def draw(x):  # as `cupy.random.rand` does before it needs a GPU
+        _generator._random_states.setdefault(0, "a new state")
+        return x
+
+    monkeypatch.setattr(_generator, "_random_states", {0: "the user's state"})
+    with pytest.raises(amp.TracingError, match=r"with cupy\.random, each call"):
+        amp.compile(draw)(np.ones(1))
+    assert _generator._random_states == {0: "the user's state"}
+
+
+def test_offloaded_activations_leave_the_gpu_and_give_the_same_gradient(cp, emulator):
+    def gradient(**options):
+        block, seen = amp.recompute(np.sin, **options), []
+
+        def loss(x):
+            h = 2 * x
+            seen.append(weakref.ref(h.term.data))
+            y, h = block(h), None
+            return y.sum(), seen[0]() is not None
+
+        return amp.grad(loss, has_aux=True)(x)
+
+    x = cp.asarray(np.linspace(0, 1, 64, dtype=np.float32))
+    (expected, is_held), (found, is_held_if_offloaded) = gradient(), gradient(offload=True)
+    assert (is_held, is_held_if_offloaded, emulator.synchronisations) == (True, False, 0)
+    assert_identical(found.get(), expected.get())
