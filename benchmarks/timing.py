@@ -30,7 +30,7 @@ def compare(
         for name, contender in contenders.items():
             time.sleep(pause)
             contender()
-            medians[name].append(statistics.median(_time_calls(contender, burst)))
+            medians[name].append(statistics.median(time_calls(contender, burst)))
     return {name: statistics.median(seconds) for name, seconds in medians.items()}
 
 
@@ -41,7 +41,7 @@ def machine(*packages: str) -> str:
     return f"{_processor()}, {cores} cores, Python {platform.python_version()}, {versions}"
 
 
-def _time_calls(contender: Contender, duration: float) -> list[float]:
+def time_calls(contender: Contender, duration: float) -> list[float]:
     seconds: list[float] = []
     deadline = time.perf_counter() + duration
     while True:

@@ -55,7 +55,7 @@ def train(
 
     # Integer arrays in the tree are not trained, but are saved with it.
     params = gpt.init(rng) | {"done": np.array(0), "text": np.array(zlib.crc32(text))}
-    loss = amp.autocast(dtype)(gpt.loss)
+    loss = amp.compile(amp.autocast(dtype)(gpt.loss))
     adamw = amp.optim.AdamW(lr=3e-4)
     opt = amp.MixedPrecision(adamw, params, dtype=dtype, weights=weights, clip_norm=1.0)
     checkpoint = folder / f"{dtype}.safetensors" if folder else None
@@ -107,6 +107,7 @@ def activation_bytes(loss: Callable[..., np.ndarray], *args: object) -> int:
     def measured(*args: object) -> tuple[np.ndarray, int]:
         return loss(*args), tracemalloc.get_traced_memory()[0]
 
+    amp.grad(measured, has_aux=True)(*args)  # what a first call builds is no activation
     tracemalloc.start()
     try:
         return amp.grad(measured, has_aux=True)(*args)[1]
