@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-full lint bench
+.PHONY: demo test test-full lint bench gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/train_gpt.py
@@ -21,13 +21,20 @@ lint: $(VENV)/.lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-BENCHMARKS ?= $(filter-out __init__ timing,$(basename $(notdir $(wildcard benchmarks/*.py))))
+BENCHMARKS ?= $(filter-out __init__ gpu timing,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 # Without these two variables OpenBLAS picks its best kernels, which is fair to the peers.
 bench: $(VENV)/.bench
 	for name in $(BENCHMARKS); do \
 	  env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks.$$name || exit; \
 	done
+
+# It installs nothing: $(PYTHON) needs amp's dependencies, CuPy, pytest, hypothesis and SciPy.
+# What needs no GPU is left to `make test`.
+gpu-check:
+	$(PYTHON) -c "from amp.backends.cuda import driver; print(f'sm_{driver.architecture()}')"
+	$(PYTHON) -m pytest --gpu -m "not slow" tests/cuda; status=$$?; \
+	  $(PYTHON) -m benchmarks.gpu && exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

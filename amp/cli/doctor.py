@@ -11,6 +11,7 @@ from amp import backends
 from amp.backends.cpu import runtime
 from amp.backends.cpu.compiler import BuildError, cache_directory, find_compiler
 from amp.cli.failures import reported
+from amp.ir.errors import DeviceError
 
 _FEATURES = {
     "avx2": "__AVX2__",
@@ -20,14 +21,15 @@ _FEATURES = {
     "avx512_bf16": "__AVX512BF16__",
     "neon": "__ARM_NEON",
 }
+_BUILT = (".so", ".cubin")
 
 
 def doctor() -> None:
-    """Show the backend, the compiler, the processor's features and the cache."""
+    """Show the backend, the compiler, the processor's features, the GPU and the cache."""
     with reported():
         versions = f"Python {platform.python_version()}, NumPy {np.__version__}"
         rows = {"amp": f"{amp.__version__} ({versions}, ml_dtypes {ml_dtypes.__version__})"}
-        rows |= {"backend": _backend(), **_toolchain(), "cache": _cache()}
+        rows |= {"backend": _backend(), **_toolchain(), "cuda": _cuda(), "cache": _cache()}
         for name, value in rows.items():
             print(f"{name:11}{value}")
 
@@ -58,10 +60,22 @@ def _toolchain() -> dict[str, str]:
     }
 
 
+def _cuda() -> str:
+    try:
+        from amp.backends.cuda import compiler, cublas, driver
+
+        architecture = driver.architecture()
+        compiler.build("empty", "", architecture)
+        cublas.function("cublasCreate_v2")
+    except (BuildError, DeviceError) as error:
+        return f"unavailable: {error}"
+    return f"sm_{architecture}, CuPy {driver.cupy.__version__}, NVRTC {compiler.version()}"
+
+
 def _cache() -> str:
     try:
         folder = cache_directory()
-        sizes = [path.stat().st_size for path in folder.glob("*/*.so")]
+        sizes = [path.stat().st_size for path in folder.glob("*/*") if path.suffix in _BUILT]
     except OSError as error:
         return f"none ({error}), so each process compiles afresh"
     return f"{folder}: {len(sizes)} libraries, {sum(sizes) / 2**20:.1f} MiB"

@@ -69,9 +69,24 @@ AMP_INLINE Pack<T, N> load(const T* first, int count = N, Index stride = 1) {
   return pack;
 }
 
+// To global memory.
 template <int N, class T>
 AMP_INLINE void store(T* first, const Pack<T, N>& pack, int count = N, Index stride = 1) {
   if (Pack<T, N>::fits(first, count, stride)) {
+#ifdef __CUDA_ARCH__
+    // Left to itself, the compiler splits the store so as to share its tail with the other branch.
+    if constexpr (Pack<T, N>::kAlignment == 16) {
+      AMP_UNROLL for (int i = 0; i < Pack<T, N>::kBytes / 4; i += 4) {
+        const unsigned* w = pack.words + i;
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};"
+                     :
+                     : "l"(__cvta_generic_to_global(reinterpret_cast<unsigned*>(first) + i)),
+                       "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+                     : "memory");
+      }
+      return;
+    }
+#endif
     *reinterpret_cast<Pack<T, N>*>(first) = pack;
   } else {
     AMP_UNROLL for (int k = 0; k < N; ++k) if (k < count) first[k * stride] = pack[k];

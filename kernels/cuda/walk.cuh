@@ -32,7 +32,8 @@ struct Run {
   AMP_INLINE Run(const Longs<Rank>& shape, Index item) {
     AMP_UNROLL for (int axis = 0; axis < Rank; ++axis) {
       const Index length = axis ? shape[axis] : (shape[0] + N - 1) / N;
-      const Index outer = item < length ? 0 : item / length;  // a flat walk never divides
+      // Only an axis that has another outside it needs a division.
+      const Index outer = item < length ? 0 : axis == Rank - 1 ? 1 : item / length;
       at[axis] = item - outer * length;
       item = outer;
     }

@@ -185,7 +185,6 @@ def test_check_nan_inf_names_the_op(cp):
         amp.check_nan_inf(amp.autocast(lambda x: x @ x))(cp.full((1, 1), 300, np.float32))
 
 
-@pytest.mark.skip(reason="the optimizer cannot store CuPy parameters yet")
 def test_the_audit_finds_on_a_gpu_what_it_finds_on_the_cpu(cp):
     def loss(params, x):
         h = x @ params["w"]

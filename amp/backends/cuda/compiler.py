@@ -4,6 +4,8 @@ CuPy's `RawModule` would do this too, but it always flushes subnormals to zero.
 """
 
 import contextlib
+import functools
+import threading
 from typing import Any
 
 from amp.backends.cache import BuildError, cache_directory, digest, source_key
@@ -17,6 +19,8 @@ _FLAGS = (
     # As on the CPU, a product is fused into a sum only where the source says so.
     *("--fmad=false", "--ftz=false", "--prec-div=true", "--prec-sqrt=true"),
 )
+
+_starting = threading.Lock()
 
 
 def cubin(name: str, source: str, architecture: int) -> bytes:
@@ -62,11 +66,16 @@ def version() -> str:
     return "{}.{}".format(*_nvrtc().getVersion())
 
 
+@functools.cache
 def _nvrtc() -> Any:
     try:
         from cupy_backends.cuda.libs import nvrtc
 
-        nvrtc.getVersion()  # the first call loads the library
+        # NVRTC loads its built-ins in its first compilation, and fails if two threads race to it.
+        with _starting:
+            program = nvrtc.createProgram("", "empty.cu", [], [])
+            nvrtc.compileProgram(program, [])
+            nvrtc.destroyProgram(program)
     except (ImportError, RuntimeError) as error:
         raise DeviceError(f"NVRTC cannot be loaded ({error}). {INSTALL}") from error
     return nvrtc

@@ -33,7 +33,7 @@ def map_into(out: Array, expression: str, names: Sequence[str], operands: Sequen
     shape, arrays = out.shape, [out, *filter(on_device, operands)]
     plan = walk.plan(shape, tuple([walk.strides_of(x, shape) for x in arrays]))
     dtypes = tuple([x.dtype if on_device(x) else None for x in operands])
-    kernel, width = _kernel(expression, tuple(names), dtypes, out.dtype, len(plan.shape))
+    kernel, width = kernel_for(expression, tuple(names), dtypes, out.dtype, len(plan.shape))
     strides = iter(plan.strides)
     arguments: list[Array] = []
     for x in (out, *operands):
@@ -111,7 +111,7 @@ def _kept_order(x: Array) -> Sequence[int] | None:
 
 
 @functools.cache
-def _kernel(
+def kernel_for(
     expression: str,
     names: tuple[str, ...],
     dtypes: tuple[np.dtype | None, ...],

@@ -83,7 +83,7 @@ def add_into(selection: Selection, x: Array) -> None:
 
 def checked_index(x: Array, count: int, names: tuple[str, str]) -> Array:
     """The host cannot raise without waiting, so an index out of bounds fails an assertion."""
-    out, kernel = walk.empty(x.shape, x.dtype), _checking_kernel(x.dtype, names)
+    out, kernel = walk.empty(x.shape, x.dtype), checking_kernel(x.dtype, names)
     kernel(ceil_div(x.size, kernel.threads), out, elementwise.contiguous(x), x.size, count)
     return out
 
@@ -105,12 +105,12 @@ def _launch(
     for (axis, indices), own in zip(selection.pickers.items(), plan.strides[2:], strict=True):
         arguments += [indices, own, view.shape[axis], steps[axis]]
     dtypes = tuple(x.dtype for x in (*arrays, *selection.pickers.values()))
-    kernel = _kernel(name, dtypes, len(plan.shape))
+    kernel = kernel_for(name, dtypes, len(plan.shape))
     kernel(ceil_div(threads, kernel.threads), plan.shape, *arguments)
 
 
 @functools.cache
-def _kernel(name: str, dtypes: tuple[np.dtype, ...], rank: int) -> Kernel:
+def kernel_for(name: str, dtypes: tuple[np.dtype, ...], rank: int) -> Kernel:
     operands = [walk.declared("out", dtypes[0], rank, ""), walk.declared("x", dtypes[1], rank)]
     for i, dtype in enumerate(dtypes[2:]):
         parameters, tensor = walk.declared(f"i{i}", dtype, rank)
@@ -125,7 +125,7 @@ def _kernel(name: str, dtypes: tuple[np.dtype, ...], rank: int) -> Kernel:
 
 
 @functools.cache
-def _checking_kernel(dtype: np.dtype, names: tuple[str, str]) -> Kernel:
+def checking_kernel(dtype: np.dtype, names: tuple[str, str]) -> Kernel:
     return Kernel(
         "checked_index",
         f"{C_TYPES[dtype]}* out, const {C_TYPES[dtype]}* x, amp::Index size, amp::Index count",

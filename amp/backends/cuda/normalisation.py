@@ -58,7 +58,7 @@ def compute(
     rows, length = math.prod(x.shape[:split]), math.prod(x.shape[split:])
     out = walk.empty(x.shape[:split] if name == "row_losses" else x.shape, dtype)
     layout = row_layout(length)
-    kernel = _kernel(name, tuple(dtypes), dtype, layout)
+    kernel = kernel_for(name, tuple(dtypes), dtype, layout)
     kernel(layout.blocks(rows), out, rows, length, attrs.get("epsilon", 0), *arguments)
     return out
 
@@ -74,7 +74,7 @@ def _as_matrix(x: Array, shape: walk.Shape, split: int) -> tuple[Array, walk.Sha
 
 
 @functools.cache
-def _kernel(
+def kernel_for(
     name: str, dtypes: tuple[np.dtype | None, ...], result: np.dtype, layout: RowLayout
 ) -> Kernel:
     operands = [walk.declared(f"x{i}", dtype, 2) for i, dtype in enumerate(dtypes)]

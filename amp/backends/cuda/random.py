@@ -12,7 +12,7 @@ from amp.ir.formats import Array
 
 def dropout(x: Array, scale: float, key: Array, threshold: int, dtype: np.dtype) -> Array:
     """A `key` on the device is read there, so a captured graph can be given a new one."""
-    out, kernel = walk.empty(x.shape, dtype), _kernel(x.dtype, dtype)
+    out, kernel = walk.empty(x.shape, dtype), kernel_for(x.dtype, dtype)
     keys = (key, 0) if on_device(key) else (None, key)
     blocks = ceil_div(x.size, 8 * kernel.threads)
     kernel(blocks, out, elementwise.contiguous(x), x.size, scale, *keys, threshold)
@@ -20,7 +20,7 @@ def dropout(x: Array, scale: float, key: Array, threshold: int, dtype: np.dtype)
 
 
 @functools.cache
-def _kernel(source: np.dtype, result: np.dtype) -> Kernel:
+def kernel_for(source: np.dtype, result: np.dtype) -> Kernel:
     return Kernel(
         "dropout",
         f"{C_TYPES[result]}* out, const {C_TYPES[source]}* x, amp::Index size, float scale, "

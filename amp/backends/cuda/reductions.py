@@ -46,7 +46,7 @@ def reduce(op: Primitive, x: Array, axis: Shape, keepdims: bool, dtype: np.dtype
         plan = walk.plan(*layout)
         if plan.strides[2][0]:  # the elements of a run must share a segment
             plan = walk.plan(*layout, singly=True)
-        kernel = _kernel(op, kind, threads, x.dtype, target.dtype, len(plan.shape))
+        kernel = kernel_for(op, kind, threads, x.dtype, target.dtype, len(plan.shape))
         kernel(
             ceil_div(plan.runs(1 if kind == "along" else 8) * threads, kernel.threads),
             *(plan.shape, target, plan.strides[0], x, plan.strides[1], plan.strides[2]),
@@ -73,7 +73,7 @@ def _method(length: int, *, is_innermost: bool) -> tuple[str, int, int]:
 
 
 @functools.cache
-def _kernel(
+def kernel_for(
     op: Primitive, kind: str, threads: int, source: np.dtype, result: np.dtype, rank: int
 ) -> Kernel:
     out, x = walk.declared("out", result, rank, ""), walk.declared("x", source, rank)

@@ -32,4 +32,4 @@ def row_layout(length: int, *, most_pieces: int = 4) -> RowLayout:
     needed = 1 << (max(ceil_div(length, _WIDTH), 8) - 1).bit_length()
     threads = min(needed if needed <= 32 or most_pieces < 2 else needed // 2, _MOST_THREADS)
     pieces = needed // threads
-    return RowLayout(threads, pieces if pieces <= most_pieces else 0)
+    return RowLayout(threads, pieces) if pieces <= most_pieces else RowLayout(256, 0)

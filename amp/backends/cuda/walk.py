@@ -17,7 +17,7 @@ from amp.ir.formats import Array
 
 Shape: TypeAlias = tuple[int, ...]
 
-_USUAL_RANK = 4  # shorter walks are padded to it, so that they share one kernel
+_USUAL_RANK = 4  # all but flat walks are padded to it, so that they share one kernel
 
 
 class Walk(NamedTuple):
@@ -49,7 +49,8 @@ def plan(shape: Shape, strides: tuple[Shape, ...], *, singly: bool = False) -> W
     axes = merged(_taken(shape, order), [_taken(steps, order) for steps in strides])
     padding = [(1, (0,) * len(strides))]
     axes = padding * singly + axes[::-1]
-    lengths, steps = zip(*axes, *padding * (_USUAL_RANK - len(axes)), strict=True)
+    rank = _USUAL_RANK if len(axes) > 1 else 1
+    lengths, steps = zip(*axes, *padding * (rank - len(axes)), strict=True)
     return Walk(lengths, tuple(zip(*steps, strict=True)))
 
 

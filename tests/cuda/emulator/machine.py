@@ -18,7 +18,7 @@ from amp.backends.cache import BuildError, cache_directory, source_key
 from amp.ir.resources import KERNELS
 
 HERE = Path(__file__).parent
-BASE, CAPACITY = 0x2000_0000_0000, 16 << 30
+BASE, CAPACITY = 0x2000_0000_0000, 64 << 30
 _RED_ZONE = 4096
 _SANITIZE = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 _KERNEL_FLAGS = (

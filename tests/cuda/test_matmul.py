@@ -1,0 +1,63 @@
+"""What cuBLAS is asked for. test_conformance.py checks the products themselves."""
+
+import numpy as np
+import pytest
+
+from amp.backends.cuda import matmul
+from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+
+
+def ramp(cp, *shape, dtype=FLOAT16):
+    return cp.asarray((np.arange(np.prod(shape)) % 7).reshape(shape).astype(dtype))
+
+
+def checked_product(cp, x, y, dtype=FLOAT32):
+    out = cp.empty(matmul.result_shape(x.shape, y.shape), dtype)
+    matmul.product(x, y, out)
+    np.testing.assert_array_equal(out.get(), np.float32(x.get()) @ np.float32(y.get()))
+
+
+@pytest.mark.parametrize(
+    ("operands", "gemm"),
+    [
+        (lambda r: (r(2, 3), r(3, 4)), (4, 2, 3, 1)),
+        (lambda r: (r(3, 2).T, r(4, 3).T), (4, 2, 3, 1)),
+        (lambda r: (r(2, 9)[:, 1:4], r(6, 8)[::2, :4]), (4, 2, 3, 1)),
+        (lambda r: (r(5, 6, 2, 3), r(3, 4)), (4, 60, 3, 1)),
+        (lambda r: (r(5, 1, 3), r(3, 4)), (4, 5, 3, 1)),
+        (lambda r: (r(5, 6, 2, 3), r(5, 6, 4, 3).mT), (4, 2, 3, 30)),
+        (lambda r: (r(2, 3), r(5, 3, 4)), (4, 2, 3, 5)),
+    ],
+    ids=["plain", "transposed", "sliced", "shared weight", "vectors", "batched", "shared left"],
+)
+def test_views_go_to_one_gemm_without_a_copy(cp, emulator, operands, gemm):
+    x, y = operands(lambda *shape: ramp(cp, *shape))
+    emulator.reset()
+    checked_product(cp, x, y)
+    assert (emulator.names(), emulator.gemms) == (["cublas_gemm"], [gemm])
+
+
+def test_bfloat16_is_widened_on_a_gpu_that_cannot_multiply_it(cp, emulator):
+    emulator.architecture = 75
+    checked_product(cp, ramp(cp, 2, 3, dtype=BFLOAT16), ramp(cp, 3, 4, dtype=BFLOAT16), BFLOAT16)
+
+
+def test_a_product_can_be_captured_and_written_into_a_view(cp):
+    x, y, out = ramp(cp, 2, 3), ramp(cp, 3, 4), cp.zeros((4, 2), FLOAT16)
+    matmul.product(x, y, out.T)
+    cp.cuda.Device().synchronize()
+    pool = cp.cuda.MemoryPool()
+    with cp.cuda.Stream(non_blocking=True) as stream, cp.cuda.using_allocator(pool.malloc):
+        stream.begin_capture()
+        matmul.product(x, y, out.T)
+        graph = stream.end_capture()
+        x += 1
+        graph.launch()
+        np.testing.assert_array_equal(out.get().T, x.get() @ y.get())
+
+
+def test_a_size_that_cublas_cannot_count_is_refused(cp, emulator):
+    one = cp.empty(1, FLOAT16)
+    x, y = (cp.ndarray(shape, FLOAT16, one.data) for shape in [(1, 2**31), (2**31, 1)])
+    with pytest.raises(ValueError, match="cuBLAS takes sizes of up to"):
+        matmul.product(x, y, cp.empty((1, 1), FLOAT16))

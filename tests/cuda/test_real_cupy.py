@@ -1,0 +1,78 @@
+"""The stand-in's dispatch is our reading of CuPy's. This holds the backend to CuPy's own.
+
+CuPy's array class works without a driver as long as it launches and copies nothing. So here the
+arrays, their views and their protocols are real, over the emulator's memory.
+"""
+
+import sys
+
+import cupy
+import gpt
+import numpy as np
+import pytest
+
+import amp
+from amp.backends.cuda import driver
+from amp.ir import trees
+from tests.cuda.emulator import streams
+from tests.cuda.emulator.machine import Block, machine
+from tests.cuda.test_tracing import CALLS, W, X
+from tests.cuda.test_training import SMALL
+from tests.numerics import relative_l2
+
+
+def on_host(x):
+    return machine().view(x.data.ptr, x.shape, x.dtype, x.strides)
+
+
+def uploaded(x, dtype=None):
+    if type(x) is cupy.ndarray:
+        return x
+    array = cupy.ndarray(np.shape(x), np.asarray(x, dtype).dtype)
+    on_host(array)[...] = x
+    return array
+
+
+def allocate(size):
+    block = Block(size, 0)
+    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.ptr, size, block, 0), 0)
+
+
+@pytest.fixture
+def real(emulator, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr(driver, "cupy", cupy)
+    for name in ("Device", "Module", "get_current_stream"):
+        monkeypatch.setattr(cupy.cuda, name, getattr(streams, name))
+    monkeypatch.setattr(cupy.cuda.runtime, "getDevice", streams.get_device)
+    monkeypatch.setattr(cupy, "asarray", uploaded)
+    monkeypatch.setattr(cupy, "ones", lambda *args: uploaded(np.ones(*args)))
+    monkeypatch.setattr(cupy, "eye", lambda n, dtype: uploaded(np.eye(n, dtype=dtype)))
+    for name, member in {
+        "device": property(lambda x: streams.Device(0)),
+        "copy": lambda x, order="C": uploaded(on_host(x)),
+    }.items():
+        monkeypatch.setattr(cupy.ndarray, name, member)
+    with cupy.cuda.using_allocator(allocate):
+        yield cupy
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_cupys_own_functions_and_operators_reach_the_tracers(real, name):
+    def run(xp, move):
+        return amp.autocast("bfloat16")(lambda x, w: CALLS[name](xp, x, w))(move(X), move(W))
+
+    actual, expected = run(real, uploaded), run(np, np.asarray)
+    assert (type(actual), actual.dtype) == (cupy.ndarray, expected.dtype)
+    assert relative_l2(on_host(actual), expected) < 2e-3
+
+
+def test_the_gpts_gradient_on_cupys_own_arrays(real, monkeypatch):
+    for name, size in SMALL.items():
+        monkeypatch.setattr(gpt, name, size)
+    rng = np.random.default_rng(0)
+    arguments = gpt.init(rng), *rng.integers(gpt.VOCAB, size=(2, gpt.BATCH, gpt.TIME))
+    function = amp.value_and_grad(amp.autocast("float16")(gpt.loss))
+    actual, expected = function(*trees.map_leaves(uploaded, arguments)), function(*arguments)
+    for got, wanted in zip(trees.flatten(actual)[0], trees.flatten(expected)[0], strict=True):
+        assert relative_l2(on_host(got), wanted) < 5e-3

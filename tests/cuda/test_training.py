@@ -1,0 +1,49 @@
+"""The GPT of examples/gpt.py, unchanged, trained on CuPy arrays beside the same run on the CPU."""
+
+import gpt
+import numpy as np
+import pytest
+
+import amp
+from amp.ir.trees import map_leaves
+
+SMALL = {"BATCH": 2, "TIME": 16, "WIDTH": 32, "HEADS": 2, "LAYERS": 1, "VOCAB": 32}
+
+
+@pytest.fixture
+def steps(request, monkeypatch):
+    """A GPU trains the whole model, and the emulator a small one."""
+    if request.config.getoption("--gpu"):
+        return 12
+    for name, size in SMALL.items():
+        monkeypatch.setattr(gpt, name, size)
+    return 5
+
+
+def start(xp, dtype):
+    params = map_leaves(xp.asarray, gpt.init(np.random.default_rng(0)))
+    text = np.arange(gpt.BATCH * (gpt.TIME + 1)).reshape(gpt.BATCH, -1) * 7 % gpt.VOCAB
+    batch = xp.asarray(text[:, :-1].copy()), xp.asarray(text[:, 1:].copy())
+    scaler = amp.LossScaler(1024) if dtype == "float16" else None
+    adamw = amp.optim.AdamW(lr=1e-3)
+    opt = amp.MixedPrecision(adamw, params, dtype=dtype, scaler=scaler, clip_norm=1.0)
+    return lambda: opt.minimize(gpt.loss, *batch)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_the_loss_falls_as_it_does_on_the_cpu(cp, steps, dtype):
+    on_gpu, on_cpu = ([step() for _ in range(steps)] for step in (start(cp, dtype), start(np, dtype)))
+    losses = [float(step.loss) for step in on_gpu]
+    assert all(step.applied for step in on_gpu)
+    assert losses[-1] < losses[0] - 0.1
+    np.testing.assert_allclose(losses, [step.loss for step in on_cpu], atol=0.01 * losses[0])
+    assert on_gpu[0].grad_norm == pytest.approx(on_cpu[0].grad_norm, rel=0.01)
+
+
+def test_a_step_never_waits_and_computes_only_in_our_kernels(cp, emulator, steps):
+    step = start(cp, "float16")
+    step()
+    emulator.reset()
+    step()
+    assert (emulator.synchronisations, emulator.event_waits) == (0, 0)
+    assert {name for name in emulator.names() if name.startswith("cupy_")} <= {"cupy_fill", "cupy_copy"}
