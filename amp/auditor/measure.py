@@ -18,7 +18,7 @@ from amp import backends
 from amp.auditor.subject import Event
 from amp.ir.devices import to_host
 from amp.ir.formats import FLOAT32, is_inexact, normal_range, widened
-from amp.primitives import reductions
+from amp.primitives import reductions, tf32
 
 SAMPLE = 1024
 MASK = -1e8
@@ -108,7 +108,7 @@ def reading(event: Event, values: np.ndarray, expected: Baseline | None, scale: 
         result.exponents = np.frexp(magnitudes)[1].astype(np.int16) - 1
         result.error = relative_error(actual, wanted)
         if event.rounded_to is not None and magnitudes.size:
-            result.own_error = relative_error(wanted.astype(event.rounded_to).astype(float), wanted)
+            result.own_error = relative_error(_rounded(wanted, event.rounded_to), wanted)
             smallest = normal_range(event.rounded_to)[0]
             result.underflow = np.count_nonzero(magnitudes < smallest / 32) / magnitudes.size
             result.overflow = np.count_nonzero(magnitudes > result.limit) / wanted.size
@@ -124,6 +124,11 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
     if squared == 0:
         return 0.0
     return math.sqrt(squared / size) if size > 0 and squared < math.inf else math.inf
+
+
+def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Only a product in TF32 is said to round to float32. Its factors err as its result would."""
+    return (tf32.rounded(values) if dtype == FLOAT32 else values.astype(dtype)).astype(float)
 
 
 def _sample(values: np.ndarray) -> np.ndarray:

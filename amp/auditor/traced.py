@@ -151,7 +151,8 @@ class _Translator:
                     sources[i] = (event.key,)
 
         low = node.output.dtype if rounds and node.output.dtype in HALVES else None
-        event = Event(key, op, "forward", "result", place, low, sum(sources, ()), entries)
+        rounded_to = FLOAT32 if node.op.tf32 else low
+        event = Event(key, op, "forward", "result", place, rounded_to, sum(sources, ()), entries)
         event.fill = _fill(node, operands)
         if node.backward_of:
             event.phase, event.role = "backward", "gradient"

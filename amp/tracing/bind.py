@@ -44,7 +44,7 @@ def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
 Tracer.__amp_bind__ = staticmethod(bind)
 
 
-def bind_as(dtype: np.dtype, op: Primitive, *operands: Array, **attrs: Any) -> Array:
+def bind_as(dtype: np.dtype | None, op: Primitive, *operands: Array, **attrs: Any) -> Array:
     """Run `op` with a result dtype that was asked for, whatever the policy says."""
     region = REGION.get() or _inherited_region(operands)
     terms = list(map(term_of, operands))

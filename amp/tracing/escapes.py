@@ -21,6 +21,9 @@ _STAY_TRACED = (
     "amp.ops.softmax or log_softmax for SciPy's, and np.zeros_like(x, shape=...) for a buffer "
     "that you assign to."
 )
+_GATHER = (
+    "To index a plain array with it, write amp.ops.gather(plain, index), or pass it as an argument."
+)
 _STOP = "If no gradient should flow here, wrap the array in amp.stop_gradient()."
 
 _NO_VALUES = (
@@ -68,7 +71,7 @@ def refuse_expired() -> NoReturn:
 
 def to_array(tracer: "Tracer", dtype: Any, copy: bool | None) -> np.ndarray:
     """`np.asarray(tracer)`, and all that NumPy does through it."""
-    look(tracer, _TO_ARRAY, f"{_STAY_TRACED} To index a plain array, pass it as an argument.")
+    look(tracer, _TO_ARRAY, _STAY_TRACED if is_inexact(tracer.dtype) else _GATHER)
     if on_device(tracer.term.data):
         return np.asarray(tracer.term.data)  # CuPy refuses, and says what to write
     if dtype is None or is_inexact(np.dtype(dtype)):
@@ -80,7 +83,7 @@ def to_array(tracer: "Tracer", dtype: Any, copy: bool | None) -> np.ndarray:
 
 def to_cupy(tracer: "Tracer") -> Array:
     """What a CuPy function that amp does not follow is given."""
-    look(tracer, _TO_ARRAY, _STAY_TRACED)
+    look(tracer, _TO_ARRAY, _STAY_TRACED if is_inexact(tracer.dtype) else _GATHER)
     report(tracer, _TO_ARRAY, _STAY_TRACED)
     return sys.modules["cupy"].asarray(lend(tracer))
 

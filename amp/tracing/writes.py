@@ -126,12 +126,12 @@ def _check_writable(target: Tracer) -> None:
     if any(loan() is not None for loan in root.loans):
         _refuse("a plain array that was made of it, as by np.asarray, would not see the write")
     if root.home is not None:
-        overlapping = [a for a in root.region.call.arguments if _overlap(a, root.home)]
+        overlapping = [a for a in root.region.call.arguments if overlap(a, root.home)]
         if len(overlapping) > 1:
             _refuse("it shares memory with another argument")
 
 
-def _overlap(x: Array, y: Array) -> bool:
+def overlap(x: Array, y: Array) -> bool:
     """CuPy's exact test would wait for the device."""
     return may_share_memory(x, y) and (on_device(x) or np.shares_memory(x, y))
 

@@ -43,9 +43,13 @@ def check_together(kernels, architectures=ARCHITECTURES):
         for i, (label, kernel) in enumerate(kernels.items()):
             where, text = f"{label} on sm_{architecture}", listing.get(f"kernel{i}", "")
             usage = re.search(rf"Function properties for kernel{i}\n.*", log)[0]
-            assert re.findall(r"(\d+) bytes spill", usage) == ["0", "0"], f"{where} spills registers"
+            assert re.findall(r"(\d+) bytes spill", usage) == ["0", "0"], (
+                f"{where} spills registers"
+            )
             assert not kernel.loads or re.search(r"LDG\S*\.128", text), f"{where}: no 128-bit load"
-            assert not kernel.stores or re.search(r"STG\S*\.128", text), f"{where}: no 128-bit store"
+            assert not kernel.stores or re.search(r"STG\S*\.128", text), (
+                f"{where}: no 128-bit store"
+            )
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(check, architectures))
@@ -56,7 +60,12 @@ def _disassembly(code):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(code)
         file.flush()
-        command = [find_nvidia_binary_utility("nvdisasm"), "--print-code", "--no-dataflow", file.name]
+        command = [
+            find_nvidia_binary_utility("nvdisasm"),
+            "--print-code",
+            "--no-dataflow",
+            file.name,
+        ]
         text = subprocess.check_output(command, text=True)
     _, *sections = re.split(r"\.section\s+\.text\.(\w+)", text)
     return dict(zip(sections[::2], sections[1::2], strict=True))

@@ -29,7 +29,9 @@ def check(cp, function, x, *others, targets=None):
         move = np.asarray if isinstance(floats[0], np.ndarray) else cp.asarray
         return [result, *pullback(move(cotangent.astype(result.dtype)))]
 
-    actual = run(cp.asarray(targets) if targets is not None else None, *(sent(cp, a) for a in (x, *others)))
+    actual = run(
+        cp.asarray(targets) if targets is not None else None, *(sent(cp, a) for a in (x, *others))
+    )
     expected = run(targets, *(a.astype(np.float64) for a in (x, *others)))
     # The result rounds once, and softmax's gradient reads it. Float32's own error is in the sums.
     tolerance = {FLOAT32: 2e-5, FLOAT16: 2**-9, BFLOAT16: 2**-6}[x.dtype]

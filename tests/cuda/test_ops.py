@@ -48,7 +48,8 @@ def test_a_discrete_spelling(cp, expression):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["bfloat16", *(pytest.param(d, marks=pytest.mark.slow) for d in ("float16", "float32"))]
+    "dtype",
+    ["bfloat16", *(pytest.param(d, marks=pytest.mark.slow) for d in ("float16", "float32"))],
 )
 @pytest.mark.parametrize(
     "case", [case for case in recorded("seed_ops") if case["args"]], ids=lambda case: case["name"]

@@ -6,6 +6,7 @@ import pytest
 
 import amp
 from amp.ir.trees import map_leaves
+from benchmarks import gpu
 
 SMALL = {"BATCH": 2, "TIME": 16, "WIDTH": 32, "HEADS": 2, "LAYERS": 1, "VOCAB": 32}
 
@@ -32,7 +33,9 @@ def start(xp, dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_the_loss_falls_as_it_does_on_the_cpu(cp, steps, dtype):
-    on_gpu, on_cpu = ([step() for _ in range(steps)] for step in (start(cp, dtype), start(np, dtype)))
+    on_gpu, on_cpu = (
+        [step() for _ in range(steps)] for step in (start(cp, dtype), start(np, dtype))
+    )
     losses = [float(step.loss) for step in on_gpu]
     assert all(step.applied for step in on_gpu)
     assert losses[-1] < losses[0] - 0.1
@@ -46,4 +49,25 @@ def test_a_step_never_waits_and_computes_only_in_our_kernels(cp, emulator, steps
     emulator.reset()
     step()
     assert (emulator.synchronisations, emulator.event_waits) == (0, 0)
-    assert {name for name in emulator.names() if name.startswith("cupy_")} <= {"cupy_fill", "cupy_copy"}
+    assert {name for name in emulator.names() if name.startswith("cupy_")} <= {
+        "cupy_fill",
+        "cupy_copy",
+    }
+
+
+def test_the_benchmarks_peer_computes_the_same_loss(steps):
+    torch = pytest.importorskip("torch", reason="PyTorch is only the benchmark's peer")
+    rng = np.random.default_rng(0)
+    params = map_leaves(lambda x: 10 * x if x.ndim > 1 else x, gpt.init(rng))
+    arguments = params, *rng.integers(gpt.VOCAB, size=(2, gpt.BATCH, gpt.TIME))
+    theirs = gpu.torch_loss(*map_leaves(torch.tensor, arguments))
+    assert float(theirs) == pytest.approx(gpt.loss(*arguments), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_from_end_to_end(emulator, steps, monkeypatch, capsys):
+    sizes = {"ROWS": 8, "COLUMNS": 64, "MATRIX": 16, "PARAMETERS": [(4, 8), (8,)], "QUEUED": 1}
+    for name, size in sizes.items():
+        monkeypatch.setattr(gpu, name, size)
+    gpu.report("cpu")
+    assert capsys.readouterr().out.count("PyTorch") == 3

@@ -55,6 +55,6 @@ def test_the_audit_compares_tf32_with_float32_and_can_pin_it():
 
     arguments = np.arange(3000.0, 3008)[:, None], np.ones((1, 4))
     report = amp.audit(rotary, *arguments)
-    assert not report.passed
+    assert [finding.op for finding in report.findings] == ["matmul"]
     fixed = amp.autocast(policy=report.policy, tf32=True)(rotary.__wrapped__)
     np.testing.assert_allclose(fixed(*arguments), rotary.__wrapped__(*arguments), atol=1e-6)

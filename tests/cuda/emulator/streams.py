@@ -216,6 +216,10 @@ class MemoryPointer:
     def __int__(self):
         return self.ptr
 
+    def copy_from_device_async(self, src, size, stream=None):
+        target, source = (machine().view(x.ptr, size, np.uint8) for x in (self, src))
+        enqueue("cupy_memcpy", lambda: np.copyto(target, source))
+
     def __add__(self, offset):
         return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
 
