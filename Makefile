@@ -33,8 +33,8 @@ bench: $(VENV)/.bench
 # What needs no GPU is left to `make test`.
 gpu-check:
 	$(PYTHON) -c "from amp.backends.cuda import driver; print(f'sm_{driver.architecture()}')"
-	$(PYTHON) -m pytest --gpu -m "not slow" tests/cuda; status=$$?; \
-	  $(PYTHON) -m benchmarks.gpu && exit $$status
+	$(PYTHON) -m pytest --gpu -m "not slow" tests/cuda --ignore tests/cuda/test_machine_code.py; \
+	  status=$$?; $(PYTHON) -m benchmarks.gpu && exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -162,7 +162,8 @@ def torch_loss(params: Any, tokens: Any, targets: Any) -> Any:
     x = functional.embedding(tokens, params["tokens"]) + params["positions"]
     for block in params["blocks"]:
         qkv = (norm(x, **block["norm1"]) @ block["qkv"]).unflatten(-1, (3, gpt.HEADS, -1))
-        heads = functional.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
+        q, k, v = qkv.permute(2, 0, 3, 1, 4)
+        heads = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + heads.transpose(1, 2).flatten(2) @ block["out"]
         hidden = functional.gelu(norm(x, **block["norm2"]) @ block["up"], approximate="tanh")
         x = x + hidden @ block["down"]

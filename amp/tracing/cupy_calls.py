@@ -44,11 +44,11 @@ def wrap_functions(cupy: Any) -> None:
         for name in dir(theirs):
             function, twin = getattr(theirs, name, None), vars(numpys).get(name)
             if theirs is cupy and name in own:
-                setattr(theirs, name, _wrapped(function, own[name]))
+                _wrap(theirs, name, own[name])
             elif _dispatches(twin) and twin in LOWERINGS and not isinstance(function, cupy.ufunc):
-                setattr(theirs, name, _wrapped(function, functools.partial(_call_twin, twin)))
+                _wrap(theirs, name, functools.partial(_call_twin, twin))
     # To `isinstance` a tracer is a CuPy array, so this operator would not leave itself to it.
-    cupy.ndarray.__matmul__ = _wrapped(cupy.ndarray.__matmul__, LOWERINGS[np.matmul])
+    _wrap(cupy.ndarray, "__matmul__", LOWERINGS[np.matmul])
 
 
 def call_kernel(tracer: Tracer, kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -70,14 +70,17 @@ def _dispatches(function: object) -> bool:
     return isinstance(function, np.ufunc) or hasattr(function, "_implementation")
 
 
-def _wrapped(function: Any, traced: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap(owner: Any, name: str, traced: Callable[..., Any]) -> None:
+    function = getattr(owner, name)
+
     @functools.wraps(function, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         given = (*args, *kwargs.values())
         is_traced = holds_tracer(given) if REGION.get() else Tracer in map(type, given)
         return (traced if is_traced else function)(*args, **kwargs)
 
-    return wrapper
+    wrapper.__module__, wrapper.__qualname__ = owner.__name__, name  # where pickle looks for it
+    setattr(owner, name, wrapper)
 
 
 def _call_twin(twin: Any, *args: Any, **kwargs: Any) -> Any:

@@ -20,7 +20,7 @@ def compiled(request, cp):
 
     def run(op, operands, attrs, dtype):
         copies = [sent(cp, x) if isinstance(x, np.ndarray) else x for x in operands]
-        with mock.patch.object(fallback, "run", fallback.run if op.name == "getitem" else refuse):
+        with mock.patch.object(fallback, "run", refuse):
             result = cuda.run(op, copies, attrs, dtype)
         result = brought_back(cp, result, operands[0], copies[0])
         if op is cast and request.config.getoption("--gpu"):  # its conversions keep no NaN's bits

@@ -6,6 +6,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import pytest
 from cuda.pathfinder import find_nvidia_binary_utility
 
 from amp.backends.cuda import compiler
@@ -57,15 +58,11 @@ def check_together(kernels, architectures=ARCHITECTURES):
 
 def _disassembly(code):
     """Each function's, by its name."""
+    program = find_nvidia_binary_utility("nvdisasm") or pytest.skip("nvdisasm is not installed")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(code)
         file.flush()
-        command = [
-            find_nvidia_binary_utility("nvdisasm"),
-            "--print-code",
-            "--no-dataflow",
-            file.name,
-        ]
+        command = [program, "--print-code", "--no-dataflow", file.name]
         text = subprocess.check_output(command, text=True)
     _, *sections = re.split(r"\.section\s+\.text\.(\w+)", text)
     return dict(zip(sections[::2], sections[1::2], strict=True))

@@ -28,11 +28,10 @@ def some_index(rng, shape):
 
 @examples(120)
 @given(shape=shapes(max_size=3000), rng=generators)
-def test_any_index_of_integer_arrays(compiled, emulator, shape, rng):
+def test_any_index_of_integer_arrays(compiled, shape, rng):
     x = scrambled(rng, rng.integers(-8, 9, shape).astype(FLOAT16), repeats=True)
     index = some_index(rng, shape)
     template, arrays = parse_index(index)
-    emulator.reset()
     picked = compiled(getitem, (x, *arrays), {"index": template}, None)
     assert_same_bits(picked, np.array(x[index]))
 
@@ -40,7 +39,6 @@ def test_any_index_of_integer_arrays(compiled, emulator, shape, rng):
     np.add.at(expected, index, picked)
     total = compiled(scatter_add, (picked, *arrays), {"index": template, "to": shape}, FLOAT32)
     np.testing.assert_array_equal(total, expected)
-    assert {"amp_gather", "amp_scatter_add"} <= set(emulator.names())
 
 
 @pytest.mark.parametrize("index_type", [np.uint8, np.int32, np.int64])

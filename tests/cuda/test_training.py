@@ -1,5 +1,8 @@
 """The GPT of examples/gpt.py, unchanged, trained on CuPy arrays beside the same run on the CPU."""
 
+import re
+from pathlib import Path
+
 import gpt
 import numpy as np
 import pytest
@@ -53,6 +56,13 @@ def test_a_step_never_waits_and_computes_only_in_our_kernels(cp, emulator, steps
         "cupy_fill",
         "cupy_copy",
     }
+
+
+def test_the_manuals_example_runs(cp):
+    page = (Path(__file__).parents[2] / "docs/cuda.md").read_text()
+    (example,) = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    exec(example, scope := {})
+    assert type(scope["opt"].params["w"]) is cp.ndarray
 
 
 def test_the_benchmarks_peer_computes_the_same_loss(steps):
