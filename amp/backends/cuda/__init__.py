@@ -2,5 +2,6 @@
 
 from amp.backends.cuda import multi_tensor
 from amp.backends.cuda.dispatch import fused, run, write
+from amp.backends.cuda.program import Program
 
-__all__ = ["fused", "multi_tensor", "run", "write"]
+__all__ = ["Program", "fused", "multi_tensor", "run", "write"]

@@ -47,7 +47,7 @@ def _matrix(x: Array, batch: Shape) -> Matrix:
     """The transposes of the matrices in `x`, or in a copy of it, broadcast over `batch`."""
     rows, columns = x.shape[-2:]
     *steps, down, across = walk.strides_of(x, (*batch, rows, columns))
-    axes = walk.merged(batch, [tuple(steps)])
+    axes = walk.merged(batch, tuple(steps))
     step = axes[0][1][0] if axes else 0
     if len(axes) <= 1 and step >= 0:
         if (across == 1 or columns == 1) and (down >= columns or rows == 1):

@@ -67,7 +67,7 @@ def _as_matrix(x: Array, shape: walk.Shape, split: int) -> tuple[Array, walk.Sha
     """`x` broadcast to `shape`, with its strides within a row and between rows."""
     strides = walk.strides_of(x, shape)
     parts = (slice(split, None), slice(split))
-    sides = [walk.merged(shape[part], [strides[part]]) for part in parts]
+    sides = [walk.merged(shape[part], strides[part]) for part in parts]
     if any(len(axes) > 1 for axes in sides):
         return _as_matrix(elementwise.copy(driver.cupy.broadcast_to(x, shape)), shape, split)
     return x, tuple(axes[0][1][0] if axes else 0 for axes in sides)

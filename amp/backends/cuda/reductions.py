@@ -27,7 +27,7 @@ def reduce(op: Primitive, x: Array, axis: Shape, keepdims: bool, dtype: np.dtype
 
     kept = [i for i in order if i not in axis]
     reduced = [i for i in order if i in axis]
-    groups = walk.merged(*_layout(shape, reduced, strides)) or [(1, (0,))]
+    groups = walk.merged(walk.taken(shape, reduced), walk.taken(strides, reduced)) or ((1, (0,)),)
     # Outermost first: the axes that are still to be reduced, and then those that stay.
     axes = [(n, step) for n, (step,) in groups] + [(shape[i], strides[i]) for i in kept]
     pending = len(groups)
@@ -59,10 +59,6 @@ def reduce(op: Primitive, x: Array, axis: Shape, keepdims: bool, dtype: np.dtype
             axes, pending = axes[1:], pending - 1
         else:
             axes.insert(pending - 1, axes.pop(0))
-
-
-def _layout(shape: Shape, axes: list[int], strides: Shape) -> tuple[Shape, list[Shape]]:
-    return tuple(shape[i] for i in axes), [tuple(strides[i] for i in axes)]
 
 
 def _method(length: int, *, is_innermost: bool) -> tuple[str, int, int]:

@@ -31,7 +31,8 @@ class Walk(NamedTuple):
         return ceil_div(self.shape[0], width) * math.prod(self.shape[1:])
 
 
-def merged(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
+@functools.lru_cache(maxsize=4096)
+def merged(shape: Shape, *strides: Shape) -> tuple[tuple[int, Shape], ...]:
     """Each axis's length and strides, outermost first, joined where every array allows it."""
     axes: list[tuple[int, Shape]] = []
     for length, *steps in zip(shape, *strides, strict=True):
@@ -39,15 +40,15 @@ def merged(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
             axes[-1] = (axes[-1][0] * length, tuple(steps))
         elif length != 1:
             axes.append((length, tuple(steps)))
-    return axes
+    return tuple(axes)
 
 
 @functools.lru_cache(maxsize=4096)
 def plan(shape: Shape, strides: tuple[Shape, ...], *, singly: bool = False) -> Walk:
     """A walk in the first array's memory order. With `singly`, its innermost axis has length 1."""
     order = sorted(range(len(shape)), key=lambda axis: -abs(strides[0][axis]))
-    axes = merged(_taken(shape, order), [_taken(steps, order) for steps in strides])
-    padding = [(1, (0,) * len(strides))]
+    axes = merged(taken(shape, order), *(taken(steps, order) for steps in strides))
+    padding = ((1, (0,) * len(strides)),)
     axes = padding * singly + axes[::-1]
     rank = _USUAL_RANK if len(axes) > 1 else 1
     lengths, steps = zip(*axes, *padding * (rank - len(axes)), strict=True)
@@ -84,7 +85,7 @@ def declared(
     return parameters, f"amp::tensor({name}, {name}_strides)"
 
 
-def _taken(values: Shape, order: Sequence[int]) -> Shape:
+def taken(values: Shape, order: Sequence[int]) -> Shape:
     return tuple(values[axis] for axis in order)
 
 
@@ -106,5 +107,5 @@ def _broadcast(own: Shape, byte_strides: Shape, itemsize: int, shape: Shape) -> 
 def _dense(shape: Shape, order: Shape, itemsize: int) -> Shape | None:
     if 0 in shape or list(order) == sorted(order):
         return None
-    inner = {axis: _taken(shape, order[place + 1 :]) for place, axis in enumerate(order)}
+    inner = {axis: taken(shape, order[place + 1 :]) for place, axis in enumerate(order)}
     return tuple(itemsize * math.prod(inner[axis]) for axis in range(len(shape)))

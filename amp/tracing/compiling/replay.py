@@ -19,7 +19,7 @@ from amp.tracing.mirror import copy_with
 from amp.tracing.tape import Tape, keep
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer
-from amp.tracing.writes import _overlap, overwrite, put
+from amp.tracing.writes import overlap, overwrite, put
 
 
 class Replay:
@@ -93,6 +93,6 @@ def _write(target: Any, value: Any) -> None:
 def _check_unshared(arrays: Sequence[Any], written: Sequence[int]) -> None:
     data = [x.term.data if type(x) is Tracer else x for x in arrays] if written else []
     for i in written:
-        if any(j != i and _overlap(data[i], x) for j, x in enumerate(data)):
+        if any(j != i and overlap(data[i], x) for j, x in enumerate(data)):
             problem = "the compiled function writes to an argument that shares memory with another"
             raise TracingError(caller().explain(problem, "Pass a copy of one of them."))
