@@ -1,3 +1,4 @@
+import importlib
 import re
 import runpy
 from pathlib import Path
@@ -26,8 +27,9 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
 
 def test_the_api_page_has_every_public_name():
     text = (ROOT / "docs/api.md").read_text()
-    names = [*amp.__all__, *amp.optim.__all__, *amp.ops.__all__]
-    assert [name for name in names if not re.search(rf"`(amp\.)?(\w+\.)?{name}\b", text)] == []
+    modules = ["", ".optim", ".ops", ".interop.onnx", ".interop.torch"]
+    names = [name for m in modules for name in importlib.import_module(f"amp{m}").__all__]
+    assert [name for name in names if not re.search(rf"`(\w+\.)*{name}\b", text)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

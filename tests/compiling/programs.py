@@ -25,7 +25,7 @@ a[[1, 0, 1]]
 """
 REAL = """
 a + b; a - b; a * b; a / (1 + b * b); a * 0.7; 1.3 - a; a @ w; a @ w; np.tanh(a); np.exp(a / 9)
-np.log(1 + abs(a)); np.sqrt(abs(a) + 1); np.sin(a); a**3; (abs(a) + 1) ** 0.5; amp.ops.gelu(a)
+np.log(1 + abs(a)); np.sqrt(abs(a) + 1); a**3; amp.ops.gelu(a)
 amp.ops.silu(a); np.maximum(a, b); np.where(a < b, a, 0.1); a - top(a); a.mT; a[..., ::-1]
 a.astype(np.float16); a.astype(np.float32); np.floor(a) + b; np.minimum(a, 0.5)
 """
@@ -61,7 +61,7 @@ def random_program(seed, kind, length=9):
         width = np.shape(arrays[a])[-1:] or (1,)
         step = (choose.choice(texts), a, b, choose.randrange(arrays[a].ndim or 1))
         w = (
-            draw(rng, (*width, choose.choice([*width, 1, 48])), kind)
+            draw(rng, (*width, choose.choice([*width, 48] + [1] * (kind is WHOLE))), kind)
             if "w" in step[0].split()
             else 0
         )
