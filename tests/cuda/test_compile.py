@@ -140,6 +140,7 @@ def test_offloaded_activations_leave_the_gpu_and_give_the_same_gradient(cp, emul
 
         return amp.grad(loss, has_aux=True)(x)
 
+    emulator.lags = False  # a download that is pending would hold the array
     x = cp.asarray(np.linspace(0, 1, 64, dtype=np.float32))
     (expected, is_held), (found, is_held_if_offloaded) = gradient(), gradient(offload=True)
     assert (is_held, is_held_if_offloaded, emulator.synchronisations) == (True, False, 0)
