@@ -51,7 +51,8 @@ def recompute(fn: Callable[P, R], *, offload: bool = False) -> Callable[P, R]:
 
     @functools.wraps(fn)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        tapes = [tape for tape in current_region().call.tapes if tape.open]
+        call = current_region().call
+        tapes = [tape for tape in call.tapes if tape.open]
         if not tapes:
             return fn(*args, **kwargs)
         segment = _Segment()
@@ -60,9 +61,10 @@ def recompute(fn: Callable[P, R], *, offload: bool = False) -> Callable[P, R]:
         starts = [len(tape.steps) for tape in tapes]
         with setting(OBSERVERS, (*OBSERVERS.get(), segment.see)):
             result = fn(*args, **kwargs)
-        segment.drop([s for tape, at in zip(tapes, starts, strict=True) for s in tape.steps[at:]])
-        if offload:
-            segment.offload(current_region().call)
+        steps = [step for tape, at in zip(tapes, starts, strict=True) for step in tape.steps[at:]]
+        segment.drop(steps)
+        if offload and call.recording is None:
+            _offload([segment.holder, *steps], call)
         return result
 
     return wrapper
@@ -104,14 +106,6 @@ class _Segment:
         for value in self._held.keys() - needed:
             del self._held[value]
 
-    def offload(self, call: Call) -> None:
-        """The caller's own arrays, the weights among them, would stay on the GPU anyway."""
-        callers = {id(owner(array)) for array in call.arguments}
-        for held in self._held.values() if call.recording is None else ():
-            data = held.term.data if type(held) is Tracer else held
-            if on_device(data) and id(owner(data)) not in callers and data.flags.c_contiguous:
-                held._term = _on_host(held.term)
-
     def _can_make(self, term: Term) -> bool:
         """A write may have laid a value out anew, and the order of a sum follows the layout."""
         value = term.identity()
@@ -150,6 +144,18 @@ def _held(term: Term) -> Any:
     """Without the casts that `term` has cached."""
     kept = keep(term)
     return Tracer(kept.term.holding(kept.term.data), OUTSIDE) if type(kept) is Tracer else kept
+
+
+def _offload(steps: Sequence[Step | CustomStep], call: Call) -> None:
+    """The caller's own arrays, the weights among them, would stay on the GPU anyway."""
+    callers = {id(owner(array)) for array in call.arguments}
+    moved: dict[Value, Term] = {}
+    for tracer in (tracer for step in steps for tracer in _saved_by(step)):
+        term = tracer.term
+        if isinstance(term, Dropped) or not on_device(term.data) or id(owner(term.data)) in callers:
+            continue
+        if term.data.flags.c_contiguous:
+            tracer._term = moved[term.identity()] = moved.get(term.identity()) or _on_host(term)
 
 
 def _on_host(term: Term) -> Term:
