@@ -1,6 +1,6 @@
 """Automatic mixed precision for plain NumPy. docs/api.md lists all that is public."""
 
-from amp import ops, optim
+from amp import distributed, ops, optim
 from amp.api import audit
 from amp.ir.errors import NonFiniteError, PrecisionWarning, TracingError
 from amp.optim.scaling import LossScaler, check_finite_and_unscale, update_loss_scaling
@@ -30,6 +30,7 @@ __all__ = [
     "check_nan_inf",
     "compile",
     "custom_vjp",
+    "distributed",
     "grad",
     "keep_fp32",
     "make_graph",

@@ -4,6 +4,8 @@ Such a value is unknown, and an array of zeros stands in for it. That array has 
 eager execution would give, so views and writes behave the same, and its pages are never touched.
 """
 
+import math
+import mmap
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -162,7 +164,12 @@ def _steps(x: Array) -> list[int]:
 def _zeros(like: Array, shape: tuple[int, ...], device: Device) -> Array:
     """`np.zeros_like`, which would write to every page."""
     order = sorted(range(len(shape)), key=lambda axis: -abs(like.strides[axis]))
-    made = zeros(tuple(shape[axis] for axis in order), like.dtype.newbyteorder("="), device)
+    lengths, dtype = tuple(shape[axis] for axis in order), like.dtype.newbyteorder("=")
+    if device is None and (size := math.prod(shape) * dtype.itemsize) >= 1 << 18:
+        # `np.zeros` would clear memory that malloc has used before.
+        made = np.ndarray(lengths, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+    else:
+        made = zeros(lengths, dtype, device)
     if isinstance(like, np.generic) and device is None:
         return made[()]
     return made if order == sorted(order) else made.transpose(np.argsort(order).tolist())
