@@ -15,8 +15,6 @@ using simd::kLanes;
 constexpr int kRows = 6;
 constexpr int kVectors = kLanes == 16 ? 4 : 2;
 constexpr int kColumns = kVectors * kLanes;
-// With half as many products to a word, the loop's own instructions would hold them up.
-constexpr int kUnroll = kVectors == 4 ? 1 : 4;
 
 struct FloatProduct {
   static constexpr int kPerWord = 1;
@@ -59,8 +57,7 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
   Floats sums[Rows][Vectors] = {};
   const char* left = block.left;
   const float* right = block.right;
-#pragma GCC unroll kUnroll
-  for (int64_t word = block.words; word > 0; --word) {
+  const auto add_word = [&]() __attribute__((always_inline)) {
     Floats b[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) b[v] = simd::load(right + v * kLanes);
@@ -72,7 +69,13 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
     }
     left += block.left_word_bytes;
     right += kColumns;
+  };
+  int64_t words = block.words;
+  // Where a word has only twelve products, the loop's own instructions would hold them up.
+  if constexpr (kVectors == 2 && Rows * Vectors == 12) {
+    for (; words >= 4; words -= 4) add_word(), add_word(), add_word(), add_word();
   }
+  for (; words > 0; --words) add_word();
   if (block.earlier) {
 #pragma GCC unroll 24
     for (int i = 0; i < Rows * Vectors; ++i) {

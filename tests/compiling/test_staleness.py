@@ -179,12 +179,17 @@ def scaled_by_table(x):
     return x * -TABLE
 
 
+NESTED = amp.compile(amp.keep_fp32(scaled_by_table))
+
+
 class Layer:
     def __call__(self, x):
         return scaled_by_table(x)
 
 
-@pytest.mark.parametrize("function", [lambda x: scaled_by_table(x), Layer(), lambda x: Layer()(x)])
+@pytest.mark.parametrize(
+    "function", [lambda x: scaled_by_table(x), Layer(), lambda x: Layer()(x), lambda x: NESTED(x)]
+)
 def test_so_is_a_global_that_another_function_reads(function, monkeypatch):
     f = amp.compile(function)
     assert f(X).sum() == -15

@@ -9,6 +9,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from amp.ir.errors import unknown_name
 from amp.ir.resources import KERNELS
 
 _FLAGS = (
-    *("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-pipe"),
+    *("-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-pipe"),
     # One buffer holds floats, 16-bit pairs and vectors in turn.
     "-fno-strict-aliasing",
     # Nothing may need the C++ runtime: Python may have loaded an older one than the compiler's.
@@ -25,8 +27,8 @@ _FLAGS = (
     # These let selects and square roots vectorise, and change no value.
     *("-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd"),
     "-ffp-contract=off",
-    *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()),
 )
+_LINK_FLAGS = ("-shared", *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()))
 _IS_X86 = platform.machine().lower() in {"x86_64", "amd64"}
 _ISA_FLAGS = {
     "native": ("-march=native", "-mprefer-vector-width=512") if _IS_X86 else (),
@@ -41,13 +43,13 @@ class Compiler:
     macros: str
     """What it predefines for this processor: its version, and every instruction set in reach."""
 
-    def load(self, name: str, source: str) -> ctypes.CDLL:
-        """The library for `source`, which may include any file under kernels/.
+    def load(self, name: str, *sources: str) -> ctypes.CDLL:
+        """The library for `sources`, which may include any file under kernels/.
 
         An entry appears by one rename and is named for its own digest, so processes need no lock
         and a damaged file is never loaded.
         """
-        key = source_key(source, self.command, self.macros)
+        key = source_key("\n".join(sources), self.command, self.macros)
         try:
             entry = cache_directory() / f"{name}-{key}"
             for path in entry.glob("*.so"):
@@ -55,19 +57,24 @@ class Compiler:
                     if digest(path.read_bytes()) == path.stem:
                         return ctypes.CDLL(str(path))
             entry.mkdir(parents=True, exist_ok=True)
-            return self._build(name, source, entry)
+            return self._build(name, sources, entry)
         except OSError:  # the cache is read-only, full, or mounted without execute permission
             pass
         try:
             with tempfile.TemporaryDirectory(prefix="amp-") as private:
-                return self._build(name, source, Path(private))
+                return self._build(name, sources, Path(private))
         except OSError as error:
             raise BuildError(f"cannot build or load the {name} kernels: {error}") from error
 
-    def _build(self, name: str, source: str, entry: Path) -> ctypes.CDLL:
+    def _build(self, name: str, sources: Sequence[str], entry: Path) -> ctypes.CDLL:
+        """The sources are compiled side by side."""
         with tempfile.TemporaryDirectory(dir=entry) as workspace:
             output = Path(workspace, f"{name}.so")
-            _run((*self.command, f"-I{KERNELS}", "-x", "c++", "-", "-o", str(output)), source)
+            parts = [str(Path(workspace, f"{i}.o")) for i in range(len(sources))]
+            command = (*self.command, f"-I{KERNELS}", "-c", "-x", "c++", "-", "-o")
+            with ThreadPoolExecutor() as threads:
+                list(threads.map(_run, [(*command, part) for part in parts], sources))
+            _run((*self.command, *_LINK_FLAGS, *parts, "-o", str(output)), "")
             path = output.replace(entry / f"{digest(output.read_bytes())}.so")
         return ctypes.CDLL(str(path))
 

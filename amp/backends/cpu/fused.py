@@ -20,7 +20,7 @@ TILE = 32
 """The same for every instruction set. It divides `kColumnStep` in kernels/cpu/gemm.h."""
 
 PREAMBLE = '#include "cpu/fused.h"\n\nusing namespace amp;\nusing namespace amp::fused;\n\n'
-SIGNATURE = 'extern "C" __attribute__((visibility("default"))) void {name}'
+EXPORT = 'extern "C" __attribute__((visibility("default"))) void'
 
 
 class Source(NamedTuple):

@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -171,23 +170,16 @@ def _task(kernel: Kernel) -> tuple[int, int]:
 
 
 def _build(sources: dict[Kernel, fused.Source]) -> dict[str, int]:
-    """The address of each distinct kernel. They are compiled in two halves, side by side."""
-    compiler, _ = runtime.start()
+    """The address of each distinct kernel. They are compiled in two halves of like length."""
     distinct = {source.text: kernel for kernel, source in sources.items()}
-    by_length = sorted(distinct, key=lambda text: (-len(text), text))
+    texts = sorted(distinct, key=lambda text: (-len(text), text))
+    if not texts:
+        return {}
     halves: tuple[list[str], list[str]] = ([], [])
-    for text in by_length:
-        min(halves, key=lambda half: sum(map(len, half))).append(text)
-
-    def load(texts: list[str]) -> dict[str, int]:
-        names = [f"kernel_{i}" for i in range(len(texts))]
-        functions = [fused.SIGNATURE.format(name=n) + t for n, t in zip(names, texts, strict=True)]
-        definitions = op_definitions(distinct[text] for text in texts)
-        library = compiler.load("fused", "\n".join([fused.PREAMBLE + definitions, *functions]))
-        addresses = (ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names)
-        return dict(zip(texts, addresses, strict=True))
-
-    with ThreadPoolExecutor() as builders:
-        return {
-            k: v for built in builders.map(load, filter(None, halves)) for k, v in built.items()
-        }
+    for i, text in enumerate(texts):
+        min(halves, key=lambda half: sum(map(len, half))).append(f"{fused.EXPORT} kernel_{i}{text}")
+    preamble = fused.PREAMBLE + op_definitions(map(distinct.__getitem__, texts))
+    units = ["\n".join([preamble, *half]) for half in halves if half]
+    library = runtime.start()[0].load("fused", *units)
+    addresses = (ctypes.cast(library[f"kernel_{i}"], ctypes.c_void_p) for i in range(len(texts)))
+    return {text: address.value or 0 for text, address in zip(texts, addresses, strict=True)}

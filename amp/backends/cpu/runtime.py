@@ -38,9 +38,9 @@ class Library:
         scaling.halve(x.ctypes.data, x.size)
     """
 
-    def __init__(self, name: str, source: str, **signatures: Sequence[Any]) -> None:
+    def __init__(self, name: str, *sources: str, **signatures: Sequence[Any]) -> None:
         self._name = name
-        self._source = source
+        self._sources = sources
         self._signatures = signatures
         _libraries.append(self)
 
@@ -50,7 +50,7 @@ class Library:
         with _lock:
             compiler, pool = start()
             if function not in vars(self):
-                loaded = compiler.load(self._name, self._source)
+                loaded = compiler.load(self._name, *self._sources)
                 if hasattr(loaded, "amp_attach"):
                     loaded.amp_attach(c_void_p(pool))
                 self._bind(loaded)
@@ -68,11 +68,11 @@ def including(*files: str) -> str:
     return "".join(f'#include "{file}"\n' for file in files)
 
 
-_CORE_FILES = "pool memory arrays copy elementwise reduce scatter matmul steps"
+_CORE_HALVES = ("matmul steps", "pool memory arrays copy elementwise reduce scatter")
 
 core = Library(
     "core",
-    including(*(f"cpu/{name}.cpp" for name in _CORE_FILES.split())),
+    *(including(*(f"cpu/{name}.cpp" for name in half.split())) for half in _CORE_HALVES),
     amp_empty=(py_object, py_object, c_int, c_void_p),
     amp_idle_bytes=(c_int64,),
     amp_cast=BUILTIN,
@@ -94,7 +94,7 @@ def start() -> tuple[Compiler, int]:
             threads = thread_count()
             idle_limit = _setting("AMP_IDLE_MEMORY_MB", default=512, least=0) << 20
             compiler = find_compiler()
-            loaded = compiler.load(core._name, core._source)
+            loaded = compiler.load(core._name, *core._sources)
             _connect_numpy(loaded)
             ctypes.CFUNCTYPE(None, c_int64)(("amp_start_memory", loaded))(idle_limit)
             pool = ctypes.CFUNCTYPE(c_void_p, c_int64)(("amp_start_pool", loaded))(threads)

@@ -119,7 +119,7 @@ class _Search:
 
     def _follow(self, holder: Any, links: Iterable[Link]) -> Iterator[tuple[Any, Link, Any]]:
         for link in links:
-            with contextlib.suppress(ValueError):  # an empty cell
+            with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
                 if type(x := link[1]()) not in ATOMS:
                     yield holder, link, x
                     if id(x) not in self._seen:
@@ -144,11 +144,7 @@ class _Search:
         for key in children_of(x) or ():
             is_attribute = type(key) is Attribute
             links.append(_attribute(x, key.name) if is_attribute else _item(x, key))
-        wrappers = {property: "fget", functools.cached_property: "func"}
-        inside = wrappers.get(type(x), "__wrapped__")
-        if inspect.getattr_static(x, inside, None) is not None:
-            links.append(_attribute(x, inside))
-        return links
+        return links + _wrapped_by(x)
 
     def _links_of_function(self, function: FunctionType) -> list[Link]:
         code = function.__code__
@@ -163,7 +159,13 @@ class _Search:
             links += [_item(scope, name) for name in sorted(names) if name in scope]
             links += [_attribute(function, "__defaults__"), _attribute(function, "__kwdefaults__")]
             links += [_attribute(function, name) for name in vars(function) if name in names]
-        return links
+        return links + _wrapped_by(function)
+
+
+def _wrapped_by(x: Any) -> list[Link]:
+    """The functions inside a decorator, a property or a `custom_vjp`."""
+    names = ("__wrapped__", "fget", "func", "_rules")
+    return [_attribute(x, name) for name in names if inspect.getattr_static(x, name, x) is not x]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
