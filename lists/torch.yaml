@@ -1,6 +1,6 @@
 # The precision of each PyTorch function under apply_policy, in both formats. It is what
-# torch.autocast does on CUDA, and what it keeps in float32 on the CPU besides, so that a policy
-# means the same on every device. A function that is not here is left to torch.autocast.
+# torch.autocast does on CUDA, with what it keeps in float32 on the CPU and a few more, so that a
+# policy means the same on every device. A function that is not here is left to torch.autocast.
 version: 1
 
 allow:  # operands and result in 16 bits
@@ -37,6 +37,8 @@ deny:  # operands and result in float32
   normalises: [cosine_similarity, group_norm, layer_norm, normalize, renorm, rms_norm]
   # 16 bits cannot tell the pixels of a large image apart
   computes_coordinates: [grid_sample, grid_sampler, grid_sampler_2d, grid_sampler_3d, interpolate]
+  # torch.autocast narrows the matmuls inside these, and their results grow as powers do
+  hides_matmuls: [corrcoef, cov, matrix_exp, matrix_power]
   lacks_16_bit_kernels:
     [adaptive_avg_pool3d, adaptive_max_pool3d, avg_pool3d, cholesky, cholesky_ex, cholesky_inverse,
      cholesky_solve, cond, eig, eigh, eigvals, eigvalsh, fake_quantize_per_tensor_affine, fft, fft2,

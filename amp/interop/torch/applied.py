@@ -63,9 +63,9 @@ def install(root: torch.nn.Module, plan: Plan | None) -> None:
             old.plan = None
             if own.get("forward") is old:
                 del own["forward"]
-                own |= {"forward": old.__wrapped__} if old.was_own else {}
+                own |= {"forward": old.own} if old.own else {}
         if plan:
-            forward = _Forward(module.forward, "forward" in own, plan, path, covering[path])
+            forward = _Forward(module, own.get("forward"), plan, path, covering[path])
             own["forward"] = own[_MARK] = forward
 
 
@@ -91,13 +91,19 @@ def _check(modules: dict[str, torch.nn.Module], plan: Plan | None) -> None:
 class _Forward:
     """Stands in for a module's `forward`. Hooks would miss a direct call, and a Ctrl-C."""
 
-    __wrapped__: Callable[..., Any]
-    was_own: bool
-    """The instance had a `forward` of its own, which removing this one must put back."""
+    module: torch.nn.Module
+    own: Callable[..., Any] | None
+    """A `forward` that the instance had of its own, which removing this one must put back."""
     plan: Plan | None
     """None once it is removed."""
     path: str
     entries: tuple[SiteEntry, ...]
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Not stored: a method is pickled by its function's name, which may not be `forward`."""
+        module = self.module
+        return self.own or _class_forward(type(module)).__get__(module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.plan is None:
@@ -128,6 +134,10 @@ class _Forward:
                     problem = f"the policy's site entry ({entry}) matched no op"
                     warnings.warn(f"{problem}; has the source changed?", PrecisionWarning, 2)
         return result
+
+
+def _class_forward(cls: type) -> Any:
+    return next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
 
 
 def _check_autocast(policy: Policy) -> None:

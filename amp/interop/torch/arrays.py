@@ -41,9 +41,12 @@ def from_numpy(x: np.ndarray) -> torch.Tensor:
 
 
 def named_numbers(x: Any, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The tensors and numbers in any container, by their dotted paths."""
+    """The tensors and numbers in any container, by their dotted paths. Arrays become tensors."""
     if isinstance(x, torch.Tensor | float | int):
         yield name, x
+    elif isinstance(x, np.ndarray | np.generic):
+        if x.dtype.kind in "biufc" or x.dtype == BFLOAT16:
+            yield name, from_numpy(np.asarray(x))
     elif isinstance(x, torch.distributions.Distribution):
         yield from named_numbers(vars(x), name, above)
     elif id(x) not in above:

@@ -63,6 +63,7 @@ class MasterWeights(torch.optim.Optimizer):
         """Of the last step, unscaled and before clipping."""
         self._working: dict[torch.Tensor, torch.Tensor] = {}  # by master
         self._losses: list[torch.Tensor] = []
+        self._carried = 1.0  # the scale of those losses; another optimizer may move the scaler's
         self._futile_skips = 0
         inner._has_master_weights = True
         for group in inner.param_groups:
@@ -89,7 +90,9 @@ class MasterWeights(torch.optim.Optimizer):
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         """`loss.backward(**options)` at the loss scale. Several calls accumulate."""
-        (widen(loss) * self.scale).backward(**options)
+        if not self._losses:
+            self._carried = self.scale
+        (widen(loss) * self._carried).backward(**options)
         self._losses.append(loss.detach())
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -201,10 +204,15 @@ class MasterWeights(torch.optim.Optimizer):
                 "these gradients do not carry the loss scale: "
                 "call optimizer.backward(loss) in place of loss.backward()"
             )
+        if any(parameter.dtype in HALVES for parameter in given):
+            raise RuntimeError(
+                "a parameter became 16-bit after wrap_optimizer, so it has no master: "
+                "give the model its dtype first"
+            )
         norms = {}
         for i, (parameter, gradient) in enumerate(given.items()):
             if gradient is not None:
-                parameter.grad = widen(gradient).div_(self.scale)
+                parameter.grad = widen(gradient).div_(self._carried)
                 norms[i] = _norm(parameter.grad)
         found = dict(zip(norms, _floats(list(norms.values())), strict=True))
         losses, self._losses = _floats([loss.sum() for loss in self._losses]), []

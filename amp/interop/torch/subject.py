@@ -168,10 +168,10 @@ class TorchSubject:
         self._note(*(f"The policy's site entry ({entry}) matched no op." for entry in stale))
         if watch.checkpointed:
             self._note(f"In this model, {CHECKPOINTED}")
-        if watch.widened_on_cpu:
+        if watch.beyond_autocast:
             self._note(
-                "This holds under apply_policy, which has the float32 ops of CUDA's autocast on "
-                "every device. On the CPU, torch.autocast alone has fewer."
+                "This holds under apply_policy. torch.autocast alone keeps fewer ops in float32, "
+                "above all on the CPU, so apply the policy even if it has no sites."
             )
 
     def _note(self, *notes: str) -> None:

@@ -55,7 +55,8 @@ class Watch(Plan):
         self.low_gradients: list[Key] = []
         self.refusal: Exception | None = None
         """The first error of an op that runs in float32, but not in 16 bits."""
-        self.widened_on_cpu = False
+        self.beyond_autocast = False
+        """The lists widened an op that `torch.autocast` alone may run in 16 bits, or refuse."""
         self.occurrences: Counter[Key] = Counter()
         self.origins = WeakIdKeyDictionary()
         self._users: defaultdict[Key, list[Key]] = defaultdict(list)
@@ -124,8 +125,8 @@ class _WatchingMode(PolicyMode):
         listed = None if call.in_place else listing(watch.policy, op).list
         if listed == "allow":
             cast = self._with_seen_operands(cast, given, event)
-        elif listed == "deny" and device == "cpu":
-            watch.widened_on_cpu |= any(x.dtype in HALVES for x in given)
+        elif dtype == torch.float32:
+            watch.beyond_autocast |= any(x.dtype in HALVES for x in given)
         event.sources = watch.origin(cast.operands() if listed == "allow" else given).sources
 
         flops_before = watch.emulation.flops

@@ -200,3 +200,21 @@ def test_a_policy_is_replaced_after_someone_has_wrapped_forward():
     inner = module.forward
     module.forward = lambda x: inner(x)
     assert wide(apply_policy(module, amp.Policy(sites={"module": "fc"}))) == [0, 0, 1, 0, 1]
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(2, 2)])
+
+    def forward(self, x):
+        return self.layers[0](x)
+
+
+def test_a_saved_model_loads_with_its_policy_though_a_module_has_no_forward(tmp_path):
+    policy = amp.Policy("float16", sites=[{"module": "layers.0"}])
+    torch.save(apply_policy(Stack(), policy), tmp_path / "model.pt")
+    loaded = torch.load(tmp_path / "model.pt", weights_only=False)
+    with torch.autocast("cpu", torch.float16):
+        assert loaded(torch.ones(2)).dtype == torch.float32
+        assert apply_policy(loaded, None)(torch.ones(2)).dtype == torch.float16

@@ -205,3 +205,36 @@ def locked():
 def test_bad_input_is_named(make, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         amp.audit(make(), LARGE, **options)
+
+
+def test_a_pass_that_autocast_alone_would_not_give_says_so():
+    class Blend(nn.Linear):
+        def forward(self, x):
+            return torch.lerp(super().forward(x), x, 0.5)
+
+    model, x = Blend(4, 4), torch.ones(2, 4)
+    with torch.autocast("cpu", torch.float16), pytest.raises(RuntimeError, match="dtype"):
+        model(x)
+    assert "This holds under apply_policy" in str(amp.audit(model, x))
+    assert "apply_policy" not in str(amp.audit(nn.Linear(4, 4), x))
+
+
+@pytest.mark.parametrize("leave", [lambda y: y.numpy(), lambda y: y.numpy()[0, 0]])
+def test_a_result_that_is_numpys_is_compared_too(leave):
+    class Detector(nn.Module):
+        def forward(self, x):
+            return x, leave((x @ torch.ones(1, 1)).float() - 1)
+
+    report = amp.audit(Detector(), torch.tensor([[1 + 2.0**-12]]))  # which float16 rounds to 1
+    assert [finding.op for finding in report.findings] == ["matmul"]
+
+
+def test_the_matmul_inside_a_covariance_does_not_overflow():
+    class Spread(nn.Module):
+        def forward(self, x):
+            return torch.cov(x)
+
+    x = torch.tensor([[-1000.0, 1000]])
+    with torch.autocast("cpu", torch.float16):
+        assert Spread()(x).isinf()
+        assert apply_policy(Spread(), amp.audit(Spread(), x).policy)(x) == 2e6

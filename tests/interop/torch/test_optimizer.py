@@ -209,3 +209,22 @@ def test_bad_arguments_are_named():
     for wrapped in (wrap_optimizer(inner), inner):
         with pytest.raises(ValueError, match="wrapped already"):
             wrap_optimizer(wrapped)
+
+
+def test_two_optimizers_that_share_a_loss_and_a_scaler_each_get_true_gradients():
+    scaler, weights = amp.LossScaler(4, incr_every_n_steps=1), [weight([0.0]), weight([0.0])]
+    opts = [wrap_optimizer(optim.SGD([w], lr=1), scaler=scaler) for w in weights]
+    loss = (weights[0] + 3 * weights[1]).sum()
+    for opt, w in zip(opts, weights, strict=True):
+        opt.backward(loss, inputs=[w], retain_graph=True)
+    for opt in opts:
+        opt.step()
+    assert [w.item() for w in weights] == [-1, -3]
+
+
+def test_a_model_that_is_narrowed_after_wrapping_is_refused():
+    model = nn.Linear(1, 1)
+    opt = wrap_optimizer(optim.SGD(model.parameters(), lr=1))
+    opt.backward(model.half().weight.sum())
+    with pytest.raises(RuntimeError, match="became 16-bit after wrap_optimizer"):
+        opt.step()
