@@ -34,6 +34,7 @@ deny:  # in float32
 
 follow:  # the widest operand's precision
   rounds_once: [Add, Div, Dropout, Mean, Mul, Sub, Sum]
+  # a scatter that adds or multiplies counts as CumSum
   computes_in_float32_inside:
     [AveragePool, BatchNormalization, GlobalAveragePool, PRelu, Resize, RotaryEmbedding,
      ScatterElements, ScatterND, Upsample]

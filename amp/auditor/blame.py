@@ -163,7 +163,7 @@ def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: f
     mine = {r.event.key for i, r in forward if i == batch}
     links = sum(not mine.isdisjoint(readings[key].event.sources) for key in mine)
     crowding = [r for _, r in own if r.event.phase == "backward" and r.largest * 4 > r.limit]
-    rounds = f"{event.op} rounds to {event.rounded_to}"
+    rounds = _rounds(event)
 
     if links >= _LONG_CHAIN and event.op.lower() in _ADDITIONS:
         drift = max(readings[key].error for key in mine)
@@ -193,7 +193,7 @@ def _spread_finding(
 ) -> Finding:
     """The search has put the entries in order, and blame has proved a poor guide."""
     event = (_rounded_by(entry, evidence) or _rounded_by(entry, given))[-1][1].event
-    message = f"{event.op} rounds to {event.rounded_to}, as one of many whose errors add up"
+    message = f"{_rounds(event)}, as one of many whose errors add up"
     severity = (1, -needed.index(entry))
     return Finding("precision", event.phase, event.op, event.place, message, (entry,), 1, severity)
 
@@ -220,6 +220,11 @@ def _amplifier(
         if flow.get(key) and 0 < incoming < math.inf and reading.error / incoming > largest_gain:
             best, largest_gain = reading, reading.error / incoming
     return best
+
+
+def _rounds(event: Event) -> str:
+    is_tf32 = event.rounded_to == FLOAT32
+    return f"{event.op} rounds " + ("its factors to TF32" if is_tf32 else f"to {event.rounded_to}")
 
 
 def _subject(event: Event) -> str:

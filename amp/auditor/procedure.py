@@ -92,6 +92,8 @@ def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list
             causes.append("the cast of the arguments at level O2")
         if policy.framework == "onnx":
             causes.append("a 16-bit input or output")
+        if policy.framework == "torch":
+            causes.append("an op that is in no list or a hook on the outermost module")
         if last.scale < math.inf and policy.framework == "numpy":
             causes.append(
                 "a parameter stored in 16 bits (keep it with keep_fp32, here and in the optimizer)"
@@ -103,7 +105,9 @@ def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list
         dataclasses.replace(policy, dtype=other), DEFAULT_RTOL[other] if rtol is None else rtol
     )
     if trial.passed:
-        notes.append(
-            f"In {other} it needs no fix (error {trial.error:.2g}, tolerance {trial.rtol:g})."
-        )
+        figures = f"error {trial.error:.2g}, tolerance {trial.rtol:g}"
+        # An old ONNX opset has no bfloat16 products, and a model passes easily without them.
+        fewer = f", but only {trial.low_share:.0%} of its FLOPs can be 16-bit"
+        is_fewer = trial.low_flops < given.low_flops and trial.low_share < given.low_share
+        notes.append(f"In {other} it needs no fix ({figures}){fewer * is_fewer}.")
     return notes

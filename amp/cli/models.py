@@ -30,7 +30,7 @@ def audit_file(
     job = Job(path, **options)
     for destination in filter(None, destinations):
         job.source.protect(destination)
-    return job.audit(batches, sizes, rtol, headroom)[0]
+    return job.audit(batches, sizes, rtol, headroom).report
 
 
 def _shape(text: str) -> tuple[str, list[int]]:

@@ -250,3 +250,12 @@ def test_an_overflow_in_a_gradient_that_the_model_takes_is_a_backward_one():
     report = amp.audit(model, batches=[{"x": X}])
     assert (report.findings[0].phase, report.findings[0].op) == ("backward", "matmul")
     assert report.policy is not None
+
+
+def test_a_product_in_tf32_is_called_that():
+    @amp.autocast("float16", deny="matmul", tf32=True)
+    def rotary(positions):
+        return np.cos(positions @ np.ones((1, 4)))
+
+    (finding,) = amp.audit(rotary, np.arange(3000.0, 3008)[:, None]).findings
+    assert finding.message.startswith("matmul rounds its factors to TF32")

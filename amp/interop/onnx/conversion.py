@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from amp.auditor.report import Report
 from amp.auditor.verdict import compare
-from amp.interop.onnx import writing
+from amp.interop.onnx import caveats, writing
 from amp.interop.onnx.emulation import Emulator, Run
 from amp.interop.onnx.job import Example, Job, Labelled
 from amp.interop.onnx.loading import load
@@ -85,12 +85,14 @@ def convert(
         raise ValueError(f"the policy's site entry ({stale[0]}) matches no node of {source.path}")
     if rtol is not None and not inputs:
         raise ValueError("a tolerance can be checked only on inputs, and none are given")
-    notes = job.notes()
+    notes = caveats.of_model(job.planner, policy)
     if inputs:
-        report, examples = job.audit(inputs, {}, rtol, headroom)
+        report, examples, unverified = job.audit(inputs, {}, rtol, headroom)
         if report.policy is None:
             raise ConversionError(f"{report}\n\nDid not write {destination}.", report)
-        policy = report.policy
+        if not any(output.values.size for x in examples for output in x.expected):
+            raise ValueError("every output is empty on these inputs, so they can verify nothing")
+        policy, notes = report.policy, unverified + notes
 
     job.progress("writing", report.runs if report else 0)
     rewrite(source.model, job.planner.plan_to_write(policy))

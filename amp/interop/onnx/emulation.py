@@ -100,6 +100,8 @@ class Run:
         self._items: dict[ir.Value, Item] = {}
         self._occurrences: Counter[ir.Node] = Counter()
         self.nodes = 0
+        self.graphs: set[ir.Graph] = set()
+        """Those that it has entered."""
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Item]:
         graph = self._emulator.model.graph
@@ -112,6 +114,7 @@ class Run:
 
     def _call(self, graph: ir.Graph, arguments: Sequence[Item]) -> list[Item]:
         self.nodes += 1
+        self.graphs.add(graph)
         if self.nodes > self._limit:
             raise RuntimeError(f"the loop in {graph.name} does not end")
         self._items.update(zip(graph.inputs, arguments, strict=False))

@@ -36,7 +36,7 @@ def audit(
     model's signature and `shapes`, and the report says so.
     """
     job = Job(model, dtype=dtype, level=level, policy=policy, keep_io_types=keep_io_types)
-    return job.audit(_labelled(inputs), shapes or {}, rtol, headroom)[0]
+    return job.audit(_labelled(inputs), shapes or {}, rtol, headroom).report
 
 
 def convert(

@@ -1,17 +1,16 @@
 """`Job`: a model and the policy for it, which is where an audit and a conversion both begin."""
 
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from amp.auditor import procedure
 from amp.auditor.report import Report
 from amp.auditor.subject import Output, Progress
-from amp.interop.onnx import feeds, tensors
+from amp.interop.onnx import caveats, feeds, tensors
 from amp.interop.onnx.loading import load
-from amp.interop.onnx.operators import PRODUCTS, NodeError
-from amp.interop.onnx.planner import FIRST_OPSET, Planner
+from amp.interop.onnx.operators import NodeError
+from amp.interop.onnx.planner import Planner
 from amp.interop.onnx.subject import OnnxSubject
 from amp.ir.arguments import flag
 from amp.ir.trees import summary
@@ -24,6 +23,13 @@ Labelled = Sequence[tuple[str, Any]]
 class Example(NamedTuple):
     feeds: dict[str, Any]
     expected: list[Output]
+
+
+class Audited(NamedTuple):
+    report: Report
+    examples: list[Example]
+    unverified: list[str]
+    """Notes on what the batches prove nothing of. The report has them too."""
 
 
 class Job:
@@ -44,11 +50,14 @@ class Job:
             self.source.model, keep_io_types=flag("keep_io_types", keep_io_types)
         )
         if converted := self.planner.converted:
-            if dtype is not None and tensors.type_of(self.policy.dtype) != converted:
-                raise ValueError(
-                    f"{path} is already in {converted.numpy()}; for {self.policy.dtype}, "
-                    "start from the float32 model"
-                )
+            refusal = f"{path} is already in {converted.numpy()}; start from the float32 model for"
+            asked = dtype is not None or policy is not None
+            if asked and tensors.type_of(self.policy.dtype) != converted:
+                raise ValueError(f"{refusal} {self.policy.dtype}")
+            graph = self.source.model.graph
+            edges = (x for x in (*graph.inputs, *graph.outputs) if not x.is_initializer())
+            if not keep_io_types and any(x.dtype == tensors.FLOAT for x in edges):
+                raise ValueError(f"{refusal} 16-bit inputs and outputs")
             self.policy = chosen_policy("onnx", None, self.policy, converted.numpy(), None)
 
     def audit(
@@ -57,8 +66,8 @@ class Job:
         shapes: Mapping[str, Sequence[int]],
         rtol: float | None,
         headroom: float,
-    ) -> tuple[Report, list[Example]]:
-        graph, notes = self.source.model.graph, self.notes()
+    ) -> Audited:
+        graph, notes = self.source.model.graph, caveats.of_model(self.planner, self.policy)
         if inputs and shapes:
             raise ValueError("shapes are for made-up inputs, so give them or real inputs, not both")
         made_up = {} if inputs else feeds.synthetic(graph, shapes)
@@ -66,7 +75,7 @@ class Job:
         for label, given in inputs or [("the made-up inputs", made_up)]:
             try:
                 batches.append(feeds.checked(graph, given))
-            except ValueError as error:
+            except (ValueError, TypeError, RuntimeError) as error:  # as from a tensor's __array__
                 raise ValueError(f"{label}: {error}") from None
         described = summary(
             [f"{name}={','.join(map(str, x.shape))}" for name, x in made_up.items()]
@@ -81,29 +90,7 @@ class Job:
             if made_up:
                 error.add_note(f"The inputs were made up ({described}): give shapes, or real ones.")
             raise
-        return report, [Example(x, subject.expected[i]) for i, x in enumerate(batches)]
-
-    def notes(self) -> list[str]:
-        """What keeps the model from being as the user may expect."""
-        planner, model, dtype = self.planner, self.source.model, self.policy.dtype
-        notes = [
-            f"The policy's site entry ({x}) matched no node." for x in planner.stale(self.policy)
-        ]
-        if planner.converted:
-            notes.append(
-                f"The model is already in {dtype}, and is taken as it stands. Its reference is "
-                "its own graph and weights in float32, so harm done to those is not seen."
-            )
-        barred = Counter(
-            node.op_type
-            for node, tied in planner.ties.items()
-            if node.op_type in PRODUCTS and tensors.type_of(dtype) not in tied.halves
-        )
-        if (opset := model.opset_imports.get("", FIRST_OPSET)) < FIRST_OPSET:
-            notes.append(f"Opset {opset} is older than {FIRST_OPSET}, so no node changes its type.")
-        if barred:
-            ops = ", ".join(f"{op} ({n})" for op, n in barred.items())
-            notes.append(f"Opset {opset} has no {dtype} for {ops}, which stay in float32.")
-        if listed := [str(x.name) for x in model.graph.inputs if x.is_initializer()]:
-            notes.append(f"Weights that are also inputs keep their types: {summary(listed)}.")
-        return notes
+        unverified = caveats.of_runs(self.planner, report.policy or self.policy, subject.reached)
+        report.notes += unverified
+        examples = [Example(x, subject.expected[i]) for i, x in enumerate(batches)]
+        return Audited(report, examples, unverified)

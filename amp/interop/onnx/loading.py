@@ -82,6 +82,10 @@ def _parse(path: Path) -> ir.Model:
         raise ValueError("not an ONNX model, or a truncated one: it has no outputs or no opset")
     if proto.graph.sparse_initializer:
         raise ValueError("sparse initializers are not supported")
+    declared = (*proto.graph.input, *proto.graph.output, *proto.graph.value_info)
+    for value in declared:
+        if any(x.HasField("map_type") for x in (value.type, value.type.sequence_type.elem_type)):
+            raise ValueError(f"maps are not supported, and {value.name!r} has one; drop its ZipMap")
     try:
         model = ir.serde.deserialize_model(proto)
     except (ir.serde.SerdeError, NotImplementedError) as error:

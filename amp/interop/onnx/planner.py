@@ -125,6 +125,8 @@ class Planner:
             computed = [in_16_bits]
         elif op == "Mul" and node.inputs[0] is node.inputs[1]:
             op = "Pow"
+        elif keeps_a_total(node):
+            op = "CumSum"
         return tensors.type_of(decide(policy, op, [*computed, *constants], FLOAT32).dtype)
 
     def _operands(self, plan: Plan, node: ir.Node) -> tuple[list[Operand], list[Operand]]:
@@ -184,6 +186,12 @@ class Planner:
 def is_lookup(node: ir.Node) -> bool:
     table = node.op_type in _LOOKUPS and node.inputs[0] and tensors.weight(node.inputs[0])
     return bool(table and len(table.shape) >= 2)
+
+
+def keeps_a_total(node: ir.Node) -> bool:
+    """A scatter that adds or multiplies does so in its output, which is rounded at each update."""
+    is_scatter = node.op_type in ("ScatterElements", "ScatterND")
+    return is_scatter and node.attributes.get_string("reduction") in ("add", "mul")
 
 
 @functools.cache

@@ -31,6 +31,8 @@ class OnnxSubject:
         self.notes: list[str] = []
         self.expected: dict[int, list[Output]] = {}
         """Each batch's outputs in float32."""
+        self.reached: set[ir.Graph] = set()
+        """The graph, and the branches and loop bodies that a batch enters in float32."""
         self._planner, self._batches = planner, batches
         self._emulator = Emulator(planner.model)
         self._sites = {
@@ -52,6 +54,7 @@ class OnnxSubject:
             raise ValueError(f"{self.name} gives no tensor to compare")
         if policy.dtype == "float32":
             self.expected[batch], self._limits[batch] = outputs, 10 * run.nodes + 1000
+            self.reached |= run.graphs
         return outputs
 
 

@@ -23,9 +23,9 @@ def data_file(model: Path) -> Path:
 
 
 def check_destination(destination: Path, source: Source) -> None:
-    if destination.is_dir() or not destination.parent.is_dir():
-        raise ValueError(f"cannot write {destination}: it must be a file in a folder that exists")
-    for target in [destination, *[data_file(destination)] * bool(source.data_files)]:
+    for target in [destination, data_file(destination)] if source.data_files else [destination]:
+        if target.is_dir() or not target.parent.is_dir():
+            raise ValueError(f"cannot write {target}: it must be a file in a folder that exists")
         source.protect(target)
 
 

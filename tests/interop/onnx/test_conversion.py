@@ -4,6 +4,7 @@ import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from onnx import TensorProto
+from onnx.reference import ReferenceEvaluator
 
 import amp
 from amp.interop.onnx import ConversionError, audit, convert, run
@@ -367,3 +368,90 @@ def test_converting_twice_changes_nothing(model, out, tmp_path):
         ops(out),
         stored(out),
     )
+
+
+def test_a_branch_that_no_batch_enters_is_not_called_verified(model, out):
+    source = model(
+        """g (float[1,2] x, bool c) => (float[1,2] y) {
+            y = If(c) <then_branch = a () => (float[1,2] t) { [first] t = MatMul(x, w) },
+                       else_branch = b () => (float[1,2] u) { [later] u = MatMul(x, v) }> }""",
+        w=eye(2),
+        v=6e4 * eye(2),
+    )
+    taken, other = (X | {"c": np.array(c)} for c in (True, False))
+    for said in (audit(source, taken), convert(source, out, taken)):
+        (warning,) = [line for line in str(said).splitlines() if "NOT VERIFIED" in line]
+        assert "'later'" in warning
+        assert "'first'" not in warning
+    assert np.isinf(run(out, other)["y"]).any()
+    assert "NOT VERIFIED" not in str(convert(source, out, [taken, other]))
+    assert_array_equal(run(out, other)["y"], [[6e4, 12e4]])
+
+
+@pytest.mark.parametrize("op", ["ScatterElements", "ScatterND"])
+def test_a_scatter_that_adds_does_not_stall(op, model, out):
+    indices = np.zeros((3000, 1), np.int64)
+    source = model(
+        f"""g (float[3000,1] x) => (float[1,1] y) {{
+            h = MatMul(x, w) [total] y = {op}<reduction = "add">(zero, i, h) }}""",
+        w=eye(1),
+        zero=f32([0]),
+        i=indices,
+    )
+    feeds = {"x": np.ones((3000, 1), np.float32)}
+
+    def stepwise():
+        return ReferenceEvaluator(str(out)).run(None, feeds)[0].item()
+
+    assert "NOT VERIFIED" not in str(convert(source, out, feeds))
+    assert stepwise() == 3000
+    forced = convert(source, out, feeds, policy=amp.Policy(follow=["CumSum"], framework="onnx"))
+    assert stepwise() == 2048
+    assert "16-bit state of 'total'" in str(forced)
+    assert "16-bit state of 'total'" in str(audit(out, feeds))
+
+
+def test_empty_outputs_verify_nothing(model, out):
+    source = model("g (float[N,2] x) => (float[N,2] y) { y = MatMul(x, w) }", w=eye(2))
+    with pytest.raises(ValueError, match="every output is empty"):
+        convert(source, out, {"x": np.ones((0, 2))})
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep_io_types": False}, "16-bit inputs and outputs"),
+        ({"policy": amp.Policy("bfloat16")}, "bfloat16"),
+    ],
+)
+def test_what_a_converted_model_cannot_become_is_refused(options, message, model, out, tmp_path):
+    convert(model("g (float[1,2] x) => (float[1,2] y) { y = MatMul(x, w) }", w=eye(2)), out)
+    with pytest.raises(ValueError, match=f"already in float16.* for {message}"):
+        convert(out, tmp_path / "again.onnx", **options)
+
+
+def test_a_folder_in_the_data_files_place_costs_no_old_model(model, out):
+    source = model(
+        "g (float[1,2] x) => (float[1,2] y) { y = MatMul(x, w) }", external=True, w=eye(2)
+    )
+    out.write_text("old")
+    out.with_name("out.onnx.data").mkdir()
+    with pytest.raises(ValueError, match="must be a file"):
+        convert(source, out)
+    assert out.read_text() == "old"
+
+
+def test_a_map_is_refused_by_name(model, out):
+    source = model("""g (float[1,2] x) => (seq(map(int64, float)) scores) {
+        scores = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(x) }""")
+    with pytest.raises(ValueError, match="maps are not supported, and 'scores'"):
+        convert(source, out)
+
+
+@pytest.mark.parametrize(("opset", "ending"), [(11, "0% of its FLOPs can be 16-bit."), (13, ").")])
+def test_bfloat16_is_not_praised_where_the_opset_lacks_it(opset, ending, model):
+    text = "g (float[1,2] x) => (float[1,2] y) { y = MatMul(x, w) }"
+    (advice,) = audit(model(text, opset=opset, w=6e4 * eye(2)), X).notes
+    assert advice.startswith("In bfloat16")
+    assert advice.endswith(ending)
