@@ -19,11 +19,19 @@ _ONLY_ON_THE_CPU = {
 }
 # Each mix of formats is a kernel of its own, and each element takes the emulator a microsecond.
 _SLOW = {
-    casts.test_every_float32_rounds_as_in_numpy,
     elementwise.test_op_agrees_with_the_reference,
-    elementwise.test_op_agrees_with_the_reference_at_length,
     reductions.test_a_sum_keeps_counting_past_the_last_odd_float32,
 }
+_ONLY_ON_A_GPU = {
+    casts.test_every_float32_rounds_as_in_numpy,
+    elementwise.test_op_agrees_with_the_reference_at_length,
+}
+
+
+@pytest.fixture(autouse=True)
+def _skip_what_would_take_hours(request):
+    if request.function in _ONLY_ON_A_GPU and not request.config.getoption("--gpu"):
+        pytest.skip("it is too long for the emulator")
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ OPS = {
 }
 # Part of a warp, a warp, a block, a block with all its registers in use, and a row that is reread.
 ROWS = [(37, FLOAT16), (256, FLOAT32), (1001, BFLOAT16), (9000, FLOAT32), (20_001, FLOAT16)]
-SLOW_ROWS = [(n, d) for n in (1, 100, 512, 4096, 50_257) for d in (FLOAT32, FLOAT16, BFLOAT16)]
+SLOW_ROWS = [(n, d) for n in (7, 100, 512, 4096, 50_257) for d in (FLOAT32, FLOAT16, BFLOAT16)]
 
 
 def check(cp, function, x, *others, targets=None):

@@ -176,6 +176,7 @@ def _call(name, function, args, kwargs):
 
     if name in _IN_PLACE or kwargs.get("out") is not None:
         on_the_current_device()
+        arrays.clear()
         streams.enqueue(f"cupy_{name}", compute)
         return kwargs.get("out")
 
@@ -195,7 +196,10 @@ def _call(name, function, args, kwargs):
             streams.enqueue(f"cupy_{name}", lambda: np.copyto(target, fresh()))
         return out
 
-    return wrap(compute(), lambda result: result)
+    try:
+        return wrap(compute(), lambda result: result)
+    finally:
+        arrays.clear()  # the closures form a cycle, which must not keep memory from being freed
 
 
 def _as_view(result, arrays):
