@@ -33,8 +33,6 @@ class Node:
     attrs: Mapping[str, Any]
     output: Value
     site: Site
-    keep_fp32: bool = False
-    """It ran in a `keep_fp32` region."""
     explicit: bool = False
     """Its dtype was given, as by `astype` or a gradient rule, and is not the policy's to choose."""
     backward_of: Any = None

@@ -123,7 +123,6 @@ def _execute(
             attrs,
             out.identity(),
             step.site if step else caller(),
-            keep_fp32=region.keep_fp32,
             explicit=explicit or (region.policy is None and op.kind is not Kind.MOVEMENT),
             backward_of=step and step.op,
             reason=f"gradient of {step.op}" if step else decision.reason,

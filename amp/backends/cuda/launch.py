@@ -68,7 +68,8 @@ class Kernel:
             [
                 including("cuda/pack.cuh") + prelude,
                 *(check for item in structs.items() for check in _layout_checks(*item)),
-                f'extern "C" __global__ void __launch_bounds__({threads}) amp_{name}(',
+                # Without the 1, the assembler may spill registers to fit in one more block.
+                f'extern "C" __global__ void __launch_bounds__({threads}, 1) amp_{name}(',
                 f"    {parameters}) {{\n  {body}\n}}\n",
             ]
         )
