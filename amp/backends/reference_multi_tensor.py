@@ -30,6 +30,7 @@ __all__ = [
     "conform",
     "decide",
     "download",
+    "empty",
     "fetch",
     "squared_norms",
     "trust_norms",
@@ -54,6 +55,11 @@ def allocate(shapes: Sequence[tuple[int, ...]], dtype: np.dtype) -> list[np.ndar
         np.ndarray(shape, dtype, memory, skip + at)
         for shape, at in zip(shapes, starts, strict=True)
     ]
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array for the length of a step, whose memory a backend may keep for the next."""
+    return np.empty(shape, dtype)
 
 
 def conform(x: Array) -> np.ndarray:

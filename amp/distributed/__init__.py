@@ -1,1 +1,5 @@
-"""Training across processes."""
+"""Training across processes. docs/distributed.md is the guide."""
+
+from amp.distributed.pipeline import Pipeline
+
+__all__ = ["Pipeline"]

@@ -1,7 +1,7 @@
 """An optimizer's whole state as one safetensors file. docs/training.md gives the format.
 
 Every tensor has its parameter's shape and name, and every weight is its float32 value. So the
-file says nothing of how the state was laid out, or of where it was held.
+file says nothing of how the state was laid out, of where it was held, or by how many ranks.
 """
 
 import contextlib
@@ -10,17 +10,20 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import STATE, Counters, Weights
+from amp.backends.updates import Counters, Weights
+from amp.distributed.group import Group, together
 from amp.ir import trees
 from amp.ir.arguments import count
 from amp.ir.errors import NonFiniteError
 from amp.ir.files import replacing
 from amp.ir.formats import FLOAT32, Array
 from amp.optim.carried import as_array
+from amp.optim.parameters import Parameters
 from amp.optim.scaling import new_scaling
 from amp.optim.stepper import Stepper
 from amp.tracing.term import is_numeric
@@ -31,24 +34,89 @@ _KEY = "amp.checkpoint"
 Path = str | os.PathLike[str]
 
 
-def save(path: Path, stepper: Stepper, identity: Mapping[str, Any]) -> None:
+def save(path: Path, stepper: Stepper, identity: Mapping[str, Any], stages: Group | None) -> None:
     """`identity` has the settings that an optimizer must share to load the file."""
+    parameters, replicas = stepper.parameters, stepper.parameters.store.replicas
+    with together(replicas, "save") as facts, together(stages, "save"):
+        parameters.check_intact()
+        facts["the path"] = os.fspath(path)
+        names, carried = _names(parameters), _carried(parameters)
+    writes = replicas is None or replicas.rank == 0
+    with together(replicas, "save"), together(stages, "save"), stepper.kernels() as kernels:
+        if stages and len(set(stages.share(os.path.abspath(path)))) < stages.size:
+            raise ValueError(f"each stage needs a file of its own, but two would write {path}")
+        tensors = {}
+        for field, column in _whole_columns(stepper, kernels):
+            for name, x in zip(names, column, strict=True) if writes else ():
+                tensors[f"{field}/{name}"] = kernels.download(x)
+        if writes:
+            others = carried | ({"loss_sum": stepper.sums[-1]} if stepper.pending else {})
+            tensors |= {name: kernels.download(x) for name, x in others.items()}
+            _write(path, tensors, stepper, identity)
+
+
+def load(path: Path, stepper: Stepper, identity: Mapping[str, Any]) -> None:
+    """Reads the file twice, a tensor at a time: first to check all of it, and then to take it."""
+    parameters, store = stepper.parameters, stepper.parameters.store
+    with contextlib.ExitStack() as stack:
+        with together(store.replicas, "load") as facts:
+            parameters.check_intact()
+            with _refusing(path):
+                file = stack.enter_context(_opened(path))
+                record = _record(file)
+                pending = _check_settings(record, identity, stepper.accumulate)
+                counters = Counters(
+                    *(count(k, record["counters"][k], at_least=0) for k in Counters._fields)
+                )
+                scaling = new_scaling(*record["scaling"])
+                seed = count("seed", record["seed"], at_least=0) % 2**32
+                _check_tensors(file, _expected(stepper, pending), record["crc32"])
+            facts["the checkpoint's checksum"] = zlib.crc32(json.dumps(record).encode())
+        with stepper.kernels() as kernels:
+            _take(file, stepper, kernels, pending)
+    store.publish()
+    if stepper.scaler.dynamic:
+        stepper.scaler._state = scaling
+    stepper.rule = stepper.rule._replace(seed=seed)
+    stepper.restart(counters, pending)
+
+
+def _names(parameters: Parameters) -> list[str]:
+    paths = Counter([*parameters.names(), *parameters.carried.paths])
+    if repeated := [path for path, times in paths.items() if times > 1]:
+        raise ValueError(f"two arrays have the path {repeated[0]!r}; rename one")
+    return parameters.names()
+
+
+def _carried(parameters: Parameters) -> dict[str, Array]:
+    current = parameters.carried.current()
+    for name, x in current.items():
+        if not is_numeric(as_array(x).dtype):
+            raise ValueError(f"{name!r} in opt.params was an array, but is now {x!r}")
+    return {f"carried/{name}": as_array(x) for name, x in current.items()}
+
+
+def _whole_columns(stepper: Stepper, kernels: ModuleType) -> Iterator[tuple[str, list[Array]]]:
+    """One kind of tensor at a time, so that a rank never holds all of the sharded state."""
+    store = stepper.parameters.store
+    values = store.values(kernels)
+    (squares,) = kernels.fetch(kernels.squared_norms(values)).get()
+    if problem := stepper.parameters.first_nonfinite(squares):
+        raise NonFiniteError(f"nothing was saved, since training has diverged: {problem}")
+    yield "value", values
+    del values
+    for field in store.fields:
+        yield field, store.whole(kernels, [getattr(row, field) for row in store.own.rows])
+    if stepper.pending:
+        yield "gradient_sum", store.mean_arrays(kernels, stepper.sums[:-1])
+
+
+def _write(
+    path: Path, tensors: dict[str, np.ndarray], stepper: Stepper, identity: Mapping[str, Any]
+) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    parameters = stepper.parameters
-    arrays = _state(stepper, with_sums=stepper.pending > 0)
-    for name, x in parameters.carried.current().items():
-        if not is_numeric(as_array(x).dtype):
-            raise ValueError(f"{name!r} in opt.params was an array, but is now {x!r}")
-        arrays[f"carried/{name}"] = as_array(x)
-    with stepper.kernels() as kernels:
-        values = kernels.values(parameters.weights)
-        (squares,) = kernels.fetch(kernels.squared_norms(values)).get()
-        if problem := parameters.first_nonfinite(squares):
-            raise NonFiniteError(f"nothing was saved, since training has diverged: {problem}")
-        arrays |= {f"value/{name}": x for name, x in zip(parameters.names(), values, strict=True)}
-        tensors = {name: kernels.download(x) for name, x in arrays.items()}
     scaler = stepper.scaler
     record = {
         "version": VERSION,
@@ -67,81 +135,70 @@ def save(path: Path, stepper: Stepper, identity: Mapping[str, Any]) -> None:
             raise _as_os_error(error) from None
 
 
-def load(path: Path, stepper: Stepper, identity: Mapping[str, Any]) -> None:
-    """Reads the file twice, a tensor at a time: first to check all of it, and then to take it."""
+def _expected(stepper: Stepper, pending: int) -> dict[str, Array]:
+    """An array with the shape of each tensor that the file must have."""
     parameters = stepper.parameters
-    with _opened(path) as file:
-        record = _record(file)
-        for setting, ours in identity.items():
-            if (theirs := record[setting]) != ours:
-                raise ValueError(f"its {setting} is {theirs!r}, but this optimizer's is {ours!r}")
-        pending = count("pending", record["pending"], at_least=0)
-        if pending and not pending < record["accumulate"] == stepper.accumulate:
-            raise ValueError(
-                f"it was saved after {pending} of {record['accumulate']} gradients, "
-                f"but this optimizer has accumulate={stepper.accumulate}"
-            )
-        counters = Counters(
-            *(count(k, record["counters"][k], at_least=0) for k in Counters._fields)
-        )
-        scaling = new_scaling(*record["scaling"])
-        seed = count("seed", record["seed"], at_least=0) % 2**32
-        state = _state(stepper, with_sums=pending > 0)
-        rows = zip(parameters.names(), parameters.weights.rows, strict=True)
-        weights = {f"value/{name}": row for name, row in rows}
-        carried = {f"carried/{name}": x for name, x in parameters.carried.originals.items()}
-        expected = {name: row.working for name, row in weights.items()} | state | carried
-        _check_tensors(file, expected, record["crc32"])
-
-        with stepper.kernels() as kernels:
-            for name in expected:
-                x = file.get_tensor(name)
-                if name in weights:
-                    kernels.assign(Weights([weights[name]]), [kernels.conform(x)])
-                elif name in state:
-                    kernels.accumulate([state[name]], [kernels.conform(x)], 1.0, first=True)
-                else:
-                    parameters.carried.restore(name.removeprefix("carried/"), x)
-    if stepper.scaler.dynamic:
-        stepper.scaler._state = scaling
-    stepper.rule = stepper.rule._replace(seed=seed)
-    stepper.restart(counters, pending)
+    fields = ["value", *parameters.store.fields, *(["gradient_sum"] if pending else [])]
+    named = list(zip(_names(parameters), parameters.weights.working, strict=True))
+    expected = {f"{field}/{name}": x for field in fields for name, x in named}
+    expected |= {"loss_sum": stepper.sums[-1]} if pending else {}
+    return expected | {f"carried/{name}": x for name, x in parameters.carried.originals.items()}
 
 
-def _state(stepper: Stepper, *, with_sums: bool) -> dict[str, Array]:
-    """The float32 arrays that are stored just as they are held."""
-    names, rows = stepper.parameters.names(), stepper.parameters.weights.rows
-    paths = Counter([*names, *stepper.parameters.carried.paths])
-    if repeated := [path for path, times in paths.items() if times > 1]:
-        raise ValueError(f"two arrays have the path {repeated[0]!r}; rename one")
-    arrays = {
-        f"{field}/{name}": x
-        for field in STATE
-        for name, row in zip(names, rows, strict=True)
-        if (x := getattr(row, field)) is not None
-    }
-    if with_sums:
-        keys = [*(f"gradient_sum/{name}" for name in names), "loss_sum"]
-        arrays |= dict(zip(keys, stepper.sums, strict=True))
-    return arrays
+def _take(file: Any, stepper: Stepper, kernels: ModuleType, pending: int) -> None:
+    parameters, store = stepper.parameters, stepper.parameters.store
+
+    def copy(target: Array, x: np.ndarray) -> None:
+        kernels.accumulate([target], [kernels.conform(x)], 1.0, first=True)
+
+    for i, (name, row) in enumerate(zip(parameters.names(), store.own.rows, strict=True)):
+        value = store.own_part(i, file.get_tensor(f"value/{name}"))
+        kernels.assign(Weights([row]), [kernels.conform(value)])
+        for field in store.fields:
+            copy(getattr(row, field), store.own_part(i, file.get_tensor(f"{field}/{name}")))
+        if pending:
+            copy(stepper.sums[i], file.get_tensor(f"gradient_sum/{name}"))
+    if pending:
+        copy(stepper.sums[-1], file.get_tensor("loss_sum"))
+    for name in parameters.carried.originals:
+        parameters.carried.restore(name, file.get_tensor(f"carried/{name}"))
+
+
+def _opened(path: Path) -> Any:
+    from safetensors import safe_open
+
+    open(path, "rb").close()  # for Python's own errors, which have the path and the errno
+    return safe_open(os.fspath(path), "numpy")
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """The open file. What is wrong with it, here or in the block, is raised under its name."""
-    from safetensors import SafetensorError, safe_open
+def _refusing(path: Path) -> Iterator[None]:
+    """What the block finds wrong with the file is raised under its name."""
+    from safetensors import SafetensorError
 
-    open(path, "rb").close()  # for Python's own errors, which have the path and the errno
     refusal = f"cannot load {os.fspath(path)}"
     try:
-        with safe_open(os.fspath(path), "numpy") as file:
-            yield file
+        yield
     except SafetensorError as error:
         raise ValueError(f"{refusal}: it is truncated, or not a checkpoint ({error})") from None
     except (KeyError, TypeError, json.JSONDecodeError) as error:
         raise ValueError(f"{refusal}: its header is damaged ({error!r})") from None
     except ValueError as error:
         raise ValueError(f"{refusal}: {error}") from None
+
+
+def _check_settings(record: dict[str, Any], identity: Mapping[str, Any], accumulate: int) -> int:
+    """Returns the count of gradients in the file's sums."""
+    for setting, ours in identity.items():
+        if (theirs := record[setting]) != ours:
+            raise ValueError(f"its {setting} is {theirs!r}, but this optimizer's is {ours!r}")
+    pending = count("pending", record["pending"], at_least=0)
+    if pending and not pending < record["accumulate"] == accumulate:
+        raise ValueError(
+            f"it was saved after {pending} of {record['accumulate']} gradients, "
+            f"but this optimizer has accumulate={accumulate}"
+        )
+    return pending
 
 
 def _record(file: Any) -> dict[str, Any]:

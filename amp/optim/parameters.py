@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import FORMATS, STATE, Storage, Weight, Weights
+from amp.backends.updates import FORMATS, STATE, Storage, Weights
+from amp.distributed.group import Group
 from amp.ir import trees
 from amp.ir.devices import Device, common_device, device_of, on_device
 from amp.ir.errors import unknown_name
@@ -26,11 +27,10 @@ from amp.ir.sites import caller
 from amp.ir.trees import Tree
 from amp.optim.carried import Carried
 from amp.optim.placement import check_on, kernels_for
+from amp.optim.store import Store
 from amp.optim.ties import places_of_floats
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import is_plain_array
-
-_BACKING = {Storage.MASTER: FLOAT32, Storage.KAHAN: np.dtype(np.int16)}
 
 
 class Parameters:
@@ -50,6 +50,8 @@ class Parameters:
         storage: Storage = Storage.MASTER,
         frozen: Sequence[str] = (),
         no_decay: Sequence[str] = (),
+        replicas: Group | None = None,
+        shard: bool = False,
     ) -> None:
         trees.check_parameters(params)
         params = copy_with(params, is_inexact_number, np.asarray)
@@ -79,14 +81,18 @@ class Parameters:
         with kernels_for([leaves[places[0]] for places in floats]) as kernels:
             sources = [kernels.conform(leaves[i]) for i in firsts]
             narrow = [dtype in HALVES and leaves[i].ndim > 1 and i not in kept for i in firsts]
-            rows = _allocate(
-                kernels, sources, narrow, dtype, storage, (*STATE[:moments], *averages)
+            self.store = Store(
+                kernels,
+                sources,
+                [dtype if is_narrow else FLOAT32 for is_narrow in narrow],
+                [i not in undecayed for i in firsts],
+                storage,
+                (*STATE[:moments], *averages),
+                replicas,
+                shard,
             )
-            self.weights = Weights(
-                row._replace(decays=i not in undecayed) for row, i in zip(rows, firsts, strict=True)
-            )
-            kernels.assign(self.weights, sources)
-            (squares,) = kernels.fetch(kernels.squared_norms(self.weights.working)).get()
+            self.weights = self.store.weights
+            (squares,) = kernels.fetch(kernels.squared_norms(self.store.own.working)).get()
             if problem := self.first_nonfinite(squares, sources):
                 raise ValueError(problem)
             copies = dict(zip(firsts, self.weights.working, strict=True))
@@ -119,6 +125,13 @@ class Parameters:
     def names(self) -> list[str]:
         """The first path of each parameter."""
         return [self._paths[places[0]] for places in self._places]
+
+    def treatment(self) -> dict[str, str]:
+        """What the globs have made of each parameter, for ranks to compare."""
+        return {
+            f"the trained {name!r}": f"{w.working.dtype} with{'' if w.decays else 'out'} decay"
+            for name, w in zip(self.names(), self.weights.rows, strict=True)
+        }
 
     def check_intact(self) -> None:
         """An array that took a parameter's place in the working tree would never be trained."""
@@ -217,34 +230,6 @@ def _matching(argument: str, patterns: Sequence[str], owners: list[tuple[str, in
             raise unknown_name(f"parameter in {argument}", pattern, dict(owners))
         found.update(matched)
     return found
-
-
-def _allocate(
-    kernels: ModuleType,
-    sources: Sequence[Array],
-    narrow: Sequence[bool],
-    dtype: np.dtype,
-    storage: Storage,
-    state: Sequence[str],
-) -> list[Weight]:
-    shapes = [x.shape for x in sources]
-    low = list(itertools.compress(shapes, narrow))
-    high = [shape for shape, is_narrow in zip(shapes, narrow, strict=True) if not is_narrow]
-    halves, singles = iter(kernels.allocate(low, dtype)), iter(kernels.allocate(high, FLOAT32))
-    backings = iter(kernels.allocate(low, _BACKING[storage]) if storage in _BACKING else ())
-    columns = {name: kernels.allocate(shapes, FLOAT32) for name in state}
-    rows, position = [], 0
-    for i, is_narrow in enumerate(narrow):
-        row = Weight(next(halves if is_narrow else singles), position=position)
-        if is_narrow:
-            row = row._replace(backing=next(backings, None), storage=storage)
-            if isinstance(row.working, np.ndarray):
-                row.working.flags.writeable = (
-                    False  # it may be only a copy, or a part, of the value
-                )
-        rows.append(row._replace(**{name: column[i] for name, column in columns.items()}))
-        position += row.working.size
-    return rows
 
 
 def _copy(tree: Tree, replacements: Mapping[int, Array]) -> Tree:

@@ -112,16 +112,17 @@ class Monitor:
         )
 
     def _review(self, report: Delivery, kernels: ModuleType) -> None:
-        counters, verdict, *_ = report.get()
+        counters, verdict, squares, _ = report.get()
         if not Verdict(*verdict).skipped:
             return
         self._inspect(kernels)
         if (skips := Counters(*counters).hopeless) >= HOPELESS_SKIPS:
             step = self._read(report, None)
             names = trees.summary(step.nonfinite)
+            elsewhere = "a gradient of another stage" if np.isfinite(squares[-1]) else "the loss"
             raise NonFiniteError(
                 f"{skips} steps in a row were skipped at a loss scale of {step.scale:g}, which "
-                f"cannot fall further: {f'the gradient of {names}' if names else 'the loss'} is "
+                f"cannot fall further: {f'the gradient of {names}' if names else elsewhere} is "
                 "inf or NaN. The weights are those of the last good step. Run a step inside "
                 "`with amp.check_nan_inf():` to find the op."
             )

@@ -4,14 +4,15 @@ The state is all in the backend's arrays, and no result is read here, so the sam
 processor and queue work on a device.
 """
 
-import functools
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import Counters, Delivered, Delivery, Method, Rule, Scaling
+from amp.backends.updates import Counters, Delivered, Delivery, Rule, Scaling
+from amp.distributed.group import Group, together
 from amp.ir.arguments import real
 from amp.ir.formats import FLOAT32, Array
 from amp.optim import results
@@ -33,7 +34,7 @@ class Stepper:
     ) -> None:
         self.parameters, self.rule, self.accumulate = parameters, rule, accumulate
         self.scaler = scaler or LossScaler(1, dynamic=False)
-        self._schedule = schedule
+        self._schedule, self._store = schedule, parameters.store
         self._monitor = Monitor(parameters)
         shapes = [x.shape for x in parameters.weights.working]
         with self.kernels() as kernels:
@@ -55,6 +56,7 @@ class Stepper:
         """How many gradients are in `sums`."""
         self._latest: Delivery = Delivered((np.array(counters, np.int64),))
         self._monitor.forget()
+        self._has_stepped = False
         with self.kernels() as kernels:
             self._counters = kernels.upload(np.array(counters, np.int64))
 
@@ -62,15 +64,42 @@ class Stepper:
         """Waits for the last step, and for nothing that was queued since."""
         return Counters(*self._latest.get()[0].tolist())
 
+    def common_ground(self) -> dict[str, Any]:
+        """What ranks must share if they are to decide alike. A GPU is not asked at every step."""
+        facts = {
+            "the use of a GPU": self.parameters.device is not None,
+            "accumulate": self.accumulate,
+            "clip_norm": self.rule.clip_norm,
+            "the scaler": repr(self.scaler._rule()),
+            "the count of gradients in this step": self.pending,
+        }
+        if self.parameters.device is None or not self._has_stepped:
+            facts["the loss scale"] = self.scaler.scale
+            facts["the count of good and bad steps"] = self.scaler.good_steps, self.scaler.bad_steps
+            facts["the count of applied steps"] = self.counters().applied
+        return facts
+
     def step(
-        self, kernels: ModuleType, grads: list[Array], *, scaled: bool, loss: Array, aux: Any
+        self,
+        kernels: ModuleType,
+        grads: list[Array],
+        *,
+        scaled: bool,
+        loss: Array,
+        aux: Any,
+        stages: Group | None = None,
     ) -> StepResult:
-        scaling, scaling_rule = self.scaling(), self.scaler._rule()
+        """`stages` are the ranks that have the other parts of the model, and step with this one."""
+        scaling, scaling_rule, store = self.scaling(), self.scaler._rule(), self._store
+        is_last, rate = self.pending + 1 == self.accumulate, self._rate
+        if is_last and (self.accumulate > 1 or store.replicas or stages):
+            rate = self._settled_rate(stages)
+        self._has_stepped = True
         terms = [*grads, self._no_loss if loss is None else kernels.conform(loss)]
-        rate = self._rate
+        if store.replicas:
+            terms[-1] = store.mean_number(kernels, terms[-1])
+            loss = None if loss is None else terms[-1]
         if self.accumulate > 1:
-            if is_last := self.pending + 1 == self.accumulate:
-                (rate := functools.cache(rate))()  # if it raises, the sums are as they were
             scale = scaling.scale if scaled else None
             kernels.accumulate(self.sums, terms, 1 / self.accumulate, scale, first=not self.pending)
             self.pending = 0 if is_last else self.pending + 1
@@ -78,26 +107,42 @@ class Stepper:
                 return results.accumulating(kernels.fetch(loss, scaling.scale), aux)
             terms, grads, scaled = self.sums, self.sums[:-1], False
 
-        method, weights = self.rule.method, self.parameters.weights
-        squares = kernels.squared_norms(terms)
+        if store.replicas:
+            grads, squares = store.mean_gradients(kernels, terms, scaling.scale if scaled else None)
+            scaled = False
+        else:
+            squares = kernels.squared_norms(terms)
+        judged = squares if stages is None else self._over_stages(kernels, squares, stages)
         plan, verdict = kernels.decide(
-            self.rule, rate, scaling_rule, scaling, self._counters, squares, scaled=scaled
+            self.rule, rate, scaling_rule, scaling, self._counters, judged, scaled=scaled
         )
         self._latest = kernels.fetch(self._counters, verdict, squares, loss)
-        trust = kernels.trust_norms(plan, grads, weights) if method is Method.LAMB else None
-        kernels.update(method, plan, grads, weights, trust)
+        store.update(kernels, self.rule.method, plan, grads)
         return self._monitor.result(self._latest, aux, kernels)
 
     def averages(self, kernels: ModuleType) -> list[Array]:
         """The mean of each weight over both windows; before any step, its value."""
-        weights, counters = self.parameters.weights, self.counters()
+        weights, counters = self._store.own, self.counters()
         means = kernels.values(weights)
         if steps := counters.closed_window + counters.open_window:
             closed = [w.closed_window for w in weights.rows]
             kernels.accumulate(means, closed, counters.closed_window / steps, first=True)
             opened = [w.open_window for w in weights.rows]
             kernels.accumulate(means, opened, counters.open_window / steps, first=False)
-        return means
+        return self._store.whole(kernels, means)
+
+    def _over_stages(self, kernels: ModuleType, squares: Array, stages: Group) -> Array:
+        """The squared norm of the whole model's gradient, and a multiple of the loss's square."""
+        totals = kernels.empty((2,), squares.dtype)
+        totals[0], totals[1] = squares[:-1].sum(), squares[-1]
+        stages.link(self.parameters.device).all_reduce(totals)
+        return totals
+
+    def _settled_rate(self, stages: Group | None) -> Callable[[], float]:
+        """Asked for early, so that if the schedule raises, nothing has changed on any rank."""
+        with together(self._store.replicas, "a step") as facts, together(stages, "a step"):
+            rate = facts["the learning rate"] = self._rate()
+        return lambda: rate
 
     def _rate(self) -> float:
         if not callable(self._schedule):

@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from amp.backends.updates import Storage
+from amp.distributed.group import Group, group_of, together
+from amp.distributed.pipeline import Pipeline
 from amp.ir.arguments import count, flag, real
 from amp.ir.errors import unknown_name
-from amp.ir.formats import FLOAT16, FLOAT32, parse_format
+from amp.ir.formats import FLOAT16, FLOAT32, Array, parse_format
 from amp.ir.sites import caller
 from amp.ir.trees import Tree
-from amp.optim import checkpoint
+from amp.optim import checkpoint, ranks
 from amp.optim.parameters import Parameters
 from amp.optim.results import StepResult
 from amp.optim.rules import Optimizer, check_optimizer
@@ -37,6 +39,9 @@ class MixedPrecision:
     for float16, else none. Each `accumulate` calls make one step, on their mean gradient. A step
     with a non-finite loss or gradient changes nothing but the scale.
 
+    With `comm`, a communicator of mpi4py, its ranks start from rank 0's `params` and step together
+    on their mean gradient. `shard` splits the masters and moments over them.
+
     >>> import amp, numpy as np
     >>> opt = MixedPrecision(amp.optim.SGD(0.25), {"w": np.zeros((1, 1))}, dtype="bfloat16")
     >>> step = opt.minimize(lambda p, x: np.mean((x @ p["w"] - 2) ** 2), np.ones((4, 1)))
@@ -58,36 +63,56 @@ class MixedPrecision:
         frozen: Sequence[str] = (),
         no_decay: Sequence[str] = (),
         seed: int = 0,
+        comm: Any = None,
+        shard: bool = False,
     ) -> None:
-        check_optimizer(optimizer)
-        if weights not in tuple(_STORAGE):
-            raise unknown_name("weights", weights, _STORAGE)
-        low = parse_format(dtype)
-        if scaler == "auto":
-            scaler = LossScaler() if low == FLOAT16 else None
-        if not isinstance(scaler, LossScaler | None):
-            raise TypeError(f"scaler must be 'auto', None or an amp.LossScaler, not {scaler!r}")
-        accumulate = count("accumulate", accumulate, at_least=1)
-        rule = optimizer._rule._replace(
-            clip_norm=math.inf if clip_norm is None else real("clip_norm", clip_norm, above=0),
-            seed=_folded(count("seed", seed, at_least=0)),
-        )
+        group = None if comm is None else group_of(comm)
+        self._replicas = replicas = group if group and group.size > 1 else None
+        self._stages: Group | None = None
+        """Those of the last pipeline that this has trained."""
+        with together(replicas, "MixedPrecision") as facts:
+            check_optimizer(optimizer)
+            if weights not in tuple(_STORAGE):
+                raise unknown_name("weights", weights, _STORAGE)
+            low = parse_format(dtype)
+            if scaler == "auto":
+                scaler = LossScaler() if low == FLOAT16 else None
+            if not isinstance(scaler, LossScaler | None):
+                raise TypeError(f"scaler must be 'auto', None or an amp.LossScaler, not {scaler!r}")
+            accumulate = count("accumulate", accumulate, at_least=1)
+            limit = math.inf if clip_norm is None else real("clip_norm", clip_norm, above=0)
+            seed = count("seed", seed, at_least=0)
+            if (shard := flag("shard", shard)) and comm is None:
+                raise ValueError("shard=True needs ranks to split the state over: pass `comm`")
+            self._identity = {"optimizer": optimizer._name, "dtype": low.name, "weights": weights}
+            if replicas:
+                facts |= self._identity | optimizer._rule._asdict() | {"seed": seed, "shard": shard}
+                facts |= ranks.outline(params)
+        if replicas:
+            params = ranks.of_first_rank(params, replicas)
+
+        rule = optimizer._rule._replace(clip_norm=limit, seed=_folded(seed))
         averages = ["slow"] if rule.period else []
         averages += ["open_window", "closed_window"] if rule.min_window else []
-        self._parameters = Parameters(
-            params,
-            FLOAT32 if weights == "float32" else low,
-            keep_fp32,
-            rule.method.moments,
-            averages=averages,
-            storage=_STORAGE[weights],
-            frozen=frozen,
-            no_decay=no_decay,
-        )
-        self._stepper = Stepper(self._parameters, rule, optimizer._schedule, scaler, accumulate)
+        with together(replicas, "MixedPrecision") as facts:
+            self._parameters = Parameters(
+                params,
+                FLOAT32 if weights == "float32" else low,
+                keep_fp32,
+                rule.method.moments,
+                averages=averages,
+                storage=_STORAGE[weights],
+                frozen=frozen,
+                no_decay=no_decay,
+                replicas=replicas,
+                shard=shard,
+            )
+            self._stepper = Stepper(self._parameters, rule, optimizer._schedule, scaler, accumulate)
+            if replicas:
+                facts |= self._parameters.treatment() | self._stepper.common_ground()
+        self._parameters.store.publish()
         self._policy = Policy(low)
         self._has_scaler = scaler is not None
-        self._identity = {"optimizer": optimizer._name, "dtype": low.name, "weights": weights}
 
     @property
     def params(self) -> Tree:
@@ -96,15 +121,17 @@ class MixedPrecision:
 
     @property
     def master(self) -> Tree:
-        """A copy of the tree with each parameter's float32 value."""
+        """A copy of the tree with each parameter's float32 value. If sharded, all ranks ask."""
+        self._parameters.store.meet("master")
         with self._stepper.kernels() as kernels:
-            return self._parameters.tree_of(kernels.values(self._parameters.weights))
+            return self._parameters.tree_of(self._parameters.store.values(kernels))
 
     @property
     def averaged(self) -> Tree:
         """A copy of the tree with the float32 means that `amp.optim.ModelAverage` keeps."""
         if not self._stepper.rule.min_window:
             raise AttributeError("no average is kept: wrap the optimizer in amp.optim.ModelAverage")
+        self._parameters.store.meet("averaged")
         with self._stepper.kernels() as kernels:
             return self._parameters.tree_of(self._stepper.averages(kernels))
 
@@ -119,8 +146,54 @@ class MixedPrecision:
         """Take one step on the loss `fn(self.params, *args, **kwargs)`.
 
         If `fn` is not decorated it runs under `autocast` with this optimizer's dtype. With
-        `has_aux` it returns `(loss, aux)`.
+        `has_aux` it returns `(loss, aux)`. It may be an `amp.distributed.Pipeline`.
         """
+        stages = fn._group if isinstance(fn, Pipeline) else None
+        differentiate = self._in_one_process if stages is None else self._in_stages
+        with together(self._replicas, "a step"):
+            grads, loss, aux = differentiate(fn, args, kwargs, has_aux)
+        with self._stepper.kernels() as kernels:
+            grads = list(map(kernels.conform, grads))
+            return self._stepper.step(
+                kernels, grads, scaled=True, loss=loss, aux=aux, stages=stages
+            )
+
+    def step(self, grads: Tree, *, scaled: bool | None = None) -> StepResult:
+        """Take one step with gradients from any source, in the tree of `params`.
+
+        While there is a scaler, `scaled` must say whether they are of the loss times `self.scale`.
+        """
+        with self._stepper.kernels() as kernels:
+            with together(self._replicas, "a step"):
+                if scaled is None and self._has_scaler:
+                    raise TypeError(
+                        "this optimizer has a loss scaler, so say whether the gradients carry "
+                        "opt.scale: pass scaled=True or scaled=False"
+                    )
+                scaled = flag("scaled", scaled or False)
+                self._parameters.check_intact()
+                grads = self._parameters.gradients(grads, kernels)
+            return self._stepper.step(kernels, grads, scaled=scaled, loss=None, aux=None)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write all that `load` needs to go on bit for bit, as one safetensors file.
+
+        If that fails or is killed, what was at `path` is still whole. With `comm` every rank
+        calls this, and rank 0 writes a file that any number of ranks can load.
+        """
+        checkpoint.save(path, self._stepper, self._described(), self._stages)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Take the state that an optimizer like this one saved. `params` is updated in place.
+
+        A file that is damaged, or does not fit, raises `ValueError` and changes nothing.
+        """
+        checkpoint.load(path, self._stepper, self._described())
+
+    def _in_one_process(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_aux: bool
+    ) -> tuple[list[Array], Array, Any]:
+        """The scaled gradients, the loss and `aux`."""
         self._parameters.check_intact()
         scale = self._stepper.scaling().scale
         with Boundary() as boundary:
@@ -136,41 +209,22 @@ class MixedPrecision:
                     caller().warn(message, RuntimeWarning)
             grads, loss, aux = boundary.release((variables.gradients_of(scaled), loss, aux))
         self._parameters.check_intact()
+        return grads, loss, aux
+
+    def _in_stages(
+        self, pipeline: Any, args: tuple[Any, ...], kwargs: dict[str, Any], has_aux: bool
+    ) -> tuple[list[Array], Array, Any]:
+        parameters, self._stages = self._parameters, pipeline._group
+        with together(self._stages, "minimize") as facts:
+            parameters.check_intact()
+            facts |= self._stepper.common_ground()
+        model = (parameters.tree, parameters.weights.working, self._policy)
         with self._stepper.kernels() as kernels:
-            grads = list(map(kernels.conform, grads))
-            return self._stepper.step(kernels, grads, scaled=True, loss=loss, aux=aux)
-
-    def step(self, grads: Tree, *, scaled: bool | None = None) -> StepResult:
-        """Take one step with gradients from any source, in the tree of `params`.
-
-        While there is a scaler, `scaled` must say whether they are of the loss times `self.scale`.
-        """
-        if scaled is None and self._has_scaler:
-            raise TypeError(
-                "this optimizer has a loss scaler, so say whether the gradients carry opt.scale: "
-                "pass scaled=True or scaled=False"
-            )
-        scaled = flag("scaled", scaled or False)
-        self._parameters.check_intact()
-        with self._stepper.kernels() as kernels:
-            grads = self._parameters.gradients(grads, kernels)
-            return self._stepper.step(kernels, grads, scaled=scaled, loss=None, aux=None)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write all that `load` needs to go on bit for bit, as one safetensors file.
-
-        If that fails or is killed, what was at `path` is still whole.
-        """
-        self._parameters.check_intact()
-        checkpoint.save(path, self._stepper, self._described())
-
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Take the state that an optimizer like this one saved. `params` is updated in place.
-
-        A file that is damaged, or does not fit, raises `ValueError` and changes nothing.
-        """
-        self._parameters.check_intact()
-        checkpoint.load(path, self._stepper, self._described())
+            scale = self._stepper.scaling().scale
+            found = pipeline._gradients(kernels, *model, scale, args, kwargs, has_aux)
+        with together(self._stages, "minimize"):
+            parameters.check_intact()
+        return found
 
     def _described(self) -> dict[str, str]:
         """What a checkpoint and the optimizer that loads it must have in common."""

@@ -39,6 +39,7 @@ __all__ = [
     "conform",
     "decide",
     "download",
+    "empty",
     "fetch",
     "squared_norms",
     "trust_norms",

@@ -160,6 +160,10 @@ def allocate(shapes: Sequence[tuple[int, ...]], dtype: np.dtype) -> list[Array]:
     return [driver.cupy.ndarray(shape, dtype, memory + at) for shape, at in pairs]
 
 
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    return driver.cupy.empty(shape, dtype)
+
+
 def conform(x: Array) -> Array:
     if not on_device(x):
         x = upload(np.asarray(x))

@@ -1,0 +1,49 @@
+"""Cutting a call's positional arguments into micro-batches."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from amp.ir import trees
+from amp.tracing.mirror import copy_with
+from amp.tracing.term import is_plain_array
+
+
+class MicroBatch(NamedTuple):
+    args: tuple[Any, ...]
+    share: float
+    """Of the batch's rows, and so of its mean loss."""
+
+
+def rows_of(args: tuple[Any, ...]) -> int | None:
+    """None if there is no array to cut."""
+    lengths = sorted({len(x) for x in trees.flatten(args)[0] if _has_rows(x)})
+    if len(lengths) > 1:
+        raise ValueError(
+            "a pipeline cuts each positional array along its first axis, but these have "
+            f"{lengths[0]} and {lengths[1]} rows. Pass by keyword what is not to be cut."
+        )
+    if lengths == [0]:
+        raise ValueError("the batch has no rows")
+    return lengths[0] if lengths else None
+
+
+def cut(args: tuple[Any, ...], rows_by_stage: Sequence[int | None], most: int) -> list[MicroBatch]:
+    """As nearly equal as they can be, and none empty."""
+    known = {rows for rows in rows_by_stage if rows is not None}
+    if len(known) > 1:
+        raise ValueError(f"the stages were given batches of different lengths: {rows_by_stage}")
+    rows = known.pop() if known else most
+    count = min(most, rows)
+
+    def part(start: int, stop: int) -> MicroBatch:
+        return MicroBatch(
+            copy_with(args, _has_rows, lambda x: x[start:stop]), (stop - start) / rows
+        )
+
+    edges = [rows * i // count for i in range(count + 1)]
+    return list(itertools.starmap(part, itertools.pairwise(edges)))
+
+
+def _has_rows(x: Any) -> bool:
+    return is_plain_array(x) and x.ndim > 0

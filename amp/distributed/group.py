@@ -1,0 +1,174 @@
+"""`Group`: the ranks of a communicator, kept in step.
+
+No array moves until all have met, and compared 8 bytes that stand for what each is about to do. So
+a rank that has failed, left or gone another way is an error on every rank, and not a hang.
+"""
+
+import atexit
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NoReturn
+
+import numpy as np
+
+from amp.distributed.links import Link, Mpi, patiently
+from amp.ir.devices import Device
+from amp.ir.errors import NonFiniteError
+
+FAILURES = (Exception, SystemExit)
+"""What the other ranks are told of. An interrupt is not held up."""
+
+_RELAYED = {
+    kind.__name__: kind for kind in (NonFiniteError, MemoryError, OSError, TypeError, ValueError)
+}
+"""These keep their type on the other ranks, so that all take the same `except`."""
+
+_GONE = 0
+_OUTPUT_SECONDS = 0.3
+_groups: list["Group"] = []
+
+
+def group_of(comm: Any) -> "Group":
+    """All the ranks of `comm` must ask. Its group is made once, and kept until the job ends."""
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
+        raise TypeError(
+            f"comm must be a communicator of mpi4py, such as MPI.COMM_WORLD, not {comm!r}. "
+            'In a clone of amp, `pip install ".[mpi]"` brings mpi4py and mpiexec.'
+        )
+    key = _start(mpi)
+    if comm.Get_attr(key) is None:
+        _groups.append(Group(comm.Dup()))  # so that no message of ours meets one of the user's
+        comm.Set_attr(key, _groups[-1])
+    return comm.Get_attr(key)
+
+
+def together(group: "Group | None", call: str) -> AbstractContextManager[dict[str, Any]]:
+    """`Group.together`, for a process that may be alone."""
+    return contextlib.nullcontext({}) if group is None else group.together(call)
+
+
+class Group:
+    def __init__(self, comm: Any) -> None:
+        self.comm, self.rank, self.size = comm, comm.rank, comm.size
+        self._links: dict[int | None, Link] = {None: Mpi(comm)}
+        self._gone: int | None = None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("what spans ranks cannot be copied; use the optimizer's save and load")
+
+    @contextlib.contextmanager
+    def together(self, call: str) -> Iterator[dict[str, Any]]:
+        """A block that succeeds on every rank, or raises on every rank.
+
+        All must be in the same `call`, and leave the same facts in the dict that this yields.
+        """
+        facts: dict[str, Any] = {}
+        try:
+            yield facts
+        except FAILURES as error:
+            relayed = next((name for name, k in _RELAYED.items() if isinstance(error, k)), None)
+            self._meet({"call": call, "error": [relayed, f"{type(error).__name__}: {error}"]})
+            raise
+        records = self._meet({"call": call, "facts": facts})
+        if self._gone is not None:
+            raise RuntimeError(
+                f"rank {self.rank} called {call}, but rank {self._gone} has exited. {_SAME_CALLS}"
+            )
+        _compare(records)
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's `value`, which travels as JSON. They must have just met."""
+        text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        sizes = np.full(self.size, text.size)
+        self._links[None].all_gather(sizes)
+        texts = np.empty(sizes.sum(), np.uint8)
+        patiently(self.comm.Iallgatherv(text, [texts, sizes]).Test)
+        return [json.loads(part.tobytes()) for part in np.split(texts, sizes.cumsum()[:-1])]
+
+    def link(self, device: Device) -> Link:
+        """The first call for a GPU connects the ranks, which must all make it."""
+        key = None if device is None else device.id
+        if key not in self._links:
+            from amp.distributed import nccl
+
+            with self.together("NCCL"):
+                library = nccl.library()
+                identity = library.get_unique_id().hex() if self.rank == 0 else None
+            identity = bytes.fromhex(self.share(identity)[0])
+            self._links[key] = nccl.Nccl(device, self.size, identity, self.rank)
+        return self._links[key]
+
+    def _meet(self, record: dict[str, Any]) -> list[Any]:
+        """Each rank's record; or none, if they are all the same or a rank has gone."""
+        if self._gone is not None:
+            return []
+        digest = hashlib.blake2b(json.dumps(record, sort_keys=True).encode(), digest_size=8)
+        digests, request = self._announce(int.from_bytes(digest.digest()) | 1)
+        patiently(request.Test)
+        if digests.min() == _GONE:
+            self._gone = int(digests.argmin())
+        return self.share(record) if _GONE < digests.min() < digests.max() else []
+
+    def _announce(self, digest: int) -> tuple[np.ndarray, Any]:
+        digests = np.empty(self.size, np.uint64)
+        return digests, self.comm.Iallgather(np.array([digest], np.uint64), digests)
+
+
+_SAME_CALLS = (
+    "Every rank must take as many steps, and call `save` and `load` when the others do; "
+    "with shard=True, also `master` and `averaged`."
+)
+
+
+def _compare(records: Sequence[dict[str, Any]]) -> None:
+    for rank, record in enumerate(records):
+        if "error" in record:
+            kind, text = record["error"]
+            raise _RELAYED.get(kind, RuntimeError)(f"rank {rank} failed with {text}")
+    for rank, record in enumerate(records):
+        if (call := record["call"]) != (first := records[0]["call"]):
+            raise RuntimeError(
+                f"rank 0 called {first}, but rank {rank} called {call}. {_SAME_CALLS}"
+            )
+    for rank, record in enumerate(records):
+        firsts, facts = records[0]["facts"], record["facts"]
+        for name in firsts | facts:
+            if (fact := facts.get(name, "missing")) != (first := firsts.get(name, "missing")):
+                raise ValueError(
+                    f"the ranks differ: {name} is {first} on rank 0, but {fact} on rank {rank}"
+                )
+
+
+@functools.cache
+def _start(mpi: Any) -> int:
+    """See to it that this process's end does not leave others waiting. Returns an attribute key."""
+    pid, report = os.getpid(), sys.excepthook
+
+    def has_peers() -> bool:
+        return os.getpid() == pid and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1
+
+    def abort(*exception: Any) -> None:
+        try:
+            report(*exception)
+            sys.stdout.flush()
+        finally:
+            if has_peers():
+                time.sleep(_OUTPUT_SECONDS)  # mpiexec drops what it has not yet passed on
+                mpi.COMM_WORLD.Abort(1)
+
+    def leave() -> None:
+        if has_peers():
+            for _, request in [g._announce(_GONE) for g in _groups if g._gone is None]:
+                patiently(request.Test)
+
+    sys.excepthook = abort
+    atexit.register(leave)
+    return mpi.Comm.Create_keyval()

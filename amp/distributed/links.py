@@ -1,0 +1,87 @@
+"""What moves arrays between ranks, and the link for NumPy's arrays, which is MPI."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from amp.ir.formats import Array
+
+_EAGER_SECONDS, _NAP_SECONDS = 2e-3, 1e-4
+_ARRAY_TAG = 1
+
+
+class Link(Protocol):
+    """Arrays are C-contiguous. Those that are summed are float32 or float64."""
+
+    def all_reduce(self, x: Array) -> None:
+        """Replace `x` with its sum over the ranks."""
+
+    def reduce_scatter(self, parts: Array, total: Array) -> None:
+        """`parts` has an equal part for each rank. `total` gets the sum of those for this one."""
+
+    def all_gather(self, parts: Array) -> None:
+        """Each rank has filled in its own equal part, and gets the others'."""
+
+    def broadcast(self, x: Array, root: int) -> None: ...
+
+    def exchange(self, peer: int, sent: Sequence[Array], received: Sequence[Array]) -> None:
+        """Both ways at once, so that neither of two ranks has to go first."""
+
+
+class Mpi:
+    def __init__(self, comm: Any) -> None:
+        from mpi4py import MPI
+
+        self._comm, self._in_place = comm, MPI.IN_PLACE
+
+    def all_reduce(self, x: np.ndarray) -> None:
+        _complete(self._comm.Iallreduce(self._in_place, x))
+
+    def reduce_scatter(self, parts: np.ndarray, total: np.ndarray) -> None:
+        _complete(self._comm.Ireduce_scatter_block(parts, total))
+
+    def all_gather(self, parts: np.ndarray) -> None:
+        _complete(self._comm.Iallgather(self._in_place, _bytes(parts)))
+
+    def broadcast(self, x: np.ndarray, root: int) -> None:
+        _complete(self._comm.Ibcast(_bytes(x), root))
+
+    def exchange(self, peer: int, sent: Sequence[Array], received: Sequence[Array]) -> None:
+        _complete(
+            *[self._comm.Irecv(_bytes(x), peer, _ARRAY_TAG) for x in received],
+            *[self._comm.Isend(_bytes(x), peer, _ARRAY_TAG) for x in sent],
+        )
+
+
+def patiently(poll: Callable[[], Any]) -> Any:
+    """The first true result of `poll`, which waits for another rank to finish its work.
+
+    MPI's own waits spin, on a core that the awaited rank may need, and are deaf to Ctrl-C.
+    """
+    eager_until = time.monotonic() + _EAGER_SECONDS
+    while not (result := poll()):
+        if time.monotonic() < eager_until:
+            _give_way()
+        else:
+            time.sleep(_NAP_SECONDS)
+    return result
+
+
+def _complete(*requests: Any) -> None:
+    """Without naps, since data moves only while it is polled."""
+    for request in requests:
+        while not request.Test():
+            _give_way()
+
+
+def _give_way() -> None:
+    if hasattr(os, "sched_yield"):
+        os.sched_yield()
+
+
+def _bytes(x: np.ndarray) -> np.ndarray:
+    """MPI has no 16-bit floats."""
+    return x.reshape(-1).view(np.uint8)

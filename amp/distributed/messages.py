@@ -1,0 +1,90 @@
+"""What stages send each other: a header in JSON, and then each array's bytes as they are."""
+
+import json
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amp.distributed.group import Group
+from amp.distributed.links import patiently
+from amp.ir.devices import Device, device_of, empty, on_device
+from amp.ir.errors import DeviceError
+from amp.ir.formats import BFLOAT16, Array
+from amp.ir.trees import Tree
+from amp.tracing.term import is_plain_array
+
+_HEADER_TAG = 0
+
+
+class Message(NamedTuple):
+    header: Any
+    arrays: list[Array]
+
+
+FAILED = Message(["failed", None], [])
+"""Stands in for a result once any stage has failed, so that all reach the schedule's end."""
+
+
+def pack(tree: Tree, device: Device) -> Message:
+    arrays: list[Array] = []
+
+    def describe(x: Any) -> Any:
+        if type(x) in (tuple, list):
+            return [type(x).__name__, list(map(describe, x))]
+        if type(x) is dict and all(type(key) in (str, int) for key in x):
+            return ["dict", [[key, describe(value)] for key, value in x.items()]]
+        if x is None or type(x) in (bool, int, float, str):
+            return ["value", x]
+        x = np.asarray(x) if isinstance(x, np.generic) else x
+        if not is_plain_array(x):
+            raise TypeError(
+                f"a stage cannot pass on a {type(x).__name__}. Return arrays, numbers, strings "
+                "and None, in plain tuples, lists and dicts with strings or integers for keys."
+            )
+        if device_of(x) not in (None, device):
+            raise DeviceError("a stage returned an array that is not on the GPU of its parameters")
+        arrays.append(x.astype(x.dtype.newbyteorder("="), order="C", copy=False))
+        return ["array", [x.shape, x.dtype.name, on_device(x)]]
+
+    return Message(describe(tree), arrays)
+
+
+def exchange(
+    group: Group, device: Device, peer: int, message: Message | None, *, receive: bool
+) -> Tree:
+    """Send `message`, if there is one, and with `receive` return what `peer` sends."""
+    received: list[Array] = []
+
+    def build(header: Any) -> Any:
+        kind, content = header
+        if kind in ("tuple", "list"):
+            return (tuple if kind == "tuple" else list)(map(build, content))
+        if kind == "dict":
+            return {key: build(value) for key, value in content}
+        if kind == "array":
+            shape, name, is_on_device = content
+            dtype = BFLOAT16 if name == BFLOAT16.name else np.dtype(name)
+            received.append(empty(tuple(shape), dtype, device if is_on_device else None))
+            return received[-1]
+        return content if kind == "value" else FAILED
+
+    comm, tree = group.comm, None
+    sending = message and comm.Isend(json.dumps(message.header).encode(), peer, _HEADER_TAG)
+    if receive:
+        tree = build(_next_header(comm, peer))
+    if sending:
+        patiently(sending.Test)
+    for place in dict.fromkeys([False, device is not None]):
+        ours = [x for x in (message.arrays if message else ()) if on_device(x) == place and x.size]
+        theirs = [x for x in received if on_device(x) == place and x.size]
+        group.link(device if place else None).exchange(peer, ours, theirs)
+    return tree
+
+
+def _next_header(comm: Any, peer: int) -> Any:
+    from mpi4py import MPI
+
+    status = MPI.Status()
+    patiently(lambda: comm.Iprobe(peer, _HEADER_TAG, status))
+    comm.Recv(text := bytearray(status.Get_count()), peer, _HEADER_TAG)
+    return json.loads(text)

@@ -1,0 +1,136 @@
+"""`Pipeline`: a model in stages, one on each rank."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from amp.distributed import batches, schedule
+from amp.distributed.batches import MicroBatch
+from amp.distributed.group import group_of
+from amp.distributed.schedule import FORWARD
+from amp.distributed.stage import Pass
+from amp.ir import trees
+from amp.ir.arguments import count
+from amp.ir.devices import Device, common_device, to_device, to_host
+from amp.ir.errors import TracingError
+from amp.ir.formats import FLOAT32, Array
+from amp.ir.trees import Tree
+from amp.policy import Policy
+from amp.tracing.autocast import under_optimizer
+from amp.tracing.boundary import check_traceable
+from amp.tracing.context import REGION
+from amp.tracing.grad import scalar_loss, scaled_loss, split_aux
+from amp.tracing.tracer import Tracer
+
+
+class Pipeline:
+    """A loss whose stages are on the ranks of `comm`, in order. `stage` is this rank's.
+
+    It is called as `stage(params, received, *args, **kwargs)`, where `received` is what the stage
+    before it returned, or None for the first. The last returns the mean loss of its micro-batch.
+    Arrays in `args` are cut along their first axis into `micro_batches`; `kwargs` are not.
+
+    To train, each rank gives this to the `minimize` of an optimizer of its stage's parameters.
+    Called directly, as `pipeline(params, *args)`, it returns the loss on every rank.
+    """
+
+    def __init__(self, stage: Callable[..., Any], comm: Any, *, micro_batches: int) -> None:
+        self._group = group_of(comm)
+        with self._group.together("Pipeline") as facts:
+            check_traceable(stage, "distributed.Pipeline")
+            self._most = facts["micro_batches"] = count("micro_batches", micro_batches, at_least=1)
+        self._stage, self._is_last = stage, self._group.rank == self._group.size - 1
+
+    def __call__(self, params: Tree, /, *args: Any, **kwargs: Any) -> float:
+        with self._group.together("the pipeline") as facts:
+            if REGION.get() is not None:
+                raise TracingError(
+                    "a Pipeline cannot be called from traced code. Give it to opt.minimize as it "
+                    "is, and put amp.autocast or amp.compile on the stage."
+                )
+            device = common_device(trees.flatten(params)[0])
+            facts["the use of a GPU"] = device is not None
+        parts, losses = self._prepare(args, device), []
+
+        def work(_: int, i: int, received: Tree) -> Tree:
+            result = self._stage(params, received, *parts[i].args, **kwargs)
+            if not self._is_last:
+                return result
+            losses.append(scalar_loss(result).data)
+            return None
+
+        with self._group.together("the pipeline"):
+            schedule.run(self._group, device, [(FORWARD, i) for i in range(len(parts))], work)
+        terms = zip(losses, parts, strict=False)
+        return self._group.share(sum(float(to_host(x)) * part.share for x, part in terms))[-1]
+
+    def _gradients(
+        self,
+        kernels: ModuleType,
+        params: Tree,
+        weights: Sequence[Array],
+        policy: Policy,
+        scale: Array,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        has_aux: bool,
+    ) -> tuple[list[Array], Array, Any]:
+        """The batch's scaled float32 gradients, its loss, and on the last stage each `aux`."""
+        group, device = self._group, common_device(weights)
+        parts = self._prepare(args, device)
+        sums = [kernels.empty(x.shape, FLOAT32) for x in weights]
+        (loss,) = kernels.allocate([()], FLOAT32)
+        passes: deque[Pass] = deque()
+        auxes = []
+        model = functools.partial(self._scaled, policy, scale, has_aux)
+
+        def work(direction: int, i: int, received: Tree) -> Tree:
+            if direction == FORWARD:
+                arguments = (self._stage, params, parts[i].args, kwargs)
+                passes.append(forward := Pass(model, arguments, weights, received, passes))
+                return None if self._is_last else forward.result
+            forward = passes.popleft()
+            if self._is_last:
+                part_loss, aux = forward.extra
+                kernels.accumulate(
+                    [loss], [kernels.conform(part_loss)], parts[i].share, first=False
+                )
+                auxes.append(aux)
+                received = [to_device(np.ones((), forward.result.dtype), device)]
+            grads, upstream = forward.backward(received)
+            kernels.accumulate(sums, [*map(kernels.conform, grads)], parts[i].share, first=not i)
+            return upstream
+
+        tasks = schedule.one_forward_one_backward(group.rank, group.size, len(parts))
+        with group.together("minimize"):
+            schedule.run(group, device, tasks, work)
+        group.link(device).broadcast(loss, group.size - 1)
+        return sums, loss, auxes if has_aux and self._is_last else None
+
+    def _scaled(
+        self,
+        policy: Policy,
+        scale: Array,
+        has_aux: bool,
+        received: Tree,
+        stage: Callable[..., Any],
+        params: Tree,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[Tree, Any]:
+        """What the backward pass starts from; and on the last stage, the loss and its `aux`."""
+        result = under_optimizer(stage, policy)(params, received, *args, **kwargs)
+        if not self._is_last:
+            return result, None
+        loss, aux = split_aux(result) if has_aux else (result, None)
+        return Tracer(scaled_loss(loss, scale), REGION.get()), (loss, aux)
+
+    def _prepare(self, args: tuple[Any, ...], device: Device) -> list[MicroBatch]:
+        with self._group.together("the pipeline"):
+            rows = batches.rows_of(args)
+        self._group.link(device)
+        return batches.cut(args, self._group.share(rows), self._most)

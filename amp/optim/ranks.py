@@ -1,0 +1,50 @@
+"""What replicas of an optimizer must have in common at the start."""
+
+from typing import Any
+
+import numpy as np
+
+from amp.distributed.group import Group
+from amp.ir import trees
+from amp.ir.devices import device_of, on_device
+from amp.ir.formats import Array, is_inexact_number
+from amp.ir.trees import Tree
+from amp.optim.ties import places_of_floats
+from amp.tracing.mirror import copy_with
+from amp.tracing.term import is_plain_array
+
+
+def outline(params: Tree) -> dict[str, Any]:
+    """All about the arrays of a tree but their values, for ranks to compare."""
+    trees.check_parameters(params)
+    leaves, paths, firsts = _survey(copy_with(params, is_inexact_number, np.asarray))
+    facts: dict[str, Any] = {}
+    for i, first in firsts.items():
+        x = leaves[i]
+        kind = f"{x.dtype.name} of shape {x.shape}{' on a GPU' if on_device(x) else ''}"
+        facts[f"the parameter {paths[i]!r}"] = kind if first == i else f"tied to {paths[first]!r}"
+    return facts | {"the order of the parameters": [paths[i] for i in firsts]}
+
+
+def of_first_rank(params: Tree, group: Group) -> Tree:
+    """A copy of the tree with rank 0's values. The ranks have the same `outline`."""
+    params = copy_with(params, is_inexact_number, np.asarray)
+    leaves, _, firsts = _survey(params)
+    copies: dict[int, Array] = {}
+    for i, first in firsts.items():
+        x = leaves[first]
+        if id(x) not in copies:
+            copies[id(x)] = copy = x.astype(x.dtype.newbyteorder("="), order="C")
+            if x.size:
+                group.link(device_of(x)).broadcast(copy, 0)
+        copies[id(leaves[i])] = copies[id(x)]
+    return copy_with(params, is_plain_array, lambda x: copies.get(id(x), x))
+
+
+def _survey(params: Tree) -> tuple[list[Any], list[str], dict[int, int]]:
+    """The leaves, their paths, and for each array the position at which it first appears."""
+    leaves, structure = trees.flatten(params)
+    paths = trees.paths(structure)
+    firsts = {i: i for i, x in enumerate(leaves) if is_plain_array(x)}
+    firsts |= {i: places[0] for places in places_of_floats(leaves, paths) for i in places}
+    return leaves, paths, firsts

@@ -1,0 +1,138 @@
+"""`Store`: the arrays that an optimizer keeps, and which of them are this rank's to update."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from amp.backends.updates import Method, Storage, Weight, Weights
+from amp.distributed.group import Group, together
+from amp.distributed.shards import Shards
+from amp.ir.devices import device_of
+from amp.ir.formats import FLOAT32, Array
+
+_BACKING = {Storage.MASTER: FLOAT32, Storage.KAHAN: np.dtype(np.int16)}
+
+
+class Store:
+    """Holds `sources` as working arrays of `dtypes`, with a zeroed float32 array for each field.
+
+    A sharded store has only this rank's part of them until `publish` is called.
+    """
+
+    def __init__(
+        self,
+        kernels: ModuleType,
+        sources: Sequence[Array],
+        dtypes: Sequence[np.dtype],
+        decays: Sequence[bool],
+        storage: Storage,
+        fields: Sequence[str],
+        replicas: Group | None,
+        shard: bool,
+    ) -> None:
+        self.fields, self.replicas, self._sharded = fields, replicas, bool(replicas and shard)
+        shapes = [x.shape for x in sources]
+        if replicas:
+            self._link = replicas.link(device_of(sources[0]))
+            self._shards = Shards(replicas, self._link, shapes, dtypes)
+        working = (
+            self._shards.allocate(kernels) if self._sharded else _allocate(kernels, shapes, dtypes)
+        )
+        narrow = [dtype != FLOAT32 for dtype in dtypes]
+        for x in itertools.compress(working, narrow):
+            if isinstance(x, np.ndarray):
+                x.flags.writeable = False  # it may be only a copy, or a part, of the value
+
+        parts = [self.own_part(i, x) for i, x in enumerate(working)]
+        own_shapes = [x.shape for x in parts]
+        backed = list(itertools.compress(own_shapes, narrow))
+        backings = iter(kernels.allocate(backed, _BACKING[storage]) if storage in _BACKING else ())
+        columns = {name: kernels.allocate(own_shapes, FLOAT32) for name in fields}
+        starts = itertools.accumulate(map(math.prod, shapes), initial=0)
+        self.own = Weights(
+            Weight(
+                part,
+                backing=next(backings, None) if narrow[i] else None,
+                storage=storage if narrow[i] else Storage.FLOAT32,
+                decays=decays[i],
+                position=start + (self._shards.spans[i].start if self._sharded else 0),
+                **{name: column[i] for name, column in columns.items()},
+            )
+            for i, (part, start) in enumerate(zip(parts, starts, strict=False))
+        )
+        """For each parameter, the elements that this rank updates, with their state."""
+        self.weights = self.own
+        """Each whole parameter. If sharded it has no state, so its value is its working array."""
+        if self._sharded:
+            kinds = [Storage.STOCHASTIC if low else Storage.FLOAT32 for low in narrow]
+            rows = zip(working, kinds, decays, strict=True)
+            self.weights = Weights(Weight(x, storage=kind, decays=d) for x, kind, d in rows)
+        kernels.assign(self.own, [self.own_part(i, x) for i, x in enumerate(sources)])
+
+    def own_part(self, i: int, x: Array) -> Array:
+        """This rank's elements of an array that has the shape of parameter `i`."""
+        return x.reshape(-1)[self._shards.spans[i]] if self._sharded else x
+
+    def meet(self, call: str) -> None:
+        """Comes before `whole` or `values`, which every rank of a sharded store must call."""
+        with together(self.replicas if self._sharded else None, call):
+            pass
+
+    def whole(self, kernels: ModuleType, parts: list[Array]) -> list[Array]:
+        """The inverse of `own_part`, for a float32 array of each parameter."""
+        return self._shards.whole(kernels, parts) if self._sharded else parts
+
+    def values(self, kernels: ModuleType) -> list[Array]:
+        return self.whole(kernels, kernels.values(self.own))
+
+    def update(self, kernels: ModuleType, method: Method, plan: Any, grads: list[Array]) -> None:
+        trust = kernels.trust_norms(plan, grads, self.own) if method is Method.LAMB else None
+        if trust is not None and self._sharded:
+            self._link.all_reduce(trust)
+        kernels.update(method, plan, grads, self.own, trust)
+        self.publish()
+
+    def publish(self) -> None:
+        """Complete each rank's working arrays with the others' parts."""
+        if self._sharded:
+            self._shards.publish()
+
+    def mean_number(self, kernels: ModuleType, x: Array) -> Array:
+        """Over the replicas, as are the two below."""
+        assert self.replicas is not None
+        mean = kernels.empty((), FLOAT32)
+        kernels.accumulate([mean], [x], 1 / self.replicas.size, first=True)
+        self._link.all_reduce(mean)
+        return mean
+
+    def mean_arrays(self, kernels: ModuleType, arrays: list[Array]) -> list[Array]:
+        if self.replicas is None:
+            return arrays
+        return self._shards.whole(kernels, self._shards.mean(kernels, arrays, None))
+
+    def mean_gradients(
+        self, kernels: ModuleType, terms: list[Array], scale: Array
+    ) -> tuple[list[Array], Array]:
+        """From the gradients and the loss: those for `update`, unscaled, and the squared norms.
+
+        Each rank measures a part and all get the same totals, so they cannot decide differently.
+        """
+        runs = self._shards.mean(kernels, terms[:-1], scale)
+        squares = kernels.squared_norms([*runs, terms[-1]])
+        self._link.all_reduce(squares)
+        return runs if self._sharded else self._shards.whole(kernels, runs), squares
+
+
+def _allocate(
+    kernels: ModuleType, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[np.dtype]
+) -> list[Array]:
+    pairs = list(zip(shapes, dtypes, strict=True))
+    arrays = {
+        dtype: iter(kernels.allocate([shape for shape, d in pairs if d == dtype], dtype))
+        for dtype in dict.fromkeys(dtypes)
+    }
+    return [next(arrays[dtype]) for dtype in dtypes]
