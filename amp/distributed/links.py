@@ -9,7 +9,7 @@ import numpy as np
 
 from amp.ir.formats import Array
 
-_EAGER_SECONDS, _NAP_SECONDS = 2e-3, 1e-4
+_EAGER_SECONDS, _LONGEST_NAP = 2e-3, 1e-2
 _ARRAY_TAG = 1
 
 
@@ -61,12 +61,12 @@ def patiently(poll: Callable[[], Any]) -> Any:
 
     MPI's own waits spin, on a core that the awaited rank may need, and are deaf to Ctrl-C.
     """
-    eager_until = time.monotonic() + _EAGER_SECONDS
+    start = time.monotonic()
     while not (result := poll()):
-        if time.monotonic() < eager_until:
+        if (waited := time.monotonic() - start) < _EAGER_SECONDS:
             _give_way()
         else:
-            time.sleep(_NAP_SECONDS)
+            time.sleep(min(waited / 50, _LONGEST_NAP))
     return result
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from amp.distributed import batches, schedule
 from amp.distributed.batches import MicroBatch
 from amp.distributed.group import group_of
-from amp.distributed.schedule import FORWARD
+from amp.distributed.schedule import FORWARD, Task
 from amp.distributed.stage import Pass
 from amp.ir import trees
 from amp.ir.arguments import count
@@ -64,7 +64,7 @@ class Pipeline:
             return None
 
         with self._group.together("the pipeline"):
-            schedule.run(self._group, device, [(FORWARD, i) for i in range(len(parts))], work)
+            schedule.run(self._group, device, [Task(FORWARD, i) for i in range(len(parts))], work)
         terms = zip(losses, parts, strict=False)
         return self._group.share(sum(float(to_host(x)) * part.share for x, part in terms))[-1]
 

@@ -1,7 +1,7 @@
 """The order in which a stage works, and what it sends and receives in between."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from amp.distributed.group import FAILURES, Group
 from amp.distributed.messages import FAILED, Message, exchange, pack
@@ -10,8 +10,12 @@ from amp.ir.devices import Device
 FORWARD, BACKWARD = 1, -1
 """Each is the way that its result travels along the ranks."""
 
-Task = tuple[int, int]
-"""A direction and a micro-batch."""
+
+class Task(NamedTuple):
+    direction: int
+    micro_batch: int
+    crosses: bool = False
+    """Its input passes the last task's result on the way, so both must be moved at once."""
 
 
 def one_forward_one_backward(stage: int, stages: int, count: int) -> list[Task]:
@@ -20,11 +24,10 @@ def one_forward_one_backward(stage: int, stages: int, count: int) -> list[Task]:
     So a stage holds the activations of at most `stages - stage` micro-batches.
     """
     ahead = min(stages - 1 - stage, count)
-    tasks = [(FORWARD, i) for i in range(ahead)]
-    for i in range(count):
-        tasks += [(FORWARD, i + ahead)] if i + ahead < count else []
-        tasks.append((BACKWARD, i))
-    return tasks
+    tasks = [Task(FORWARD, i) for i in range(ahead)]
+    for i in range(count - ahead):
+        tasks += [Task(FORWARD, i + ahead, crosses=i > 0), Task(BACKWARD, i, crosses=True)]
+    return tasks + [Task(BACKWARD, i) for i in range(count - ahead, count)]
 
 
 def run(
@@ -38,13 +41,12 @@ def run(
     failure: BaseException | None = None
     message: Message | None = None
     target = -1
-    for direction, i in tasks:
+    for direction, i, crosses in tasks:
         source, received, failed = group.rank - direction, None, message is FAILED
-        if target in ranks and target != source:
+        if target in ranks and not crosses:
             exchange(group, device, target, message, receive=False)
         if source in ranks:
-            sent = message if target == source else None
-            received = exchange(group, device, source, sent, receive=True)
+            received = exchange(group, device, source, message if crosses else None, receive=True)
         target, message = group.rank + direction, FAILED
         if not (failed or received is FAILED):
             try:

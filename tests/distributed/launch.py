@@ -1,0 +1,82 @@
+"""Real jobs under `mpiexec`, on this host's shared memory and loopback.
+
+Starting ranks is slow, so one job runs every `check_` function of some modules:
+mpiexec -n 2 python -m tests.distributed.launch FOLDER MODULE...
+"""
+
+import importlib
+import os
+import subprocess
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+MPIEXEC = Path(sys.executable).with_name("mpiexec")
+
+
+def mpiexec(ranks, *arguments, timeout=300, cwd=ROOT, **variables):
+    """At its own timeout mpiexec ends every rank. Ours is in case it does not."""
+    environment = os.environ | variables
+    environment |= {"MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "self,sm"}
+    environment |= {"MPIEXEC_TIMEOUT": str(timeout), "OPENBLAS_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
+    command = [MPIEXEC, "-launcher", "fork", "-localhost", "127.0.0.1", "-n", str(ranks)]
+    done = subprocess.run(
+        [*command, sys.executable, *arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        cwd=cwd,
+        env=environment,
+        timeout=timeout + 10,
+    )
+    assert "TIMED OUT" not in done.stdout.upper(), f"the job hung:\n{done.stdout}"
+    return done
+
+
+def checks_of(*modules):
+    found = (vars(importlib.import_module(f"tests.distributed.{name}")) for name in modules)
+    return {name: f for names in found for name, f in names.items() if name.startswith("check_")}
+
+
+class Job:
+    """The checks of `modules`, run on so many ranks. The first failure ends it."""
+
+    def __init__(self, ranks, modules, folder):
+        self._folder = folder
+        self._done = mpiexec(ranks, "-m", __spec__.name, folder, *modules)
+
+    def assert_passed(self, check):
+        assert (self._folder / f"{check}.passed").exists(), self._done.stdout
+        assert self._done.returncode == 0 or "FAILED" in self._done.stdout, self._done.stdout
+
+
+def main(folder, *modules):
+    from mpi4py import MPI
+
+    comm = MPI.COMM_WORLD
+    checks = checks_of(*modules)
+    warnings.simplefilter("error")
+    for name, check in checks.items():
+        Path(folder, name).mkdir(exist_ok=True)
+        try:
+            check(comm, Path(folder, name))
+        except BaseException as error:  # pytest's failures are no Exception
+            print(f"{name} FAILED on rank {comm.rank}", traceback.format_exc(), flush=True)
+            raise RuntimeError(name) from error
+        barrier(comm)
+        Path(folder, f"{name}.passed").touch()
+
+
+def barrier(comm):
+    """MPI's own would spin, and there are more ranks than cores."""
+    from amp.distributed.links import patiently
+
+    patiently(comm.Ibarrier().Test)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
