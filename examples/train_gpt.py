@@ -1,9 +1,12 @@
 """Train the GPT of gpt.py, unchanged, in float32, float16 and bfloat16, and compare the runs.
 
 python examples/train_gpt.py [--steps N] [--text FILE] [--weights MODE] [--resume FOLDER]
+
+Under `mpiexec -n 2` the ranks share each batch, and the optimizer's state.
 """
 
 import argparse
+import os
 import statistics
 import time
 import tracemalloc
@@ -12,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import gpt
 import numpy as np
@@ -48,8 +52,10 @@ def train(
     *,
     weights: str = "master",
     folder: Path | None = None,
+    comm: Any = None,
 ) -> Run:
-    """Every format starts from the same weights and sees the same batches, resumed or not."""
+    """Every run starts from the same weights and sees the same batches, on any number of ranks."""
+    rows = slice(comm.rank, None, comm.size) if comm else slice(None)
     rng = np.random.default_rng(0)
     training, validation = split(text)
 
@@ -57,7 +63,9 @@ def train(
     params = gpt.init(rng) | {"done": np.array(0), "text": np.array(zlib.crc32(text))}
     loss = amp.compile(amp.autocast(dtype)(gpt.loss))
     adamw = amp.optim.AdamW(lr=3e-4)
-    opt = amp.MixedPrecision(adamw, params, dtype=dtype, weights=weights, clip_norm=1.0)
+    opt = amp.MixedPrecision(
+        adamw, params, dtype=dtype, weights=weights, clip_norm=1.0, comm=comm, shard=bool(comm)
+    )
     checkpoint = folder / f"{dtype}.safetensors" if folder else None
     if checkpoint and checkpoint.exists():
         opt.load(checkpoint)
@@ -70,7 +78,7 @@ def train(
         if done <= run.start:
             continue
         start = time.perf_counter()
-        run.steps.append(opt.minimize(loss, tokens, targets))
+        run.steps.append(opt.minimize(loss, tokens[rows], targets[rows]))
         run.seconds.append(time.perf_counter() - start)
         if checkpoint and (done % SAVE_EVERY == 0 or done == steps):
             opt.params["done"][...] = done
@@ -80,8 +88,17 @@ def train(
     rng = np.random.default_rng(1)
     held_out = [batch(validation, rng) for _ in range(VALIDATION_BATCHES)]
     run.validation_loss = statistics.fmean(loss(opt.params, *pair) for pair in held_out)
-    run.activation_bytes = activation_bytes(loss, opt.params, *held_out[0])
+    run.activation_bytes = activation_bytes(loss, opt.params, *(x[rows] for x in held_out[0]))
     return run
+
+
+def world() -> Any:
+    """The ranks that `mpiexec` started, or None for a process that is alone."""
+    if os.environ.get("PMI_SIZE", os.environ.get("OMPI_COMM_WORLD_SIZE", "1")) == "1":
+        return None
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD
 
 
 def default_text() -> bytes:
@@ -157,6 +174,9 @@ def main() -> None:
         help=f"save there every {SAVE_EVERY} steps, and go on from what is there already",
     )
     args = parser.parse_args()
+    comm = world()
+    if comm and gpt.BATCH % comm.size:
+        parser.error(f"{comm.size} ranks cannot share a batch of {gpt.BATCH} equally")
     if args.steps < 1:
         parser.error("--steps must be at least 1")
     if not args.plot.parent.is_dir():
@@ -173,7 +193,8 @@ def main() -> None:
     except OSError as error:
         parser.error(f"cannot make the folder {args.resume}: {error.strerror}")
 
-    console, runs = Console(), []
+    is_first = not comm or comm.rank == 0
+    console, runs = Console(quiet=not is_first), []
     columns = (*Progress.get_default_columns(), TextColumn("{task.fields[status]}"))
     with Progress(*columns, console=console, refresh_per_second=2) as progress:
         for dtype in FORMATS:
@@ -183,9 +204,8 @@ def main() -> None:
                 progress.update(task, completed=done, status=f"loss {loss:.3f}")
 
             try:
-                run = train(
-                    dtype, text, args.steps, report, weights=args.weights, folder=args.resume
-                )
+                options = {"weights": args.weights, "folder": args.resume, "comm": comm}
+                run = train(dtype, text, args.steps, report, **options)
             except (OSError, ValueError) as error:  # from a checkpoint
                 progress.stop()
                 parser.error(str(error))
@@ -193,7 +213,7 @@ def main() -> None:
                 progress.update(task, completed=args.steps, status=f"saved at step {run.start}")
             runs.append(run)
     console.print(summary(runs))
-    if not any(run.steps for run in runs):
+    if not (is_first and any(run.steps for run in runs)):
         return
     plot(runs, args.plot)
     console.print(f"Loss and loss scale are plotted in {args.plot}", markup=False, highlight=False)

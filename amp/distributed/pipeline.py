@@ -22,7 +22,7 @@ from amp.ir.trees import Tree
 from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
 from amp.tracing.boundary import check_traceable
-from amp.tracing.context import REGION
+from amp.tracing.context import REGION, current_region
 from amp.tracing.grad import scalar_loss, scaled_loss, split_aux
 from amp.tracing.tracer import Tracer
 
@@ -127,7 +127,7 @@ class Pipeline:
         if not self._is_last:
             return result, None
         loss, aux = split_aux(result) if has_aux else (result, None)
-        return Tracer(scaled_loss(loss, scale), REGION.get()), (loss, aux)
+        return Tracer(scaled_loss(loss, scale), current_region()), (loss, aux)
 
     def _prepare(self, args: tuple[Any, ...], device: Device) -> list[MicroBatch]:
         with self._group.together("the pipeline"):

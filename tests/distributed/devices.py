@@ -23,7 +23,7 @@ def on_host(*things):
 def check_without_nccl_every_rank_says_what_to_install(comm, _):
     with emulated_with_nccl(comm) as cp:
         sys.modules["cupy.cuda.nccl"].available = comm.rank == 0
-        with pytest.raises((DeviceError, RuntimeError), match="need NCCL.*pip install"):
+        with pytest.raises((DeviceError, RuntimeError), match=r"need NCCL.*pip install"):
             amp.MixedPrecision(SGD(), [cp.ones(2)], comm=comm)
         with pytest.raises(ValueError, match="on a GPU on rank 1"):
             amp.MixedPrecision(SGD(), [(cp if comm.rank else np).ones(2)], comm=comm)

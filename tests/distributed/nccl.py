@@ -38,7 +38,8 @@ def _module(world):
 
     def bound(name, args):
         """The arguments by the names that CuPy gives them."""
-        declared = re.search(rf"{re.escape(name)}\((?:self, )?([\w ,=]*)\)", text)[1].split(", ")
+        typed = rf"{re.escape(name)}\((?:self, )?((?:\w+ [\w=]+(?:, )?)*)\)"
+        declared = re.search(typed, text)[1].split(", ")
         required = [p.split() for p in declared if p and "=" not in p]
         assert [type(x) for x in args] == [bytes if c == "bytes" else int for c, _ in required]
         return types.SimpleNamespace(**{p[1]: x for p, x in zip(required, args, strict=True)})

@@ -175,9 +175,9 @@ def check_the_documented_bytes_move_once_in_an_accumulated_step(comm, _):
     for shard in (False, True):
         opt = amp.MixedPrecision(SGD(1), params, accumulate=3, comm=comm, shard=shard)
         moved = []
-        with counting("reduce_scatter"), counting("all_gather"):
-            with mock.patch.object(shards, "BUCKET", count // 2):
-                assert [opt.step(params, scaled=False).applied for _ in range(3)] == [0, 0, 1]
+        halves = mock.patch.object(shards, "BUCKET", count // 2)
+        with halves, counting("reduce_scatter"), counting("all_gather"):
+            assert [opt.step(params, scaled=False).applied for _ in range(3)] == [0, 0, 1]
         gathered = ("all_gather", count * (2 if shard else 4))
         assert moved == [("reduce_scatter", 4 * count // 2)] * 2 + [gathered]
 

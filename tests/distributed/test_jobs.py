@@ -43,7 +43,6 @@ def test_a_fault_on_one_rank_ends_the_job_with_a_message(ranks, ending, message,
 
 def test_a_job_ends_well_after_an_error_that_was_caught(tmp_path):
     ending = """
-import os
 from amp.backends.cpu.runtime import thread_count
 if comm.rank == 0:
     try:
@@ -78,7 +77,8 @@ def test_what_is_not_a_communicator_is_refused():
 
 def test_the_guide_runs_on_four_ranks(tmp_path):
     page = (ROOT / "docs/distributed.md").read_text()
-    blocks = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    blocks = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert blocks
     (tmp_path / "guide.py").write_text("\n".join(blocks))
     done = mpiexec(4, "-W", "error", "guide.py", cwd=tmp_path)
     assert done.returncode == 0, done.stdout

@@ -1,4 +1,5 @@
 import functools
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,15 @@ import train_gpt
 
 import amp
 from amp.ir import trees
+from tests.distributed.launch import mpiexec
 from tests.numerics import relative_l2
+
+SMALL_DEMO = """
+import gpt
+gpt.BATCH, gpt.TIME, gpt.WIDTH, gpt.LAYERS = 2, 8, 16, 1
+import train_gpt
+train_gpt.main()
+"""
 
 
 def torch_loss(params, tokens, targets):
@@ -130,3 +139,17 @@ def test_the_demo_names_bad_input(tmp_path, arguments, message):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2
     assert message in done.stderr
+
+
+def test_the_demo_runs_on_two_ranks_and_one_goes_on_from_there(tmp_path):
+    def losses(ranks, steps, folder):
+        arguments = ["--steps", str(steps), "--resume", folder]
+        done = mpiexec(ranks, "-c", SMALL_DEMO, *arguments, cwd=tmp_path, AMP_BACKEND="reference")
+        assert done.returncode == 0, done.stdout
+        assert done.stdout.count("validation loss") == 1
+        return [float(x) for x in re.findall(r"float\d\d\W+(\d\.\d{4})", done.stdout)]
+
+    early, resumed, alone = losses(2, 10, "a"), losses(1, 20, "a"), losses(1, 20, "b")
+    assert len(alone) == 3
+    assert resumed == pytest.approx(alone, abs=3e-4)
+    assert min(early) > max(alone) + 0.01
