@@ -9,7 +9,7 @@ from tests.distributed import replicas, stages
 
 def check_a_loss_may_be_compiled(comm, _):
     loss = amp.compile(amp.autocast("float16")(replicas.mlp_loss))
-    replicas.follow_the_whole_batch(comm, loss, "float16", 1e-3, shard=True)
+    replicas.follow_the_whole_batch(comm, loss, "float16", shard=True)
 
 
 def check_a_stage_may_be_compiled(comm, _):

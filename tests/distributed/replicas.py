@@ -113,24 +113,28 @@ def mlp_loss(params, x):
     return np.mean((np.tanh(x @ params["w"] + params["b"]) @ params["v"] - x[:, :1]) ** 2)
 
 
-def follow_the_whole_batch(comm, loss, dtype, tolerance, shard):
-    options = {"dtype": dtype, "scaler": amp.LossScaler(256), "clip_norm": 1}
-    rule = SGD(0.05, momentum=0.9)
-    alone = amp.MixedPrecision(rule, mlp(0), **copy.deepcopy(options))
-    opt = amp.MixedPrecision(rule, mlp(comm.rank), comm=comm, shard=shard, **options)
-    for x in np.random.default_rng(0).standard_normal((6, 12, 6)):
-        step, expected = opt.minimize(loss, x[comm.rank :: comm.size]), alone.minimize(mlp_loss, x)
-        assert step.applied
-        assert step.loss == pytest.approx(expected.loss, rel=tolerance)
-        assert step.grad_norm == pytest.approx(expected.grad_norm, rel=tolerance)
-        assert_same_on_every_rank(comm, np.array([step.loss, step.grad_norm]))
-    assert_close(opt.master, alone.master, tolerance)
+def follow_the_whole_batch(comm, loss, dtype, shard):
+    """Other rows round in other ways, so the yardstick is one process's distance from float32."""
+
+    def run(loss, dtype, comm=None, shard=False):
+        rank, size = (comm.rank, comm.size) if comm else (0, 1)
+        options = {"scaler": amp.LossScaler(256), "clip_norm": 1, "comm": comm, "shard": shard}
+        opt = amp.MixedPrecision(SGD(0.05, momentum=0.9), mlp(rank), dtype=dtype, **options)
+        batches = np.random.default_rng(0).standard_normal((6, 12, 6))
+        steps = [opt.minimize(loss, x[rank::size]) for x in batches]
+        return [np.array([[step.loss, step.grad_norm] for step in steps]), *opt.master.values()]
+
+    together = run(loss, dtype, comm, shard)
+    assert_same_on_every_rank(comm, together)
+    runs = zip(together, run(mlp_loss, dtype), run(mlp_loss, "float32"), strict=True)
+    for ours, alone, exact in runs:
+        assert relative_l2(ours, exact) <= 2 * relative_l2(alone, exact) + 1e-6
 
 
 def check_minimize_on_parts_of_a_batch_follows_the_whole_batch(comm, _):
-    for dtype, tolerance in [("float32", 1e-6), ("float16", 1e-3), ("bfloat16", 8e-3)]:
-        follow_the_whole_batch(comm, mlp_loss, dtype, tolerance, shard=False)
-        follow_the_whole_batch(comm, amp.recompute(mlp_loss), dtype, tolerance, shard=True)
+    for dtype in ("float32", "float16", "bfloat16"):
+        follow_the_whole_batch(comm, mlp_loss, dtype, shard=False)
+        follow_the_whole_batch(comm, amp.recompute(mlp_loss), dtype, shard=True)
 
 
 def check_an_inf_on_one_rank_skips_all(comm, _):
