@@ -237,4 +237,4 @@ def test_the_matmul_inside_a_covariance_does_not_overflow():
     x = torch.tensor([[-1000.0, 1000]])
     with torch.autocast("cpu", torch.float16):
         assert Spread()(x).isinf()
-        assert apply_policy(Spread(), amp.audit(Spread(), x).policy)(x) == 2e6
+        assert apply_policy(Spread(), amp.audit(Spread(), x).policy)(x).item() == 2e6
