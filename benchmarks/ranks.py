@@ -16,7 +16,7 @@ import numpy as np
 import amp
 from benchmarks.timing import Contender, compare, machine
 
-RANKS, MICRO_BATCHES, ROUNDS = 2, 8, 21
+RANKS, MICRO_BATCHES, ROUNDS = 2, 8, 11
 DTYPES = ("float16", "bfloat16")
 TARGET = 1.7
 

@@ -22,6 +22,7 @@ from amp.ir.arguments import count
 from amp.ir.errors import NonFiniteError
 from amp.ir.files import replacing
 from amp.ir.formats import FLOAT32, Array
+from amp.ir.sites import caller
 from amp.optim.carried import as_array
 from amp.optim.parameters import Parameters
 from amp.optim.scaling import new_scaling
@@ -30,6 +31,7 @@ from amp.tracing.term import is_numeric
 
 VERSION = 1
 _KEY = "amp.checkpoint"
+_RECORD_CHECKSUM = "record_crc32"
 
 Path = str | os.PathLike[str]
 
@@ -71,11 +73,12 @@ def load(path: Path, stepper: Stepper, identity: Mapping[str, Any]) -> None:
                 scaling = new_scaling(*record["scaling"])
                 seed = count("seed", record["seed"], at_least=0) % 2**32
                 _check_tensors(file, _expected(stepper, pending), record["crc32"])
-            facts["the checkpoint's checksum"] = zlib.crc32(json.dumps(record).encode())
+            facts["the checkpoint's checksum"] = _record_checksum(record)
         with stepper.kernels() as kernels:
             _take(file, stepper, kernels, pending)
     store.publish()
     if stepper.scaler.dynamic:
+        scaling.scale[...] = max(float(scaling.scale), stepper.scaler.min_scale)
         stepper.scaler._state = scaling
     stepper.rule = stepper.rule._replace(seed=seed)
     stepper.restart(counters, pending)
@@ -93,6 +96,15 @@ def _carried(parameters: Parameters) -> dict[str, Array]:
     for name, x in current.items():
         if not is_numeric(as_array(x).dtype):
             raise ValueError(f"{name!r} in opt.params was an array, but is now {x!r}")
+        if (shape := as_array(x).shape) != parameters.carried.originals[name].shape:
+            problem = f"{name!r} in opt.params has changed its shape to {shape}"
+            caller().warn(f"{problem}: to load it, start with that shape", RuntimeWarning)
+    if strays := parameters.strays():
+        caller().warn(
+            f"the checkpoint lacks {trees.summary(strays)}, which was not an array when the "
+            "optimizer was made. Start with an array there, and name a float one in `frozen`.",
+            RuntimeWarning,
+        )
     return {f"carried/{name}": as_array(x) for name, x in current.items()}
 
 
@@ -128,6 +140,7 @@ def _write(
         "scaling": [scaler.scale, scaler.good_steps, scaler.bad_steps],
         "crc32": {name: _checksum(x) for name, x in tensors.items()},
     }
+    record[_RECORD_CHECKSUM] = _record_checksum(record)
     with replacing(path) as scratch:
         try:
             save_file(tensors, scratch, {_KEY: json.dumps(record)})
@@ -209,7 +222,14 @@ def _record(file: Any) -> dict[str, Any]:
         raise ValueError(
             f"it has version {record['version']!r}, and this release of amp reads {VERSION}"
         )
+    if _RECORD_CHECKSUM in record and record[_RECORD_CHECKSUM] != _record_checksum(record):
+        raise ValueError("its header is damaged")
     return record
+
+
+def _record_checksum(record: Mapping[str, Any]) -> int:
+    rest = {key: value for key, value in record.items() if key != _RECORD_CHECKSUM}
+    return zlib.crc32(json.dumps(rest).encode())
 
 
 def _check_tensors(file: Any, expected: Mapping[str, Array], checksums: Mapping[str, int]) -> None:

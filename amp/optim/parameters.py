@@ -62,7 +62,8 @@ class Parameters:
         for i, *_ in floats if device else ():
             check_on(device, leaves[i], f"the parameter {self._paths[i]!r}", "others")
         owners = [(self._paths[i], places[0]) for places in floats for i in places]
-        fixed = _matching("frozen", frozen, owners)
+        whole = [(self._paths[i], -1) for i, x in enumerate(leaves) if is_plain_array(x)]
+        fixed = _matching("frozen", frozen, [*owners, *whole]) - {-1}  # integers are never trained
         kept = _matching("keep_fp32", keep_fp32, owners)
         undecayed = _matching("no_decay", no_decay, owners)
         self._places = [places for places in floats if places[0] not in fixed]
@@ -161,6 +162,17 @@ class Parameters:
                 "a constant: if it caches something made from the weights, they stop learning.",
                 RuntimeWarning,
             )
+
+    def strays(self) -> list[str]:
+        """The paths that have come to hold an array since the start, which no checkpoint has."""
+        leaves, structure = trees.flatten(self.tree)
+        before = dict(zip(self._paths, self._leaves, strict=True))
+        return [
+            path
+            for path, x in zip(trees.paths(structure), leaves, strict=True)
+            if is_plain_array(x) or isinstance(x, np.generic)
+            if x is not before.get(path) and path not in self.carried.originals
+        ]
 
     def gradients(self, grads: Tree, kernels: ModuleType) -> list[Array]:
         """One gradient for each parameter: the sum over its places, and zero for None."""

@@ -249,3 +249,39 @@ opt.save(sys.argv[1])
     assert -done.returncode in (signal.SIGXFSZ, signal.SIGKILL)
     assert len(os.listdir(saved.parent)) > 1, "the kill came before the save began"
     assert saved.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("state", np.zeros(2, int), "lacks 'state'"),
+        ("added", np.array(7), "lacks 'added'"),
+        ("scalar", np.int64(5), "lacks 'scalar'"),
+        ("counts", np.zeros(3, int), r"'counts' .* changed its shape to \(3,\)"),
+    ],
+)
+def test_saving_warns_of_state_that_would_not_come_back(tmp_path, name, value, message):
+    params = {"w": np.ones(2), "state": None, "scalar": np.int64(0), "counts": np.zeros(2, int)}
+    opt = amp.MixedPrecision(amp.optim.SGD(), params, frozen=["counts"])
+    opt.save(tmp_path / "run")
+    opt.params[name] = value
+    with pytest.warns(RuntimeWarning, match=message):
+        opt.save(tmp_path / "run")
+
+
+def test_a_changed_digit_in_the_header_is_found(tmp_path):
+    opt = amp.MixedPrecision(amp.optim.SGD(), [np.ones(2)], scaler=amp.LossScaler(1024))
+    opt.save(path := tmp_path / "run")
+    path.write_bytes(path.read_bytes().replace(b"[1024.0", b"[9024.0"))
+    with pytest.raises(ValueError, match="its header is damaged"):
+        opt.load(path)
+
+
+def test_a_loaded_scale_keeps_to_the_new_floor(tmp_path):
+    low, high = (
+        amp.MixedPrecision(amp.optim.SGD(), [np.ones(2)], scaler=scaler)
+        for scaler in (amp.LossScaler(2), amp.LossScaler(64, min_scale=8))
+    )
+    low.save(tmp_path / "run")
+    high.load(tmp_path / "run")
+    assert high.scale == 8
