@@ -10,7 +10,7 @@ import numpy as np
 from amp.ir.formats import Array
 
 _EAGER_SECONDS, _LONGEST_NAP = 2e-3, 1e-2
-_ARRAY_TAG = 1
+_ARRAY_TAG, _SUM_TAG = 1, 2
 
 
 class Link(Protocol):
@@ -20,7 +20,7 @@ class Link(Protocol):
         """Replace `x` with its sum over the ranks."""
 
     def reduce_scatter(self, parts: Array, total: Array) -> None:
-        """`parts` has an equal part for each rank. `total` gets the sum of those for this one."""
+        """`total` gets the sum of the rows that are for this rank. `parts` is used up."""
 
     def all_gather(self, parts: Array) -> None:
         """Each rank has filled in its own equal part, and gets the others'."""
@@ -40,8 +40,17 @@ class Mpi:
     def all_reduce(self, x: np.ndarray) -> None:
         _complete(self._comm.Iallreduce(self._in_place, x))
 
+    @np.errstate(all="ignore")
     def reduce_scatter(self, parts: np.ndarray, total: np.ndarray) -> None:
-        _complete(self._comm.Ireduce_scatter_block(parts, total))
+        """In pairs, since MPICH's own allocates and copies a scratch buffer in every call."""
+        comm, own = self._comm, parts[self._comm.rank]
+        for distance in range(1, comm.size):
+            target, source = (comm.rank + distance) % comm.size, (comm.rank - distance) % comm.size
+            _complete(
+                comm.Irecv(total if distance == 1 else own, source, _SUM_TAG),
+                comm.Isend(parts[target], target, _SUM_TAG),
+            )
+            total += own
 
     def all_gather(self, parts: np.ndarray) -> None:
         _complete(self._comm.Iallgather(self._in_place, _bytes(parts)))

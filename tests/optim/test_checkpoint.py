@@ -102,9 +102,9 @@ def test_the_sample_of_version_1_loads_whole(tmp_path):
     opt = runs.new(seed=1)
     opt.load(DATA / "checkpoint_v1.safetensors")
     opt.save(tmp_path / "again")
-    np.testing.assert_equal(
-        contents(tmp_path / "again"), contents(DATA / "checkpoint_v1.safetensors")
-    )
+    tensors, record = contents(tmp_path / "again")
+    del record["record_crc32"]  # it is optional, and the sample has none
+    np.testing.assert_equal((tensors, record), contents(DATA / "checkpoint_v1.safetensors"))
     whole = runs.new()
     runs.train(whole, runs.CALLS)
     runs.train(opt, runs.CALLS)
