@@ -46,10 +46,13 @@ def row_passes(kernel: Kernel, *, carry: bool = True) -> list[Pass]:
         for at, i in reversed(list(enumerate(instructions))):
             is_end = i.action in (Action.FOLD, Action.STORE, Action.TALLY)
             if i.per_row and i.action is not Action.FOLD:
-                before[:0] = [at] * (ready[at] == stage)
-            elif ready[at] - (i.action is Action.FOLD) == stage if is_end else at in wanted:
+                if ready[at] == stage:
+                    before.insert(0, at)
+            elif at in wanted or (is_end and ready[at] - (i.action is Action.FOLD) == stage):
                 along.insert(0, at)
-                wanted |= {x for x in registers(i) if x not in computed}
+                wanted |= {
+                    x for x in registers(i) if x not in computed and not instructions[x].per_row
+                }
         computed |= {at for at in along if carry and instructions[at].action is not Action.LOAD}
     return passes
 

@@ -19,7 +19,10 @@ from amp.ir.graph import Value
 from amp.ir.plan import Access, Action, Call, Instruction, Kernel, Matmul, Step
 from amp.passes.layouts import LONGEST_ROW, Fence, Piece, Unfused
 
-_MOST_PIECES = 128  # beyond this a kernel is slow to compile, and gains nothing
+_MOST_PIECES = 64  # beyond this a kernel is slow to compile, and gains nothing
+_MOST_READS = 6
+"""Of arrays as large as the kernel's matrix. They all live until it runs, as would every term of
+the sum that is a shared weight's gradient."""
 
 
 @dataclass(eq=False)
@@ -108,6 +111,8 @@ class _Grouping:
             return None
 
         reads = (group.reads | other.reads) - shared
+        if sum(math.prod(value.shape) >= max(sizes) for value in reads) > _MOST_READS:
+            return None
         fixed = [each.position for each in (group, other) if each.is_read]
         position = min(fixed, default=group.position)
         if any(maker.position >= position for value in reads for maker in self._makers[value]):

@@ -1,5 +1,10 @@
-// Runs a stretch of a compiled program with no return to Python. The steps are a list of words,
-// which amp/backends/cpu/program.py writes. It must be included after matmul.cpp.
+// Runs a stretch of a compiled program with no return to Python. It must be included after
+// matmul.cpp. The steps are 64-bit words, which amp/backends/cpu/program.py writes:
+//
+//   steps   = work, count, count * (0, launch | 1, matmul)
+//   launch  = function, rows, columns, a task's rows, its columns, scratch, count, count * address
+//   matmul  = rank, 3 * (address, format, shape, strides), (0 | 1, launch of its epilogue)
+//   address = slot, bytes
 #include "cpu/layout.h"
 #include "cpu/memory.h"
 #include "cpu/task.h"
@@ -22,7 +27,7 @@ class Words {
 };
 
 struct Launch {
-  static constexpr int kMaxOperands = 768;  // fusion's most pieces, of five operands and a result
+  static constexpr int kMaxOperands = 512;
 
   FusedKernel kernel;
   Extent matrix, task;

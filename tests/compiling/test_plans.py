@@ -110,3 +110,13 @@ def test_the_gpt_keeps_at_most_40_mib_and_its_kernels_do_not_multiply(plans, mon
     assert kept <= 40 * 2**20
     assert twice <= 2 * kept
     assert kernels == kernels_when_deeper
+
+
+def test_a_shared_weights_gradient_is_summed_as_it_goes(plans):
+    def loss(w, h):
+        for _ in range(60):
+            h = np.tanh(h @ w)
+        return h.sum()
+
+    amp.compile(amp.grad(loss))(w := np.ones((512, 512), np.float32), np.ones((1, 512), np.float32))
+    assert plans[0].arena < 10 * w.nbytes

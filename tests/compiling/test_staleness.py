@@ -304,3 +304,73 @@ def test_ops_in_a_thread_that_the_function_starts_are_recorded():
 
     f = amp.compile(function)
     assert (f(X), f(X + 1)) == (30, 42)
+
+
+def test_an_array_that_comes_where_there_was_none_is_honoured():
+    layers, mask, mean = [TABLE], None, X.mean()
+
+    def function(x):
+        for w in layers:
+            x = x * -w
+        return (x if mask is None else x * -mask).sum() - mean
+
+    f = amp.compile(function)
+    assert f(X) == function(X)
+    layers.append(2 * TABLE)
+    assert f(X) == function(X)
+    mask = np.arange(3)
+    assert f(X) == function(X)
+    mean = X.max()
+    assert f(X) == function(X)
+
+
+class Finalised:
+    def __del__(self):
+        pass
+
+
+def test_so_is_one_in_an_object_that_amp_cannot_copy():
+    holder, local, mapping = Finalised(), threading.local(), {"w": TABLE}
+    holder.w, local.w, proxy = TABLE, TABLE, types.MappingProxyType(mapping)
+    f = amp.compile(lambda x, holder: (x * -holder.w * -local.w * -proxy["w"]).sum())
+    assert f(X, holder) == -15
+    for factor, change in [(2, vars(holder)), (4, vars(local)), (8, mapping)]:
+        change["w"] = 2 * TABLE
+        assert f(X, holder) == -15 * factor
+
+
+def test_an_iterator_that_would_be_frozen_is_refused():
+    with pytest.raises(amp.TracingError, match="would repeat its first item"):
+        amp.compile(lambda x, steps: x * next(steps))(X, iter(range(9)))
+
+
+def test_another_threads_draws_are_not_taken_for_the_functions():
+    asked, drawn = threading.Event(), threading.Event()
+
+    def load():
+        asked.wait()
+        np.random.rand()  # noqa: NPY002
+        drawn.set()
+
+    loader = threading.Thread(target=load)
+    loader.start()
+    assert amp.compile(lambda x: (asked.set(), drawn.wait(), x.sum())[-1])(X) == 15
+    loader.join()
+
+
+def test_a_differentiated_closure_array_cannot_pass_through_as_a_constant():
+    with pytest.raises(amp.TracingError, match="comes from a closure"):
+        amp.grad(lambda w: amp.compile(lambda x: (x, w))(X)[1].sum())(TABLE)
+
+
+def test_a_write_to_an_activation_reaches_it_with_its_gradient():
+    def loss(w):
+        h = X * w
+        amp.compile(lambda h: np.multiply(h, h, out=h).shape)(h)
+        return h.sum()
+
+    np.testing.assert_array_equal(amp.grad(loss)(TABLE), 2 * (X * X).sum(0))
+
+
+def test_a_function_that_asks_only_for_dtypes_compiles():
+    assert amp.compile(lambda x: np.average(x, weights=x))(X) == np.float32(55 / 15)

@@ -15,7 +15,7 @@ from amp.ir.graph import Value
 from amp.ir.plan import Access, Action, Call, Kernel, Matmul, Plan, Step, View
 from amp.primitives import Kind
 
-_MOST_RANK = 16  # kMaxRank
+_MOST_RANK, _MOST_OPERANDS = 16, 512  # kMaxRank, kMaxOperands
 _TASK_INSTRUCTIONS = 1 << 17
 """Elements times instructions in a task: a few microseconds of work."""
 
@@ -103,6 +103,7 @@ class Program:
 
         def launch(kernel: Kernel) -> list[int]:
             text, operands, scratch = self._sources[kernel]
+            assert len(operands) <= _MOST_OPERANDS
             sizes = (kernel.rows, kernel.columns, *_task(kernel), scratch, len(operands))
             return [self._functions[text], *sizes, *itertools.chain(*map(address, operands))]
 

@@ -82,23 +82,22 @@ class _Cache:
         ):
             return self._function(*args, **kwargs)
 
-        arrays = [x.term.data if type(x) is Tracer else x for x in signature.arrays]
+        arrays = signature.data()
         backend, device = backends.of(arrays), common_device(arrays)
         settings = region and tuple(getattr(region, name) for name in _SETTINGS)
         key = (signature.key, settings, backend, device and device.id)
         with self._lock:
-            replay = self._replays.get(key)
-            reason = replay and replay.record.outdated_by(signature)
+            replay, guard = self._replays.get(key, (None, None))
+            reason = guard and guard.objection(signature)
             if replay is None or reason:
                 from amp.tracing.compiling.record import record
                 from amp.tracing.compiling.replay import Replay
 
-                replay = Replay(
-                    record(self._function, args, kwargs, signature, region), (backend, device)
-                )
+                made, guard = record((self._function, args, kwargs), signature, region)
+                replay = Replay(made, (backend, device))
                 self._count(reason or difference(self._latest, signature.key))
-                self._replays[key] = replay
-                self._stored |= replay.record.stored
+                self._replays[key] = replay, guard
+                self._stored |= made.stored
             self._replays.move_to_end(key)
             if len(self._replays) > MOST_RECORDS:
                 self._replays.popitem(last=False)

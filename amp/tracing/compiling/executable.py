@@ -41,7 +41,7 @@ class Executable:
             orders, program = list(map(order_of, inputs)), self._backend.Program
             by_value = dict(zip(self._graph.inputs.values(), orders, strict=True))
             plan = make_plan(self._graph, by_value, self._unordered, program.block_rows)
-            self._built = program(plan), [x != tuple(sorted(x)) and x for x in orders]
+            self._built = program(plan), [None if list(x) == sorted(x) else x for x in orders]
         program, orders = self._built
         return program(list(map(self._dense, inputs, orders)))
 

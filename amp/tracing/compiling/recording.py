@@ -20,15 +20,19 @@ from amp.ir.graph import Node, Value
 from amp.ir.sites import caller
 from amp.primitives import Kind, Primitive, linalg, movement
 from amp.primitives.elementwise import cast
+from amp.tracing.compiling.feeds import Feed
 from amp.tracing.context import OBSERVERS, REGION, Region, setting
 from amp.tracing.escapes import refuse_compiling
-from amp.tracing.tape import owner
+from amp.tracing.tape import Tape, owner
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer
 
 
 class Recording:
-    def __init__(self) -> None:
+    def __init__(self, tapes: Sequence[Tape]) -> None:
+        """`tapes` is the call's own list of them."""
+        self._tapes = tapes
+        self.feeds: list[Feed] = []
         self.nodes: list[Node] = []
         self.stand_ins: dict[int, Any] = {}
         """What a boundary gives for each of the call's arrays and Generators, by its id."""
@@ -54,6 +58,9 @@ class Recording:
         """The graph's value for `term`. One that no node made is a constant."""
         value = term.identity()
         if value not in self._values:
+            if any(tape not in self._tapes for tape in term.open_tapes()):
+                problem = "a differentiated array comes from a closure here"
+                refuse_compiling(problem, "Pass it as an argument.")
             data = term.data
             if isinstance(data, np.ndarray):
                 self.borrowed.append(weakref.ref(owner(data)))
@@ -76,10 +83,7 @@ class Recording:
         dtype: np.dtype | None,
         region: Region,
     ) -> Term:
-        if any(tape not in region.call.tapes for term in terms for tape in term.open_tapes()):
-            refuse_compiling(
-                "a differentiated array comes from a closure here", "Pass it as an argument."
-            )
+        inputs = tuple(map(self.value, terms))
         if op.kind is Kind.COMPOSITE and dtype is not None:
             return self.run(cast, [_expand(op, terms, attrs, dtype, region)], {}, dtype, region)
         operands = [term.data for term in terms]
@@ -91,7 +95,7 @@ class Recording:
         else:  # the code may look at it
             out = Term(_run(op, operands, attrs, dtype))
         output = self._values[out.identity()] = out.identity()
-        step, inputs = region.backward_of, tuple(map(self.value, terms))
+        step = region.backward_of
         site = step.site if step else caller()
         self.nodes.append(Node(op, inputs, attrs, output, site, backward_of=step and step.op))
         return out

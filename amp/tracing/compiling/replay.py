@@ -11,8 +11,9 @@ from amp.ir.formats import Array
 from amp.ir.sites import caller
 from amp.passes.autodiff import CustomStep
 from amp.tracing import escapes
+from amp.tracing.compiling.effects import Slot
 from amp.tracing.compiling.executable import Halves, Target
-from amp.tracing.compiling.record import Record, Slot
+from amp.tracing.compiling.record import Record
 from amp.tracing.compiling.signature import Signature
 from amp.tracing.context import OUTSIDE, Region, current_region
 from amp.tracing.mirror import copy_with
@@ -29,9 +30,13 @@ class Replay:
 
     def __call__(self, signature: Signature, region: Region | None, tape: Tape | None) -> Any:
         record = self.record
-        _check_unshared(signature.arrays, [slot.index for slot, _ in record.effects.writes])
+        _check_unshared(signature.data(), [slot.index for slot, _ in record.effects.writes])
         terms = [x.term if type(x) is Tracer else Term(x, borrowed=True) for x in signature.arrays]
-        terms += [Term(draw.make(signature.generators)) for draw in record.draws]
+        terms += [
+            Term(x, borrowed=True)
+            for feed in record.feeds
+            for x in feed.fetch(signature.generators)
+        ]
         outputs = self._halves.forward([term.data for term in terms])
         results = [form(x) for form, x in zip(record.forms, outputs, strict=False)]
         if region is not None:
@@ -90,8 +95,7 @@ def _write(target: Any, value: Any) -> None:
         put(target, ..., value.term.data if type(value) is Tracer else value)
 
 
-def _check_unshared(arrays: Sequence[Any], written: Sequence[int]) -> None:
-    data = [x.term.data if type(x) is Tracer else x for x in arrays] if written else []
+def _check_unshared(data: Sequence[Any], written: Sequence[int]) -> None:
     for i in written:
         if any(j != i and overlap(data[i], x) for j, x in enumerate(data)):
             problem = "the compiled function writes to an argument that shares memory with another"

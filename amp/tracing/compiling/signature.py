@@ -31,6 +31,10 @@ class Signature:
             self._visit((name,), x)
         self.key = tuple(self._entries)
 
+    def data(self) -> list[Any]:
+        """The arrays, with each tracer's value in its place."""
+        return [x.term.data if type(x) is Tracer else x for x in self.arrays]
+
     def path_of(self, container: Any) -> Path:
         return self._paths[id(container)]
 
@@ -92,7 +96,7 @@ def _array_type(x: Any) -> Any:
     term = x.term
     data = term.data
     return _ArrayType(
-        (data.dtype, data.shape, data.strides, type(data), bool(term.open_tapes()), x.lock)
+        (data.dtype, data.shape, data.strides, type(data), bool(term.open_tapes()), x.root.lock)
     )
 
 

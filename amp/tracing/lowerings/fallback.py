@@ -17,6 +17,7 @@ from amp.tracing.tracer import Tracer
 
 # They return nothing, and yet no value goes on through them.
 _WRITERS_OF_FILES = {np.save, np.savetxt, np.savez, np.savez_compressed}
+_BLIND_TO_VALUES = {np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj, np.result_type}
 
 
 def run_untraced(
@@ -32,7 +33,8 @@ def run_untraced(
         if type(x) is not Tracer:
             return x
         tracers.append(x)
-        escapes.look(x, problem)
+        if function not in _BLIND_TO_VALUES:
+            escapes.look(x, problem)
         return escapes.lend(x)
 
     name = getattr(function, "__name__", function)

@@ -1,0 +1,57 @@
+"""Inputs that are not arguments. They are fetched before each replay, in the order of recording."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from amp.ir import trees
+from amp.ir.formats import Array
+from amp.ir.graph import Value
+from amp.tracing.context import Region, current_region
+from amp.tracing.escapes import refuse_compiling
+from amp.tracing.mirror import copy_with
+from amp.tracing.term import is_plain_array
+from amp.tracing.tracer import Tracer
+
+
+class Feed(NamedTuple):
+    fetch: Callable[[Sequence[np.random.Generator]], Sequence[Array]]
+    """Is given the call's Generators."""
+    values: list[Value]
+
+
+def feed(
+    fetch: Callable[..., Sequence[Array]], examples: Sequence[Array], region: Region
+) -> list[Tracer]:
+    """Tracers for the arrays that `fetch` will give, which are like `examples`."""
+    recording = region.call.recording
+    assert recording is not None
+    terms = list(map(recording.unknown, examples))
+    recording.feeds.append(Feed(fetch, [term.identity() for term in terms]))
+    return [Tracer(term, region) for term in terms]
+
+
+def at_each_call(read: Callable[[], Any]) -> Any:
+    """`read()`, a float or a tree of arrays. Compiled code does not keep it, but reads it again."""
+    value, region = read(), current_region()
+    if region.call.recording is None:
+        return value
+    if isinstance(value, float):
+        return feed(lambda _: [np.float32(read())], [np.float32(value)], region)[0]
+
+    def arrays(tree: Any) -> list[Array]:
+        return list(filter(is_plain_array, trees.flatten(tree)[0]))
+
+    tracers = feed(lambda _: arrays(read()), arrays(value), region)
+    for tracer in tracers:
+        tracer.lock = "it is not an argument of the function that amp.compile is recording"
+    by_id = dict(zip(map(id, arrays(value)), tracers, strict=True))
+    return copy_with(value, lambda x: id(x) in by_id, lambda x: by_id[id(x)])
+
+
+def refuse_recording(method: str) -> None:
+    """For a method whose effect a replay would not have."""
+    if current_region().call.recording is not None:
+        remedy = "Compile the loss alone, as in `opt.minimize(amp.compile(loss), ...)`."
+        refuse_compiling(f"{method} is called here", remedy)
