@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PARALLEL ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 .PHONY: demo test test-full lint bench gpu-check
 
@@ -10,10 +11,10 @@ demo: $(VENV)/.examples
 	  --html style_loss.html --write-policy style_loss.yaml
 
 test: $(VENV)/.test
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(PARALLEL) -m "not slow"
 
 test-full: $(VENV)/.test
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -19,6 +19,7 @@ from amp.ir.devices import Device, common_device, device_of, on_device, to_devic
 from amp.ir.formats import FLOAT32, Array, is_float, normal_range
 from amp.ir.trees import Tree
 from amp.optim.placement import check_on, kernels_for
+from amp.tracing.compiling.feeds import Live, at_each_call, refuse_recording
 
 _SMALLEST_SCALE, _LARGEST_SCALE = normal_range(FLOAT32)
 
@@ -114,7 +115,7 @@ def _entry(name: str) -> Any:
     """A number of a scaler's state. Reading one that is on a device waits for it."""
 
     def read(scaler: "LossScaler") -> Any:
-        return getattr(scaler._state, name).item()
+        return at_each_call(lambda: getattr(scaler._state, name).item())
 
     def write(scaler: "LossScaler", value: Any) -> None:
         numbers = {key: getattr(scaler, key) for key in Scaling._fields}
@@ -124,7 +125,7 @@ def _entry(name: str) -> Any:
 
 
 @dataclass(eq=False)
-class LossScaler:
+class LossScaler(Live):
     """A loss scale and its counters. With `dynamic=False` the scale never changes.
 
     Give it to `MixedPrecision`, or use it in a loop of your own:
@@ -158,10 +159,12 @@ class LossScaler:
 
     def unscale(self, grads: Tree) -> tuple[Tree, Array]:
         """`check_finite_and_unscale` at the current scale."""
+        refuse_recording("unscale")
         return check_finite_and_unscale(grads, self._state.scale)
 
     def update(self, found_inf: Array) -> None:
         """Move on by one step."""
+        refuse_recording("update")
         _advance(self._rule(), found_inf, self._on(device_of(found_inf)))
 
     def _on(self, device: Device) -> Scaling:

@@ -23,13 +23,14 @@ from amp.optim.stepper import Stepper
 from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
 from amp.tracing.boundary import Boundary
+from amp.tracing.compiling.feeds import Live, at_each_call, refuse_recording
 from amp.tracing.grad import scaled_loss, split_aux
 from amp.tracing.variables import Variables
 
 _STORAGE = {storage.name.lower(): storage for storage in Storage}
 
 
-class MixedPrecision:
+class MixedPrecision(Live):
     """Trains a copy of `params` with `optimizer`, in 16 bits over float32 master weights.
 
     `weights="kahan"` and `"stochastic"` do without the masters; `seed` is for the latter. Arrays
@@ -117,23 +118,19 @@ class MixedPrecision:
     @property
     def params(self) -> Tree:
         """The working tree, which each step updates in place. Its 16-bit arrays are read-only."""
-        return self._parameters.tree
+        return at_each_call(lambda: self._parameters.tree)
 
     @property
     def master(self) -> Tree:
         """A copy of the tree with each parameter's float32 value. If sharded, all ranks ask."""
-        self._parameters.store.meet("master")
-        with self._stepper.kernels() as kernels:
-            return self._parameters.tree_of(self._parameters.store.values(kernels))
+        return self._copy("master", self._parameters.store.values)
 
     @property
     def averaged(self) -> Tree:
         """A copy of the tree with the float32 means that `amp.optim.ModelAverage` keeps."""
         if not self._stepper.rule.min_window:
             raise AttributeError("no average is kept: wrap the optimizer in amp.optim.ModelAverage")
-        self._parameters.store.meet("averaged")
-        with self._stepper.kernels() as kernels:
-            return self._parameters.tree_of(self._stepper.averages(kernels))
+        return self._copy("averaged", self._stepper.averages)
 
     @property
     def scale(self) -> float:
@@ -148,6 +145,7 @@ class MixedPrecision:
         If `fn` is not decorated it runs under `autocast` with this optimizer's dtype. With
         `has_aux` it returns `(loss, aux)`. It may be an `amp.distributed.Pipeline`.
         """
+        refuse_recording("minimize")
         stages = fn._group if isinstance(fn, Pipeline) else None
         differentiate = self._in_one_process if stages is None else self._in_stages
         with together(self._replicas, "a step"):
@@ -163,6 +161,7 @@ class MixedPrecision:
 
         While there is a scaler, `scaled` must say whether they are of the loss times `self.scale`.
         """
+        refuse_recording("step")
         with self._stepper.kernels() as kernels:
             with together(self._replicas, "a step"):
                 if scaled is None and self._has_scaler:
@@ -181,6 +180,7 @@ class MixedPrecision:
         If that fails or is killed, what was at `path` is still whole. With `comm` every rank
         calls this, and rank 0 writes a file that any number of ranks can load.
         """
+        refuse_recording("save")
         checkpoint.save(path, self._stepper, self._described(), self._stages)
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -188,7 +188,16 @@ class MixedPrecision:
 
         A file that is damaged, or does not fit, raises `ValueError` and changes nothing.
         """
+        refuse_recording("load")
         checkpoint.load(path, self._stepper, self._described())
+
+    def _copy(self, name: str, values: Callable[[Any], Sequence[Array]]) -> Tree:
+        def read() -> Tree:
+            self._parameters.store.meet(name)
+            with self._stepper.kernels() as kernels:
+                return self._parameters.tree_of(values(kernels))
+
+        return at_each_call(read)
 
     def _in_one_process(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_aux: bool

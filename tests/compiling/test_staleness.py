@@ -374,3 +374,33 @@ def test_a_write_to_an_activation_reaches_it_with_its_gradient():
 
 def test_a_function_that_asks_only_for_dtypes_compiles():
     assert amp.compile(lambda x: np.average(x, weights=x))(X) == np.float32(55 / 15)
+
+
+def squares(params, x):
+    return ((x * params["w"]) ** 2).sum()
+
+
+def test_an_optimizers_scale_and_weights_are_read_at_each_call():
+    def new_optimizer():
+        scaler = amp.LossScaler(4, incr_every_n_steps=1)
+        return amp.MixedPrecision(amp.optim.SGD(0.01), {"w": TABLE}, scaler=scaler)
+
+    def function(x):
+        scaled = amp.grad(lambda params: squares(params, x) * opt.scale)(opt.params)
+        return scaled, squares(opt.master, x)
+
+    f, calls = counted(function)
+    for _ in range(2):
+        opt = new_optimizer()
+        for _ in range(3):
+            np.testing.assert_equal(found := f(X), function(X))
+            opt.step(found[0], scaled=True)
+    assert (opt.scale, len(calls)) == (32, 2)
+
+
+def test_a_training_step_cannot_be_compiled_whole():
+    opt = amp.MixedPrecision(amp.optim.SGD(0.01), {"w": TABLE})
+    with pytest.raises(
+        amp.TracingError, match=r"(?s)minimize is called here.*Compile the loss alone"
+    ):
+        amp.compile(lambda: opt.minimize(squares, X).loss)()

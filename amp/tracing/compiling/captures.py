@@ -15,6 +15,7 @@ import numpy as np
 
 from amp.ir.containers import ATOMS, children_of, reachable
 from amp.ir.devices import is_array, to_host
+from amp.tracing.compiling.feeds import Live
 from amp.tracing.compiling.reach import Reach, held_by
 from amp.tracing.tracer import Tracer
 
@@ -87,7 +88,7 @@ def _leading_to_data(reach: Reach) -> set[int]:
 
 
 def _is_data(x: Any) -> bool:
-    return is_array(x) or isinstance(x, np.generic)
+    return is_array(x) or isinstance(x, np.generic | Live)
 
 
 def _holds_data(x: Any) -> bool:

@@ -15,6 +15,10 @@ from amp.tracing.term import is_plain_array
 from amp.tracing.tracer import Tracer
 
 
+class Live:
+    """An object whose state compiled code reads through `at_each_call`."""
+
+
 class Feed(NamedTuple):
     fetch: Callable[[Sequence[np.random.Generator]], Sequence[Array]]
     """Is given the call's Generators."""
@@ -33,12 +37,13 @@ def feed(
 
 
 def at_each_call(read: Callable[[], Any]) -> Any:
-    """`read()`, a float or a tree of arrays. Compiled code does not keep it, but reads it again."""
+    """`read()`, a number or a tree of arrays. Compiled code reads it again at each call."""
     value, region = read(), current_region()
     if region.call.recording is None:
         return value
-    if isinstance(value, float):
-        return feed(lambda _: [np.float32(read())], [np.float32(value)], region)[0]
+    if isinstance(value, int | float):
+        kind = np.float32 if isinstance(value, float) else np.int64
+        return feed(lambda _: [kind(read())], [kind(value)], region)[0]
 
     def arrays(tree: Any) -> list[Array]:
         return list(filter(is_plain_array, trees.flatten(tree)[0]))
