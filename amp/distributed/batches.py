@@ -4,9 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from amp.ir import trees
+from amp.ir.devices import on_device
 from amp.tracing.mirror import copy_with
-from amp.tracing.term import is_plain_array
 
 
 class MicroBatch(NamedTuple):
@@ -46,4 +48,5 @@ def cut(args: tuple[Any, ...], rows_by_stage: Sequence[int | None], most: int) -
 
 
 def _has_rows(x: Any) -> bool:
-    return is_plain_array(x) and x.ndim > 0
+    """Of any dtype: an array of names that was left whole would not line up with its batch."""
+    return (isinstance(x, np.ndarray) or on_device(x)) and x.ndim > 0

@@ -55,6 +55,19 @@ def together(group: "Group | None", call: str) -> AbstractContextManager[dict[st
     return contextlib.nullcontext({}) if group is None else group.together(call)
 
 
+@contextlib.contextmanager
+def throughout(
+    replicas: "Group | None", stages: "Group | None", call: str
+) -> Iterator[dict[str, Any]]:
+    """`together`, for every stage of every replica. The facts are compared between replicas.
+
+    The stages meet again at the end, since the replicas of only one of them may have differed.
+    """
+    again = stages if replicas else None
+    with together(again, call), together(replicas, call) as facts, together(stages, call):
+        yield facts
+
+
 class Group:
     def __init__(self, comm: Any) -> None:
         self.comm, self.rank, self.size = comm, comm.rank, comm.size

@@ -37,9 +37,10 @@ def pack(tree: Tree, device: Device) -> Message:
             return ["value", x]
         x = np.asarray(x) if isinstance(x, np.generic) else x
         if not is_plain_array(x):
+            kind = f"an array of {x.dtype}" if type(x) is np.ndarray else f"a {type(x).__name__}"
             raise TypeError(
-                f"a stage cannot pass on a {type(x).__name__}. Return arrays, numbers, strings "
-                "and None, in plain tuples, lists and dicts with strings or integers for keys."
+                f"a stage cannot pass on {kind}. Return numeric arrays, numbers, strings and "
+                "None, in plain tuples, lists and dicts with strings or integers for keys."
             )
         if device_of(x) not in (None, device):
             raise DeviceError("a stage returned an array that is not on the GPU of its parameters")

@@ -18,6 +18,7 @@ from amp.ir.arguments import count
 from amp.ir.devices import Device, common_device, to_device, to_host
 from amp.ir.errors import TracingError
 from amp.ir.formats import FLOAT32, Array
+from amp.ir.sites import caller
 from amp.ir.trees import Tree
 from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
@@ -127,7 +128,11 @@ class Pipeline:
         if not self._is_last:
             return result, None
         loss, aux = split_aux(result) if has_aux else (result, None)
-        return Tracer(scaled_loss(loss, scale), current_region()), (loss, aux)
+        scaled = scaled_loss(loss, scale)
+        if not scaled.open_tapes():
+            message = "the loss depends on nothing that the last stage holds or received"
+            caller().warn(f"{message}, so nothing is learnt", RuntimeWarning)
+        return Tracer(scaled, current_region()), (loss, aux)
 
     def _prepare(self, args: tuple[Any, ...], device: Device) -> list[MicroBatch]:
         with self._group.together("the pipeline"):

@@ -9,14 +9,14 @@ import json
 import os
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from amp.backends.updates import Counters, Weights
-from amp.distributed.group import Group, together
+from amp.distributed.group import Group, throughout
 from amp.ir import trees
 from amp.ir.arguments import count
 from amp.ir.errors import NonFiniteError
@@ -39,29 +39,34 @@ Path = str | os.PathLike[str]
 def save(path: Path, stepper: Stepper, identity: Mapping[str, Any], stages: Group | None) -> None:
     """`identity` has the settings that an optimizer must share to load the file."""
     parameters, replicas = stepper.parameters, stepper.parameters.store.replicas
-    with together(replicas, "save") as facts, together(stages, "save"):
+    with throughout(replicas, stages, "save") as facts:
         parameters.check_intact()
         facts["the path"] = os.fspath(path)
         names, carried = _names(parameters), _carried(parameters)
     writes = replicas is None or replicas.rank == 0
-    with together(replicas, "save"), together(stages, "save"), stepper.kernels() as kernels:
-        if stages and len(set(stages.share(os.path.abspath(path)))) < stages.size:
-            raise ValueError(f"each stage needs a file of its own, but two would write {path}")
-        tensors = {}
-        for field, column in _whole_columns(stepper, kernels):
-            for name, x in zip(names, column, strict=True) if writes else ():
-                tensors[f"{field}/{name}"] = kernels.download(x)
-        if writes:
-            others = carried | ({"loss_sum": stepper.sums[-1]} if stepper.pending else {})
-            tensors |= {name: kernels.download(x) for name, x in others.items()}
-            _write(path, tensors, stepper, identity)
+    tensors: dict[str, np.ndarray] = {}
+    with contextlib.closing(_writing(path, tensors, stepper, identity)) as writing:
+        with throughout(replicas, stages, "save"), stepper.kernels() as kernels:
+            if stages and len(set(stages.share(os.path.abspath(path)))) < stages.size:
+                raise ValueError(f"each stage needs a file of its own, but two would write {path}")
+            for field, column in _whole_columns(stepper, kernels):
+                for name, x in zip(names, column, strict=True) if writes else ():
+                    tensors[f"{field}/{name}"] = kernels.download(x)
+            if writes:
+                others = carried | ({"loss_sum": stepper.sums[-1]} if stepper.pending else {})
+                tensors |= {name: kernels.download(x) for name, x in others.items()}
+                next(writing)
+        # The stages' files are of use only as a set, so none is replaced until all are written.
+        with throughout(replicas, stages, "save"):
+            if writes:
+                next(writing, None)
 
 
-def load(path: Path, stepper: Stepper, identity: Mapping[str, Any]) -> None:
+def load(path: Path, stepper: Stepper, identity: Mapping[str, Any], stages: Group | None) -> None:
     """Reads the file twice, a tensor at a time: first to check all of it, and then to take it."""
     parameters, store = stepper.parameters, stepper.parameters.store
     with contextlib.ExitStack() as stack:
-        with together(store.replicas, "load") as facts:
+        with throughout(store.replicas, stages, "load") as facts:
             parameters.check_intact()
             with _refusing(path):
                 file = stack.enter_context(_opened(path))
@@ -123,9 +128,10 @@ def _whole_columns(stepper: Stepper, kernels: ModuleType) -> Iterator[tuple[str,
         yield "gradient_sum", store.mean_arrays(kernels, stepper.sums[:-1])
 
 
-def _write(
+def _writing(
     path: Path, tensors: dict[str, np.ndarray], stepper: Stepper, identity: Mapping[str, Any]
-) -> None:
+) -> Generator[None, None, None]:
+    """Pauses when a scratch file is on the disk. Resume it to replace `path`, or else close it."""
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
@@ -146,6 +152,9 @@ def _write(
             save_file(tensors, scratch, {_KEY: json.dumps(record)})
         except SafetensorError as error:
             raise _as_os_error(error) from None
+        with open(scratch, "r+b") as file:
+            os.fsync(file.fileno())
+        yield
 
 
 def _expected(stepper: Stepper, pending: int) -> dict[str, Array]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends.updates import Counters, Delivered, Delivery, Rule, Scaling
-from amp.distributed.group import Group, together
+from amp.distributed.group import Group, throughout
 from amp.ir.arguments import real
 from amp.ir.formats import FLOAT32, Array
 from amp.optim import results
@@ -140,7 +140,7 @@ class Stepper:
 
     def _settled_rate(self, stages: Group | None) -> Callable[[], float]:
         """Asked for early, so that if the schedule raises, nothing has changed on any rank."""
-        with together(self._store.replicas, "a step") as facts, together(stages, "a step"):
+        with throughout(self._store.replicas, stages, "a step") as facts:
             rate = facts["the learning rate"] = self._rate()
         return lambda: rate
 

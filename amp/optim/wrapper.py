@@ -28,6 +28,7 @@ from amp.tracing.grad import scaled_loss, split_aux
 from amp.tracing.variables import Variables
 
 _STORAGE = {storage.name.lower(): storage for storage in Storage}
+_STAGE = "the pipeline's stage (an optimizer's comm may join only copies of one stage)"
 
 
 class MixedPrecision(Live):
@@ -148,8 +149,10 @@ class MixedPrecision(Live):
         refuse_recording("minimize")
         stages = fn._group if isinstance(fn, Pipeline) else None
         differentiate = self._in_one_process if stages is None else self._in_stages
-        with together(self._replicas, "a step"):
+        again = stages if self._replicas else None  # as in `throughout`; `_in_stages` meets first
+        with together(again, "a step"), together(self._replicas, "a step") as facts:
             grads, loss, aux = differentiate(fn, args, kwargs, has_aux)
+            facts |= {_STAGE: stages.rank} if stages else {}
         with self._stepper.kernels() as kernels:
             grads = list(map(kernels.conform, grads))
             return self._stepper.step(
@@ -189,7 +192,7 @@ class MixedPrecision(Live):
         A file that is damaged, or does not fit, raises `ValueError` and changes nothing.
         """
         refuse_recording("load")
-        checkpoint.load(path, self._stepper, self._described())
+        checkpoint.load(path, self._stepper, self._described(), self._stages)
 
     def _copy(self, name: str, values: Callable[[Any], Sequence[Array]]) -> Tree:
         def read() -> Tree:

@@ -193,6 +193,8 @@ def check_an_error_in_one_stage_is_raised_in_all_and_changes_nothing(comm, _):
             opt.minimize(chain(comm, each), x)
     with pytest.raises(TypeError, match="cannot pass on a set"):
         opt.minimize(chain(comm, lambda h, p: {(h @ p["w"]).ndim}), x)
+    with pytest.raises(TypeError, match="cannot pass on an array of <U1"):
+        opt.minimize(chain(comm, lambda h, p: (h @ p["w"], np.array(["a"]))), x)
     with pytest.raises(ValueError, match="have 3 and 4 rows"):
         opt.minimize(chain(comm), (x, x[:3]) if comm.rank else x)
     with pytest.raises(ValueError, match="batches of different lengths"):
@@ -225,3 +227,57 @@ def check_each_stage_saves_its_own_file(comm, folder):
         stale.load(path)
     with pytest.raises(ValueError, match="applied steps is 0 on rank 0, but 1 on rank 1"):
         stale.minimize(pipeline, x)
+
+
+def check_a_save_or_load_that_fails_in_one_stage_changes_no_stage(comm, folder):
+    x, pipeline, path = np.ones((4, WIDTH)), chain(comm), folder / str(comm.rank) / "run"
+    path.parent.mkdir()
+    opt = amp.MixedPrecision(SGD(0.1), weights(comm.rank), dtype="bfloat16")
+    opt.minimize(pipeline, x)
+    opt.save(path)
+    opt.minimize(pipeline, x)
+    saved, trained = path.read_bytes(), bits(opt.master)
+    for call in (opt.save, opt.load):
+        with pytest.raises(OSError, match="missing"):
+            call(path if comm.rank else folder / "missing" / "run")
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [saved]
+    assert bits(opt.master) == trained
+    assert opt.minimize(pipeline, x).applied
+
+
+def check_different_stages_are_not_taken_for_replicas(comm, _):
+    opt = amp.MixedPrecision(SGD(1), weights(comm.rank), dtype="bfloat16", comm=comm)
+    before = bits(opt.master)
+    with pytest.raises(ValueError, match=r"only copies of one stage\) is 0 on rank 0, but 1"):
+        opt.minimize(chain(comm), np.ones((4, WIDTH)))
+    assert bits(opt.master) == before
+
+
+def check_every_stage_hears_that_the_replicas_of_one_differ(comm, folder):
+    depth = 2 if comm.size == 4 else 1
+    stages, replicas = comm.Split(comm.rank // depth), comm.Split(comm.rank % depth)
+    x, pipeline, rates = np.ones((4, WIDTH)), chain(stages), [0.1, 0.1 if comm.rank else 0.2]
+    rule = SGD(lambda _: rates[-1])
+    opt = amp.MixedPrecision(rule, weights(stages.rank), dtype="bfloat16", comm=replicas)
+    with pytest.raises(ValueError, match=r"the learning rate is 0\.2"):
+        opt.minimize(pipeline, x)
+    with pytest.raises(ValueError, match="the path is"):
+        opt.save(folder / (str(stages.rank) if comm.rank else "other"))
+    rates.pop()
+    assert opt.minimize(pipeline, x).applied
+
+
+def check_a_loss_that_depends_on_no_parameter_warns(comm, _):
+    opt = amp.MixedPrecision(SGD(1), weights(comm.rank), dtype="bfloat16")
+    pipeline = chain(comm, lambda h, p: amp.stop_gradient(h @ p["w"]))
+    is_last = comm.rank == comm.size - 1
+    with pytest.raises(RuntimeWarning if is_last else RuntimeError, match="nothing is learnt"):
+        opt.minimize(pipeline, np.ones((4, WIDTH)))  # warnings are errors here
+
+
+def check_an_array_of_names_is_cut_with_its_batch(comm, _):
+    def stage(params, received, x, names):
+        assert names.tolist() == [str(i) for i in x]
+        return np.float32(0)
+
+    Pipeline(stage, comm, micro_batches=3)({}, np.arange(7), np.arange(7).astype(str))
