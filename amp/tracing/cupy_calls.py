@@ -99,6 +99,16 @@ def _asarray(a: Any, dtype: Any = None, order: Any = None, *, blocking: bool = F
     return x.copy(order) if order in ("C", "F") and not x.flags[f"{order}_CONTIGUOUS"] else x
 
 
-def _array(obj: Any, dtype: Any = None, copy: bool | None = True, order: Any = "K") -> Array:
+def _array(
+    obj: Any,
+    dtype: Any = None,
+    copy: bool | None = True,
+    order: Any = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+    *,
+    blocking: bool = False,
+) -> Array:
     x = _asarray(obj, dtype, order)
+    x = x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
     return x.copy("K") if copy else x

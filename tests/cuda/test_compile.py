@@ -70,13 +70,29 @@ def test_the_gpt_replays_as_a_graph_that_never_waits(cp, emulator, small_gpt):
 
     emulator.reset()
     results.append(compiled(weights, *on_gpu[2]))
-    assert emulator.names() == ["cupy_copyto", "cupy_copyto", "graph", "cupy_copyto"]
-    assert emulator.synchronisations == emulator.event_waits == 0
+    assert emulator.names()[:3] == ["cupy_copyto", "cupy_copyto", "graph"]
+    assert emulator.names()[3:] == ["cupy_copyto"] * 3  # the loss, and two sizes of gradient
     weights["positions"] = weights["positions"].copy()  # the graph must not read the old one
     results.append(compiled(weights, *on_gpu[3]))
+    assert emulator.synchronisations == emulator.event_waits == 0
     for found, batch in zip(results, batches, strict=True):
         leaves = (trees.flatten(x)[0] for x in (downloaded(found), eager(params, *batch)))
         assert max(map(relative_l2, *leaves)) < 4 * 2**-10
+
+
+def test_a_kept_loss_does_not_keep_the_gradients_memory(cp):
+    step, w = amp.compile(amp.value_and_grad(lambda w: (w * w).sum())), cp.ones(4096, np.float32)
+    for loss, g in [step(w) for _ in range(3)]:
+        assert (float(loss), set(g.tolist())) == (4096, {2})
+        assert loss.data.mem.size <= 512
+
+
+def test_another_stream_waits_for_the_constants_to_be_uploaded(cp, emulator):
+    function, x = amp.compile(lambda x: x * np.arange(3, dtype=np.float32)), cp.ones(3, np.float32)
+    function(x)
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        assert function(x).tolist() == [0, 1, 2]
+    assert (stream.ptr, 0) in emulator.stream_waits
 
 
 @pytest.mark.slow

@@ -144,6 +144,25 @@ def test_a_download_waits_only_when_it_is_read(cp, emulator):
     assert (emulator.event_waits, emulator.synchronisations) == (1, 0)
 
 
+@pytest.mark.parametrize("shape", [(), (2, 3)], ids=str)
+def test_a_download_goes_back_up_in_any_stream_without_a_wait(cp, emulator, shape):
+    download = Download(cp.full(shape, 2.5))
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        back = download.upload()
+        assert (emulator.event_waits, emulator.synchronisations) == (0, 0)
+        assert emulator.stream_waits == [(stream.ptr, 0)]
+        np.testing.assert_array_equal(back.get(), np.full(shape, 2.5), strict=True)
+
+
+def test_memory_that_is_freed_in_mid_download_is_caught(cp, emulator):
+    x = cp.ones(3)
+    Download(x)
+    cp.cuda.Device().synchronize()
+    x.get(out=np.empty(3), blocking=False)
+    with pytest.raises(AssertionError, match="freed while a download"):
+        cp.cuda.Device().synchronize()
+
+
 def test_a_captured_graph_runs_only_when_it_is_launched(cp):
     x, y = cp.zeros(4, np.float32), cp.zeros(4, np.float32)
     cp.add(x, 0, out=y)

@@ -4,6 +4,7 @@ CuPy's array class works without a driver as long as it launches and copies noth
 arrays, their views and their protocols are real, over the emulator's memory.
 """
 
+import inspect
 import sys
 
 import cupy
@@ -14,7 +15,7 @@ import pytest
 import amp
 from amp.backends.cuda import driver
 from amp.ir import trees
-from tests.cuda.emulator import streams
+from tests.cuda.emulator import arrays, streams
 from tests.cuda.emulator.machine import Block, machine
 from tests.cuda.test_tracing import CALLS, W, X
 from tests.cuda.test_training import SMALL
@@ -55,6 +56,21 @@ def real(emulator, monkeypatch):
         monkeypatch.setattr(cupy.ndarray, name, member)
     with cupy.cuda.using_allocator(allocate):
         yield cupy
+
+
+def test_the_stand_ins_for_streams_graphs_and_memory_have_cupys_signatures():
+    pairs = [(getattr(arrays.ndarray, n), getattr(cupy.ndarray, n)) for n in ("get", "set")]
+    for name, ours in vars(arrays.cupy.cuda).items():
+        theirs = getattr(cupy.cuda, name)
+        if callable(ours) and name != "Graph":  # which only a stream makes
+            pairs.append((ours, theirs))
+        if isinstance(ours, type):
+            methods = [n for n, x in vars(ours).items() if callable(x) and n[0] != "_"]
+            pairs += [(getattr(ours, n), getattr(theirs, n)) for n in methods]
+    assert len(pairs) > 25
+    for ours, theirs in pairs:
+        given = list(inspect.signature(ours).parameters.values())
+        assert given == list(arrays.signature_of(theirs).parameters.values())[: len(given)], ours
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -1,5 +1,6 @@
 """The cache of compiled kernels, and what is said when a part of CUDA is missing."""
 
+import runpy
 import subprocess
 import sys
 
@@ -64,3 +65,9 @@ def test_without_cupy_the_doctor_says_what_to_install():
     said = subprocess.check_output([sys.executable, "-c", program, "doctor"], text=True)
     assert "cuda       unavailable: the CUDA backend needs CuPy" in said
     assert 'pip install ".[cuda13]"' in said
+
+
+def test_an_old_cupy_is_refused_by_its_version(monkeypatch):
+    monkeypatch.setattr(driver.cupy, "__version__", "13.6.0")
+    with pytest.raises(DeviceError, match=r"CuPy 14 or later, not 13\.6\.0"):
+        runpy.run_path(driver.__file__)

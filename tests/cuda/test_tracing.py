@@ -107,6 +107,7 @@ def test_a_tracer_passes_for_a_cupy_array(cp):
         assert (cp.get_array_module(x), x.device) == (cp, cp.cuda.Device())
         with pytest.raises(TypeError, match="Implicit conversion"):
             np.asarray(x)
+        assert cp.array(x, ndmin=3, blocking=True).shape == (1, 16, 16)
         return cp.array([cp.asarray(x), x]) @ x
 
     assert function(cp.asarray(W)).dtype == np.float16

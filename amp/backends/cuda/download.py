@@ -1,4 +1,4 @@
-"""`Download`: a small array on its way to the host, which nothing waits for until it is read."""
+"""`Download`: an array on its way to the host, which nothing waits for until it is read."""
 
 import collections
 import threading
@@ -18,7 +18,8 @@ class Download:
 
     def __init__(self, x: Array) -> None:
         cuda = driver.cupy.cuda
-        with x.device:
+        self._device = x.device
+        with self._device:
             pinned = cuda.alloc_pinned_memory(max(x.nbytes, 1))
             self._value = np.frombuffer(pinned, x.dtype, x.size).reshape(x.shape)
             x.get(out=self._value, blocking=False)
@@ -36,3 +37,10 @@ class Download:
         if not self.ready():
             self._arrived.synchronize()
         return self._value.copy()
+
+    def upload(self) -> Array:
+        """Queue a copy back to the device, behind this one. The host does not wait."""
+        with self._device:
+            driver.cupy.cuda.get_current_stream().wait_event(self._arrived)
+            # CuPy would read an array of no axes here and now, before it has arrived.
+            return driver.cupy.asarray(self._value.reshape(-1)).reshape(self._value.shape)

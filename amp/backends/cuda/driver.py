@@ -11,6 +11,8 @@ try:
     import cupy
 except ImportError as error:
     raise DeviceError(f"the CUDA backend needs CuPy, which does not import. {INSTALL}") from error
+if int(cupy.__version__.partition(".")[0]) < 14:  # it has no bfloat16, and garbles null pointers
+    raise DeviceError(f"the CUDA backend needs CuPy 14 or later, not {cupy.__version__}. {INSTALL}")
 
 
 def architecture() -> int:

@@ -1,11 +1,12 @@
 """Runs a plan on a GPU: once launch by launch, and from then on as a CUDA graph.
 
 A graph holds addresses. An input that stays where it is, as a weight does, is read there, and any
-other is first copied to a place of its own. The outputs are copied out as one block.
+other is first copied to a place of its own. The outputs are copied out in a few blocks.
 """
 
 import threading
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ _CAPTURED = {
 
 Addresses = dict[Value, Any]
 """A `MemoryPointer` for each value that is in memory."""
+Blocks = Mapping[int, Array]
+"""The outputs' memory, by `_size_class`."""
 
 
 class Program:
@@ -37,41 +40,39 @@ class Program:
         self._launchers = {kernel: fusion.launcher(kernel) for kernel in plan.kernels()}
         read = {x for step in plan.steps for x in step.reads if x.constant is not None}
         self._constants = {x: cupy.asarray(np.ravel(x.constant)).data for x in read}
+        self._uploaded = cupy.cuda.get_current_stream().record()
         self._outputs: dict[Value, int] = {}
-        self._output_bytes = 0
-        for view in plan.outputs:
-            self._outputs[view.base] = self._output_bytes
-            self._output_bytes += padded(view.base)
+        self._block_bytes: Counter[int] = Counter()
+        for x in dict.fromkeys(view.base for view in plan.outputs):
+            self._outputs[x] = self._block_bytes[_size_class(x)]
+            self._block_bytes[_size_class(x)] += padded(x)
         self._can_capture = all(_can_capture(x) for x in plan.steps if isinstance(x, Call))
         self._lock = threading.Lock()
-        self._homes: list[int | None] | None = None
-        """Each input's address, or None once it has moved."""
+        self._homes: list[int] | None = None
+        """The inputs' addresses in the first run, which loads the kernels and starts cuBLAS."""
         self._graph: _Graph | None = None
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         """The inputs must be on the current device, and laid out as the plan says."""
-        results = _bytes(self._output_bytes)
+        results = self._new_blocks()
+        driver.cupy.cuda.get_current_stream().wait_event(self._uploaded)
         with self._lock:
-            addresses = [x.data.ptr for x in inputs]
-            is_warm = self._homes is not None  # its kernels are loaded, and cuBLAS has its handle
-            pairs = zip(self._homes or addresses, addresses, strict=True)
-            homes = [home if home == address else None for home, address in pairs]
-            if homes != self._homes:
-                self._homes, self._graph = homes, None
-            if not (is_warm and self._can_capture):
+            if self._homes is None or not self._can_capture:
                 self.launch([x.data for x in inputs], _bytes(self._plan.arena), results)
+                self._homes = [x.data.ptr for x in inputs]
             else:
-                self._graph = self._graph or _Graph(self, self._plan, inputs, homes, results.size)
-                self._graph.replay(inputs, results)
-        pointers = {x: results.data + at for x, at in self._outputs.items()}
+                if self._graph is None:
+                    self._graph = _Graph(self._homes, _bytes(self._plan.arena), self._new_blocks())
+                self._graph.replay(self.launch, inputs, results)
+        pointers = self._output_addresses(results)
         return [_array(view, pointers) for view in self._plan.outputs]
 
-    def launch(self, inputs: Sequence[Any], arena: Array, results: Array) -> None:
+    def launch(self, inputs: Sequence[Any], arena: Array, results: Blocks) -> None:
         """Queue each step."""
         plan = self._plan
         memory = self._constants | dict(zip((x.base for x in plan.inputs), inputs, strict=True))
         memory |= {x: arena.data + at for x, at in plan.offsets.items()}
-        memory |= {x: results.data + at for x, at in self._outputs.items()}
+        memory |= self._output_addresses(results)
         last_reader = {x: step for step in plan.steps for x in step.reads}
         for step in plan.steps:
             if isinstance(step, Call):
@@ -85,45 +86,63 @@ class Program:
                 if last_reader[x] is step:
                     memory.pop(x, None)
 
+    def _new_blocks(self) -> Blocks:
+        return {key: _bytes(count) for key, count in self._block_bytes.items()}
+
+    def _output_addresses(self, results: Blocks) -> Addresses:
+        return {x: results[_size_class(x)].data + at for x, at in self._outputs.items()}
+
 
 class _Graph:
-    """A program's launches, with all the memory that they name."""
+    """A program's launches, with all the memory that they name.
 
-    def __init__(
-        self,
-        program: Program,
-        plan: Plan,
-        inputs: Sequence[Array],
-        homes: Sequence[int | None],
-        output_bytes: int,
-    ) -> None:
+    When an input moves they are captured again over the same memory, so nothing has to wait.
+    """
+
+    def __init__(self, homes: Sequence[int], arena: Array, results: Blocks) -> None:
         cuda = driver.cupy.cuda
-        self._arena, self._results = _bytes(plan.arena), _bytes(output_bytes)
-        self._staged = {i: _bytes(x.nbytes) for i, x in enumerate(inputs) if homes[i] is None}
-        self._pool = cuda.MemoryPool()  # what the calls allocate, which nothing else may be given
-        pointers = [self._staged.get(i, x).data for i, x in enumerate(inputs)]
-        with cuda.Stream(non_blocking=True) as stream, cuda.using_allocator(self._pool.malloc):
-            stream.begin_capture()
-            try:
-                program.launch(pointers, self._arena, self._results)
-            finally:
-                self._graph = stream.end_capture()
         self._finished = cuda.get_current_stream().record()
+        self._homes, self._arena, self._results = dict(enumerate(homes)), arena, results
+        self._staged: dict[int, Array] = {}
+        self._pool = cuda.MemoryPool()  # what the calls allocate, which nothing else may be given
+        self._recorder = cuda.Stream(non_blocking=True)
+        self._graph: Any = None
 
-    def replay(self, inputs: Sequence[Array], results: Array) -> None:
+    def replay(self, launch: Callable[..., None], inputs: Sequence[Array], results: Blocks) -> None:
         cupy = driver.cupy
+        for i in [i for i, home in self._homes.items() if inputs[i].data.ptr != home]:
+            self._staged[i], self._graph = _bytes(inputs[i].nbytes), None
+            del self._homes[i]
+        if self._graph is None:
+            self._graph = self._capture(launch, inputs)
         stream = cupy.cuda.get_current_stream()
         stream.wait_event(self._finished)  # the last replay may be on another stream
         for i, staged in self._staged.items():
             cupy.copyto(staged, cupy.ndarray(staged.shape, np.uint8, inputs[i].data))
         self._graph.launch(stream)
-        cupy.copyto(results, self._results)
+        for key, block in results.items():
+            cupy.copyto(block, self._results[key])
         self._finished = stream.record()
+
+    def _capture(self, launch: Callable[..., None], inputs: Sequence[Array]) -> Any:
+        pointers = [self._staged.get(i, x).data for i, x in enumerate(inputs)]
+        with self._recorder as stream, driver.cupy.cuda.using_allocator(self._pool.malloc):
+            stream.begin_capture()
+            try:
+                launch(pointers, self._arena, self._results)
+            finally:
+                graph = stream.end_capture()
+        return graph
 
     def __del__(self) -> None:
         """Its memory goes back to pools that know nothing of the stream of its last replay."""
         if hasattr(self, "_finished"):
             self._finished.synchronize()
+
+
+def _size_class(x: Value) -> int:
+    """Outputs share a block only with those of like size, so a kept loss keeps no gradients."""
+    return nbytes(x).bit_length() // 4
 
 
 def _can_capture(call: Call) -> bool:

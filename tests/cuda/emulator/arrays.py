@@ -11,6 +11,7 @@ import math
 import operator
 import re
 import types
+import weakref
 
 import cupy as real
 import cupyx.scipy.special
@@ -48,7 +49,13 @@ class ndarray:
     def get(self, stream=None, order="C", out=None, blocking=True):
         value = self._host.copy(order)
         out = np.empty_like(value) if out is None else out
-        streams.when_done(lambda: np.copyto(out, value, "no"))
+        target = weakref.ref(out)
+
+        def arrive():
+            assert target() is not None, "host memory was freed while a download was writing to it"
+            np.copyto(target(), value, "no")
+
+        streams.when_done(arrive)
         if blocking:
             streams.synchronise()
         return out
@@ -274,7 +281,8 @@ def array(obj, dtype=None, copy=True, order="K", *, ndmin=0):
         return obj.astype(dtype or obj.dtype, order, copy=bool(copy))
     if isinstance(obj, list | tuple) and obj and all(type(x) is ndarray for x in obj):
         return cupy.stack(obj).astype(dtype or obj[0].dtype)
-    streams.before_upload(obj)
+    if getattr(obj, "ndim", 1):  # CuPy reads a scalar at once, and passes it to a kernel
+        streams.before_upload(obj)
     host = np.array(obj._host if type(obj) is ndarray else obj, dtype, ndmin=ndmin)
     order = "F" if order == "F" or (order in "KA" and host.flags.fnc) else "C"
     out = ndarray(host.shape, host.dtype.newbyteorder("="), order=order)

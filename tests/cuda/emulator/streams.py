@@ -31,6 +31,8 @@ class Emulator:
     """How often the host has waited for a stream, or read from the device."""
     event_waits: int = 0
     """How often it has waited for an event, which leaves later work queued."""
+    stream_waits: list[tuple[int, int]] = field(default_factory=list)
+    """Each stream that was made to wait for an event of another, with that other."""
     lags: bool = True
     """No event is done, and no download has arrived, until the host waits for it."""
     uploads: int = 0
@@ -140,7 +142,7 @@ class Event:
         self.done = True
 
     def record(self, stream=None):
-        self.done = False
+        self.done, self.stream = False, (stream or get_current_stream()).ptr
         when_done(self._finish)
 
     def synchronize(self):
@@ -177,7 +179,8 @@ class Stream:
         return event
 
     def wait_event(self, event):
-        pass
+        if event.stream != self.ptr:
+            STATE.stream_waits.append((self.ptr, event.stream))
 
     def begin_capture(self, mode=None):
         if not self.ptr:
