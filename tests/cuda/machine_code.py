@@ -31,6 +31,7 @@ def check_machine_code(name, source, *, streams=False, architectures=ARCHITECTUR
 
 def check_together(kernels, architectures=ARCHITECTURES):
     """Kernels by their labels, in one program, since the disassembler takes a second to start."""
+    kernels = dict({item[1]: item for item in kernels.items()}.values())  # some ops share a source
     includes = (line for kernel in kernels.values() for line in _INCLUDE.findall(kernel.source))
     program = "\n".join(dict.fromkeys(includes))
     for i, kernel in enumerate(kernels.values()):

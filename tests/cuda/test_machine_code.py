@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from amp.backends.cuda import elementwise, indexing, normalisation, random, reductions
+from amp.backends.cuda import elementwise, indexing, multi_tensor, normalisation, random, reductions
 from amp.backends.cuda.launch import BOOL, FLOATS, Kernel
 from amp.backends.cuda.rows import row_layout
 from amp.ir.formats import FLOAT32
@@ -78,6 +78,13 @@ def test_each_other_kernel(dtype):
             "scatter_add": expect(scatter, False, False),
             "checked_index": expect(indexing.checking_kernel(INT64, ("a", "b")), False, False),
         }
+    )
+
+
+def test_each_optimizer_kernel():
+    not_streaming = {"sum_chunks", "zero_if", "update_loss_scaling", "decide"}
+    check_together(
+        {k.name: expect(k, k.name not in not_streaming, False) for k in multi_tensor.KERNELS}
     )
 
 
