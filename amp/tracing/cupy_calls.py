@@ -29,6 +29,19 @@ _upload = Primitive(
     (single_op(lambda g: g),),
 )
 
+# To `isinstance` a tracer is a CuPy array, so these would not leave themselves to it, and their
+# Cython can neither take nor return one.
+_METHODS = {
+    "__eq__": np.equal,
+    "__ne__": np.not_equal,
+    "__lt__": np.less,
+    "__le__": np.less_equal,
+    "__gt__": np.greater,
+    "__ge__": np.greater_equal,
+    "__matmul__": np.matmul,
+    "dot": np.dot,
+}
+
 
 @functools.cache
 def wrap_functions(cupy: Any) -> None:
@@ -47,8 +60,8 @@ def wrap_functions(cupy: Any) -> None:
                 _wrap(theirs, name, own[name])
             elif _dispatches(twin) and twin in LOWERINGS and not isinstance(function, cupy.ufunc):
                 _wrap(theirs, name, functools.partial(_call_twin, twin))
-    # To `isinstance` a tracer is a CuPy array, so this operator would not leave itself to it.
-    _wrap(cupy.ndarray, "__matmul__", LOWERINGS[np.matmul])
+    for name, twin in _METHODS.items():
+        _wrap(cupy.ndarray, name, functools.partial(_call_twin, twin))
 
 
 def call_kernel(tracer: Tracer, kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,9 +69,10 @@ def call_kernel(tracer: Tracer, kernel: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(kernel, sys.modules["cupy"].ufunc):
         if isinstance(twin := vars(np).get(kernel.name.removeprefix("cupy_")), np.ufunc):
             return _call_twin(twin, *args, **kwargs)
-        name = kernel.name.removeprefix("cupyx_scipy_").removeprefix("special_")
-        if name in special.SCIPY and len(args) == kernel.nin and not kwargs:
-            return bind(special.SCIPY[name], *args)
+        module = sys.modules.get("cupyx.scipy.special")
+        for name, op in special.SCIPY.items() if len(args) == kernel.nin and not kwargs else ():
+            if getattr(module, name, None) is kernel:  # their own names follow no one pattern
+                return bind(op, *args)
     return run_untraced(kernel, args, kwargs)
 
 

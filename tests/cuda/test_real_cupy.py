@@ -5,16 +5,20 @@ arrays, their views and their protocols are real, over the emulator's memory.
 """
 
 import inspect
+import operator
 import sys
 
 import cupy
+import cupyx.scipy.special as cupys_special
 import gpt
 import numpy as np
 import pytest
+import scipy.special
 
 import amp
-from amp.backends.cuda import driver
+from amp.backends.cuda import dispatch, driver
 from amp.ir import trees
+from amp.primitives.special import SCIPY
 from tests.cuda.emulator import arrays, streams
 from tests.cuda.emulator.machine import Block, machine
 from tests.cuda.test_tracing import CALLS, W, X
@@ -42,6 +46,7 @@ def allocate(size):
 @pytest.fixture
 def real(emulator, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setitem(sys.modules, "cupyx.scipy.special", cupys_special)
     monkeypatch.setattr(driver, "cupy", cupy)
     for name in ("Device", "Module", "get_current_stream"):
         monkeypatch.setattr(cupy.cuda, name, getattr(streams, name))
@@ -81,6 +86,25 @@ def test_cupys_own_functions_and_operators_reach_the_tracers(real, name):
     actual, expected = run(real, uploaded), run(np, np.asarray)
     assert (type(actual), actual.dtype) == (cupy.ndarray, expected.dtype)
     assert relative_l2(on_host(actual), expected) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "pow", "dot"])
+def test_a_plain_array_on_the_left_leaves_the_op_to_the_tracer(real, name):
+    apply = getattr(operator, name, lambda plain, x: plain.dot(x))
+    x = np.arange(1, 10, dtype=np.float32).reshape(3, 3)
+    actual = amp.autocast("float32")(lambda y: apply(uploaded(x.T), y))(uploaded(x))
+    np.testing.assert_allclose(on_host(actual), apply(x.T, x), rtol=1e-6, strict=True)
+
+
+@pytest.mark.parametrize("name", SCIPY)
+def test_cupys_special_functions_are_traced_like_scipys(real, monkeypatch, name):
+    def ops(module, move):
+        function = getattr(module, name)
+        graph = amp.make_graph(lambda x: function(*[x] * function.nin))(move(np.float32([0.5])))
+        return [node.op for node in graph.nodes]
+
+    monkeypatch.setattr(dispatch.fallback, "run", lambda op, operands, *_: operands[0])
+    assert ops(cupys_special, uploaded) == ops(scipy.special, np.asarray) != []
 
 
 def test_the_gpts_gradient_on_cupys_own_arrays(real, monkeypatch):
