@@ -31,10 +31,13 @@ bench: $(VENV)/.bench
 	done
 
 # It installs nothing: $(PYTHON) needs amp's dependencies, CuPy, pytest, hypothesis and SciPy.
-# What needs no GPU is left to `make test`.
+# What needs no GPU is left to `make test`. With pytest-xdist the kernels compile in parallel.
+# The machine's other plugins are kept out, since a warning from one would end the run.
+WORKERS = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo -p xdist.plugin -n auto --maxprocesses 8)
+gpu-check: export PYTEST_DISABLE_PLUGIN_AUTOLOAD = 1
 gpu-check:
 	$(PYTHON) -c "from amp.backends.cuda import driver; print(f'sm_{driver.architecture()}')"
-	$(PYTHON) -m pytest --gpu -m "not slow" tests/cuda --ignore tests/cuda/test_machine_code.py; \
+	$(PYTHON) -m pytest $(WORKERS) --gpu -m "not slow" tests/cuda --ignore tests/cuda/test_machine_code.py; \
 	  status=$$?; $(PYTHON) -m benchmarks.gpu && exit $$status
 
 $(BIN)/python:

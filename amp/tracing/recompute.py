@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from amp.ir.arguments import flag
-from amp.ir.devices import on_device, to_device
+from amp.ir.devices import on_device
 from amp.ir.formats import Array
 from amp.ir.graph import Graph, Node, Value
 from amp.ir.plan import asked_dtype
@@ -160,13 +160,12 @@ def _offload(steps: Sequence[Step | CustomStep], call: Call) -> None:
 
 def _on_host(term: Term) -> Term:
     """Both copies are queued on the current stream, and nothing waits for them."""
-    from cupyx import empty_pinned
+    from amp.backends.cuda.download import Download
 
-    data, device = term.data, term.data.device
-    pinned = data.get(out=empty_pinned(data.shape, data.dtype), blocking=False)
+    download = Download(term.data)
 
     def upload() -> None:
-        reference().data = to_device(pinned, device)  # type: ignore[union-attr]
+        reference().data = download.upload()  # type: ignore[union-attr]
 
     reference = weakref.ref(dropped := _Awaited(term, upload))
     return dropped

@@ -1,5 +1,6 @@
 """`amp.compile` and `amp.recompute` on CuPy arrays."""
 
+import gc
 import weakref
 
 import gpt
@@ -161,3 +162,16 @@ def test_offloaded_activations_leave_the_gpu_and_give_the_same_gradient(cp, emul
     (expected, is_held), (found, is_held_if_offloaded) = gradient(), gradient(offload=True)
     assert (is_held, is_held_if_offloaded, emulator.synchronisations) == (True, False, 0)
     assert_identical(found.get(), expected.get())
+
+
+def test_an_offloaded_scalar_is_not_read_before_it_arrives(cp):
+    block = amp.recompute(np.sin, offload=True)
+    g = amp.grad(lambda x: block(x.sum()))(cp.full(2, 0.5, np.float32))
+    np.testing.assert_allclose(g.get(), np.cos([1, 1]), rtol=1e-6)
+
+
+def test_an_offload_that_no_gradient_reads_keeps_its_memory_until_it_arrives(cp):
+    block = amp.recompute(np.sin, offload=True)
+    y = amp.vjp(lambda x: block(2 * x), cp.ones(3, np.float32))[0]
+    gc.collect()
+    np.testing.assert_allclose(y.get(), np.sin([2, 2, 2]), rtol=1e-6)

@@ -8,7 +8,6 @@ import contextlib
 import os
 import sys
 
-import cupyx
 import numpy as np
 import pytest
 
@@ -16,7 +15,7 @@ from amp.backends.cuda import compiler, cublas, driver
 from tests.cuda.emulator import blas
 from tests.cuda.emulator.arrays import cupy, special
 from tests.cuda.emulator.machine import KernelFault, compile_kernel
-from tests.cuda.emulator.streams import STATE, CaptureError, empty_pinned
+from tests.cuda.emulator.streams import STATE, CaptureError
 
 __all__ = ["CaptureError", "KernelFault", "emulated", "in_both_orders"]
 
@@ -32,7 +31,6 @@ def emulated():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy)
         patch.setitem(sys.modules, "cupyx.scipy.special", special)
-        patch.setattr(cupyx, "empty_pinned", empty_pinned)
         patch.setattr(driver, "cupy", cupy)
         patch.setattr(compiler, "cubin", cubin)
         patch.setattr(cublas, "function", blas.function)

@@ -246,11 +246,6 @@ def alloc_pinned_memory(size):
     return _Pinned(b"\xff" * size)
 
 
-def empty_pinned(shape, dtype=float, order="C"):
-    size = np.prod(shape, dtype=int) * np.dtype(dtype).itemsize
-    return np.ndarray(shape, dtype, alloc_pinned_memory(size), order=order)
-
-
 def before_upload(host):
     """An upload from pinned memory is queued, and so sees the downloads queued before it."""
     while isinstance(host, np.ndarray | memoryview):
