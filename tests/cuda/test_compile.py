@@ -1,6 +1,7 @@
 """`amp.compile` and `amp.recompute` on CuPy arrays."""
 
 import gc
+import re
 import weakref
 
 import gpt
@@ -112,7 +113,8 @@ def test_the_full_gpts_kernels_do_not_spill_on_any_architecture(cp, monkeypatch,
     amp.compile(amp.grad(amp.autocast(dtype)(gpt.loss)))(*uploaded(cp, [params, *batch]))
     assert len(sources) > 10
     for source in sources:
-        check_machine_code("fused", source, streams="read<8>" in source)
+        reads_a_run = re.search(r"read<8>\(.*, count, 1\)", source)  # a transpose does not
+        check_machine_code("fused", source, streams=bool(reads_a_run))
 
 
 def test_a_compiled_loss_takes_host_batches_draws_and_writes(cp):
