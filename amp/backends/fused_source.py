@@ -27,6 +27,10 @@ class Pass(NamedTuple):
     """Those with one value for the row that can run once the last pass has folded."""
     along: list[int]
     """Those for each element. A load may come again in a later pass."""
+    folds: list[tuple[int, Instruction]]
+    """Those of `along` that fold."""
+    inherited: list[int]
+    """The values for each element that it reads, and that an earlier pass computed."""
 
 
 def row_passes(kernel: Kernel, *, carry: bool = True) -> list[Pass]:
@@ -39,9 +43,9 @@ def row_passes(kernel: Kernel, *, carry: bool = True) -> list[Pass]:
     for i in instructions:
         stage = max((ready[x] for x in registers(i)), default=0)
         ready.append(stage + (i.action is Action.FOLD))
-    passes = [Pass([], []) for _ in range(max(ready) + 1)]
+    passes = [Pass([], [], [], []) for _ in range(max(ready) + 1)]
     computed: set[int] = set()
-    for stage, (before, along) in enumerate(passes):
+    for stage, (before, along, folds, inherited) in enumerate(passes):
         wanted = set()
         for at, i in reversed(list(enumerate(instructions))):
             is_end = i.action in (Action.FOLD, Action.STORE, Action.TALLY)
@@ -53,20 +57,16 @@ def row_passes(kernel: Kernel, *, carry: bool = True) -> list[Pass]:
                 wanted |= {
                     x for x in registers(i) if x not in computed and not instructions[x].per_row
                 }
-        computed |= {at for at in along if carry and instructions[at].action is not Action.LOAD}
+        folds += [(at, instructions[at]) for at in along if instructions[at].action is Action.FOLD]
+        inherited += sorted({x for at in along for x in registers(instructions[at])} & computed)
+        if carry:
+            computed |= {at for at in along if instructions[at].action is Action.MAP}
     return passes
 
 
-def carried(kernel: Kernel, passes: Sequence[Pass]) -> list[int]:
+def carried(passes: Sequence[Pass]) -> list[int]:
     """The values of each element that one pass computes and a later one reads."""
-    read = {
-        x
-        for _, along in passes
-        for at in along
-        for x in registers(kernel.instructions[at])
-        if x not in along and not kernel.instructions[x].per_row
-    }
-    return sorted(read)
+    return sorted({at for each in passes for at in each.inherited})
 
 
 def registers(instruction: Instruction) -> list[int]:

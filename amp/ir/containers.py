@@ -90,9 +90,9 @@ def attributes(x: Any) -> dict[str, Any]:
     return found
 
 
-def store(x: Any, children: dict[Any, Any], removed: Iterable[Any] = ()) -> None:
+def store(x: Any, children: dict[Any, Any], unwanted: Iterable[Any] = ()) -> None:
     """Set and remove children. A list's keys are its indices, so it changes only at its end."""
-    for key in reversed(list(removed)):
+    for key in reversed(list(unwanted)):
         if type(key) is Attribute:
             object.__delattr__(x, key.name)
         else:
@@ -104,6 +104,15 @@ def store(x: Any, children: dict[Any, Any], removed: Iterable[Any] = ()) -> None
             x[key] = child
         else:
             x.append(child)
+
+
+def changed(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
+    """The children that are new, or are other objects than they were."""
+    return {key: child for key, child in new.items() if key not in old or old[key] is not child}
+
+
+def removed(old: dict[Any, Any], new: dict[Any, Any]) -> list[Any]:
+    return [key for key in old if key not in new]
 
 
 def parts(x: Any) -> Iterable[tuple[Any, Any]]:

@@ -13,9 +13,11 @@ from amp.ir.containers import (
     IMMUTABLE,
     Attribute,
     Shell,
+    changed,
     children_of,
     reachable,
     rebuilt,
+    removed,
     store,
 )
 from amp.ir.errors import TracingError
@@ -77,7 +79,7 @@ class Mirror:
             self._copy_back(record, children)
             return record.original
         after = {self.release(key): self.release(child) for key, child in children.items()}
-        store(x, _changed(children, after), _removed(children, after))
+        store(x, changed(children, after), removed(children, after))
         return x
 
     def close(self) -> None:
@@ -123,18 +125,18 @@ class Mirror:
 
     def _copy_back(self, record: _StandIn, now: dict[Any, Any]) -> None:
         stored = {key: self._stored(child) for key, child in now.items()}
-        changed = {self.release(key): stored[key] for key in _changed(record.ours, now)}
-        removed = [self.release(key) for key in _removed(record.ours, now)]
-        if not (changed or removed):
+        to_store = {self.release(key): stored[key] for key in changed(record.ours, now)}
+        to_remove = [self.release(key) for key in removed(record.ours, now)]
+        if not (to_store or to_remove):
             return
         current = children_of(record.original) or {}
-        disturbed = _changed(record.theirs, current) or _removed(record.theirs, current)
+        disturbed = changed(record.theirs, current) or removed(record.theirs, current)
         if disturbed and isinstance(record.original, list | deque):
             raise TracingError(
                 "a list that holds arrays was changed both as an argument and under another name, "
                 "and the two cannot be merged. Use only the argument."
             )
-        store(record.original, changed, [key for key in removed if key in current])
+        store(record.original, to_store, [key for key in to_remove if key in current])
 
     def _stored(self, x: Any) -> Any:
         """What was only moved goes back as it came, and not as it was converted."""
@@ -151,11 +153,3 @@ def copy_with(x: Any, wanted: Callable[[Any], bool], convert: Callable[[Any], An
 
 def _is_object(key: Any) -> bool:
     return type(key) not in ATOMS and type(key) is not Attribute
-
-
-def _changed(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
-    return {key: child for key, child in new.items() if key not in old or old[key] is not child}
-
-
-def _removed(old: dict[Any, Any], new: dict[Any, Any]) -> list[Any]:
-    return [key for key in old if key not in new]

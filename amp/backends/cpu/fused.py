@@ -8,7 +8,6 @@ from amp.backends.fused_source import (
     Pass,
     carried,
     position,
-    registers,
     rounded,
     rounding,
     row_passes,
@@ -41,7 +40,7 @@ class _Writer:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self._instructions = kernel, kernel.instructions
         self._passes = row_passes(kernel)
-        self.carried = carried(kernel, self._passes)
+        self.carried = carried(self._passes)
         self.pitch = kernel.columns + -kernel.columns % TILE
 
     def body(self) -> Iterator[str]:
@@ -64,26 +63,21 @@ class _Writer:
         if not each.along:
             return
         columns = self._kernel.columns
-        folds = [
-            (at, i) for at in each.along if (i := self._instructions[at]).action is Action.FOLD
-        ]
-        for at, i in folds:
+        for at, i in each.folds:
             yield f"Lanes<{min(columns, TILE)}> running{at} = op_{i.op.name}::identity();"
         yield (
             f"along_row<{TILE}, {columns % TILE}, {str(columns >= TILE).lower()}>"
             "(task, [&](int64_t column, auto width) __attribute__((always_inline)) {"
         )
         yield "  constexpr int W = decltype(width)::value;"
-        read = {x for at in each.along for x in registers(self._instructions[at])}
-        for at in self.carried:
-            if at in read and at not in each.along:
-                yield f"  const Lanes<W> v{at} = load<W>(kept{at} + column);"
+        for at in each.inherited:
+            yield f"  const Lanes<W> v{at} = load<W>(kept{at} + column);"
         for at in each.along:
             yield f"  {self._for_tile(at)}"
             if at in self.carried:
                 yield f"  store<W>(kept{at} + column, v{at});"
         yield "});"
-        for at, i in folds:
+        for at, i in each.folds:
             yield f"const float v{at} = {rounded(i, f'folded<op_{i.op.name}>(running{at})')};"
 
     def _for_row(self, at: int) -> str:

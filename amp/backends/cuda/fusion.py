@@ -15,7 +15,6 @@ from amp.backends.fused_source import (
     carried,
     op_definitions,
     position,
-    registers,
     rounded,
     row_passes,
     spelt,
@@ -65,9 +64,9 @@ class _Writer:
         else:
             self._group, self._sharing, self._is_one_piece = "Strip", 1, True
             self.threads, self.blocks = 256, ceil_div(groups * ceil_div(kernel.columns, 8), 256)
-        if not self._is_one_piece or len(carried(kernel, self._passes)) > _MOST_CARRIED:
+        if not self._is_one_piece or len(carried(self._passes)) > _MOST_CARRIED:
             self._passes = row_passes(kernel, carry=False)
-        self._carried = carried(kernel, self._passes)
+        self._carried = carried(self._passes)
 
     def body(self) -> Iterator[str]:
         block = self._block
@@ -90,24 +89,19 @@ class _Writer:
         yield from map(self._for_row, each.before)
         if not each.along:
             return
-        folds = [
-            (at, i) for at in each.along if (i := self._instructions[at]).action is Action.FOLD
-        ]
-        yield from (f"float running{at} = op_{i.op.name}::identity();" for at, i in folds)
+        yield from (f"float running{at} = op_{i.op.name}::identity();" for at, i in each.folds)
         yield "group.each([&](auto piece) {"
         yield "  const int count = exists ? piece.count : 0;"
         yield from (f"  {line}" for at in each.along for line in self._before_elements(at))
         yield "  AMP_UNROLL for (int k = 0; k < 8; ++k) {"
-        read = {x for at in each.along for x in registers(self._instructions[at])}
-        for at in self._carried:
-            if at in read and at not in each.along:
-                yield f"    const float v{at} = kept{at}[k];"
+        for at in each.inherited:
+            yield f"    const float v{at} = kept{at}[k];"
         for at in each.along:
             yield f"    {self._for_element(at)}" + f" kept{at}[k] = v{at};" * (at in self._carried)
         yield "  }"
         yield from (f"  {line}" for at in each.along for line in self._after_elements(at))
         yield "});"
-        for at, i in folds:
+        for at, i in each.folds:
             total = f"fold_threads<op_{i.op.name}, {self._sharing}>(running{at})"
             yield f"const float v{at} = {rounded(i, total)};"
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from amp.ir.containers import children_of, reachable, store
+from amp.ir.containers import changed, children_of, reachable, removed, store
 from amp.tracing.compiling.signature import Path, Signature
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import Term, is_plain_array
@@ -59,8 +59,8 @@ class Results:
         ]
         self.stored = {
             (*self._signature.path_of(container), key)
-            for container, changed, _ in stores
-            for key, child in changed
+            for container, items, _ in stores
+            for key, child in items
             if any(type(x) is Tracer for _, x in reachable(child))
         }
         result, stores = copy_with((result, stores), self._is_data, self._slot)
@@ -86,5 +86,4 @@ def undo_stores(signature: Signature) -> None:
 
 
 def _changes(old: dict[Any, Any], new: dict[Any, Any]) -> tuple[dict[Any, Any], list[Any]]:
-    changed = {key: child for key, child in new.items() if key not in old or old[key] is not child}
-    return changed, [key for key in old if key not in new]
+    return changed(old, new), removed(old, new)
