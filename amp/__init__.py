@@ -2,13 +2,13 @@
 
 from amp import distributed, ops, optim
 from amp.api import audit
-from amp.ir.errors import NonFiniteError, PrecisionWarning, TracingError
+from amp.base.errors import NonFiniteError, PrecisionWarning, TracingError
+from amp.compiling.compile import compile
 from amp.optim.scaling import LossScaler, check_finite_and_unscale, update_loss_scaling
 from amp.optim.wrapper import MixedPrecision, StepResult
 from amp.policy import Policy
 from amp.tracing.autocast import autocast, keep_fp32
 from amp.tracing.check_nan_inf import check_nan_inf
-from amp.tracing.compiling.compile import compile
 from amp.tracing.custom_vjp import custom_vjp
 from amp.tracing.grad import grad, stop_gradient, value_and_grad, vjp
 from amp.tracing.make_graph import make_graph

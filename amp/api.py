@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amp.ir.arguments import flag
+from amp.base.arguments import flag
 from amp.optim.parameters import Parameters
 from amp.policy.policy import Policy, chosen_policy
 from amp.tracing.autocast import declared_policy

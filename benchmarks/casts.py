@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from amp import backends
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 from amp.primitives.elementwise import cast
 from benchmarks import timing
 

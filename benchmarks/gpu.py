@@ -10,8 +10,8 @@ import numpy as np
 
 import amp
 from amp.backends.cuda import driver
-from amp.ir import trees
-from amp.ir.formats import BFLOAT16, FLOAT32
+from amp.base import trees
+from amp.base.formats import BFLOAT16, FLOAT32
 from benchmarks.timing import Contender, compare, machine
 
 ROWS, COLUMNS = 1 << 16, 1 << 12

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from amp import backends
-from amp.ir.formats import parse_format
+from amp.base.formats import parse_format
 from amp.primitives.linalg import matmul
 from benchmarks import timing
 

@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 
 import amp
-from amp.ir.files import write_atomically
+from amp.base.files import write_atomically
 from amp.policy.lists import SYNONYMS, built_in
 from amp.primitives import PRIMITIVES, Kind, Primitive
 

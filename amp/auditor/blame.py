@@ -10,7 +10,7 @@ from amp.auditor.measure import Reading
 from amp.auditor.search import Search
 from amp.auditor.subject import Event, Key, Phase, Place
 from amp.auditor.trials import Trial
-from amp.ir.formats import FLOAT32, normal_range
+from amp.base.formats import FLOAT32, normal_range
 from amp.policy.site_entry import SiteEntry
 
 _ADDITIONS = {"add", "sub", "subtract"}

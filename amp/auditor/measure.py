@@ -16,8 +16,8 @@ import numpy as np
 
 from amp import backends
 from amp.auditor.subject import Event
-from amp.ir.devices import to_host
-from amp.ir.formats import FLOAT32, is_inexact, normal_range, widened
+from amp.base.devices import to_host
+from amp.base.formats import FLOAT32, is_inexact, normal_range, widened
 from amp.primitives import reductions, tf32
 
 SAMPLE = 1024

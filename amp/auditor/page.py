@@ -11,7 +11,7 @@ import jinja2
 
 from amp.auditor import suspects, text
 from amp.auditor.report import Report, op_rows, policy_text
-from amp.ir.formats import normal_range, parse_format
+from amp.base.formats import normal_range, parse_format
 
 _EXPONENTS = range(-40, 33)
 """The axis of the range bars. What lies outside is drawn at its ends."""

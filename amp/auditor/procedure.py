@@ -9,8 +9,8 @@ from amp.auditor.search import search
 from amp.auditor.subject import Output, Progress, Subject
 from amp.auditor.trials import Bench, Trial
 from amp.auditor.verdict import OutputError
-from amp.ir.arguments import real
-from amp.ir.trees import summary
+from amp.base.arguments import real
+from amp.base.trees import summary
 from amp.policy import Policy
 
 DEFAULT_RTOL = {"float16": 1e-2, "bfloat16": 5e-2}

@@ -12,7 +12,7 @@ from amp.auditor import suspects
 from amp.auditor.blame import Finding
 from amp.auditor.measure import Reading
 from amp.auditor.trials import Trial
-from amp.ir.files import write_atomically
+from amp.base.files import write_atomically
 from amp.policy.policy import Policy, dump
 
 VERSION = 1

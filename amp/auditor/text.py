@@ -6,8 +6,8 @@ from amp.auditor.blame import Finding
 from amp.auditor.report import LOADERS, Report
 from amp.auditor.subject import Place
 from amp.auditor.suspects import all_readings
-from amp.ir.errors import printable
-from amp.ir.sites import underlined
+from amp.base.errors import printable
+from amp.base.sites import underlined
 from amp.policy.site_entry import ROOT, SiteEntry
 
 _MOST_FINDINGS, _MOST_ENTRIES = 10, 20

@@ -12,12 +12,12 @@ import numpy as np
 
 from amp import backends
 from amp.auditor.subject import Event, Key, Observer, Output, Place
-from amp.ir import trees
-from amp.ir.containers import reachable
-from amp.ir.devices import on_device, to_host
-from amp.ir.formats import FLOAT32, HALVES, Array, is_float, parse_format
+from amp.base import trees
+from amp.base.containers import reachable
+from amp.base.devices import on_device, to_host
+from amp.base.formats import FLOAT32, HALVES, Array, is_float, parse_format
+from amp.base.sites import Site, call_path
 from amp.ir.graph import Node, Value
-from amp.ir.sites import Site, call_path
 from amp.passes.autodiff import Step
 from amp.policy.lists import built_in
 from amp.policy.policy import Policy, listing

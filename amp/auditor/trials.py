@@ -11,7 +11,7 @@ from amp.auditor import measure
 from amp.auditor.measure import Baseline, Reading
 from amp.auditor.subject import Event, Key, Output, Progress, Subject
 from amp.auditor.verdict import OutputError, compare
-from amp.ir.formats import FLOAT16, normal_range
+from amp.base.formats import FLOAT16, normal_range
 from amp.policy import Policy
 
 _DEFAULT_SCALE, _LARGEST_SCALE = 2.0**16, 2.0**60

@@ -8,7 +8,7 @@ import numpy as np
 
 from amp.auditor.measure import MASK
 from amp.auditor.subject import Key, Output
-from amp.ir.formats import is_inexact
+from amp.base.formats import is_inexact
 
 
 @dataclass(frozen=True)

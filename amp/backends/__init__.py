@@ -12,9 +12,9 @@ from types import ModuleType
 
 from amp.backends import reference
 from amp.backends.cache import BuildError
-from amp.ir import devices
-from amp.ir.errors import unknown_name
-from amp.ir.formats import Array
+from amp.base import devices
+from amp.base.errors import unknown_name
+from amp.base.formats import Array
 
 _override: ContextVar[ModuleType | None] = ContextVar("backend", default=None)
 _default: ModuleType | None = None

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from amp.ir.resources import KERNELS
+from amp.base.resources import KERNELS
 
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 

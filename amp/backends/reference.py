@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends import reference_multi_tensor as multi_tensor
-from amp.ir.formats import FLOAT32, HALVES, Array
+from amp.base.formats import FLOAT32, HALVES, Array
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
 

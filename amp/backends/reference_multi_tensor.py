@@ -21,7 +21,7 @@ from amp.backends.updates import (
     Weights,
     side_by_side,
 )
-from amp.ir.formats import BFLOAT16, FLOAT32, Array
+from amp.base.formats import BFLOAT16, FLOAT32, Array
 
 __all__ = [
     "accumulate",

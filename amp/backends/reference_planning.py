@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amp.backends.updates import Counters, Method, Rule, Scaling, ScalingRule, Verdict
-from amp.ir.formats import FLOAT32, normal_range
+from amp.base.formats import FLOAT32, normal_range
 
 _LARGEST_SCALE = normal_range(FLOAT32)[1]
 

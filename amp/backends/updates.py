@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32, Array
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32, Array
 
 FORMATS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2}
 """The dtypes that the kernels take, with the values of `amp::Encoding`."""

@@ -13,12 +13,12 @@ from rich.text import Text
 
 from amp.api import Call, audit_calls, signature_of
 from amp.auditor.report import policy_text
+from amp.base.files import write_atomically
 from amp.cli.failures import reported
 from amp.cli.inputs import as_call, load_call
 from amp.cli.models import audit_file, is_model_file
 from amp.cli.progress import progress_bar
 from amp.cli.targets import load_model
-from amp.ir.files import write_atomically
 
 
 def audit(

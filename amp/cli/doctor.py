@@ -10,8 +10,8 @@ import amp
 from amp import backends
 from amp.backends.cpu import runtime
 from amp.backends.cpu.compiler import BuildError, cache_directory, find_compiler
+from amp.base.errors import DeviceError
 from amp.cli.failures import reported
-from amp.ir.errors import DeviceError
 
 _FEATURES = {
     "avx2": "__AVX2__",

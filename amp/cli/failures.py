@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import typer
 
-from amp.ir.errors import TracingError, printable
-from amp.ir.sites import is_library, is_standard_library
+from amp.base.errors import TracingError, printable
+from amp.base.sites import is_library, is_standard_library
 
 
 @contextlib.contextmanager

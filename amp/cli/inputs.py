@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from amp.base.errors import unknown_name
+from amp.base.formats import BFLOAT16
 from amp.cli.targets import load_function
-from amp.ir.errors import unknown_name
-from amp.ir.formats import BFLOAT16
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from amp.api import framework_of
-from amp.ir.errors import unknown_name
+from amp.base.errors import unknown_name
 
 
 def load_model(target: str) -> tuple[Any, Any]:

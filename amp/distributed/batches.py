@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp.ir import trees
-from amp.ir.devices import on_device
+from amp.base import trees
+from amp.base.devices import on_device
 from amp.tracing.mirror import copy_with
 
 

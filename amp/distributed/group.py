@@ -18,9 +18,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from amp.base.devices import Device
+from amp.base.errors import NonFiniteError
 from amp.distributed.links import Link, Mpi, patiently
-from amp.ir.devices import Device
-from amp.ir.errors import NonFiniteError
 
 FAILURES = (Exception, SystemExit)
 """What the other ranks are told of. An interrupt is not held up."""

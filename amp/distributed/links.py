@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 
 _EAGER_SECONDS, _LONGEST_NAP = 2e-3, 1e-2
 _ARRAY_TAG, _SUM_TAG = 1, 2

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from amp.base.devices import Device, device_of, empty, on_device
+from amp.base.errors import DeviceError
+from amp.base.formats import BFLOAT16, Array
+from amp.base.trees import Tree
 from amp.distributed.group import Group
 from amp.distributed.links import patiently
-from amp.ir.devices import Device, device_of, empty, on_device
-from amp.ir.errors import DeviceError
-from amp.ir.formats import BFLOAT16, Array
-from amp.ir.trees import Tree
 from amp.tracing.term import is_plain_array
 
 _HEADER_TAG = 0

@@ -6,9 +6,9 @@ from types import ModuleType
 from typing import Any
 
 from amp.backends.cuda import driver
-from amp.ir.devices import Device
-from amp.ir.errors import DeviceError
-from amp.ir.formats import FLOAT32, Array
+from amp.base.devices import Device
+from amp.base.errors import DeviceError
+from amp.base.formats import FLOAT32, Array
 
 
 def library() -> ModuleType:

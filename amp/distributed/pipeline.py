@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from amp.base import trees
+from amp.base.arguments import count
+from amp.base.devices import Device, common_device, to_device, to_host
+from amp.base.errors import TracingError
+from amp.base.formats import FLOAT32, Array
+from amp.base.sites import caller
+from amp.base.trees import Tree
 from amp.distributed import batches, schedule
 from amp.distributed.batches import MicroBatch
 from amp.distributed.group import group_of
 from amp.distributed.schedule import FORWARD, Task
 from amp.distributed.stage import Pass
-from amp.ir import trees
-from amp.ir.arguments import count
-from amp.ir.devices import Device, common_device, to_device, to_host
-from amp.ir.errors import TracingError
-from amp.ir.formats import FLOAT32, Array
-from amp.ir.sites import caller
-from amp.ir.trees import Tree
 from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
 from amp.tracing.boundary import check_traceable

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from amp.base.devices import Device
 from amp.distributed.group import FAILURES, Group
 from amp.distributed.messages import FAILED, Message, exchange, pack
-from amp.ir.devices import Device
 
 FORWARD, BACKWARD = 1, -1
 """Each is the way that its result travels along the ranks."""

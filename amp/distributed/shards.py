@@ -12,9 +12,9 @@ from types import ModuleType
 import numpy as np
 
 from amp.backends.updates import side_by_side
+from amp.base.formats import FLOAT32, Array
 from amp.distributed.group import Group
 from amp.distributed.links import Link
-from amp.ir.formats import FLOAT32, Array
 
 BUCKET = 1 << 22
 """The most elements in one reduction, which bounds the memory that it needs."""

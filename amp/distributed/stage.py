@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from amp.ir import trees
-from amp.ir.formats import Array, is_inexact
+from amp.base import trees
+from amp.base.formats import Array, is_inexact
+from amp.base.trees import Tree
 from amp.ir.graph import Value
-from amp.ir.trees import Tree
 from amp.tracing.boundary import Boundary
 from amp.tracing.tape import Tape
 from amp.tracing.term import is_plain_array

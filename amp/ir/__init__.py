@@ -1,1 +1,1 @@
-"""What every other layer speaks of: formats, trees, graphs, source sites and errors."""
+"""The intermediate representation: values, nodes, graphs, their checker, and plans."""

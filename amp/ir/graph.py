@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.formats import Array
-from amp.ir.sites import Site
+from amp.base.formats import Array
+from amp.base.sites import Site
 
 
 @dataclass(slots=True, eq=False)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp.ir.formats import Array, is_inexact
+from amp.base.formats import Array, is_inexact
+from amp.base.sites import Site
 from amp.ir.graph import Value
-from amp.ir.sites import Site
 
 Axes = tuple[tuple[int, int], ...]
 """Lengths and strides, outermost first."""

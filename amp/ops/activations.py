@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.ops.conventions import channel_axis, generator, on_tracers, per_channel
 from amp.primitives import elementwise, layers, normalisation, random
 from amp.tracing.bind import bind

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from amp.ir.arguments import count
-from amp.ir.formats import Array
+from amp.base.arguments import count
+from amp.base.formats import Array
 from amp.ops.conventions import on_tracers
 from amp.primitives import promotion
 from amp.tracing.lowerings.shapes import integers

@@ -9,8 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from amp.ir.errors import unknown_name
-from amp.ir.formats import Array, is_float, widened
+from amp.base.errors import unknown_name
+from amp.base.formats import Array, is_float, widened
 from amp.tracing.boundary import Boundary
 from amp.tracing.grad import stop_gradient
 from amp.tracing.lowerings.dispatch import array

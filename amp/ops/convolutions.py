@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from amp.ir.arguments import count
-from amp.ir.errors import unknown_name
-from amp.ir.formats import Array
+from amp.base.arguments import count
+from amp.base.errors import unknown_name
+from amp.base.formats import Array
 from amp.ops.conventions import Sizes, channel_axis, check_rank, on_tracers, per_axis
 from amp.primitives import convolution
 from amp.primitives.im2col import Geometry

@@ -7,9 +7,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from amp.ir.arguments import count, real
-from amp.ir.devices import device_of, is_array, to_device
-from amp.ir.formats import Array, is_float, normal_range, parse_format
+from amp.base.arguments import count, real
+from amp.base.devices import device_of, is_array, to_device
+from amp.base.formats import Array, is_float, normal_range, parse_format
 from amp.ops.conventions import generator
 from amp.tracing.tracer import term_of
 

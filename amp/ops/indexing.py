@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from amp.ir.arguments import count
-from amp.ir.errors import unknown_name
-from amp.ir.formats import Array
+from amp.base.arguments import count
+from amp.base.errors import unknown_name
+from amp.base.formats import Array
 from amp.ops.conventions import check_rank, integer_array, on_tracers
 from amp.primitives import accumulation, movement, ordering
 from amp.tracing.bind import bind

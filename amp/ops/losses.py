@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from amp.ir.errors import unknown_name
-from amp.ir.formats import Array, is_float
+from amp.base.errors import unknown_name
+from amp.base.formats import Array, is_float
 from amp.primitives import movement, normalisation
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import array

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from amp.ir.arguments import real
-from amp.ir.formats import Array, widened
+from amp.base.arguments import real
+from amp.base.formats import Array, widened
 from amp.ops.conventions import channel_axis, floats, move_towards, on_tracers, per_channel
 from amp.primitives import layers, normalisation, reductions
 from amp.tracing.bind import bind, bind_as

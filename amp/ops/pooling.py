@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.ops.conventions import Sizes, check_rank, on_tracers, per_axis
 from amp.primitives import ordering
 from amp.primitives.windows import Window, windows

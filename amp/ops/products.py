@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from amp.ir.formats import Array, is_float
+from amp.base.formats import Array, is_float
 from amp.ops.activations import softmax
 from amp.ops.conventions import check_rank, floats, on_tracers
 from amp.primitives import linalg

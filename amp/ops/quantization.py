@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from amp.ir.arguments import count, real
-from amp.ir.devices import is_array
-from amp.ir.formats import Array, widened
+from amp.base.arguments import count, real
+from amp.base.devices import is_array
+from amp.base.formats import Array, widened
 from amp.ops.conventions import floats, move_towards, on_tracers
 from amp.primitives import layers
 from amp.tracing.bind import bind

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir import containers, trees
-from amp.ir.devices import device_of, to_device
-from amp.ir.formats import Array, is_float
-from amp.ir.trees import Tree
+from amp.base import containers, trees
+from amp.base.devices import device_of, to_device
+from amp.base.formats import Array, is_float
+from amp.base.trees import Tree
 from amp.tracing.term import is_plain_array
 
 

@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from amp.backends.updates import Counters, Weights
+from amp.base import trees
+from amp.base.arguments import count
+from amp.base.errors import NonFiniteError
+from amp.base.files import replacing
+from amp.base.formats import FLOAT32, Array
+from amp.base.sites import caller
 from amp.distributed.group import Group, throughout
-from amp.ir import trees
-from amp.ir.arguments import count
-from amp.ir.errors import NonFiniteError
-from amp.ir.files import replacing
-from amp.ir.formats import FLOAT32, Array
-from amp.ir.sites import caller
 from amp.optim.carried import as_array
 from amp.optim.parameters import Parameters
 from amp.optim.scaling import new_scaling

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from amp.backends.updates import FORMATS, STATE, Storage, Weights
-from amp.distributed.group import Group
-from amp.ir import trees
-from amp.ir.devices import Device, common_device, device_of, on_device
-from amp.ir.errors import unknown_name
-from amp.ir.formats import (
+from amp.base import trees
+from amp.base.devices import Device, common_device, device_of, on_device
+from amp.base.errors import unknown_name
+from amp.base.formats import (
     COMPLEX64,
     FLOAT32,
     HALVES,
@@ -23,8 +22,9 @@ from amp.ir.formats import (
     is_inexact_number,
     normal_range,
 )
-from amp.ir.sites import caller
-from amp.ir.trees import Tree
+from amp.base.sites import caller
+from amp.base.trees import Tree
+from amp.distributed.group import Group
 from amp.optim.carried import Carried
 from amp.optim.placement import check_on, kernels_for
 from amp.optim.store import Store

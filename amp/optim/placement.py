@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 from amp import backends
-from amp.ir.devices import Device, common_device, device_of
-from amp.ir.errors import DeviceError
-from amp.ir.formats import Array
+from amp.base.devices import Device, common_device, device_of
+from amp.base.errors import DeviceError
+from amp.base.formats import Array
 
 
 @contextlib.contextmanager

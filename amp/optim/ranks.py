@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from amp.base import trees
+from amp.base.devices import device_of, on_device
+from amp.base.formats import Array, is_inexact_number
+from amp.base.trees import Tree
 from amp.distributed.group import Group
-from amp.ir import trees
-from amp.ir.devices import device_of, on_device
-from amp.ir.formats import Array, is_inexact_number
-from amp.ir.trees import Tree
 from amp.optim.ties import places_of_floats
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import is_plain_array

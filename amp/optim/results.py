@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from amp.backends.updates import Counters, Delivery, Verdict
-from amp.ir import trees
-from amp.ir.errors import NonFiniteError
-from amp.ir.sites import caller
+from amp.base import trees
+from amp.base.errors import NonFiniteError
+from amp.base.sites import caller
 from amp.optim.parameters import Parameters
 
 HOPELESS_SKIPS = 50

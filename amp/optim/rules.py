@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from amp.backends.updates import Method, Rule
-from amp.ir.arguments import count, flag, real
+from amp.base.arguments import count, flag, real
 
 Schedule = float | Callable[[int], float]
 

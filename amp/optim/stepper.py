@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from amp.backends.updates import Counters, Delivered, Delivery, Rule, Scaling
+from amp.base.arguments import real
+from amp.base.formats import FLOAT32, Array
 from amp.distributed.group import Group, throughout
-from amp.ir.arguments import real
-from amp.ir.formats import FLOAT32, Array
 from amp.optim import results
 from amp.optim.parameters import Parameters
 from amp.optim.placement import kernels_for

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from amp.backends.updates import Method, Storage, Weight, Weights
+from amp.base.devices import device_of
+from amp.base.formats import FLOAT32, Array
 from amp.distributed.group import Group, together
 from amp.distributed.shards import Shards
-from amp.ir.devices import device_of
-from amp.ir.formats import FLOAT32, Array
 
 _BACKING = {Storage.MASTER: FLOAT32, Storage.KAHAN: np.dtype(np.int16)}
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from amp.ir.devices import on_device
-from amp.ir.formats import is_inexact
+from amp.base.devices import on_device
+from amp.base.formats import is_inexact
 from amp.tracing.term import is_plain_array
 
 

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from amp.backends.updates import Storage
+from amp.base.arguments import count, flag, real
+from amp.base.errors import unknown_name
+from amp.base.formats import FLOAT16, FLOAT32, Array, parse_format
+from amp.base.sites import caller
+from amp.base.trees import Tree
+from amp.compiling.feeds import Live, at_each_call, refuse_recording
 from amp.distributed.group import Group, group_of, together
 from amp.distributed.pipeline import Pipeline
-from amp.ir.arguments import count, flag, real
-from amp.ir.errors import unknown_name
-from amp.ir.formats import FLOAT16, FLOAT32, Array, parse_format
-from amp.ir.sites import caller
-from amp.ir.trees import Tree
 from amp.optim import checkpoint, ranks
 from amp.optim.parameters import Parameters
 from amp.optim.results import StepResult
@@ -23,7 +24,6 @@ from amp.optim.stepper import Stepper
 from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
 from amp.tracing.boundary import Boundary
-from amp.tracing.compiling.feeds import Live, at_each_call, refuse_recording
 from amp.tracing.grad import scaled_loss, split_aux
 from amp.tracing.variables import Variables
 

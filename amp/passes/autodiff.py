@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from amp.ir.formats import Array, is_float, widened, widest
+from amp.base.formats import Array, is_float, widened, widest
+from amp.base.sites import Site
 from amp.ir.graph import Value
-from amp.ir.sites import Site
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import add, cast
 from amp.primitives.reductions import sum_

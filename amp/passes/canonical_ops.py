@@ -2,7 +2,7 @@
 
 import math
 
-from amp.ir.formats import FLOAT32
+from amp.base.formats import FLOAT32
 from amp.ir.graph import Graph, Node, Value
 from amp.passes.fusible import BOOL, is_storable
 from amp.passes.rewriting import Rewriter, literal, rewrite

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from amp.ir.formats import HALVES, Array, widened
+from amp.base.formats import HALVES, Array, widened
 from amp.policy.policy import Policy
 from amp.policy.rule import Decision, Operand, decide
 from amp.primitives import Primitive

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.ir.graph import Graph, Node, Value
 from amp.ir.plan import asked_dtype
 from amp.passes.rewriting import Rewriter, rewrite

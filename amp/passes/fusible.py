@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from amp.ir.formats import FLOAT32, HALVES
+from amp.base.formats import FLOAT32, HALVES
 from amp.ir.graph import Node, Value
 from amp.primitives import Kind, Primitive, movement
 from amp.primitives.windows import windows

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp.ir.devices import phantom
-from amp.ir.formats import FLOAT32
+from amp.base.devices import phantom
+from amp.base.formats import FLOAT32
 from amp.ir.graph import Graph, Node, Value
 from amp.ir.plan import Access, Action, Call, Matmul, View
 from amp.passes.fusible import BOOL, barrier, is_fusible, is_storable, is_view

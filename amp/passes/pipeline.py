@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.ir.graph import Graph, Value
 from amp.ir.plan import Plan
 from amp.passes.buffers import reuse_buffers

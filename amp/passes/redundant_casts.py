@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from amp.ir.formats import FLOAT32, HALVES
+from amp.base.formats import FLOAT32, HALVES
 from amp.ir.graph import Graph, Node, Value
 from amp.passes.rewriting import Rewriter, rewrite
 from amp.primitives import movement

@@ -6,8 +6,8 @@ Multiplying by their zeros would waste time, and would turn an unused infinity i
 import dataclasses
 from collections.abc import Collection
 
+from amp.base.sites import caller
 from amp.ir.graph import Graph, Node, Value
-from amp.ir.sites import caller
 from amp.passes.dead_code import remove_dead_code
 from amp.primitives.movement import broadcast_to
 

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from amp.ir.errors import unknown_name
-from amp.ir.resources import LISTS
+from amp.base.errors import unknown_name
+from amp.base.resources import LISTS
 from amp.policy import document
 
 LIST_NAMES = ("allow", "deny", "follow")

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from amp.ir.errors import printable, unknown_name
-from amp.ir.files import write_atomically
-from amp.ir.formats import parse_format
-from amp.ir.sites import Site
+from amp.base.errors import printable, unknown_name
+from amp.base.files import write_atomically
+from amp.base.formats import parse_format
+from amp.base.sites import Site
 from amp.policy import document
 from amp.policy.lists import FRAMEWORKS, LIST_NAMES, Listing, built_in, op_names
 from amp.policy.site_entry import SiteEntry, matches

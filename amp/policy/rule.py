@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amp.ir.formats import (
+from amp.base.formats import (
     COMPLEX64,
     FLOAT32,
     HALVES,

@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from amp.ir.errors import unknown_name
-from amp.ir.sites import Site
+from amp.base.errors import unknown_name
+from amp.base.sites import Site
 from amp.policy.lists import op_name
 
 ROOT = "."

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives import promotion
 from amp.primitives.declaration import Primitive, declare, single_op
 from amp.primitives.movement import Index, fill, getitem

@@ -4,7 +4,7 @@ Arrays are (batch, channels, *space), weights are (output channels, input channe
 *kernel), and `to` is the spatial shape of the result.
 """
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives import im2col
 from amp.primitives.declaration import Primitive, declare, single_op
 

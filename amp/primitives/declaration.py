@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives import promotion
 
 

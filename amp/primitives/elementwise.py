@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.devices import on_device
-from amp.ir.formats import Array, widened
+from amp.base.devices import on_device
+from amp.base.formats import Array, widened
 from amp.primitives import promotion
 from amp.primitives.declaration import Kind, Primitive, Rule, declare, single_op
 

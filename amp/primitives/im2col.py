@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amp.ir.formats import Array, widened
+from amp.base.formats import Array, widened
 from amp.primitives.movement import Shape
 from amp.primitives.windows import Window, overlap_add, windows
 

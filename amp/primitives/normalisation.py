@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives.declaration import Primitive, composite, formula, single_op
 from amp.primitives.reductions import Axes, unreduce
 

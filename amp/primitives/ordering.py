@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from amp.ir.devices import array_module
+from amp.base.devices import array_module
 from amp.primitives.declaration import declare
 from amp.primitives.windows import Window, windows
 

@@ -5,7 +5,7 @@ Each function takes stand-ins for the operands: an array of each one's dtype, or
 
 import numpy as np
 
-from amp.ir.formats import BFLOAT16, FLOAT32, Array, widened
+from amp.base.formats import BFLOAT16, FLOAT32, Array, widened
 
 
 def common(*operands: Array) -> np.dtype:

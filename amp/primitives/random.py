@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives.declaration import Primitive, declare, single_op
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives import promotion
 from amp.primitives.declaration import Kind, Primitive, composite, declare, single_op
 from amp.primitives.scans import shifted

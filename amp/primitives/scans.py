@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives.declaration import declare, single_op
 
 

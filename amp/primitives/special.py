@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from amp.ir.formats import Array, widened
+from amp.base.formats import Array, widened
 from amp.primitives import promotion
 from amp.primitives.declaration import PRIMITIVES, Primitive, Rule
 from amp.primitives.elementwise import activation, elementwise, erf, erfc, sigmoid

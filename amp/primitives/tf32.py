@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.formats import FLOAT32, Array
+from amp.base.formats import FLOAT32, Array
 from amp.primitives import convolution, linalg
 from amp.primitives.declaration import Kind, Primitive
 

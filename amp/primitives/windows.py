@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amp.ir.devices import array_module, on_device
-from amp.ir.formats import Array
+from amp.base.devices import array_module, on_device
+from amp.base.formats import Array
 from amp.primitives.declaration import Primitive, declare, single_op
 from amp.primitives.movement import Shape, movement
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar, overload
 
-from amp.ir.arguments import flag
-from amp.ir.errors import PrecisionWarning, TracingError
-from amp.ir.sites import caller
+from amp.base.arguments import flag
+from amp.base.errors import PrecisionWarning, TracingError
+from amp.base.sites import caller
 from amp.policy.policy import Policy, laid_over, resolve
 from amp.policy.rule import Operand, entry_casts
 from amp.tracing.bind import convert

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from amp import backends
-from amp.ir.devices import may_share_memory, on_device
-from amp.ir.errors import DeviceError
-from amp.ir.formats import FLOAT32, HALVES, Array, is_inexact, widened
+from amp.base.devices import may_share_memory, on_device
+from amp.base.errors import DeviceError
+from amp.base.formats import FLOAT32, HALVES, Array, is_inexact, widened
+from amp.base.sites import caller
 from amp.ir.graph import Node
-from amp.ir.sites import caller
 from amp.policy.policy import entries_at
 from amp.policy.rule import Decision
 from amp.primitives import Kind, Primitive

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from amp.ir.devices import on_device
-from amp.ir.errors import TracingError
+from amp.base.devices import on_device
+from amp.base.errors import TracingError
 from amp.tracing.context import REGION, Call, Region, move_to
 from amp.tracing.cupy_calls import wrap_functions
 from amp.tracing.mirror import Mirror

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.devices import to_host
-from amp.ir.errors import NonFiniteError
-from amp.ir.formats import HALVES, Array, is_inexact, normal_range, widened
+from amp.base.devices import to_host
+from amp.base.errors import NonFiniteError
+from amp.base.formats import HALVES, Array, is_inexact, normal_range, widened
 from amp.ir.graph import Node
 from amp.primitives import Kind
 from amp.primitives.elementwise import cast
@@ -27,7 +27,7 @@ def check_nan_inf(function: Callable[..., Any] | None = None, /) -> Any:
     >>> with check_nan_inf():  # doctest: +ELLIPSIS
     ...     amp.autocast("float16")(lambda x: x @ x)(x)
     Traceback (most recent call last):
-    amp.ir.errors.NonFiniteError: ... matmul overflows float16 (largest value 9e+04, limit 65504)
+    amp.base.errors.NonFiniteError: ... matmul overflows float16 (largest value 9e+04, limit 65504)
     ...
     """
     return _checking() if function is None else _checking()(function)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amp.ir.formats import COMPLEX64, FLOAT32, HALVES, is_inexact, widened, widest
-from amp.ir.sites import Site
+from amp.base.formats import COMPLEX64, FLOAT32, HALVES, is_inexact, widened, widest
+from amp.base.sites import Site
 from amp.passes.casts import decide_for
 from amp.policy.policy import Policy
 from amp.policy.rule import Decision, Operand
@@ -18,8 +18,8 @@ from amp.policy.site_entry import SiteEntry
 from amp.primitives import Primitive, promotion
 
 if TYPE_CHECKING:
+    from amp.compiling.recording import Recording
     from amp.passes.autodiff import CustomStep, Step
-    from amp.tracing.compiling.recording import Recording
     from amp.tracing.tape import Tape
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.devices import on_device
-from amp.ir.formats import Array
+from amp.base.devices import on_device
+from amp.base.formats import Array
 from amp.primitives import Kind, Primitive, special
 from amp.primitives.declaration import single_op
 from amp.tracing.bind import bind

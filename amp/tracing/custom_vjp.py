@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir import trees
-from amp.ir.devices import is_array
-from amp.ir.errors import TracingError
-from amp.ir.formats import Array, is_inexact
+from amp.base import trees
+from amp.base.devices import is_array
+from amp.base.errors import TracingError
+from amp.base.formats import Array, is_inexact
+from amp.base.sites import caller
 from amp.ir.graph import Value
-from amp.ir.sites import caller
 from amp.passes.autodiff import CustomStep
 from amp.tracing.context import REGION, Region, current_region, setting
 from amp.tracing.tape import Tape, keep

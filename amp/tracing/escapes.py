@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from amp.ir.devices import on_device
-from amp.ir.errors import PrecisionWarning, TracingError
-from amp.ir.formats import Array, is_inexact
-from amp.ir.sites import caller
+from amp.base.devices import on_device
+from amp.base.errors import PrecisionWarning, TracingError
+from amp.base.formats import Array, is_inexact
+from amp.base.sites import caller
 
 if TYPE_CHECKING:
     from amp.tracing.tracer import Tracer

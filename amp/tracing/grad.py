@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir import trees
-from amp.ir.devices import is_array
-from amp.ir.formats import Array, is_float, widened
-from amp.ir.trees import Tree
+from amp.base import trees
+from amp.base.devices import is_array
+from amp.base.formats import Array, is_float, widened
+from amp.base.trees import Tree
 from amp.primitives import movement
 from amp.tracing.bind import bind
 from amp.tracing.boundary import Boundary, check_traceable, entering

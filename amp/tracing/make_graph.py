@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from amp.ir import trees
-from amp.ir.containers import reachable
+from amp.base import trees
+from amp.base.containers import reachable
 from amp.ir.graph import Graph, Node, Value
 from amp.primitives.movement import identity
 from amp.tracing.boundary import Boundary, check_traceable

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from amp.ir.containers import (
+from amp.base.containers import (
     ATOMS,
     IMMUTABLE,
     Attribute,
@@ -20,7 +20,7 @@ from amp.ir.containers import (
     removed,
     store,
 )
-from amp.ir.errors import TracingError
+from amp.base.errors import TracingError
 from amp.tracing.tracer import Tracer
 
 

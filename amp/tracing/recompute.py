@@ -10,12 +10,12 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from amp.ir.arguments import flag
-from amp.ir.devices import on_device
-from amp.ir.formats import Array
+from amp.base.arguments import flag
+from amp.base.devices import on_device
+from amp.base.formats import Array
+from amp.base.sites import caller
 from amp.ir.graph import Graph, Node, Value
 from amp.ir.plan import asked_dtype
-from amp.ir.sites import caller
 from amp.passes.autodiff import CustomStep, Step
 from amp.passes.dead_code import remove_dead_code
 from amp.passes.fusible import barrier

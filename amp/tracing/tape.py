@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.devices import on_device
-from amp.ir.formats import Array
-from amp.ir.sites import Site
+from amp.base.devices import on_device
+from amp.base.formats import Array
+from amp.base.sites import Site
 from amp.passes.autodiff import CustomStep, Step
 from amp.primitives import Primitive
 from amp.tracing.context import OUTSIDE

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amp.ir.devices import on_device
-from amp.ir.formats import BFLOAT16, Array, is_inexact
+from amp.base.devices import on_device
+from amp.base.formats import BFLOAT16, Array, is_inexact
 from amp.ir.graph import Value
 from amp.passes.casts import describe
 

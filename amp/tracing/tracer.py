@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from amp.ir.formats import COMPLEX64, FLOAT32, Array, is_float
+from amp.base.formats import COMPLEX64, FLOAT32, Array, is_float
 from amp.primitives import Primitive
 from amp.tracing import escapes
 from amp.tracing.context import REGION, Region, inherited_region

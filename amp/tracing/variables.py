@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from amp import backends
-from amp.ir import trees
-from amp.ir.devices import Device, device_of, on_device, to_device, to_host, zeros
-from amp.ir.formats import Array, is_float, is_inexact, is_inexact_number
+from amp.base import trees
+from amp.base.devices import Device, device_of, on_device, to_device, to_host, zeros
+from amp.base.formats import Array, is_float, is_inexact, is_inexact_number
+from amp.base.trees import Tree
 from amp.ir.graph import Value
-from amp.ir.trees import Tree
 from amp.passes.autodiff import CustomStep, Step, Watcher, backward
 from amp.primitives import movement
 from amp.tracing.bind import bind

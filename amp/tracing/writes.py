@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from amp import backends
-from amp.ir.devices import array_module, common_device, empty, may_share_memory, on_device
-from amp.ir.errors import DeviceError, TracingError
-from amp.ir.formats import Array, is_inexact, widest
-from amp.ir.sites import caller
+from amp.base.devices import array_module, common_device, empty, may_share_memory, on_device
+from amp.base.errors import DeviceError, TracingError
+from amp.base.formats import Array, is_inexact, widest
+from amp.base.sites import caller
 from amp.primitives import Primitive
 from amp.primitives.elementwise import cast
 from amp.primitives.movement import Index, fill, getitem, reshape, setitem, transpose

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 BOOL = np.dtype(bool)

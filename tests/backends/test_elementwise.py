@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amp.backends import cpu, reference
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 from amp.primitives import PRIMITIVES, Kind, Primitive
 from amp.primitives.elementwise import add, cast, multiply, power, where
 from tests.backends.operands import (

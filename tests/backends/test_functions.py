@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from amp.ir.formats import FLOAT32
+from amp.base.formats import FLOAT32
 from amp.primitives import PRIMITIVES
 
 BOUNDS = {

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from numpy._core._multiarray_umath import __cpu_features__
 
 from amp.backends import cpu
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 from amp.primitives.linalg import matmul
 from tests.backends.operands import (
     FLOATS,

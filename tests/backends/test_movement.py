@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from amp.backends import cpu, reference
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 from amp.primitives.movement import OPERAND, copy, reshape, scatter_add
 from tests.backends.operands import (
     assert_rounds_from,

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 
 from amp.backends import cpu, reference
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 from amp.primitives import PRIMITIVES, Kind
 from amp.primitives.reductions import max_, mean, sum_
 from tests.backends.operands import (

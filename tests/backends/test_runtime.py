@@ -14,7 +14,7 @@ from numpy._core.multiarray import get_handler_name
 
 from amp import backends
 from amp.backends import cpu, reference
-from amp.ir.formats import BFLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT32
 from amp.primitives import PRIMITIVES
 
 MIB = 2**20

@@ -9,7 +9,7 @@ import random
 import numpy as np
 
 import amp
-from amp.ir import trees
+from amp.base import trees
 
 # a and b are earlier arrays, k is an axis of a, and w is a small matrix that fits a's last axis.
 WHOLE = """

@@ -7,7 +7,7 @@ import pytest
 
 import amp
 from amp import backends
-from amp.ir import trees
+from amp.base import trees
 from tests.models import attention, char_gru, llama, mlp, pinn
 from tests.models.test_models import Outcome, build, name_of
 from tests.numerics import check_gradients, relative_l2

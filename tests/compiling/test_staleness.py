@@ -11,7 +11,7 @@ import pytest
 
 import amp
 from amp import backends
-from amp.tracing.compiling import compile as compiling
+from amp.compiling import compile as compiling
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 TABLE = np.ones(3, np.float32)

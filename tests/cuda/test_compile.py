@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import amp
-from amp.ir import trees
-from amp.ir.devices import to_host
+from amp.base import trees
+from amp.base.devices import to_host
 from tests.compiling.programs import WHOLE, assert_identical, random_program
 from tests.cuda.machine_code import check_machine_code
 from tests.numerics import relative_l2

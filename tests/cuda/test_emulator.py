@@ -6,8 +6,8 @@ import pytest
 from amp.backends.cuda.download import Download
 from amp.backends.cuda.launch import Kernel, including
 from amp.backends.cuda.rows import row_layout
-from amp.ir.errors import DeviceError
-from amp.ir.resources import KERNELS
+from amp.base.errors import DeviceError
+from amp.base.resources import KERNELS
 from tests.cuda.emulator import CaptureError, KernelFault, in_both_orders
 from tests.cuda.machine_code import check_machine_code
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 
 import amp
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 from amp.primitives.movement import OPERAND, getitem, scatter_add
 from amp.tracing.lowerings.indexing import parse_index
 from tests.backends.operands import assert_same_bits, examples, generators, scrambled, shapes

@@ -8,7 +8,7 @@ import pytest
 from amp.backends.cuda import elementwise, indexing, multi_tensor, normalisation, random, reductions
 from amp.backends.cuda.launch import BOOL, FLOATS, Kernel
 from amp.backends.cuda.rows import row_layout
-from amp.ir.formats import FLOAT32
+from amp.base.formats import FLOAT32
 from amp.primitives import PRIMITIVES, Kind
 from tests.cuda.machine_code import ARCHITECTURES, Expected, check_machine_code, check_together
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from amp.backends.cuda import matmul
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 
 
 def ramp(cp, *shape, dtype=FLOAT16):

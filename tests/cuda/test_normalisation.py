@@ -5,7 +5,7 @@ import pytest
 
 import amp
 from amp import ops
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 from tests.backends.operands import scrambled
 from tests.cuda.emulator import KernelFault, in_both_orders
 from tests.cuda.layouts import sent

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import amp
-from amp.ir import trees
-from amp.ir.devices import to_host
+from amp.base import trees
+from amp.base.devices import to_host
 from tests.numerics import recorded
 from tests.ops.test_recorded import ARRAYS, TOLERANCES, assert_close
 from tests.tracing import test_lowerings as lowerings

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import amp
-from amp.ir import trees
-from amp.ir.devices import to_host
-from amp.ir.errors import DeviceError
+from amp.base import trees
+from amp.base.devices import to_host
+from amp.base.errors import DeviceError
 from amp.optim import SGD, AdamW, Lamb, Lookahead, ModelAverage
 from amp.optim.results import HOPELESS_SKIPS
 from tests.numerics import BF16, recorded

@@ -17,7 +17,7 @@ import scipy.special
 
 import amp
 from amp.backends.cuda import dispatch, driver
-from amp.ir import trees
+from amp.base import trees
 from amp.primitives.special import SCIPY
 from tests.cuda.emulator import arrays, streams
 from tests.cuda.emulator.machine import Block, machine

@@ -9,7 +9,7 @@ from cuda import pathfinder
 
 from amp.backends.cache import BuildError
 from amp.backends.cuda import compiler, cublas, driver
-from amp.ir.errors import DeviceError
+from amp.base.errors import DeviceError
 
 SOURCE = 'extern "C" __global__ void one(int* x) { *x = 1; }'
 

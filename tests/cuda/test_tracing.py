@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import amp
-from amp.ir.errors import DeviceError, NonFiniteError, PrecisionWarning, TracingError
-from amp.ir.trees import map_leaves
+from amp.base.errors import DeviceError, NonFiniteError, PrecisionWarning, TracingError
+from amp.base.trees import map_leaves
 from tests.numerics import relative_l2
 
 RNG = np.random.default_rng(0)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import amp
-from amp.ir.trees import map_leaves
+from amp.base.trees import map_leaves
 from benchmarks import gpu
 
 SMALL = {"BATCH": 2, "TIME": 16, "WIDTH": 32, "HEADS": 2, "LAYERS": 1, "VOCAB": 32}

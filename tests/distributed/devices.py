@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import amp
+from amp.base import trees
+from amp.base.devices import to_host
+from amp.base.errors import DeviceError
 from amp.distributed import Pipeline
-from amp.ir import trees
-from amp.ir.devices import to_host
-from amp.ir.errors import DeviceError
 from amp.optim import SGD
 from tests.cuda.emulator.streams import STATE
 from tests.distributed import replicas

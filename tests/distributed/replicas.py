@@ -10,8 +10,8 @@ import pytest
 
 import amp
 from amp import backends
+from amp.base import trees
 from amp.distributed import links, shards
-from amp.ir import trees
 from amp.optim import SGD, Adam, AdamW, Lamb, Lookahead, ModelAverage
 from tests.distributed.launch import barrier
 from tests.numerics import BF16, relative_l2

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import train_gpt
 
 import amp
-from amp.ir import trees
+from amp.base import trees
 from tests.distributed.launch import mpiexec
 from tests.numerics import relative_l2
 

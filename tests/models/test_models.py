@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import amp
-from amp.ir import trees
+from amp.base import trees
 from amp.tracing import escapes
 from tests.models import attention, char_gru, cnn, fno, gnn, llama, lstm, mlp, pinn, vae
 from tests.numerics import check_gradients

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import amp
-from amp.ir import trees
+from amp.base import trees
 from tests.numerics import DATA, recorded
 
 with np.load(DATA / "seed_ops.npz") as file:

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import amp
-from amp.ir import trees
+from amp.base import trees
 from amp.optim import SGD, AdamW
 from tests.numerics import BF16, DATA
 from tests.optim import runs

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from amp.backends.cache import BuildError, cache_directory, digest, source_key
-from amp.ir.errors import unknown_name
-from amp.ir.resources import KERNELS
+from amp.base.errors import unknown_name
+from amp.base.resources import KERNELS
 
 _FLAGS = (
     *("-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-pipe"),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends.cpu.runtime import BOOL, FORMATS, core, empty
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives import elementwise, linalg
 from amp.primitives.im2col import Convolver
 

@@ -14,7 +14,7 @@ from amp.backends.cpu import layers, movement, runtime
 from amp.backends.cpu.convolution import CompiledConvolver
 from amp.backends.cpu.generator import loops_source
 from amp.backends.cpu.runtime import BOOL, Library, core
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives import PRIMITIVES, Kind, Primitive
 
 Operands: TypeAlias = Sequence[Array]

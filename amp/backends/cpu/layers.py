@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends.cpu.runtime import BOOL, FORMATS, Library, core, empty, including
-from amp.ir.formats import Array
+from amp.base.formats import Array
 
 _FLOATS = FORMATS.keys() - {BOOL}
 

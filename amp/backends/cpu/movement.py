@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends.cpu.runtime import FORMATS, core, empty
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives.movement import OPERAND, Index, Shape
 
 _BASIC_INDICES = {int, slice, EllipsisType, NoneType}

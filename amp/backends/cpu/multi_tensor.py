@@ -30,7 +30,7 @@ from amp.backends.updates import (
     Verdict,
     Weights,
 )
-from amp.ir.formats import FLOAT32, Array
+from amp.base.formats import FLOAT32, Array
 
 __all__ = [
     "accumulate",

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends.cpu.compiler import BuildError, Compiler, find_compiler
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 
 BOOL: np.dtype = np.dtype(np.bool_)
 FORMATS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, BOOL: 3}

@@ -10,9 +10,9 @@ from typing import Any
 
 from amp.backends.cache import BuildError, cache_directory, digest, source_key
 from amp.backends.cuda.driver import INSTALL
-from amp.ir.errors import DeviceError
-from amp.ir.files import write_atomically
-from amp.ir.resources import KERNELS
+from amp.base.errors import DeviceError
+from amp.base.files import write_atomically
+from amp.base.resources import KERNELS
 
 _FLAGS = (
     *("--std=c++17", "--device-as-default-execution-space"),

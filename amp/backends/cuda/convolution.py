@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from amp.backends.cuda import elementwise, walk
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives import Primitive
 from amp.primitives.elementwise import add
 from amp.primitives.im2col import Convolver

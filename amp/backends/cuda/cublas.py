@@ -11,8 +11,8 @@ from ctypes import POINTER, c_float, c_int, c_longlong, c_void_p
 from typing import Any, NamedTuple
 
 from amp.backends.cuda import driver
-from amp.ir.errors import DeviceError
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32, Array
+from amp.base.errors import DeviceError
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32, Array
 
 LARGEST = 2**31 - 1
 """Of a size, a leading dimension or a batch."""

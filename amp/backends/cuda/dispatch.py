@@ -19,8 +19,8 @@ from amp.backends.cuda import (
 )
 from amp.backends.cuda.convolution import DeviceConvolver
 from amp.backends.cuda.launch import BOOL, FLOATS
-from amp.ir.devices import common_device, on_device
-from amp.ir.formats import Array
+from amp.base.devices import common_device, on_device
+from amp.base.formats import Array
 from amp.primitives import Kind, Primitive, linalg
 from amp.primitives.movement import Index
 from amp.primitives.tf32 import IN_TF32

@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 from amp.backends.cuda import driver
-from amp.ir.formats import Array
+from amp.base.formats import Array
 
 # Pinned memory that was dropped in mid-copy would be handed out again and then overwritten.
 _in_flight: collections.deque["Download"] = collections.deque()

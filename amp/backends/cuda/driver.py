@@ -3,7 +3,7 @@
 The backend's other modules reach it as `driver.cupy`, at the time of each call.
 """
 
-from amp.ir.errors import DeviceError
+from amp.base.errors import DeviceError
 
 INSTALL = 'In a clone of amp, run `pip install ".[cuda13]"`, or ".[cuda12]" for CUDA 12.'
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from amp.backends.cuda import driver, walk
 from amp.backends.cuda.launch import BOOL, C_TYPES, FLOATS, Kernel, ceil_div, including
-from amp.ir.devices import may_share_memory, on_device
-from amp.ir.formats import BFLOAT16, FLOAT32, HALVES, Array
+from amp.base.devices import may_share_memory, on_device
+from amp.base.formats import BFLOAT16, FLOAT32, HALVES, Array
 
 FORMATS = (*FLOATS, BOOL)
 

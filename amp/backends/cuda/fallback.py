@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends.cuda import driver, elementwise
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives import Kind, Primitive
 from amp.primitives.movement import Index, fill
 

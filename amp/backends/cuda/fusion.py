@@ -19,7 +19,7 @@ from amp.backends.fused_source import (
     row_passes,
     spelt,
 )
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.ir.plan import Action, Kernel, split
 
 _MOST_CARRIED = 6  # more would spill, so each pass computes its values anew

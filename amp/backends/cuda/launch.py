@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from amp.backends.cuda import compiler, driver
-from amp.ir.errors import DeviceError
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.errors import DeviceError
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 
 BOOL: np.dtype = np.dtype(np.bool_)
 FLOATS = (FLOAT32, FLOAT16, BFLOAT16)

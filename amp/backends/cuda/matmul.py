@@ -7,7 +7,7 @@ import numpy as np
 from amp.backends.cuda import cublas, driver, elementwise, walk
 from amp.backends.cuda.cublas import Matrix
 from amp.backends.cuda.walk import Shape
-from amp.ir.formats import BFLOAT16, FLOAT32, Array
+from amp.base.formats import BFLOAT16, FLOAT32, Array
 
 
 def result_shape(x: Shape, y: Shape) -> Shape:

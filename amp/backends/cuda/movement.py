@@ -8,8 +8,8 @@ import numpy as np
 from amp.backends.cuda import driver, elementwise, indexing, walk
 from amp.backends.cuda.elementwise import FORMATS
 from amp.backends.cuda.launch import FLOATS
-from amp.ir.devices import on_device, phantom
-from amp.ir.formats import FLOAT32, Array, widened
+from amp.base.devices import on_device, phantom
+from amp.base.formats import FLOAT32, Array, widened
 from amp.primitives.movement import Index, Shape, fill
 
 

@@ -27,8 +27,8 @@ from amp.backends.updates import (
     Weights,
     side_by_side,
 )
-from amp.ir.devices import on_device, to_host
-from amp.ir.formats import FLOAT32, Array
+from amp.base.devices import on_device, to_host
+from amp.base.formats import FLOAT32, Array
 
 _THREADS, _CHUNK = 256, 8192
 _ALIGNMENT = 128

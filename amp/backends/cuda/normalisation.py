@@ -11,8 +11,8 @@ import numpy as np
 from amp.backends.cuda import driver, elementwise, walk
 from amp.backends.cuda.launch import C_TYPES, FLOATS, Kernel, including
 from amp.backends.cuda.rows import RowLayout, row_layout
-from amp.ir.devices import on_device
-from amp.ir.formats import Array
+from amp.base.devices import on_device
+from amp.base.formats import Array
 
 # Each op's C++, in which {i} is operand i along the row, and [i] its one value for the row.
 FORMULAS = {

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends.cuda import dispatch, driver, elementwise, fusion, matmul
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.ir.graph import Value
 from amp.ir.plan import Access, Action, Call, Kernel, Matmul, Plan, View, nbytes, padded
 from amp.primitives import Kind

@@ -6,8 +6,8 @@ import numpy as np
 
 from amp.backends.cuda import elementwise, walk
 from amp.backends.cuda.launch import C_TYPES, Kernel, ceil_div, including
-from amp.ir.devices import on_device
-from amp.ir.formats import Array
+from amp.base.devices import on_device
+from amp.base.formats import Array
 
 
 def dropout(x: Array, scale: float, key: Array, threshold: int, dtype: np.dtype) -> Array:

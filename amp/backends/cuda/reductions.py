@@ -8,7 +8,7 @@ import numpy as np
 from amp.backends.cuda import walk
 from amp.backends.cuda.launch import Kernel, ceil_div, including
 from amp.backends.cuda.walk import Shape
-from amp.ir.formats import FLOAT32, Array
+from amp.base.formats import FLOAT32, Array
 from amp.primitives import Primitive
 from amp.primitives.reductions import mean
 

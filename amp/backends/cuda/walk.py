@@ -12,8 +12,8 @@ import numpy as np
 
 from amp.backends.cuda import driver
 from amp.backends.cuda.launch import C_TYPES, ceil_div
-from amp.ir.devices import phantom
-from amp.ir.formats import Array
+from amp.base.devices import phantom
+from amp.base.formats import Array
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -5,10 +5,10 @@ from collections.abc import Set
 
 import onnx_ir as ir
 
+from amp.base.trees import summary
 from amp.interop.onnx import tensors
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.planner import FIRST_OPSET, MOVES, Planner, keeps_a_total
-from amp.ir.trees import summary
 from amp.policy import Policy
 
 _RECURRENT = ("GRU", "LSTM", "RNN")

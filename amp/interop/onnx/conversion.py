@@ -10,6 +10,8 @@ import onnx_ir as ir
 
 from amp.auditor.report import Report
 from amp.auditor.verdict import compare
+from amp.base.errors import printable
+from amp.base.trees import summary
 from amp.interop.onnx import caveats, writing
 from amp.interop.onnx.emulation import Emulator, Run
 from amp.interop.onnx.job import Example, Job, Labelled
@@ -19,8 +21,6 @@ from amp.interop.onnx.plan import Plan, is_cast
 from amp.interop.onnx.rewriting import rewrite
 from amp.interop.onnx.subject import comparable
 from amp.interop.onnx.tensors import HALVES
-from amp.ir.errors import printable
-from amp.ir.trees import summary
 from amp.policy import Policy
 
 _CHECKER_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import onnx_ir as ir
 
+from amp.base.formats import FLOAT32
 from amp.interop.onnx import schemas, tensors
 from amp.interop.onnx.control import Control, Item, control_flow
 from amp.interop.onnx.operators import Operator, captured
 from amp.interop.onnx.plan import Plan
 from amp.interop.onnx.tensors import FLOAT, HALVES
-from amp.ir.formats import FLOAT32
 
 _KEPT_WEIGHTS = 1 << 30
 """Bytes. The weights beyond that are read again in each run."""

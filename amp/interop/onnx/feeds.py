@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from amp.base.arguments import count
+from amp.base.errors import unknown_name
+from amp.base.formats import FLOAT32, is_float
 from amp.interop.onnx import tensors
 from amp.interop.onnx.operators import is_plain
 from amp.interop.onnx.tensors import FLOAT, HALVES
-from amp.ir.arguments import count
-from amp.ir.errors import unknown_name
-from amp.ir.formats import FLOAT32, is_float
 
 _BATCH, _OTHER_AXES = 1, 64
 """The sizes of the axes that the signature leaves open."""

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from amp.auditor import procedure
 from amp.auditor.report import Report
 from amp.auditor.subject import Output, Progress
+from amp.base.arguments import flag
+from amp.base.trees import summary
 from amp.interop.onnx import caveats, feeds, tensors
 from amp.interop.onnx.loading import load
 from amp.interop.onnx.operators import NodeError
 from amp.interop.onnx.planner import Planner
 from amp.interop.onnx.subject import OnnxSubject
-from amp.ir.arguments import flag
-from amp.ir.trees import summary
 from amp.policy.policy import chosen_policy
 
 Labelled = Sequence[tuple[str, Any]]

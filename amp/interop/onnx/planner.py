@@ -6,13 +6,13 @@ from collections import Counter
 import numpy as np
 import onnx_ir as ir
 
+from amp.base.formats import FLOAT32
 from amp.interop.onnx import economy, schemas, tensors
 from amp.interop.onnx.control import control_flow
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import Plan, is_cast
 from amp.interop.onnx.schemas import Ties
 from amp.interop.onnx.tensors import FLOAT, HALVES, SMALL
-from amp.ir.formats import FLOAT32
 from amp.policy.lists import built_in
 from amp.policy.policy import Policy, listing
 from amp.policy.rule import Operand, decide, entry_casts

@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from amp import backends
-from amp.ir.formats import FLOAT32
+from amp.base.formats import FLOAT32
 from amp.primitives.elementwise import cast
 
 FLOAT = ir.DataType.FLOAT

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from amp.base.errors import PrecisionWarning, unknown_name
 from amp.interop.torch.mode import Plan, PolicyMode, Scope
-from amp.ir.errors import PrecisionWarning, unknown_name
 from amp.policy.policy import Policy, resolve
 from amp.policy.site_entry import ROOT, SiteEntry, covers_module
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from amp.ir.containers import parts
-from amp.ir.formats import BFLOAT16, FLOAT16
+from amp.base.containers import parts
+from amp.base.formats import BFLOAT16, FLOAT16
 
 FORMATS = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from amp.ir.sites import Site, is_library
+from amp.base.sites import Site, is_library
 
 HALVES = (torch.float16, torch.bfloat16)
 

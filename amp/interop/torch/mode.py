@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from amp.base.errors import PrecisionWarning
 from amp.interop.torch import casting
 from amp.interop.torch.calls import Call, is_checkpointed_below, parse_name, site_below
-from amp.ir.errors import PrecisionWarning
 from amp.policy.policy import Policy
 from amp.policy.site_entry import SiteEntry, matches
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from amp.base.arguments import real
+from amp.base.errors import NonFiniteError
+from amp.base.trees import summary
 from amp.interop.torch.calls import HALVES, map_tensors, widen
-from amp.ir.arguments import real
-from amp.ir.errors import NonFiniteError
-from amp.ir.trees import summary
 from amp.optim.scaling import LossScaler
 
 VERSION = 1

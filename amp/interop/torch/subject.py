@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from amp.auditor.subject import Key, Observer, Output
+from amp.base.containers import reachable
 from amp.interop.torch.applied import install
 from amp.interop.torch.arrays import from_numpy, is_measurable, named_numbers, to_numpy
 from amp.interop.torch.calls import HALVES, widen
 from amp.interop.torch.mode import CHECKPOINTED
 from amp.interop.torch.watching import Origin, Watch
-from amp.ir.containers import reachable
 from amp.policy.policy import Policy
 
 Batch = tuple[Sequence[Any], Mapping[str, Any]]

@@ -13,12 +13,12 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from amp.auditor.subject import Event, Key, Observer, Place
+from amp.base.sites import Site
 from amp.interop.torch import casting
 from amp.interop.torch.arrays import FORMATS, is_measurable, to_numpy
 from amp.interop.torch.calls import HALVES, Call, map_tensors, site_below, tensors_in, widen
 from amp.interop.torch.emulation import Emulation
 from amp.interop.torch.mode import Plan, PolicyMode
-from amp.ir.sites import Site
 from amp.policy.policy import Policy, listing
 from amp.policy.site_entry import SiteEntry
 

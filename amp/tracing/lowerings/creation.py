@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.devices import device_of, on_device
-from amp.ir.formats import Array
+from amp.base.devices import device_of, on_device
+from amp.base.formats import Array
 from amp.tracing.lowerings.dispatch import array, lowers, traced
 from amp.tracing.lowerings.shapes import integers
 from amp.tracing.tracer import LOWERINGS, Tracer

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from amp.ir.devices import on_device
-from amp.ir.formats import Array, is_inexact
+from amp.base.devices import on_device
+from amp.base.formats import Array, is_inexact
 from amp.tracing import escapes
 from amp.tracing.context import OUTSIDE, REGION, current_region, setting
 from amp.tracing.lowerings.fallback import run_untraced

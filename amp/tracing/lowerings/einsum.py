@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.devices import may_share_memory, phantom
-from amp.ir.formats import Array, is_inexact
+from amp.base.devices import may_share_memory, phantom
+from amp.base.formats import Array, is_inexact
 from amp.primitives import promotion
 from amp.tracing.lowerings.dispatch import array, lowers, with_dtype
 from amp.tracing.lowerings.products import matmul

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.containers import rebuilt
-from amp.ir.devices import on_device
-from amp.ir.errors import TracingError
-from amp.ir.formats import is_inexact
-from amp.ir.sites import caller
+from amp.base.containers import rebuilt
+from amp.base.devices import on_device
+from amp.base.errors import TracingError
+from amp.base.formats import is_inexact
+from amp.base.sites import caller
 from amp.tracing import escapes
 from amp.tracing.context import OUTSIDE
 from amp.tracing.term import Term, is_numeric, is_plain_array

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from amp.ir.devices import is_array
-from amp.ir.errors import TracingError
-from amp.ir.formats import Array
-from amp.ir.sites import caller
+from amp.base.devices import is_array
+from amp.base.errors import TracingError
+from amp.base.formats import Array
+from amp.base.sites import caller
 from amp.primitives.elementwise import where
 from amp.primitives.movement import OPERAND, Index, getitem, scatter_add
 from amp.tracing.bind import bind

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives.movement import concatenate, scatter_add
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse, with_dtype

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from amp.ir.devices import is_array
-from amp.ir.formats import Array, is_float, normal_range
+from amp.base.devices import is_array
+from amp.base.formats import Array, is_float, normal_range
 from amp.primitives import complex_numbers, elementwise
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, write_out

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from amp.ir.formats import Array, is_inexact
+from amp.base.formats import Array, is_inexact
 from amp.primitives import Primitive, reductions, scans
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, with_dtype

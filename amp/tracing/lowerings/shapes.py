@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from amp.ir.formats import Array, is_inexact
+from amp.base.formats import Array, is_inexact
 from amp.primitives import movement
 from amp.primitives.elementwise import cast
 from amp.primitives.windows import Window, windows

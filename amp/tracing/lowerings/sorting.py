@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from amp.ir.formats import Array
+from amp.base.formats import Array
 from amp.primitives import Primitive, ordering
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import lowers

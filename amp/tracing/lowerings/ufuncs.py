@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.devices import array_module
-from amp.ir.formats import Array, is_float, is_inexact
+from amp.base.devices import array_module
+from amp.base.formats import Array, is_float, is_inexact
 from amp.primitives import PRIMITIVES, Kind, elementwise, special
 from amp.primitives.accumulation import AT
 from amp.primitives.normalisation import logsumexp

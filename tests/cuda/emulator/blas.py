@@ -10,7 +10,7 @@ import numpy as np
 from cupy_backends.cuda.api import runtime
 
 from amp.backends.cuda.cublas import SIGNATURES
-from amp.ir.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 from tests.cuda.emulator import streams
 from tests.cuda.emulator.machine import machine
 from tests.cuda.emulator.streams import STATE

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from amp.backends.cache import BuildError, cache_directory, source_key
-from amp.ir.resources import KERNELS
+from amp.base.resources import KERNELS
 
 HERE = Path(__file__).parent
 BASE, CAPACITY = 0x2000_0000_0000, 64 << 30

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from amp.ir.sites import is_standard_library
+from amp.base.sites import is_standard_library
 
 ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 IMMUTABLE = (tuple, MethodType, functools.partial)

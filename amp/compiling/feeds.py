@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp.ir import trees
-from amp.ir.formats import Array
+from amp.base import trees
+from amp.base.formats import Array
 from amp.ir.graph import Value
 from amp.tracing.context import Region, current_region
 from amp.tracing.escapes import refuse_compiling

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.containers import ATOMS, IMMUTABLE, children_of, parts
+from amp.base.containers import ATOMS, IMMUTABLE, children_of, parts
 from amp.tracing.term import is_numeric, is_plain_array
 from amp.tracing.tracer import Tracer
 

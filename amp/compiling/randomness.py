@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from amp.ir.errors import TracingError
-from amp.ir.sites import caller
-from amp.ir.trees import flatten
-from amp.tracing.compiling.reach import Reach
+from amp.base.errors import TracingError
+from amp.base.sites import caller
+from amp.base.trees import flatten
+from amp.compiling.reach import Reach
 
 _GLOBAL = (("np.random", "numpy.random.mtrand", "_rand"), ("random", "random", "_inst"))
 

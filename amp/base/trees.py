@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import optree
 
-from amp.ir import containers
-from amp.ir.containers import ATOMS, Shell
-from amp.ir.devices import device_type, is_array
-from amp.ir.errors import unknown_name
-from amp.ir.formats import is_inexact
+from amp.base import containers
+from amp.base.containers import ATOMS, Shell
+from amp.base.devices import device_type, is_array
+from amp.base.errors import unknown_name
+from amp.base.formats import is_inexact
 
 Tree: TypeAlias = Any
 Structure: TypeAlias = Any

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from amp.ir.errors import unknown_name
+from amp.base.errors import unknown_name
 
 Array: TypeAlias = Any
 """A NumPy array or scalar, a Python number, or a tracer that stands for one."""

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from amp.ir.containers import ATOMS, IMMUTABLE, Attribute, attributes, children_of, parts
-from amp.ir.devices import is_array
-from amp.ir.sites import is_library, is_standard_library
+from amp.base.containers import ATOMS, IMMUTABLE, Attribute, attributes, children_of, parts
+from amp.base.devices import is_array
+from amp.base.sites import is_library, is_standard_library
 
 _PACKAGES = ("amp", "cupy", "jax", "matplotlib", "numpy", "sklearn", "torch")
 """Their objects hold no array that a traced function could use as it is."""

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from amp.backends import reference
-from amp.ir.devices import Device, to_device
-from amp.ir.formats import Array
+from amp.base.devices import Device, to_device
+from amp.base.formats import Array
 from amp.ir.graph import Graph, Node, Value
 from amp.ir.plan import asked_dtype
 from amp.passes.layouts import order_of

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.containers import ATOMS, children_of, reachable
-from amp.ir.devices import is_array, to_host
-from amp.tracing.compiling.feeds import Live
-from amp.tracing.compiling.reach import Reach, held_by
+from amp.base.containers import ATOMS, children_of, reachable
+from amp.base.devices import is_array, to_host
+from amp.compiling.feeds import Live
+from amp.compiling.reach import Reach, held_by
 from amp.tracing.tracer import Tracer
 
 

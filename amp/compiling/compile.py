@@ -8,10 +8,10 @@ from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 from amp import backends
-from amp.ir.devices import common_device
-from amp.ir.sites import caller
+from amp.base.devices import common_device
+from amp.base.sites import caller
+from amp.compiling.signature import Path, Signature, difference
 from amp.tracing.boundary import check_traceable, entered, entering
-from amp.tracing.compiling.signature import Path, Signature, difference
 from amp.tracing.context import OBSERVERS, REGION, Region
 from amp.tracing.tracer import Tracer
 
@@ -90,8 +90,8 @@ class _Cache:
             replay, guard = self._replays.get(key, (None, None))
             reason = guard and guard.objection(signature)
             if replay is None or reason:
-                from amp.tracing.compiling.record import record
-                from amp.tracing.compiling.replay import Replay
+                from amp.compiling.record import record
+                from amp.compiling.replay import Replay
 
                 made, guard = record((self._function, args, kwargs), signature, region)
                 replay = Replay(made, (backend, device))

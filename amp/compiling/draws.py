@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.containers import reachable
-from amp.tracing.compiling.feeds import feed
+from amp.base.containers import reachable
+from amp.compiling.feeds import feed
 from amp.tracing.context import REGION, Call, inherited_region
 from amp.tracing.escapes import is_unknown, refuse_compiling
 from amp.tracing.tracer import Tracer

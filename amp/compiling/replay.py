@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.containers import store
-from amp.ir.errors import TracingError
-from amp.ir.formats import Array
-from amp.ir.sites import caller
+from amp.base.containers import store
+from amp.base.errors import TracingError
+from amp.base.formats import Array
+from amp.base.sites import caller
+from amp.compiling.effects import Slot
+from amp.compiling.executable import Halves, Target
+from amp.compiling.record import Record
+from amp.compiling.signature import Signature
 from amp.passes.autodiff import CustomStep
 from amp.tracing import escapes
-from amp.tracing.compiling.effects import Slot
-from amp.tracing.compiling.executable import Halves, Target
-from amp.tracing.compiling.record import Record
-from amp.tracing.compiling.signature import Signature
 from amp.tracing.context import OUTSIDE, Region, current_region
 from amp.tracing.mirror import copy_with
 from amp.tracing.tape import Tape, keep

@@ -14,13 +14,13 @@ import numpy as np
 
 from amp import backends
 from amp.backends import reference
-from amp.ir.devices import Device, common_device, device_of, on_device, to_host, zeros
-from amp.ir.formats import Array, widened
+from amp.base.devices import Device, common_device, device_of, on_device, to_host, zeros
+from amp.base.formats import Array, widened
+from amp.base.sites import caller
+from amp.compiling.feeds import Feed
 from amp.ir.graph import Node, Value
-from amp.ir.sites import caller
 from amp.primitives import Kind, Primitive, linalg, movement
 from amp.primitives.elementwise import cast
-from amp.tracing.compiling.feeds import Feed
 from amp.tracing.context import OBSERVERS, REGION, Region, setting
 from amp.tracing.escapes import refuse_compiling
 from amp.tracing.tape import Tape, owner

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from amp.ir.containers import changed, children_of, reachable, removed, store
-from amp.tracing.compiling.signature import Path, Signature
+from amp.base.containers import changed, children_of, reachable, removed, store
+from amp.compiling.signature import Path, Signature
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import Term, is_plain_array
 from amp.tracing.tracer import Tracer, term_of

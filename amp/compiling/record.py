@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from amp.ir.devices import device_of, on_device, to_host, zeros
-from amp.ir.formats import Array
+from amp.base.devices import device_of, on_device, to_host, zeros
+from amp.base.formats import Array
+from amp.compiling.captures import Captures
+from amp.compiling.draws import RecordedGenerator
+from amp.compiling.effects import Effects, Results, undo_stores
+from amp.compiling.feeds import Feed
+from amp.compiling.randomness import refusing_frozen_draws
+from amp.compiling.reach import Reach
+from amp.compiling.recording import Recording
+from amp.compiling.signature import Path, Signature, is_read_only
 from amp.ir.graph import Graph, Value
 from amp.tracing.boundary import Boundary
-from amp.tracing.compiling.captures import Captures
-from amp.tracing.compiling.draws import RecordedGenerator
-from amp.tracing.compiling.effects import Effects, Results, undo_stores
-from amp.tracing.compiling.feeds import Feed
-from amp.tracing.compiling.randomness import refusing_frozen_draws
-from amp.tracing.compiling.reach import Reach
-from amp.tracing.compiling.recording import Recording
-from amp.tracing.compiling.signature import Path, Signature, is_read_only
 from amp.tracing.context import REGION, Call, Region, setting
 from amp.tracing.cupy_calls import wrap_functions
 from amp.tracing.term import Term, is_host_float

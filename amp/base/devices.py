@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from amp.ir.errors import DeviceError
-from amp.ir.formats import Array
+from amp.base.errors import DeviceError
+from amp.base.formats import Array
 
 Device: TypeAlias = Any
 """A `cupy.cuda.Device`, or None for the host."""
