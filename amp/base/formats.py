@@ -1,5 +1,11 @@
-"""The floating-point formats, and the ways people spell them."""
+"""Declare the floating-point formats, and answer questions about dtypes.
 
+Each format is one `Format` record in `FORMATS`. The backends, the optimizer, the audit and the
+ONNX and PyTorch front ends derive what they know of a format from that record.
+"""
+
+import functools
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -10,58 +16,133 @@ from amp.base.errors import unknown_name
 Array: TypeAlias = Any
 """A NumPy array or scalar, a Python number, or a tracer that stands for one."""
 
+BOOL: np.dtype = np.dtype(np.bool_)
 FLOAT16: np.dtype = np.dtype(np.float16)
 BFLOAT16: np.dtype = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: np.dtype = np.dtype(np.float32)
 COMPLEX64: np.dtype = np.dtype(np.complex64)
 
-HALVES = frozenset({FLOAT16, BFLOAT16})
 
-_FORMATS = {"float16": FLOAT16, "bfloat16": BFLOAT16, "float32": FLOAT32}
-_SYNONYMS = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+@dataclass(frozen=True)
+class Format:
+    """Describes a floating-point format that a policy can choose and the kernels can store."""
+
+    dtype: np.dtype
+    """Its name is the format's name in policies, in `lists/` and in PyTorch."""
+    synonyms: tuple[str, ...]
+    """The other spellings that `parse_format` accepts."""
+    c_type: str
+    """The element type in C++ and CUDA."""
+    code: int
+    """Its value in the kernels' `enum class Format`."""
+    cublas: int
+    """Its `cudaDataType_t`."""
+    nccl: int
+    """Its `ncclDataType_t`."""
+    onnx: int
+    """Its `TensorProto.DataType`."""
+    safetensors: str
+    """Its name in a safetensors header."""
+    rtol: float = 0.0
+    """The relative error that an audit allows by default."""
+    cublas_architecture: int = 0
+    """The first GPU architecture on which cuBLAS multiplies it, such as 80 for sm_80."""
+
+    @property
+    def name(self) -> str:
+        return self.dtype.name
+
+    @property
+    def needs_loss_scaling(self) -> bool:
+        """Whether gradients that float32 holds can underflow in this format."""
+        return normal_range(self.dtype)[0] > normal_range(FLOAT32)[0]
+
+
+_DECLARED = (
+    Format(FLOAT16, ("fp16", "half"), "amp::Float16", code=1, cublas=2, nccl=6, onnx=10,
+           safetensors="F16", rtol=1e-2),
+    Format(BFLOAT16, ("bf16",), "amp::BFloat16", code=2, cublas=14, nccl=9, onnx=16,
+           safetensors="BF16", rtol=5e-2, cublas_architecture=80),
+    Format(FLOAT32, ("fp32",), "float", code=0, cublas=0, nccl=7, onnx=1, safetensors="F32"),
+)  # fmt: skip
+
+FORMATS = {f.dtype: f for f in _DECLARED}
+"""Every format by its dtype. `dtype in FORMATS` asks whether the float kernels take a dtype."""
+
+NARROW_FORMATS = tuple(f for f in _DECLARED if f.dtype.itemsize < FLOAT32.itemsize)
+"""The formats that are only stored: arithmetic on them is done in float32."""
+
+NARROW = frozenset(f.dtype for f in NARROW_FORMATS)
+"""The dtypes of `NARROW_FORMATS`, for paths where even a call of `is_narrow` shows."""
+
+HALVES = NARROW
+
+KERNEL_CODES = {f.dtype: f.code for f in _DECLARED} | {BOOL: len(_DECLARED)}
+"""The dtypes that elementwise kernels read and write, with their values in `amp::Format`."""
+
+_SPELLINGS = {name: f.dtype for f in _DECLARED for name in (f.name, *f.synonyms)}
 
 
 def parse_format(spelling: object) -> np.dtype:
-    """The dtype for a name such as "float16" or "BF16", or for a NumPy type."""
+    """Return the dtype for a name such as "float16" or "BF16", or for a NumPy type."""
     if isinstance(spelling, np.dtype):
         name = spelling.name
     elif isinstance(spelling, type) and issubclass(spelling, np.generic):
         name = spelling.__name__
     else:
         name = str(spelling)
-    key = name.strip().lower()
-    key = _SYNONYMS.get(key, key)
-    if key not in _FORMATS:
-        raise unknown_name("dtype", name, _FORMATS)
-    return _FORMATS[key]
+    if (dtype := _SPELLINGS.get(name.strip().lower())) is None:
+        raise unknown_name("dtype", name, [f.name for f in _DECLARED])
+    return dtype
+
+
+def format_named(spelling: object) -> Format:
+    """Return the record of the format that `parse_format` finds for `spelling`."""
+    return FORMATS[parse_format(spelling)]
+
+
+def is_narrow(dtype: np.dtype | None) -> bool:
+    """Return whether `dtype` is a storage format, whose arithmetic is done in float32."""
+    return dtype in NARROW
+
+
+def is_extension(dtype: np.dtype) -> bool:
+    """Return whether `dtype` is a format that ml_dtypes adds to NumPy, such as bfloat16."""
+    return dtype in NARROW and not issubclass(dtype.type, np.floating)
 
 
 def is_float(dtype: np.dtype) -> bool:
-    """Like `dtype.kind == "f"`, which is false for bfloat16."""
-    return dtype.kind == "f" or dtype == BFLOAT16
+    """Return whether `dtype` is a real float. `dtype.kind == "f"` would miss bfloat16."""
+    return dtype.kind == "f" or dtype in NARROW
 
 
 def is_inexact(dtype: np.dtype) -> bool:
-    """Whether values of this dtype can carry a gradient."""
-    return dtype.kind in "fc" or dtype == BFLOAT16
+    """Return whether values of this dtype can carry a gradient."""
+    return dtype.kind in "fc" or dtype in NARROW
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    """Return whether `dtype` holds booleans or numbers."""
+    return dtype.kind in "biufc" or dtype in NARROW
 
 
 def is_inexact_number(x: object) -> bool:
-    """Whether `x` is a Python or NumPy scalar that can carry a gradient."""
+    """Return whether `x` is a Python or NumPy scalar that can carry a gradient."""
     return isinstance(x, float | complex | np.generic) and is_inexact(np.asarray(x).dtype)
 
 
 def widened(dtype: np.dtype) -> np.dtype:
-    """The dtype in which arithmetic on `dtype` is done."""
-    return FLOAT32 if dtype in HALVES else dtype
+    """Return the dtype in which arithmetic on `dtype` is done."""
+    return FLOAT32 if dtype in NARROW else dtype
 
 
 def widest(first: np.dtype, second: np.dtype) -> np.dtype:
-    """The narrowest dtype that holds both. For float16 with bfloat16 that is float32."""
+    """Return the narrowest dtype that holds both. For float16 with bfloat16 that is float32."""
     return first if first == second else np.promote_types(widened(first), widened(second))
 
 
+@functools.cache
 def normal_range(dtype: np.dtype) -> tuple[float, float]:
-    """The smallest and largest magnitudes that `dtype` holds at its full precision."""
+    """Return the smallest and largest magnitudes that `dtype` holds at its full precision."""
     info = ml_dtypes.finfo(dtype)
     return float(info.smallest_normal), float(info.max)
