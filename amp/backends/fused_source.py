@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from amp.base.formats import FORMATS
 from amp.ir.plan import Action, Axes, Instruction, Kernel
 from amp.primitives import Kind, Primitive
-
-ELEMENTS = {"float32": "float", "float16": "Float16", "bfloat16": "BFloat16", "bool": "Boolean"}
 
 _OP = """\
 struct op_{name} {{
@@ -98,10 +97,15 @@ def spelt(operand: int | float) -> str:
     return "NAN" if math.isnan(operand) else "INFINITY" if operand > 0 else "-INFINITY"
 
 
+def element_type(dtype: np.dtype) -> str:
+    """Return the C++ type of an element, as it is spelt inside `namespace amp`."""
+    return FORMATS[dtype].c_type.removeprefix("amp::") if dtype in FORMATS else "Boolean"
+
+
 def rounding(instruction: Instruction) -> str | None:
     """The type that its result has to be rounded to, if that could change it."""
     is_exact = instruction.dtype == np.float32 or instruction.op.discrete
-    return None if is_exact else ELEMENTS[instruction.dtype.name]
+    return None if is_exact else element_type(instruction.dtype)
 
 
 def rounded(instruction: Instruction, value: str) -> str:

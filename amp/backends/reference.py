@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends import reference_multi_tensor as multi_tensor
-from amp.base.formats import FLOAT32, HALVES, Array
+from amp.base.formats import FLOAT32, NARROW, Array
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
 
@@ -34,4 +34,4 @@ def run(
 
 
 def _widen(x: Array) -> Array:
-    return x.astype(FLOAT32) if getattr(x, "dtype", None) in HALVES else x
+    return x.astype(FLOAT32) if getattr(x, "dtype", None) in NARROW else x

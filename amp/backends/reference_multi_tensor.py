@@ -11,17 +11,8 @@ from typing import Any
 import numpy as np
 
 from amp.backends.reference_planning import Plan, decide, scramble, update_scaling
-from amp.backends.updates import (
-    FORMATS,
-    Delivered,
-    Delivery,
-    Method,
-    Storage,
-    Weight,
-    Weights,
-    side_by_side,
-)
-from amp.base.formats import BFLOAT16, FLOAT32, Array
+from amp.backends.updates import Delivered, Delivery, Method, Storage, Weight, Weights, side_by_side
+from amp.base.formats import BFLOAT16, FLOAT32, FORMATS, Array
 
 __all__ = [
     "accumulate",

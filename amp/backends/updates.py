@@ -12,10 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32, Array
-
-FORMATS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2}
-"""The dtypes that the kernels take, with the values of `amp::Encoding`."""
+from amp.base.formats import FORMATS, Array
 
 PLAN_BYTES = 72
 """The size of `amp::Plan`, which only kernels read."""
@@ -148,7 +145,7 @@ class Weights:
 
         def words(w: Weight) -> list[int]:
             pointers = [0 if x is None else address(x) for x in w[: 2 + len(STATE)]]
-            return [*pointers, w.storage, w.decays, w.position, FORMATS[w.working.dtype]]
+            return [*pointers, w.storage, w.decays, w.position, FORMATS[w.working.dtype].code]
 
         return np.array([words(w) for w in self.rows], np.uint64)
 

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import FORMATS, STATE, Storage, Weights
+from amp.backends.updates import STATE, Storage, Weights
 from amp.base import trees
 from amp.base.devices import Device, common_device, device_of, on_device
 from amp.base.errors import unknown_name
 from amp.base.formats import (
     COMPLEX64,
     FLOAT32,
+    FORMATS,
     HALVES,
     Array,
     is_float,

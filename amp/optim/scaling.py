@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from amp.backends import reference
-from amp.backends.updates import FORMATS, Scaling, ScalingRule
+from amp.backends.updates import Scaling, ScalingRule
 from amp.base import trees
 from amp.base.arguments import count, real
 from amp.base.devices import Device, common_device, device_of, on_device, to_device, to_host
-from amp.base.formats import FLOAT32, Array, is_float, normal_range
+from amp.base.formats import FLOAT32, FORMATS, Array, is_float, normal_range
 from amp.base.trees import Tree
 from amp.compiling.feeds import Live, at_each_call, refuse_recording
 from amp.optim.placement import check_on, kernels_for

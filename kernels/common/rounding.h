@@ -1,4 +1,4 @@
-// The 16-bit formats: exact widening, and rounding to nearest even.
+// Declares the storage formats, with exact widening and rounding to nearest even.
 // Every result has the bits that NumPy or ml_dtypes gives. So do NaNs, except on a GPU, whose
 // conversion instructions drop their sign and payload.
 #pragma once
@@ -14,6 +14,24 @@ struct Float16 {
 struct BFloat16 {
   unsigned short bits;
 };
+
+// The values are `KERNEL_CODES` of amp/base/formats.py. tests/backends/test_formats.py checks that.
+enum class Format : int { float32, float16, bfloat16, boolean };
+
+// These run a statement with `T` as the element type of `format`, and `F` as its constant value.
+// They are macros because a lambda that is not inlined would push its captures out of registers.
+#define AMP_AS_FORMAT(name, type, ...)                  \
+  {                                                     \
+    using T [[maybe_unused]] = type;                    \
+    [[maybe_unused]] constexpr Format F = Format::name; \
+    __VA_ARGS__;                                        \
+  }
+#define AMP_DISPATCH_NARROW(format, ...)                                        \
+  if ((format) == Format::float16) AMP_AS_FORMAT(float16, Float16, __VA_ARGS__) \
+  else AMP_AS_FORMAT(bfloat16, BFloat16, __VA_ARGS__)
+#define AMP_DISPATCH_FLOAT(format, ...)                                       \
+  if ((format) == Format::float32) AMP_AS_FORMAT(float32, float, __VA_ARGS__) \
+  else AMP_DISPATCH_NARROW(format, __VA_ARGS__)
 
 AMP_INLINE float widen(float x) { return x; }
 

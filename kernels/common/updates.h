@@ -1,7 +1,7 @@
 // The optimizers' arithmetic, on a few neighbouring weights at a time.
 //
 // A target says how they move, with a type `Lanes` that has `kCount` and these functions:
-//   load(const T*, float*), store(T*, const float*)   widen and round any of the three formats
+//   load(const T*, float*), store(T*, const float*)   widen and round any float format
 //   overwrite(T*, const float*)                       a store to memory that was not just read
 //   open(float*, float* buffer), close(float*, const float*)
 //                                                     work on floats in a buffer, or where they are
@@ -20,8 +20,7 @@
 
 namespace amp {
 
-// These three mirror amp/backends/updates.py.
-enum class Encoding : long long { float32, float16, bfloat16 };
+// These mirror amp/backends/updates.py, which writes each field as a little-endian 64-bit word.
 enum class Storage : long long { float32, master, kahan, stochastic };
 
 struct Weight {
@@ -29,13 +28,13 @@ struct Weight {
   float *first_moment, *second_moment, *slow, *open_window, *closed_window;
   Storage storage;
   long long decays, position;
-  Encoding encoding;
+  Format format;
 };
 
-// A contiguous array in any of the three formats.
+// A contiguous array in any float format.
 struct FloatArray {
   void* data;
-  Encoding encoding;
+  Format format;
 };
 
 // The way down for one weight, per unit of `step_size`. Updates the moments that the method has.
@@ -75,9 +74,12 @@ AMP_INLINE Plan adapted(Plan plan, const Weight& weight, const double* squares =
 
 template <class Lanes>
 AMP_INLINE void load_floats(FloatArray from, long long at, float* x) {
-  if (from.encoding == Encoding::float32) Lanes::load((const float*)from.data + at, x);
-  else if (from.encoding == Encoding::float16) Lanes::load((const Float16*)from.data + at, x);
-  else Lanes::load((const BFloat16*)from.data + at, x);
+  AMP_DISPATCH_FLOAT(from.format, Lanes::load((const T*)from.data + at, x));
+}
+
+template <class Lanes, class Half>
+AMP_INLINE void add_errors(const unsigned short* rounded, const short* error, float* x) {
+  AMP_EACH_LANE(i) x[i] = contract((unsigned(rounded[i]) << 16) + error[i], Half{});
 }
 
 template <class Lanes>
@@ -86,11 +88,7 @@ AMP_INLINE void load_compensated(const Weight& w, long long at, float* x) {
   short error[Lanes::kCount];
   Lanes::copy_in((const unsigned short*)w.working + at, rounded);
   Lanes::copy_in((const short*)w.backing + at, error);
-  if (w.encoding == Encoding::float16) {
-    AMP_EACH_LANE(i) x[i] = contract((unsigned(rounded[i]) << 16) + error[i], Float16{});
-  } else {
-    AMP_EACH_LANE(i) x[i] = contract((unsigned(rounded[i]) << 16) + error[i], BFloat16{});
-  }
+  AMP_DISPATCH_NARROW(w.format, add_errors<Lanes, T>(rounded, error, x));
 }
 
 template <class Lanes>
@@ -98,7 +96,7 @@ AMP_INLINE float* open_value(const Weight& w, long long at, float* buffer) {
   if (w.storage == Storage::master) return Lanes::open((float*)w.backing + at, buffer);
   if (w.storage == Storage::float32) return Lanes::open((float*)w.working + at, buffer);
   if (w.storage == Storage::kahan) load_compensated<Lanes>(w, at, buffer);
-  else load_floats<Lanes>({w.working, w.encoding}, at, buffer);
+  else load_floats<Lanes>({w.working, w.format}, at, buffer);
   return buffer;
 }
 
@@ -126,9 +124,8 @@ AMP_INLINE void store_half(const Weight& w, long long at, const float* x, const 
 
 template <class Lanes>
 AMP_INLINE void store_value(const Weight& w, long long at, const float* x, const unsigned* key) {
-  if (w.storage == Storage::float32) Lanes::close((float*)w.working + at, x);
-  else if (w.encoding == Encoding::float16) store_half<Lanes, Float16>(w, at, x, key);
-  else store_half<Lanes, BFloat16>(w, at, x, key);
+  if (w.storage == Storage::float32) return Lanes::close((float*)w.working + at, x);
+  AMP_DISPATCH_NARROW(w.format, store_half<Lanes, T>(w, at, x, key));
 }
 
 // Unscales, clips, updates, averages and rounds.

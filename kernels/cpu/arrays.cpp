@@ -48,7 +48,7 @@ NumpyAllocator allocator = {
     [](void*, void* block, size_t) { memory::release(block); },
 };
 
-constexpr int kFormats = 4;
+constexpr int kFormats = int(Format::boolean) + 1;
 
 struct {
   PyObject* array_type;

@@ -83,11 +83,7 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
       sums[row][v] += simd::load(block.earlier + row * block.earlier_stride + v * kLanes);
     }
   }
-  switch (block.out.format) {
-    case Format::float16: return store_sums<Float16>(sums, block.out);
-    case Format::bfloat16: return store_sums<BFloat16>(sums, block.out);
-    default: return store_sums<float>(sums, block.out);
-  }
+  AMP_DISPATCH_FLOAT(block.out.format, store_sums<T>(sums, block.out));
 }
 
 using BlockKernel = void (*)(const Block&);

@@ -97,11 +97,7 @@ template <class Product, int Width>
 void pack(const View& from, Extent extent, const Panels<Width>& to) {
   static_assert(Width % kLanes == 0);
   if constexpr (Product::kPerWord == 2) return pack_as<2, BFloat16>(from, extent, to);
-  switch (from.format) {
-    case Format::float16: return pack_as<1, Float16>(from, extent, to);
-    case Format::bfloat16: return pack_as<1, BFloat16>(from, extent, to);
-    default: return pack_as<1, float>(from, extent, to);
-  }
+  AMP_DISPATCH_FLOAT(from.format, pack_as<1, T>(from, extent, to));
 }
 
 }  // namespace amp::gemm

@@ -92,11 +92,7 @@ inline void multiply_vector(const Batch& all) {
       const int64_t row = task % pieces * rows;
       const Problem part = {p.out.at(row, 0), p.left.at(row, 0), p.right,
                             min(rows, p.m - row), 1, p.k};
-      switch (p.left.format) {
-        case Format::float16: multiply_vector_as<Float16>(part); break;
-        case Format::bfloat16: multiply_vector_as<BFloat16>(part); break;
-        default: multiply_vector_as<float>(part);
-      }
+      AMP_DISPATCH_FLOAT(p.left.format, multiply_vector_as<T>(part));
     }
   });
 }

@@ -17,7 +17,7 @@ struct ArrayObject {
 struct Table {
   int64_t count, grain;
   const int64_t* starts;  // count + 1 of them
-  const Encoding* encodings;
+  const int64_t* formats;
   const ArrayObject* const* arrays;
 };
 
@@ -40,7 +40,7 @@ void for_each_piece(const Table& table, const Body& body) {
       while (i + step < table.count && starts[i + step] <= at) i += step;
     }
     for (; at < end; at = starts[++i]) {
-      const FloatArray floats = {table.arrays[i]->data, table.encodings[i]};
+      const FloatArray floats = {table.arrays[i]->data, Format(table.formats[i])};
       body(Piece{i, at - starts[i], min(end, starts[i + 1]) - starts[i], floats, i + task});
     }
   });
@@ -131,15 +131,14 @@ double total(const double (&lanes)[Line::kCount]) {
   return sum;
 }
 
-template <Encoding E>
+template <Format F>
 __attribute__((noinline)) double sum_of_squares(void* data, int64_t at, int64_t end) {
-  constexpr int kSize = E == Encoding::float32 ? 4 : 2;
   double sums[Line::kCount] = {}, rest = 0;
   for (; at + Line::kCount <= end; at += Line::kCount) {
-    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(data) + at * kSize + 4096));
-    square_lanes<Line>({data, E}, at, sums);
+    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(data) + at * size_of(F) + 4096));
+    square_lanes<Line>({data, F}, at, sums);
   }
-  for (; at < end; ++at) square_lanes<One>({data, E}, at, &rest);
+  for (; at < end; ++at) square_lanes<One>({data, F}, at, &rest);
   return rest + total(sums);
 }
 
@@ -151,12 +150,12 @@ __attribute__((noinline)) void update_run(const Plan plan, const Weight weight, 
 }
 
 // The usual case, with its choices made outside the loop.
-template <Method M, class Lanes, Encoding E>
+template <Method M, class Lanes, Format F>
 __attribute__((noinline)) void update_masters(Plan plan, Weight weight, FloatArray gradient,
                                               int64_t at, int64_t end) {
   plan.pull = plan.share = 0;
   weight.storage = Storage::master;
-  weight.encoding = E;
+  weight.format = F;
   for (; at < end; at += Lanes::kCount) update_lanes<M, Lanes>(plan, weight, gradient, at);
   Lanes::finish();
 }
@@ -164,8 +163,7 @@ __attribute__((noinline)) void update_masters(Plan plan, Weight weight, FloatArr
 template <Method M, class Lanes>
 auto line_kernel(const Plan& plan, const Weight& weight) {
   if (weight.storage != Storage::master || plan.pull || plan.share) return update_run<M, Line>;
-  if (weight.encoding == Encoding::float16) return update_masters<M, Lanes, Encoding::float16>;
-  return update_masters<M, Lanes, Encoding::bfloat16>;
+  AMP_DISPATCH_NARROW(weight.format, return update_masters<M, Lanes, F>);
 }
 
 template <Method M>
@@ -176,7 +174,7 @@ void update(const Plan& whole, const Table& gradients, const Weight* weights,
   for_each_piece(gradients, [&](Piece p) {
     const Weight& weight = weights[p.array];
     const Plan plan = adapted(whole, weight, squares ? squares + 2 * p.array : nullptr);
-    const int size = weight.encoding == Encoding::float32 ? 4 : 2;
+    const int size = size_of(weight.format);
     const int64_t misaligned = -(uintptr_t(weight.working) + p.begin * size) % 64 / size;
     const int64_t first = min(p.end, p.begin + misaligned);
     const int64_t last = p.end - (p.end - first) % Line::kCount;
@@ -191,10 +189,8 @@ void update(const Plan& whole, const Table& gradients, const Weight* weights,
 
 AMP_EXPORT void amp_squared_norms(const Table* table, double* partial) {
   for_each_piece(*table, [&](Piece p) {
-    const auto sum = p.floats.encoding == Encoding::float32   ? sum_of_squares<Encoding::float32>
-                     : p.floats.encoding == Encoding::float16 ? sum_of_squares<Encoding::float16>
-                                                              : sum_of_squares<Encoding::bfloat16>;
-    partial[p.slot] = sum(p.floats.data, p.begin, p.end);
+    const auto [data, format] = p.floats;
+    AMP_DISPATCH_FLOAT(format, partial[p.slot] = sum_of_squares<F>(data, p.begin, p.end));
   });
 }
 

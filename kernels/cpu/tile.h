@@ -14,9 +14,6 @@ namespace amp {
 
 constexpr int kTile = 1024;
 
-// The numbering is that of FORMATS in amp/backends/cpu/runtime.py.
-enum class Format : int32_t { float32, float16, bfloat16, boolean };
-
 struct Boolean {
   unsigned char byte;
 };
@@ -29,18 +26,15 @@ AMP_INLINE Boolean narrow<Boolean>(float x) {
 }
 
 constexpr int size_of(Format format) {
-  return format == Format::float32 ? 4 : format == Format::boolean ? 1 : 2;
+  if (format == Format::boolean) return sizeof(Boolean);
+  AMP_DISPATCH_FLOAT(format, return sizeof(T));
 }
 
 // Calls `body` with a value of the format's element type.
 template <class Body>
 AMP_INLINE void with_type(Format format, Body body) {
-  switch (format) {
-    case Format::float32: return body(float{});
-    case Format::float16: return body(Float16{});
-    case Format::bfloat16: return body(BFloat16{});
-    case Format::boolean: return body(Boolean{});
-  }
+  if (format == Format::boolean) return body(Boolean{});
+  AMP_DISPATCH_FLOAT(format, body(T{}));
 }
 
 template <class To, class From>

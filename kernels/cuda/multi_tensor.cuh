@@ -138,15 +138,12 @@ AMP_INLINE double block_sum(const double* x, Index begin, Index end, int stride 
 
 AMP_INLINE void square_chunk(const Chunk& c, double* partial) {
   double sums[Wide::kCount] = {};
-  const auto square = [&](Encoding encoding) {
-    const FloatArray x = {c.entry.floats.data, encoding};
+  const auto square = [&](Format format) {
+    const FloatArray x = {c.entry.floats.data, format};
     c.sweep<true>([&](auto lanes, Index at) { square_lanes<decltype(lanes)>(x, at, sums); });
   };
-  switch (c.entry.floats.encoding) {  // a constant leaves no branch between the loads
-    case Encoding::float32: square(Encoding::float32); break;
-    case Encoding::float16: square(Encoding::float16); break;
-    case Encoding::bfloat16: square(Encoding::bfloat16); break;
-  }
+  // A constant format leaves no branch between the loads.
+  AMP_DISPATCH_FLOAT(c.entry.floats.format, square(F));
   store_block_sum(sums, partial + blockIdx.x);
 }
 
@@ -183,9 +180,7 @@ AMP_INLINE void unscale_chunk(const Chunk& c, float scale, bool* found_inf) {
 AMP_INLINE void zero_chunk(const Chunk& c) {
   c.sweep([&](auto lanes, Index at) {
     const float zeros[Wide::kCount] = {};
-    void* data = c.entry.floats.data;
-    if (c.entry.floats.encoding == Encoding::float32) lanes.store((float*)data + at, zeros);
-    else lanes.store((BFloat16*)data + at, zeros);  // float16's zero has the same bits
+    AMP_DISPATCH_FLOAT(c.entry.floats.format, lanes.store((T*)c.entry.floats.data + at, zeros));
   });
 }
 

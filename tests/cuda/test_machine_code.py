@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from amp.backends.cuda import elementwise, indexing, multi_tensor, normalisation, random, reductions
-from amp.backends.cuda.launch import BOOL, FLOATS, Kernel
+from amp.backends.cuda.launch import Kernel
 from amp.backends.cuda.rows import row_layout
-from amp.base.formats import FLOAT32
+from amp.base.formats import BOOL, FLOAT32
 from amp.primitives import PRIMITIVES, Kind
+from tests.backends.operands import FLOATS
 from tests.cuda.machine_code import ARCHITECTURES, Expected, check_machine_code, check_together
 
 INT64 = np.dtype(np.int64)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.backends.cpu.runtime import BOOL, FORMATS, core, empty
-from amp.base.formats import Array
+from amp.backends.cpu.runtime import core, empty
+from amp.base.formats import FORMATS, Array
 from amp.primitives import elementwise, linalg
 from amp.primitives.im2col import Convolver
 
@@ -32,7 +32,7 @@ class CompiledConvolver(Convolver):
     def kernel(self, name: str) -> Callable[..., Array]:
         def compute(operands: Sequence[Array], attrs: Mapping[str, Any], dtype: Any) -> Array:
             dtypes = {dtype, *(x.dtype for x in operands if hasattr(x, "dtype"))}
-            if dtypes <= FORMATS.keys() - {BOOL}:
+            if dtypes <= FORMATS.keys():
                 return getattr(self, name)(*operands, **attrs, dtype=dtype)
             return None
 

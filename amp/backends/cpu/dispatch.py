@@ -13,8 +13,8 @@ from amp.backends import reference
 from amp.backends.cpu import layers, movement, runtime
 from amp.backends.cpu.convolution import CompiledConvolver
 from amp.backends.cpu.generator import loops_source
-from amp.backends.cpu.runtime import BOOL, Library, core
-from amp.base.formats import Array
+from amp.backends.cpu.runtime import Library, core
+from amp.base.formats import BOOL, Array
 from amp.primitives import PRIMITIVES, Kind, Primitive
 
 Operands: TypeAlias = Sequence[Array]

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from amp.backends.fused_source import (
-    ELEMENTS,
     Pass,
     carried,
+    element_type,
     position,
     rounded,
     rounding,
@@ -46,7 +46,7 @@ class _Writer:
     def body(self) -> Iterator[str]:
         in_memory = [(at, i) for at, i in enumerate(self._instructions) if i.access]
         for slot, (at, i) in enumerate(in_memory):
-            element = "const " * (i.action is Action.LOAD) + ELEMENTS[i.dtype.name]
+            element = "const " * (i.action is Action.LOAD) + element_type(i.dtype)
             block = f" + task.block * {self._kernel.columns}" * (i.action is Action.TALLY)
             yield f"  auto* const p{at} = reinterpret_cast<{element}*>(operands[{slot}]){block};"
             if block:
@@ -88,7 +88,7 @@ class _Writer:
         element = f"p{at}[{position(i.access.axes, 'row')}]"
         if i.action is Action.LOAD:
             return f"const float v{at} = widen({element});"
-        return f"{element} = narrow<{ELEMENTS[i.dtype.name]}>({operands});"
+        return f"{element} = narrow<{element_type(i.dtype)}>({operands});"
 
     def _for_tile(self, at: int) -> str:
         i = self._instructions[at]

@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.backends.cpu.runtime import BOOL, FORMATS, Library, core, empty, including
-from amp.base.formats import Array
-
-_FLOATS = FORMATS.keys() - {BOOL}
+from amp.backends.cpu.runtime import Library, core, empty, including
+from amp.base.formats import FORMATS, Array
 
 _kernels = Library(
     "layers",
@@ -21,10 +19,10 @@ _kernels = Library(
 
 def dropout(operands: Sequence[Array], attrs: Mapping[str, Any], dtype: Any) -> Array:
     x, scale, key = operands
-    if not _is_taken(x) or dtype not in _FLOATS or np.ndim(scale):
+    if not _is_taken(x) or dtype not in FORMATS or np.ndim(scale):
         return None
     x, out = x if x.flags.c_contiguous else core.amp_cast(x, x.dtype, False), empty(x.shape, dtype)
-    ends = (x.ctypes.data, FORMATS[x.dtype], out.ctypes.data, FORMATS[dtype])
+    ends = (x.ctypes.data, FORMATS[x.dtype].code, out.ctypes.data, FORMATS[dtype].code)
     _kernels.amp_dropout(*ends, x.size, float(scale), int(key), attrs["threshold"])
     return out
 
@@ -44,10 +42,12 @@ def pool_argmax(operands: Sequence[Array], attrs: Mapping[str, Any], _: Any) -> 
     sweeps[:0] = [(1, 0, 1, 1, 1, 0)] * (3 - len(sweeps))
     pooling = np.array([len(x), strides[0], x.shape[1], strides[1], *np.ravel(sweeps)], np.int64)
     out = np.empty((*x.shape[:2], *places), np.int32)
-    _kernels.amp_pool_argmax(x.ctypes.data, FORMATS[x.dtype], pooling.ctypes.data, out.ctypes.data)
+    _kernels.amp_pool_argmax(
+        x.ctypes.data, FORMATS[x.dtype].code, pooling.ctypes.data, out.ctypes.data
+    )
     return out
 
 
 def _is_taken(x: Array) -> bool:
     is_array = type(x) is np.ndarray and 0 < x.ndim <= 16 and x.size > 0
-    return is_array and x.dtype in _FLOATS and x.flags.aligned
+    return is_array and x.dtype in FORMATS and x.flags.aligned

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.backends.cpu.runtime import FORMATS, core, empty
-from amp.base.formats import Array
+from amp.backends.cpu.runtime import core, empty
+from amp.base.formats import KERNEL_CODES, Array
 from amp.primitives.movement import OPERAND, Index, Shape
 
 _BASIC_INDICES = {int, slice, EllipsisType, NoneType}
@@ -38,7 +38,7 @@ def scatter_add(
 ) -> Array:
     x, *arrays = operands
     index, to = attrs["index"], tuple(attrs["to"])
-    if type(x) is not np.ndarray or x.dtype not in FORMATS or dtype not in FORMATS:
+    if type(x) is not np.ndarray or x.dtype not in KERNEL_CODES or dtype not in KERNEL_CODES:
         return None
     if not arrays and _BASIC_INDICES.issuperset(map(type, index)):
         return _place(x, index, to, dtype)

@@ -20,17 +20,8 @@ from amp.backends.reference_multi_tensor import (
     upload,
     zero_if,
 )
-from amp.backends.updates import (
-    FORMATS,
-    PLAN_BYTES,
-    Method,
-    Rule,
-    Scaling,
-    ScalingRule,
-    Verdict,
-    Weights,
-)
-from amp.base.formats import FLOAT32, Array
+from amp.backends.updates import PLAN_BYTES, Method, Rule, Scaling, ScalingRule, Verdict, Weights
+from amp.base.formats import FLOAT32, FORMATS, Array
 
 __all__ = [
     "accumulate",
@@ -80,7 +71,7 @@ class _Struct:
 class _Table(_Struct):
     def __init__(self, arrays: Sequence[np.ndarray]) -> None:
         self._starts = _column([0, *[x.size for x in arrays]]).cumsum()
-        formats = _column([FORMATS[x.dtype] for x in arrays])
+        formats = _column([FORMATS[x.dtype].code for x in arrays])
         super().__init__(len(arrays), _GRAIN, self._starts, formats, _objects(arrays))
 
     def partial_sums(self, *shape: int) -> np.ndarray:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amp.backends.cpu import dispatch, fused, runtime
-from amp.backends.cpu.runtime import FORMATS, core, empty
+from amp.backends.cpu.runtime import core, empty
 from amp.backends.fused_source import op_definitions
+from amp.base.formats import KERNEL_CODES
 from amp.ir.graph import Value
 from amp.ir.plan import Access, Action, Call, Kernel, Matmul, Plan, Step, View
 from amp.primitives import Kind
@@ -116,7 +117,7 @@ class Program:
                 words += [1, rank := len(step.out.shape)]
                 for x in (step.out, step.left, step.right):
                     added = rank - len(x.shape)
-                    words += [*address(x), FORMATS[x.base.dtype]]
+                    words += [*address(x), KERNEL_CODES[x.base.dtype]]
                     words += [*[1] * added, *x.shape, *[0] * added, *x.strides]
                 words += [1, *launch(step.epilogue)] if step.epilogue else [0]
                 work += step.out.size * step.left.shape[-1] // 8

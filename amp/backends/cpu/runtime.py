@@ -12,11 +12,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends.cpu.compiler import BuildError, Compiler, find_compiler
-from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
-
-BOOL: np.dtype = np.dtype(np.bool_)
-FORMATS = {FLOAT32: 0, FLOAT16: 1, BFLOAT16: 2, BOOL: 3}
-"""The values of `amp::Format`."""
+from amp.base.formats import FLOAT32, KERNEL_CODES
 
 BUILTIN = (py_object,)
 """The signature of a function that is exported with `AMP_BUILTIN`."""
@@ -146,7 +142,8 @@ def _connect_numpy(loaded: ctypes.CDLL) -> None:
     api = sys.modules["numpy._core._multiarray_umath"]._ARRAY_API  # as `import_array()` does
     connect = ctypes.PYFUNCTYPE(c_bool, py_object, py_object, py_object)
     probe = np.arange(6, dtype=FLOAT32).reshape(2, 3)
-    if not connect(("amp_start_numpy", loaded))(api, tuple(FORMATS), probe):
+    by_code = tuple(sorted(KERNEL_CODES, key=KERNEL_CODES.__getitem__))
+    if not connect(("amp_start_numpy", loaded))(api, by_code, probe):
         raise BuildError("this build of Python or NumPy lays out its objects in an unknown way")
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from amp.backends.cuda import driver
 from amp.base.errors import DeviceError
-from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32, Array
+from amp.base.formats import FORMATS, Array
 
 LARGEST = 2**31 - 1
 """Of a size, a leading dimension or a batch."""
@@ -29,7 +29,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     ),
 }
 
-_DATA_TYPES = {FLOAT32: 0, FLOAT16: 2, BFLOAT16: 14}
 _COMPUTE_32F, _COMPUTE_32F_FAST_TF32 = 68, 77
 _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 _DEFAULT_ALGORITHM = -1
@@ -79,7 +78,7 @@ def function(name: str) -> Any:
 
 
 def _arguments(x: Matrix) -> tuple[int, int, int, int]:
-    return x.array.data.ptr, _DATA_TYPES[x.array.dtype], x.leading, x.batch_stride
+    return x.array.data.ptr, FORMATS[x.array.dtype].cublas, x.leading, x.batch_stride
 
 
 def _new_handle(device: int) -> c_void_p:

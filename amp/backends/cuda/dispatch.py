@@ -18,9 +18,8 @@ from amp.backends.cuda import (
     walk,
 )
 from amp.backends.cuda.convolution import DeviceConvolver
-from amp.backends.cuda.launch import BOOL, FLOATS
 from amp.base.devices import common_device, on_device
-from amp.base.formats import Array
+from amp.base.formats import BOOL, FORMATS, KERNEL_CODES, Array
 from amp.primitives import Kind, Primitive, linalg
 from amp.primitives.movement import Index
 from amp.primitives.tf32 import IN_TF32
@@ -73,7 +72,7 @@ def _kernel_for(op: Primitive) -> Kernel | None:
 
 def _elementwise(op: Primitive, operands: Operands, attrs: Attrs, dtype: Any) -> Array:
     result, scalar = BOOL if op.discrete else dtype, str(op.scalar)
-    if attrs or not (op.discrete or dtype in FLOATS) or not all(map(elementwise.takes, operands)):
+    if attrs or not (op.discrete or dtype in FORMATS) or not all(map(elementwise.takes, operands)):
         return None
     if op.discrete and any(isinstance(x, np.float64 | np.int64 | np.int32) for x in operands):
         return None  # NumPy compares with these in float64
@@ -84,14 +83,14 @@ def _elementwise(op: Primitive, operands: Operands, attrs: Attrs, dtype: Any) ->
 
 def _reduction(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
     x = operands[0]
-    if dtype not in FLOATS or x.dtype not in elementwise.FORMATS or not x.size:
+    if dtype not in FORMATS or x.dtype not in KERNEL_CODES or not x.size:
         return None
     return reductions.reduce(op, x, attrs["axis"], attrs["keepdims"], dtype)
 
 
 def _matmul(tf32: bool, operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
     x, y = operands
-    if dtype not in FLOATS or x.dtype not in FLOATS or y.dtype not in FLOATS:
+    if dtype not in FORMATS or x.dtype not in FORMATS or y.dtype not in FORMATS:
         return None
     return matmul.product(x, y, walk.empty(matmul.result_shape(x.shape, y.shape), dtype), tf32=tf32)
 
@@ -99,7 +98,7 @@ def _matmul(tf32: bool, operands: Operands, attrs: Attrs, dtype: np.dtype | None
 def _dropout(operands: Operands, attrs: Attrs, dtype: Any) -> Array:
     (x, scale, key), threshold = operands, attrs["threshold"]
     x = x if on_device(x) else elementwise.full((), x, np.result_type(x))
-    if x.dtype in FLOATS and dtype in FLOATS:
+    if x.dtype in FORMATS and dtype in FORMATS:
         return random.dropout(x, scale, key, threshold, dtype)
     kept = random.dropout(elementwise.full(x.shape, 1, BOOL), 1, key, threshold, BOOL)
     return elementwise.cast(np.where(kept, elementwise.widen(x) * scale, 0), dtype)

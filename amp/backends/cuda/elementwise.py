@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from amp.backends.cuda import driver, walk
-from amp.backends.cuda.launch import BOOL, C_TYPES, FLOATS, Kernel, ceil_div, including
+from amp.backends.cuda.launch import C_TYPES, Kernel, ceil_div, including
 from amp.base.devices import may_share_memory, on_device
-from amp.base.formats import BFLOAT16, FLOAT32, HALVES, Array
-
-FORMATS = (*FLOATS, BOOL)
+from amp.base.formats import FLOAT32, KERNEL_CODES, NARROW, Array, is_extension, is_narrow
 
 
 def takes(x: Array) -> bool:
     """Whether the kernels read `x`: an array in one of their formats, or a real number."""
-    return x.dtype in FORMATS if on_device(x) else not isinstance(x, complex | np.complexfloating)
+    if on_device(x):
+        return x.dtype in KERNEL_CODES
+    return not isinstance(x, complex | np.complexfloating)
 
 
 def compute(
@@ -46,9 +46,9 @@ def assign(target: Array, source: Array) -> Array:
     """`target[...] = source`, for a device array or a number, of any dtype."""
     if may_share_memory(target, source):
         source = copy(source)
-    if target.dtype in FORMATS and takes(source):
-        # Between the two 16-bit formats a NaN loses its payload, as it does in ml_dtypes.
-        crosses = {target.dtype, getattr(source, "dtype", None)} == HALVES
+    if target.dtype in KERNEL_CODES and takes(source):
+        # Between two narrow formats a NaN loses its payload, as it does in ml_dtypes.
+        crosses = len(NARROW & {target.dtype, getattr(source, "dtype", None)}) == 2
         expression = "x != x ? copysignf(NAN, x) : x" if crosses else "x"
         return map_into(target, expression, ("x",), (source,))
     target[...] = cast(source, target.dtype) if on_device(source) else source
@@ -59,19 +59,21 @@ def cast(x: Array, dtype: np.dtype, *, copy: bool = False) -> Array:
     """`x.astype(dtype)`. CuPy's own is kept to the formats that NumPy itself has."""
     if x.dtype == dtype and not copy:
         return x
-    if x.dtype in FORMATS and dtype in FORMATS:
+    if x.dtype in KERNEL_CODES and dtype in KERNEL_CODES:
         return assign(walk.empty(x.shape, dtype, _kept_order(x)), x)
-    return cast(cast(x, FLOAT32), dtype) if BFLOAT16 in (x.dtype, dtype) else x.astype(dtype)
+    if is_extension(x.dtype) or is_extension(dtype):
+        return cast(cast(x, FLOAT32), dtype)
+    return x.astype(dtype)
 
 
 def widen(x: Array) -> Array:
-    if getattr(x, "dtype", None) not in HALVES:
+    if not is_narrow(getattr(x, "dtype", None)):
         return x
     return cast(x, FLOAT32) if on_device(x) else x.astype(FLOAT32)
 
 
 def copy(x: Array, order: str = "C") -> Array:
-    if x.dtype not in FORMATS or order not in ("C", "K"):
+    if x.dtype not in KERNEL_CODES or order not in ("C", "K"):
         return x.copy(order)
     return assign(walk.empty(x.shape, x.dtype, _kept_order(x) if order == "K" else None), x)
 
@@ -119,7 +121,7 @@ def kernel_for(
     rank: int,
 ) -> tuple[Kernel, int]:
     """The kernel, and how many elements a thread takes: 128 bits of the narrowest float."""
-    width = 8 if HALVES & {result, *dtypes} else 4
+    width = 8 if NARROW & {result, *dtypes} else 4
     operands = [walk.declared(f"x{i}", dtype, rank) for i, dtype in enumerate(dtypes)]
     parameters, tensors = zip(walk.declared("out", result, rank, ""), *operands, strict=True)
     floats = ", ".join(f"float {name}" for name in names)

@@ -10,14 +10,10 @@ import numpy as np
 
 from amp.backends.cuda import compiler, driver
 from amp.base.errors import DeviceError
-from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.formats import BOOL, FORMATS
 
-BOOL: np.dtype = np.dtype(np.bool_)
-FLOATS = (FLOAT32, FLOAT16, BFLOAT16)
 C_TYPES: dict[np.dtype, str] = {
-    FLOAT32: "float",
-    FLOAT16: "amp::Float16",
-    BFLOAT16: "amp::BFloat16",
+    **{dtype: f.c_type for dtype, f in FORMATS.items()},
     BOOL: "bool",
     np.dtype(np.float64): "double",
     np.dtype(np.int8): "signed char",

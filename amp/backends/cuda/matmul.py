@@ -7,7 +7,7 @@ import numpy as np
 from amp.backends.cuda import cublas, driver, elementwise, walk
 from amp.backends.cuda.cublas import Matrix
 from amp.backends.cuda.walk import Shape
-from amp.base.formats import BFLOAT16, FLOAT32, Array
+from amp.base.formats import FLOAT32, FORMATS, Array
 
 
 def result_shape(x: Shape, y: Shape) -> Shape:
@@ -23,8 +23,8 @@ def product(x: Array, y: Array, out: Array, *, tf32: bool = False) -> Array:
     if not (out.size and x.size):
         return elementwise.assign(out, 0)
     # cuBLAS takes two operands of one format, and gives that format or float32.
-    lacks_format = x.dtype == BFLOAT16 and driver.architecture() < 80
-    if x.dtype != y.dtype or lacks_format:
+    needed = FORMATS[x.dtype].cublas_architecture
+    if x.dtype != y.dtype or (needed and driver.architecture() < needed):
         x, y = elementwise.widen(x), elementwise.widen(y)
     if out.dtype not in (x.dtype, FLOAT32) or not out.flags.c_contiguous:
         dtype = x.dtype if out.dtype == x.dtype else FLOAT32

@@ -6,10 +6,8 @@ import math
 import numpy as np
 
 from amp.backends.cuda import driver, elementwise, indexing, walk
-from amp.backends.cuda.elementwise import FORMATS
-from amp.backends.cuda.launch import FLOATS
 from amp.base.devices import on_device, phantom
-from amp.base.formats import FLOAT32, Array, widened
+from amp.base.formats import FLOAT32, FORMATS, KERNEL_CODES, Array, widened
 from amp.primitives.movement import Index, Shape, fill
 
 
@@ -18,12 +16,12 @@ def reshape(x: Array, to: Shape) -> Array:
 
 
 def getitem(x: Array, *arrays: Array, index: Index) -> Array:
-    selection = indexing.select(x, fill(index, arrays)) if x.dtype in FORMATS else None
+    selection = indexing.select(x, fill(index, arrays)) if x.dtype in KERNEL_CODES else None
     return selection and indexing.gather(selection)
 
 
 def concatenate(*parts: Array, axis: int, dtype: np.dtype | None) -> Array:
-    if dtype not in FLOATS:
+    if dtype not in FORMATS:
         return None
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
     if any(
@@ -85,7 +83,7 @@ def _copied(x: Array, dtype: np.dtype) -> Array:
 def _added(total: Array, x: Array, index: Index, dtype: np.dtype) -> Array:
     x = x if on_device(x) else elementwise.full((), x, total.dtype)
     selection = indexing.select(total, index)
-    if selection and total.dtype == FLOAT32 and x.dtype in FORMATS:
+    if selection and total.dtype == FLOAT32 and x.dtype in KERNEL_CODES:
         indexing.add_into(selection, x)
     else:
         x = elementwise.cast(x, total.dtype)

@@ -14,7 +14,6 @@ from amp.backends.cuda import driver
 from amp.backends.cuda.download import Download
 from amp.backends.cuda.launch import Kernel, including
 from amp.backends.updates import (
-    FORMATS,
     PLAN_BYTES,
     Delivered,
     Delivery,
@@ -28,7 +27,7 @@ from amp.backends.updates import (
     side_by_side,
 )
 from amp.base.devices import on_device, to_host
-from amp.base.formats import FLOAT32, Array
+from amp.base.formats import FLOAT32, FORMATS, Array
 
 _THREADS, _CHUNK = 256, 8192
 _ALIGNMENT = 128
@@ -118,7 +117,7 @@ class _Table:
     def __init__(self, arrays: Sequence[Array], targets: Sequence[Array] = ()) -> None:
         entries = np.zeros(len(arrays), _ENTRY)
         entries["floats"][:, 0] = [x.data.ptr for x in arrays]
-        entries["floats"][:, 1] = [FORMATS[x.dtype] for x in arrays]
+        entries["floats"][:, 1] = [FORMATS[x.dtype].code for x in arrays]
         entries["target"] = [x.data.ptr for x in targets] or 0
         entries["size"] = [x.size for x in arrays]
         blocks = -(-entries["size"] // _CHUNK)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from amp.backends.cuda import driver, elementwise, walk
-from amp.backends.cuda.launch import C_TYPES, FLOATS, Kernel, including
+from amp.backends.cuda.launch import C_TYPES, Kernel, including
 from amp.backends.cuda.rows import RowLayout, row_layout
 from amp.base.devices import on_device
-from amp.base.formats import Array
+from amp.base.formats import FORMATS, Array
 
 # Each op's C++, in which {i} is operand i along the row, and [i] its one value for the row.
 FORMULAS = {
@@ -39,7 +39,7 @@ def compute(
     """None unless the rows are the trailing axes of a float array that has elements."""
     formula = FORMULAS[name]
     x, per_row = operands[int(formula[formula.index("{") + 1])], _PER_ROW.findall(formula)
-    if dtype not in FLOATS or not on_device(x) or x.dtype not in FLOATS or not x.size:
+    if dtype not in FORMATS or not on_device(x) or x.dtype not in FORMATS or not x.size:
         return None
     axis = attrs.get("axis", (x.ndim - 1,))
     split = x.ndim - len(axis)
