@@ -15,7 +15,7 @@ from amp.auditor.subject import Event, Key, Observer, Output, Place
 from amp.base import trees
 from amp.base.containers import reachable
 from amp.base.devices import on_device, to_host
-from amp.base.formats import FLOAT32, HALVES, Array, is_float, parse_format
+from amp.base.formats import FLOAT32, Array, is_float, is_narrow, is_numeric, parse_format
 from amp.base.sites import Site, call_path
 from amp.ir.graph import Node, Value
 from amp.passes.autodiff import Step
@@ -29,7 +29,7 @@ from amp.tracing.boundary import Boundary
 from amp.tracing.context import OBSERVERS, Call, setting
 from amp.tracing.grad import scaled_loss
 from amp.tracing.mirror import copy_with
-from amp.tracing.term import Scalar, Term, is_numeric, is_plain_array
+from amp.tracing.term import Scalar, Term, is_plain_array
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.variables import Variables
 
@@ -81,7 +81,7 @@ class TracedSubject:
                 outputs = translator.outputs(result)
                 if weights:
                     loss = _loss(result)
-                    scale = observer.loss_scale(translator.low, term_of(loss).dtype in HALVES)
+                    scale = observer.loss_scale(translator.low, is_narrow(term_of(loss).dtype))
                     scaled = scaled_loss(loss, scale)
             if weights:
                 grads = variables.gradients_of(scaled, translator.backward)
@@ -121,7 +121,7 @@ class _Translator:
         if node.op.kind is Kind.MOVEMENT or (node.op is cast and not node.explicit):
             source = node.inputs[0]
             self._aliases[node.output] = self._aliases.get(source, source)
-            if source in self._narrowed or (node.op is cast and node.output.dtype in HALVES):
+            if source in self._narrowed or (node.op is cast and is_narrow(node.output.dtype)):
                 self._narrowed.add(node.output)
             if len(node.inputs) == 1:  # a gather also depends on what chose its indices
                 return
@@ -150,7 +150,7 @@ class _Translator:
                     self._observer.see(event, term.data)
                     sources[i] = (event.key,)
 
-        low = node.output.dtype if rounds and node.output.dtype in HALVES else None
+        low = node.output.dtype if rounds and is_narrow(node.output.dtype) else None
         rounded_to = FLOAT32 if node.op.tf32 else low
         event = Event(key, op, "forward", "result", place, rounded_to, sum(sources, ()), entries)
         event.fill = _fill(node, operands)
@@ -160,7 +160,7 @@ class _Translator:
             event.flops, event.low_flops = flops, low is not None or node.reason == "allow"
         self._makers[node.output] = event
         self._observer.see(event, _array(out.data))
-        self.low += [(key, i, "gradient") for i, x in enumerate(node.inputs) if x.dtype in HALVES]
+        self.low += [(key, i, "gradient") for i, x in enumerate(node.inputs) if is_narrow(x.dtype)]
 
     def backward(self, step: Step, position: int, operand: Value, part: Tracer) -> None:
         user = self._makers.get(step.output)
@@ -175,7 +175,7 @@ class _Translator:
             "backward",
             "gradient",
             user.place,
-            operand.dtype if operand.dtype in HALVES else None,
+            operand.dtype if is_narrow(operand.dtype) else None,
             (*self._incoming[step.output], user.key),
             (*(maker.entries if maker and maker.rounded_to else ()), *user.entries),
         )

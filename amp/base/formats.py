@@ -75,8 +75,6 @@ NARROW_FORMATS = tuple(f for f in _DECLARED if f.dtype.itemsize < FLOAT32.itemsi
 NARROW = frozenset(f.dtype for f in NARROW_FORMATS)
 """The dtypes of `NARROW_FORMATS`, for paths where even a call of `is_narrow` shows."""
 
-HALVES = NARROW
-
 KERNEL_CODES = {f.dtype: f.code for f in _DECLARED} | {BOOL: len(_DECLARED)}
 """The dtypes that elementwise kernels read and write, with their values in `amp::Format`."""
 

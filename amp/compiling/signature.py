@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from amp.base.containers import ATOMS, IMMUTABLE, children_of, parts
-from amp.tracing.term import is_numeric, is_plain_array
+from amp.base.formats import is_numeric
+from amp.tracing.term import is_plain_array
 from amp.tracing.tracer import Tracer
 
 Path = tuple[Any, ...]

@@ -20,14 +20,13 @@ from amp.base import trees
 from amp.base.arguments import count
 from amp.base.errors import NonFiniteError
 from amp.base.files import replacing
-from amp.base.formats import FLOAT32, Array
+from amp.base.formats import FLOAT32, Array, is_numeric
 from amp.base.sites import caller
 from amp.distributed.group import Group, throughout
 from amp.optim.carried import as_array
 from amp.optim.parameters import Parameters
 from amp.optim.scaling import new_scaling
 from amp.optim.stepper import Stepper
-from amp.tracing.term import is_numeric
 
 VERSION = 1
 _KEY = "amp.checkpoint"

@@ -17,10 +17,10 @@ from amp.base.formats import (
     COMPLEX64,
     FLOAT32,
     FORMATS,
-    HALVES,
     Array,
     is_float,
     is_inexact_number,
+    is_narrow,
     normal_range,
 )
 from amp.base.sites import caller
@@ -82,7 +82,7 @@ class Parameters:
         real = [i for i in fixed if is_float(leaves[i].dtype)]
         with kernels_for([leaves[places[0]] for places in floats]) as kernels:
             sources = [kernels.conform(leaves[i]) for i in firsts]
-            narrow = [dtype in HALVES and leaves[i].ndim > 1 and i not in kept for i in firsts]
+            narrow = [is_narrow(dtype) and leaves[i].ndim > 1 and i not in kept for i in firsts]
             self.store = Store(
                 kernels,
                 sources,
@@ -117,7 +117,7 @@ class Parameters:
         """A copy of the tree with these for the parameters, and frozen arrays in float32."""
         replacements = dict(zip(map(id, self.weights.working), values, strict=True))
         for x in self.carried.current().values():
-            if is_plain_array(x) and x.dtype in HALVES:
+            if is_plain_array(x) and is_narrow(x.dtype):
                 replacements.setdefault(id(x), x.astype(FLOAT32))
         return _copy(self.tree, replacements)
 

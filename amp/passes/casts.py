@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from amp.base.formats import HALVES, Array, widened
+from amp.base.formats import Array, is_narrow, widened
 from amp.policy.policy import Policy
 from amp.policy.rule import Decision, Operand, decide
 from amp.primitives import Primitive
@@ -25,5 +25,5 @@ def decide_for(
     dtype, casts, reason = decide(policy, op.listed_name, operands, natural, pinned)
     if op.uncast is not None:
         spared = op.operands.index(op.uncast)
-        casts = tuple((i, to) for i, to in casts if i != spared or to not in HALVES)
+        casts = tuple((i, to) for i, to in casts if i != spared or not is_narrow(to))
     return Decision(widened(dtype) if dtype and op.keeps_accumulator else dtype, casts, reason)

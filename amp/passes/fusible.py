@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from amp.base.formats import FLOAT32, HALVES
+from amp.base.formats import KERNEL_CODES
 from amp.ir.graph import Node, Value
 from amp.primitives import Kind, Primitive, movement
 from amp.primitives.windows import windows
@@ -14,7 +14,6 @@ BOOL = np.dtype(np.bool_)
 barrier = Primitive("barrier", Kind.MOVEMENT, lambda x, serial: x, ("x",), ())
 """Its operand, in memory. No pass looks through it, so what follows it is computed afresh."""
 
-_FORMATS = HALVES | {FLOAT32, BOOL}
 _VIEWS = {
     barrier,
     movement.broadcast_to,
@@ -27,7 +26,7 @@ _VIEWS = {
 
 def is_storable(value: Value) -> bool:
     """Whether kernels, which compute in float32, can read and write it."""
-    return value.dtype in _FORMATS and math.prod(value.shape) > 0
+    return value.dtype in KERNEL_CODES and math.prod(value.shape) > 0
 
 
 def is_view(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from amp.base.formats import FLOAT32, HALVES
+from amp.base.formats import FLOAT32, is_narrow
 from amp.ir.graph import Graph, Node, Value
 from amp.passes.rewriting import Rewriter, rewrite
 from amp.primitives import movement
@@ -22,12 +22,12 @@ def remove_redundant_casts(graph: Graph) -> Graph:
             return None
         (source,), dtype = node.inputs, node.output.dtype
         earlier = graph.made_by(source, cast)
-        if earlier and source.dtype == FLOAT32 and earlier.inputs[0].dtype in HALVES:
+        if earlier and source.dtype == FLOAT32 and is_narrow(earlier.inputs[0].dtype):
             source = earlier.inputs[0]  # widening is exact
         if source.dtype == dtype and source.constant is None:
             return source
         product = graph.made_by(source, matmul)
-        if product and source.dtype == FLOAT32 and dtype in HALVES and readers[source] == 1:
+        if product and source.dtype == FLOAT32 and is_narrow(dtype) and readers[source] == 1:
             return graph.emit(
                 node, matmul, *product.inputs, **product.attrs
             )  # it rounds as it writes

@@ -14,9 +14,9 @@ import numpy as np
 from amp.base.formats import (
     COMPLEX64,
     FLOAT32,
-    HALVES,
     is_float,
     is_inexact,
+    is_narrow,
     normal_range,
     parse_format,
     widest,
@@ -73,7 +73,7 @@ def decide(
         return Decision(FLOAT32, casts, "level OD")
 
     dtype = _widest_chooser(operands)
-    if dtype in HALVES:
+    if is_narrow(dtype):
         for x in operands:
             if x.constant is not None and not _in_normal_range(abs(x.constant), dtype):
                 return Decision(FLOAT32, casts, "constant out of range")
@@ -112,7 +112,7 @@ def _widest_chooser(operands: Sequence[Operand]) -> np.dtype:
     if not candidates:
         return FLOAT32
     rank = min(2, max(x.rank for x in candidates))
-    choosers = (x.dtype if x.dtype in HALVES else FLOAT32 for x in candidates if x.rank >= rank)
+    choosers = (x.dtype if is_narrow(x.dtype) else FLOAT32 for x in candidates if x.rank >= rank)
     return functools.reduce(widest, choosers)
 
 

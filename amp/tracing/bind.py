@@ -8,7 +8,7 @@ import numpy as np
 from amp import backends
 from amp.base.devices import may_share_memory, on_device
 from amp.base.errors import DeviceError
-from amp.base.formats import FLOAT32, HALVES, Array, is_inexact, widened
+from amp.base.formats import FLOAT32, NARROW, Array, is_inexact, widened
 from amp.base.sites import caller
 from amp.ir.graph import Node
 from amp.policy.policy import entries_at
@@ -102,7 +102,7 @@ def _execute(
     else:
         arrays = [term.data for term in terms]
         out = Term(backends.of(arrays).run(op, arrays, attrs, dtype))
-    if dtype in HALVES and op is not cast:
+    if dtype in NARROW and op is not cast:
         region.call.low_ops += 1
 
     tapes = terms[0].tapes

@@ -8,7 +8,7 @@ import numpy as np
 
 from amp.base.devices import to_host
 from amp.base.errors import NonFiniteError
-from amp.base.formats import HALVES, Array, is_inexact, normal_range, widened
+from amp.base.formats import Array, is_inexact, is_narrow, normal_range, widened
 from amp.ir.graph import Node
 from amp.primitives import Kind
 from amp.primitives.elementwise import cast
@@ -67,7 +67,7 @@ def _describe(node: Node, inputs: list[Array], result: Array, at_fault: Array) -
     with np.errstate(all="ignore"):
         unrounded = np.broadcast_to(node.op.reference(*inputs, **node.attrs), result.shape)
     largest = np.max(np.abs(unrounded[at_fault]))
-    if dtype in HALVES and np.isfinite(largest):
+    if is_narrow(dtype) and np.isfinite(largest):
         limit = normal_range(dtype)[1]
         problem = f"{what} overflows {dtype} (largest value {largest:.3g}, limit {limit:g})"
         remedy = "Keep it in float32 with `with amp.keep_fp32():`."

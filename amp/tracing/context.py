@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amp.base.formats import COMPLEX64, FLOAT32, HALVES, is_inexact, widened, widest
+from amp.base.formats import COMPLEX64, FLOAT32, is_inexact, is_narrow, widened, widest
 from amp.base.sites import Site
 from amp.passes.casts import decide_for
 from amp.policy.policy import Policy
@@ -137,7 +137,7 @@ def _chooser(
         if op.promote is promotion.inexact:  # its formula must not run in integers, which wrap
             whole = [i for i, x in enumerate(operands) if x.dtype.kind in "biu" and not x.weak]
             casts = tuple((position, widened(natural)) for position in whole)
-        if natural in HALVES and (keep_fp32 or op.keeps_accumulator):
+        if is_narrow(natural) and (keep_fp32 or op.keeps_accumulator):
             return Decision(FLOAT32, casts, "keep_fp32" if keep_fp32 else "no autocast")
         return Decision(natural, casts, "no autocast")
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from amp.base.devices import on_device
-from amp.base.formats import BFLOAT16, Array, is_inexact
+from amp.base.formats import Array, is_inexact, is_numeric
 from amp.ir.graph import Value
 from amp.passes.casts import describe
 
@@ -94,10 +94,6 @@ def constant(x: Any) -> Term:
     if x.ndim:
         return Term(x, borrowed=True)
     return Scalar(x[()], False, describe(x.dtype, 0, x))
-
-
-def is_numeric(dtype: np.dtype) -> bool:
-    return dtype.kind in "biufc" or dtype == BFLOAT16
 
 
 def is_host_float(x: Array) -> bool:

@@ -40,7 +40,7 @@ def of_model(planner: Planner, policy: Policy) -> list[str]:
 def of_runs(planner: Planner, policy: Policy, reached: Set[ir.Graph]) -> list[str]:
     """The 16-bit nodes of which runs that entered the graphs `reached` prove nothing."""
     precisions, notes = planner.plan(policy).precisions, []
-    low = [node for node, dtype in precisions.items() if dtype in tensors.HALVES]
+    low = [node for node, dtype in precisions.items() if tensors.is_narrow(dtype)]
     rounding = (node for node in low if planner.ties[node].outputs and node.op_type not in MOVES)
     if idle := [str(node.name) for node in rounding if node.graph not in reached]:
         notes.append(

@@ -20,7 +20,7 @@ from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import Plan, is_cast
 from amp.interop.onnx.rewriting import rewrite
 from amp.interop.onnx.subject import comparable
-from amp.interop.onnx.tensors import HALVES
+from amp.interop.onnx.tensors import is_narrow
 from amp.policy import Policy
 
 _CHECKER_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
@@ -116,7 +116,7 @@ def convert(
 def census(model: ir.Model) -> Census:
     nodes = list(model.graph.all_nodes())
     products = [node for node in nodes if node.op_type in PRODUCTS]
-    low = sum(node.outputs[0].dtype in HALVES for node in products)
+    low = sum(is_narrow(node.outputs[0].dtype) for node in products)
     return Census(low, len(products), sum(map(is_cast, nodes)))
 
 

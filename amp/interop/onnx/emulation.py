@@ -17,7 +17,7 @@ from amp.interop.onnx import schemas, tensors
 from amp.interop.onnx.control import Control, Item, control_flow
 from amp.interop.onnx.operators import Operator, captured
 from amp.interop.onnx.plan import Plan
-from amp.interop.onnx.tensors import FLOAT, HALVES
+from amp.interop.onnx.tensors import FLOAT, is_narrow
 
 _KEPT_WEIGHTS = 1 << 30
 """Bytes. The weights beyond that are read again in each run."""
@@ -80,7 +80,7 @@ class Emulator:
         inside = [inner for graph in schemas.subgraphs(node) for inner in graph.all_nodes()]
         if function := self.model.functions.get(node.op_identifier()):
             inside += function.all_nodes()
-        if any(x.dtype in HALVES for inner in inside for x in inner.outputs):
+        if any(is_narrow(x.dtype) for inner in inside for x in inner.outputs):
             raise ValueError(f"the 16-bit values inside the node {node.name} cannot be emulated")
         return Operator(node, self.model, self._sessions)
 
@@ -145,14 +145,14 @@ class Run:
         return list(map(Item, made.values(), self._witness.ran(node, occurrence, operands, made)))
 
     def _read(self, value: ir.Value, dtype: ir.DataType | None) -> Item:
-        rounding = dtype if dtype in HALVES and dtype != self._plan.type_of(value) else None
+        rounding = dtype if is_narrow(dtype) and dtype != self._plan.type_of(value) else None
         if (item := self._items.get(value)) is None:
             return Item(self._emulator.weight(value, rounding))
         return Item(_rounded(item.data, rounding), item.sources) if rounding else item
 
 
 def _rounded(data: Any, dtype: ir.DataType | None) -> Any:
-    if dtype not in HALVES:
+    if not is_narrow(dtype):
         return data
     if isinstance(data, list):
         return [_rounded(element, dtype) for element in data]

@@ -11,7 +11,7 @@ from amp.base.errors import unknown_name
 from amp.base.formats import FLOAT32, is_float
 from amp.interop.onnx import tensors
 from amp.interop.onnx.operators import is_plain
-from amp.interop.onnx.tensors import FLOAT, HALVES
+from amp.interop.onnx.tensors import FLOAT, is_narrow
 
 _BATCH, _OTHER_AXES = 1, 64
 """The sizes of the axes that the signature leaves open."""
@@ -101,7 +101,7 @@ def _fitted(value: ir.Value, type_: Any, given: Any) -> Any:
     lost = np.isinf(fitted) != np.isinf(array) if is_float(wanted) else fitted != array
     if lost.any():
         raise ValueError(f"{problem}: the value {array[lost][0]} does not fit")
-    return fitted.astype(FLOAT32) if dtype in HALVES else fitted
+    return fitted.astype(FLOAT32) if is_narrow(dtype) else fitted
 
 
 def _kind(dtype: np.dtype) -> str:

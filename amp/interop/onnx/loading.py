@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx_ir.passes import common as passes
 
 from amp.interop.onnx import schemas
-from amp.interop.onnx.tensors import FLOATS, HALVES
+from amp.interop.onnx.tensors import FLOATS, is_narrow
 
 ASSUMED_TYPE = "amp.assumed_type"
 """In `Value.meta`: what an unknown op makes of 16-bit operands is taken to be 16-bit too."""
@@ -194,6 +194,6 @@ def _infer_types(model: ir.Model) -> None:
                 for value in group:
                     value.type = value.type or ir.TensorType(dtype)
         operands = (x.dtype or x.meta.get(ASSUMED_TYPE) for x in node.inputs if x is not None)
-        if half := next((dtype for dtype in operands if dtype in HALVES), None):
+        if half := next((dtype for dtype in operands if is_narrow(dtype)), None):
             for value in node.outputs:
                 value.meta[ASSUMED_TYPE] = half

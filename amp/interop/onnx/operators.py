@@ -17,7 +17,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from amp.interop.onnx import schemas, tensors
-from amp.interop.onnx.tensors import FLOAT, HALVES
+from amp.interop.onnx.tensors import FLOAT, is_narrow
 
 PRODUCTS = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 """The matmuls and convolutions."""
@@ -39,7 +39,7 @@ class NodeError(ValueError):
 
 def is_plain(dtype: ir.DataType | None) -> bool:
     """Whether NumPy can carry it to onnxruntime. It cannot carry 4-bit integers or 8-bit floats."""
-    return dtype is None or dtype in HALVES or dtype.numpy().isbuiltin == 1
+    return dtype is None or is_narrow(dtype) or dtype.numpy().isbuiltin == 1
 
 
 class Operator:
@@ -177,10 +177,10 @@ def _widened(node: ir.Node) -> onnx.NodeProto:
     for name, attribute in node.attributes.items():
         if attribute.type == ir.AttributeType.TENSOR:
             tensor = tensors.in_memory(attribute.as_tensor())
-            wide = ir.tensor(tensors.read(tensor)) if tensor.dtype in HALVES else tensor
+            wide = ir.tensor(tensors.read(tensor)) if is_narrow(tensor.dtype) else tensor
             attribute = ir.AttrTensor(name, wide)
         elif name in _TYPE_ATTRIBUTES and attribute.type == ir.AttributeType.INT:
-            attribute = ir.AttrInt64(name, FLOAT.value) if attribute.value in HALVES else attribute
+            attribute = ir.AttrInt64(name, FLOAT.value) if is_narrow(attribute.value) else attribute
         proto.attribute.append(ir.serde.serialize_attribute(attribute))
     return proto
 
@@ -200,7 +200,7 @@ def _type(value: ir.Value, operand: Any, sized: bool) -> onnx.TypeProto:
             element, operand.shape if sized else [None] * operand.ndim
         )
     else:
-        fed = helper.make_tensor_type_proto(FLOAT if declared in HALVES else declared, None)
+        fed = helper.make_tensor_type_proto(FLOAT if is_narrow(declared) else declared, None)
     inner = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
     if isinstance(operand, list) or isinstance(inner, ir.SequenceType):
         fed = helper.make_sequence_type_proto(fed)

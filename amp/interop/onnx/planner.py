@@ -12,7 +12,7 @@ from amp.interop.onnx.control import control_flow
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import Plan, is_cast
 from amp.interop.onnx.schemas import Ties
-from amp.interop.onnx.tensors import FLOAT, HALVES, SMALL
+from amp.interop.onnx.tensors import FLOAT, SMALL, is_narrow
 from amp.policy.lists import built_in
 from amp.policy.policy import Policy, listing
 from amp.policy.rule import Operand, decide, entry_casts
@@ -215,5 +215,5 @@ def _format_of(ties: dict[ir.Node, Ties]) -> ir.DataType | None:
     """Matmuls and convolutions tell. A float32 model may well have a cast or a 16-bit table."""
     products = [tied.dtype for node, tied in ties.items() if node.op_type in PRODUCTS]
     telling = products or [tied.dtype for node, tied in ties.items() if not is_cast(node)]
-    formats = Counter(dtype for dtype in telling if dtype in HALVES)
+    formats = Counter(dtype for dtype in telling if is_narrow(dtype))
     return max(formats, key=formats.__getitem__, default=None)

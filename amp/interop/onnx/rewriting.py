@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from amp.interop.onnx import loading, tensors
 from amp.interop.onnx.plan import Plan, is_cast
-from amp.interop.onnx.tensors import FLOAT, FLOATS, HALVES, SMALL
+from amp.interop.onnx.tensors import FLOAT, FLOATS, SMALL, is_narrow
 
 
 def rewrite(model: ir.Model, plan: Plan) -> None:
@@ -73,7 +73,7 @@ class _Casts:
             return value
         if (value, dtype) not in self._made:
             self._made[value, dtype] = made = self._make(value, dtype)
-            if value.dtype in HALVES and dtype == FLOAT:
+            if is_narrow(value.dtype) and dtype == FLOAT:
                 self._widened_from[made] = value
         return self._made[value, dtype]
 

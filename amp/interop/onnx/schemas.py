@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx
 import onnx_ir as ir
 
-from amp.interop.onnx.tensors import FLOATS, HALVES
+from amp.interop.onnx.tensors import FLOATS, NARROW_TYPES
 
 # Their schemas give each float operand a type of its own, but runtimes have kernels for one.
 _OF_ONE_TYPE = frozenset({"Attention", "BatchNormalization"})
@@ -45,7 +45,7 @@ def ties(node: ir.Node, opsets: Mapping[str, int]) -> Ties | None:
     taken = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
     halves = [
         half
-        for half in HALVES
+        for half in NARROW_TYPES
         if all(f"tensor({half.name.lower()})" in taken.get(name, ()) for name in tied)
     ]
     return Ties(tuple(ins), tuple(outs), dtype, frozenset(halves))

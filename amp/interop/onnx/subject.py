@@ -16,7 +16,7 @@ from amp.interop.onnx.emulation import Emulator, Run
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import Plan
 from amp.interop.onnx.planner import MOVES, Planner, is_lookup
-from amp.interop.onnx.tensors import FLOATS, HALVES
+from amp.interop.onnx.tensors import FLOATS, is_narrow
 from amp.policy.policy import Policy, listing
 from amp.policy.site_entry import SiteEntry
 
@@ -161,7 +161,7 @@ class _Translator:
 
 
 def _half(dtype: Any) -> np.dtype | None:
-    return dtype.numpy() if dtype in HALVES else None
+    return dtype.numpy() if is_narrow(dtype) else None
 
 
 def _is_float(data: Any) -> bool:

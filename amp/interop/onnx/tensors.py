@@ -1,25 +1,30 @@
 """Reading a model's stored tensors, a piece at a time, and rounding arrays."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from amp import backends
-from amp.base.formats import FLOAT32
+from amp.base.formats import FLOAT32, NARROW_FORMATS
 from amp.primitives.elementwise import cast
 
 FLOAT = ir.DataType.FLOAT
-HALVES = frozenset({ir.DataType.FLOAT16, ir.DataType.BFLOAT16})
-FLOATS = HALVES | {FLOAT}
+NARROW_TYPES = tuple(ir.DataType(f.onnx) for f in NARROW_FORMATS)
+FLOATS = frozenset({FLOAT, *NARROW_TYPES})
 """The types whose values the emulator holds as float32."""
 
 SMALL = 4096
 """A constant of up to this many elements is stored twice, if need be, to save a cast."""
 
 _PIECE = 1 << 24
+
+
+def is_narrow(dtype: ir.DataType | None) -> TypeGuard[ir.DataType]:
+    """Return whether an ONNX type is a storage format, such as float16."""
+    return dtype in NARROW_TYPES
 
 
 def type_of(dtype: Any) -> ir.DataType:
@@ -69,7 +74,7 @@ def read(tensor: ir.TensorProtocol, rounding: ir.DataType | None = None) -> np.n
     whole = np.empty(tensor.size, FLOAT32 if tensor.dtype in FLOATS else tensor.dtype.numpy())
     start = 0
     for piece in pieces(tensor):
-        if tensor.dtype in HALVES:
+        if is_narrow(tensor.dtype):
             piece = cast_to(piece, FLOAT32)
         whole[start : start + piece.size] = rounded(piece, rounding) if rounding else piece
         start += piece.size
@@ -97,7 +102,7 @@ def as_declared(data: Any, dtype: ir.DataType | None) -> Any:
     """What the emulator holds, in its own type."""
     if isinstance(data, list):
         return [as_declared(element, dtype) for element in data]
-    return cast_to(data, dtype.numpy()) if dtype in HALVES and data is not None else data
+    return cast_to(data, dtype.numpy()) if is_narrow(dtype) and data is not None else data
 
 
 def cast_to(values: np.ndarray, dtype: np.dtype) -> np.ndarray:

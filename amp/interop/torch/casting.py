@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from amp.interop.torch.calls import HALVES, Call
+from amp.base.formats import FORMATS
+from amp.interop.torch.calls import Call
 from amp.policy.lists import built_in
 from amp.policy.policy import Policy, listing
 
-_CHOOSABLE = (*HALVES, torch.float32)  # as in torch.autocast, float64 is never touched
+# As in torch.autocast, float64 is never touched.
+_CHOOSABLE = frozenset(getattr(torch, dtype.name) for dtype in FORMATS)
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 _CAST_BY_AUTOCAST = ("bmm", "conv1d", "conv2d", "conv3d", "linear", "matmul")
 """On every device. Left to it, their weights are cast once per `torch.autocast` block."""

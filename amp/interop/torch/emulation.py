@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from amp.interop.torch.calls import HALVES, Call, map_tensors, tensors_in, widen
+from amp.interop.torch.calls import Call, is_narrow, map_tensors, tensors_in, widen
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = {
@@ -46,7 +46,7 @@ class Emulation(TorchDispatchMode):
 
 def _rounded_once(name: str, call: Call) -> Any:
     dtype = call.kwargs.get("dtype") or next((x.dtype for x in call.operands()), None)
-    if dtype not in HALVES or "out" in call.kwargs:
+    if not is_narrow(dtype) or "out" in call.kwargs:
         return call.run()
     wide = call.mapped(widen)
     if "dtype" in wide.kwargs:

@@ -9,7 +9,7 @@ import torch
 from amp.base.arguments import real
 from amp.base.errors import NonFiniteError
 from amp.base.trees import summary
-from amp.interop.torch.calls import HALVES, map_tensors, widen
+from amp.interop.torch.calls import is_narrow, map_tensors, widen
 from amp.optim.scaling import LossScaler
 
 VERSION = 1
@@ -164,7 +164,7 @@ class MasterWeights(torch.optim.Optimizer):
 
     def _adopt(self, group: dict[str, Any]) -> None:
         for i, parameter in enumerate(group["params"]):
-            if parameter.dtype in HALVES:
+            if is_narrow(parameter.dtype):
                 master = torch.nn.Parameter(parameter.detach().float())
                 group["params"][i], self._working[master] = master, parameter
                 if state := self.inner.state.pop(parameter, None):
@@ -204,7 +204,7 @@ class MasterWeights(torch.optim.Optimizer):
                 "these gradients do not carry the loss scale: "
                 "call optimizer.backward(loss) in place of loss.backward()"
             )
-        if any(parameter.dtype in HALVES for parameter in given):
+        if any(is_narrow(parameter.dtype) for parameter in given):
             raise RuntimeError(
                 "a parameter became 16-bit after wrap_optimizer, so it has no master: "
                 "give the model its dtype first"

@@ -13,7 +13,7 @@ from amp.auditor.subject import Key, Observer, Output
 from amp.base.containers import reachable
 from amp.interop.torch.applied import install
 from amp.interop.torch.arrays import from_numpy, is_measurable, named_numbers, to_numpy
-from amp.interop.torch.calls import HALVES, widen
+from amp.interop.torch.calls import is_narrow, widen
 from amp.interop.torch.mode import CHECKPOINTED
 from amp.interop.torch.watching import Origin, Watch
 from amp.policy.policy import Policy
@@ -43,7 +43,7 @@ class TorchSubject:
             for name, x in named_numbers({**dict(enumerate(args)), **kwargs}, "argument")
             if torch.as_tensor(x).isnan().any()
         ]
-        if any(x.dtype in HALVES for x in state):
+        if any(is_narrow(x.dtype) for x in state):
             self.notes.append(
                 "Parameters or buffers are stored in 16 bits. The float32 run widens them, so what "
                 "they lost in being stored is not measured, and no policy reaches their gradients."
@@ -158,7 +158,7 @@ class TorchSubject:
         name = "output.loss" if "output.loss" in found else next(iter(found))
         x = widen(found[name])
         if x.numel() == 1 and not x.is_complex():
-            return x.sum(), found[name].dtype in HALVES
+            return x.sum(), is_narrow(found[name].dtype)
         self._note(f"There is no scalar loss, so the gradients are of a random mean of {name}.")
         weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(1)).to(x.device)
         return (x * weights).mean().real, False

@@ -16,7 +16,7 @@ from amp.auditor.subject import Event, Key, Observer, Place
 from amp.base.sites import Site
 from amp.interop.torch import casting
 from amp.interop.torch.arrays import FORMATS, is_measurable, to_numpy
-from amp.interop.torch.calls import HALVES, Call, map_tensors, site_below, tensors_in, widen
+from amp.interop.torch.calls import Call, is_narrow, map_tensors, site_below, tensors_in, widen
 from amp.interop.torch.emulation import Emulation
 from amp.interop.torch.mode import Plan, PolicyMode
 from amp.policy.policy import Policy, listing
@@ -70,7 +70,7 @@ class Watch(Plan):
         found = [(x, self.origins[x]) for x in tensors if x in self.origins]
         return Origin(
             tuple(dict.fromkeys(key for _, origin in found for key in origin.sources)),
-            tuple(dict.fromkeys(e for x, of in found if x.dtype in HALVES for e in of.entries)),
+            tuple(dict.fromkeys(e for x, of in found if is_narrow(x.dtype) for e in of.entries)),
         )
 
     def gradients_into(self, key: Key) -> tuple[Key, ...]:
@@ -84,7 +84,7 @@ class Watch(Plan):
             self._users[source].append(event.key)
         if x.requires_grad and not x.is_leaf:
             x.register_hook(functools.partial(self._see_gradient, event))
-            self.low_gradients += [(event.key, "gradient")] * (x.dtype in HALVES)
+            self.low_gradients += [(event.key, "gradient")] * is_narrow(x.dtype)
 
     def _see_gradient(self, of: Event, gradient: torch.Tensor | None) -> None:
         if self.backward and gradient is not None and is_measurable(gradient):
@@ -126,7 +126,7 @@ class _WatchingMode(PolicyMode):
         if listed == "allow":
             cast = self._with_seen_operands(cast, given, event)
         elif dtype == torch.float32:
-            watch.beyond_autocast |= any(x.dtype in HALVES for x in given)
+            watch.beyond_autocast |= any(is_narrow(x.dtype) for x in given)
         event.sources = watch.origin(cast.operands() if listed == "allow" else given).sources
 
         flops_before = watch.emulation.flops
@@ -169,7 +169,7 @@ class _WatchingMode(PolicyMode):
         try:
             return casting.run_as_cast(cast, call, device) if device and dtype else cast.run()
         except RuntimeError as error:
-            low = next((x.dtype for x in cast.operands() if x.dtype in HALVES), None)
+            low = next((x.dtype for x in cast.operands() if is_narrow(x.dtype)), None)
             if low is None or self.plan.learning:
                 raise
             self.plan.refusal = self.plan.refusal or error

@@ -8,11 +8,11 @@ import numpy as np
 from amp.base.containers import rebuilt
 from amp.base.devices import on_device
 from amp.base.errors import TracingError
-from amp.base.formats import is_inexact
+from amp.base.formats import is_inexact, is_numeric
 from amp.base.sites import caller
 from amp.tracing import escapes
 from amp.tracing.context import OUTSIDE
-from amp.tracing.term import Term, is_numeric, is_plain_array
+from amp.tracing.term import Term, is_plain_array
 from amp.tracing.tracer import Tracer
 
 # They return nothing, and yet no value goes on through them.

@@ -8,14 +8,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from amp.base.formats import Array, is_inexact
+from amp.base.formats import Array, is_inexact, is_numeric
 from amp.primitives import movement
 from amp.primitives.elementwise import cast
 from amp.primitives.windows import Window, windows
 from amp.tracing.bind import bind, bind_as
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse
 from amp.tracing.lowerings.fallback import run_untraced
-from amp.tracing.term import is_numeric
 from amp.tracing.tracer import LOWERINGS, Tracer, term_of
 
 reuse(np.shape, np.ndim, np.size, np.flip, np.moveaxis, np.rollaxis, np.iscomplexobj, np.isrealobj)
