@@ -21,6 +21,7 @@ from amp.ir.graph import Node, Value
 from amp.passes.autodiff import Step
 from amp.policy.lists import built_in
 from amp.policy.policy import Policy, listing
+from amp.policy.rule import Reason
 from amp.policy.site_entry import SiteEntry
 from amp.primitives import Kind
 from amp.primitives.elementwise import cast, divide
@@ -140,7 +141,7 @@ class _Translator:
         entries = (_entry(node.site, op),) if can_pin and op in built_in("float16") else ()
         sources = [self._sources(value) for value in node.inputs]
 
-        if entries and not node.backward_of and listing(self._given, op).list == "allow":
+        if entries and not node.backward_of and listing(self._given, op).list is Reason.ALLOW:
             for i, (value, term) in enumerate(zip(node.inputs, operands, strict=True)):
                 if value.shape and is_float(value.dtype):
                     low = value.dtype if value in self._narrowed else None
@@ -157,7 +158,7 @@ class _Translator:
         if node.backward_of:
             event.phase, event.role = "backward", "gradient"
         if flops := _flops(node):
-            event.flops, event.low_flops = flops, low is not None or node.reason == "allow"
+            event.flops, event.low_flops = flops, low is not None or node.reason is Reason.ALLOW
         self._makers[node.output] = event
         self._observer.see(event, _array(out.data))
         self.low += [(key, i, "gradient") for i, x in enumerate(node.inputs) if is_narrow(x.dtype)]

@@ -4,7 +4,7 @@ import numpy as np
 
 from amp.base.formats import Array, is_narrow, widened
 from amp.policy.policy import Policy
-from amp.policy.rule import Decision, Operand, decide
+from amp.policy.rule import Decision, Operand, Reason, decide
 from amp.primitives import Primitive
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
@@ -19,10 +19,10 @@ def describe(dtype: np.dtype, rank: int, constant: Array = None) -> Operand:
 
 
 def decide_for(
-    op: Primitive, policy: Policy, operands: list[Operand], natural: np.dtype, pinned: str
+    op: Primitive, policy: Policy, operands: list[Operand], natural: np.dtype, pinned: Reason | None
 ) -> Decision:
     """The rule's decision, with what the op's declaration says of its accumulator."""
-    dtype, casts, reason = decide(policy, op.listed_name, operands, natural, pinned)
+    dtype, casts, reason, _ = decide(policy, op.listed_name, operands, natural, pinned)
     if op.uncast is not None:
         spared = op.operands.index(op.uncast)
         casts = tuple((i, to) for i, to in casts if i != spared or not is_narrow(to))

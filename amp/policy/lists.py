@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from amp.base.errors import unknown_name
 from amp.base.resources import LISTS
@@ -40,13 +40,13 @@ SYNONYMS = {
 class Listing(NamedTuple):
     list: str
     reason: str
+    """Text for the user. Code that needs the ops under one heading asks `group`."""
 
 
 @functools.cache
 def built_in(dtype: str, framework: str = "numpy") -> Mapping[str, Listing]:
     """Each op's listing for "float16" or "bfloat16". Both know the same ops."""
-    file = LISTS / f"{dtype if framework == 'numpy' else framework}.yaml"
-    lists = document.parse(file.read_bytes())
+    lists = _read(dtype if framework == "numpy" else framework)
     return {
         op: Listing(name, reason.replace("_", " "))
         for name, groups in lists.items()
@@ -54,6 +54,11 @@ def built_in(dtype: str, framework: str = "numpy") -> Mapping[str, Listing]:
         for reason, ops in groups.items()
         for op in _names(ops)
     }
+
+
+def group(framework: str, list_name: str, key: str) -> frozenset[str]:
+    """Return the ops under one key of ONNX's or PyTorch's lists. An unknown key raises."""
+    return frozenset(_names(_read(framework)[list_name][key]))
 
 
 def op_name(spelling: object, framework: str = "numpy") -> str:
@@ -70,6 +75,11 @@ def op_name(spelling: object, framework: str = "numpy") -> str:
 def op_names(listed: object, framework: str = "numpy") -> tuple[str, ...]:
     """The ops in a list, which may also be one name, or groups of names under their reasons."""
     return tuple(sorted({op_name(name, framework) for name in _names(listed)}))
+
+
+@functools.cache
+def _read(name: str) -> Any:
+    return document.parse((LISTS / f"{name}.yaml").read_bytes())
 
 
 @functools.cache

@@ -4,6 +4,7 @@ It sees dtypes, ranks and constant scalars, never an array's values, so it gives
 on every device and for every batch.
 """
 
+import enum
 import functools
 import math
 from collections.abc import Sequence
@@ -33,6 +34,28 @@ class Operand(NamedTuple):
     """It is a Python number, which takes the dtype of what it meets."""
 
 
+class Reason(enum.StrEnum):
+    """Says why an op got its dtype. The values are what a printed graph shows."""
+
+    NONE = ""
+    """No choice was made: the op only moves values, or its result is not a float."""
+    ALLOW = "allow"
+    DENY = "deny"
+    FOLLOW = "follow"
+    CONSTANT_OUT_OF_RANGE = "constant out of range"
+    COMPLEX = "complex"
+    FLOAT32_POLICY = "float32"
+    LEVEL_OD = "level OD"
+    LEVEL_O2 = "level O2"
+    SITE_ENTRY = "site entry"
+    KEEP_FP32 = "keep_fp32"
+    NO_AUTOCAST = "no autocast"
+    BACKWARD = "backward"
+    EXPLICIT = "explicit"
+    OPERAND = "for"
+    """The op is a cast that `Decision.consumer` needs."""
+
+
 class Decision(NamedTuple):
     dtype: np.dtype | None
     """The result's dtype; None where the result is not a float, and NumPy decides."""
@@ -41,11 +64,22 @@ class Decision(NamedTuple):
 
     No 16-bit operand is ever cast up: that is exact, so the op widens it as it reads.
     """
-    reason: str
+    reason: Reason
+    consumer: object = None
+    """The op that an inserted cast is made for."""
+
+    @property
+    def explanation(self) -> str:
+        """The `Reason` itself, or for an inserted cast a phrase such as "for matmul"."""
+        return self.reason if self.consumer is None else f"{self.reason} {self.consumer}"
 
 
 def decide(
-    policy: Policy, op: str, operands: Sequence[Operand], natural: np.dtype, pinned: str = ""
+    policy: Policy,
+    op: str,
+    operands: Sequence[Operand],
+    natural: np.dtype,
+    pinned: Reason | None = None,
 ) -> Decision:
     """The precision of one op.
 
@@ -54,11 +88,11 @@ def decide(
     """
     casts = _to_single_precision(operands, integers_too=is_inexact(natural))
     if not is_inexact(natural):
-        return Decision(None, casts, "")
+        return Decision(None, casts, Reason.NONE)
     if natural.kind == "c":
-        return Decision(COMPLEX64, casts, "complex")
+        return Decision(COMPLEX64, casts, Reason.COMPLEX)
     if pinned or policy.dtype == "float32":
-        return Decision(FLOAT32, casts, pinned or "float32")
+        return Decision(FLOAT32, casts, pinned or Reason.FLOAT32_POLICY)
 
     low = parse_format(policy.dtype)
     listed = listing(policy, op)
@@ -66,18 +100,18 @@ def decide(
         casts += tuple(
             (i, low) for i, x in enumerate(operands) if x.constant is None and x.dtype != low
         )
-        return Decision(low, casts, "allow")
+        return Decision(low, casts, Reason.ALLOW)
     if listed.list != "follow":
-        return Decision(FLOAT32, casts, "deny")
+        return Decision(FLOAT32, casts, Reason.DENY)
     if policy.level == "OD":
-        return Decision(FLOAT32, casts, "level OD")
+        return Decision(FLOAT32, casts, Reason.LEVEL_OD)
 
     dtype = _widest_chooser(operands)
     if is_narrow(dtype):
         for x in operands:
             if x.constant is not None and not _in_normal_range(abs(x.constant), dtype):
-                return Decision(FLOAT32, casts, "constant out of range")
-    return Decision(dtype, casts, "follow")
+                return Decision(FLOAT32, casts, Reason.CONSTANT_OUT_OF_RANGE)
+    return Decision(dtype, casts, Reason.FOLLOW)
 
 
 def entry_casts(policy: Policy, argument: Operand) -> tuple[np.dtype, ...]:

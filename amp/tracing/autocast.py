@@ -11,7 +11,7 @@ from amp.base.arguments import flag
 from amp.base.errors import PrecisionWarning, TracingError
 from amp.base.sites import caller
 from amp.policy.policy import Policy, laid_over, resolve
-from amp.policy.rule import Operand, entry_casts
+from amp.policy.rule import Operand, Reason, entry_casts
 from amp.tracing.bind import convert
 from amp.tracing.boundary import Boundary, check_traceable, entering
 from amp.tracing.context import KEEPING_FP32, REGION, Call, Region, move_to
@@ -226,7 +226,7 @@ def _cast_on_entry(tracer: Tracer) -> Tracer:
     region, term = tracer.current_region, tracer.term
     assert region.policy is not None
     for dtype in entry_casts(region.policy, Operand(*term.operand)):
-        term = convert(term, dtype, region, "level O2")
+        term = convert(term, dtype, region, Reason.LEVEL_O2)
     if term is tracer.term:
         return tracer
     narrowed = Tracer(term, region)

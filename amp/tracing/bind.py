@@ -12,7 +12,7 @@ from amp.base.formats import FLOAT32, NARROW, Array, is_inexact, widened
 from amp.base.sites import caller
 from amp.ir.graph import Node
 from amp.policy.policy import entries_at
-from amp.policy.rule import Decision
+from amp.policy.rule import Decision, Reason
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
 from amp.primitives.movement import transpose
@@ -21,7 +21,7 @@ from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Call, Region, settin
 from amp.tracing.term import Scalar, Term, constant, is_host_float
 from amp.tracing.tracer import Origin, Tracer, term_of
 
-_MOVED = Decision(None, (), "")
+_MOVED = Decision(None, (), Reason.NONE)
 
 
 def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
@@ -36,7 +36,7 @@ def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
     if region.tf32 and _takes_tf32(decision, region):
         op = IN_TF32.get(op, op)
     for position, dtype in decision.casts:
-        terms[position] = convert(terms[position], dtype, region, f"for {op}")
+        terms[position] = convert(terms[position], dtype, region, Reason.OPERAND, op)
     term = _execute(op, terms, attrs, decision, region)
     return term.data if region is OUTSIDE else Tracer(term, region)
 
@@ -48,7 +48,7 @@ def bind_as(dtype: np.dtype | None, op: Primitive, *operands: Array, **attrs: An
     """Run `op` with a result dtype that was asked for, whatever the policy says."""
     region = REGION.get() or _inherited_region(operands)
     terms = list(map(term_of, operands))
-    term = _execute(op, terms, attrs, Decision(dtype, (), "explicit"), region, explicit=True)
+    term = _execute(op, terms, attrs, Decision(dtype, (), Reason.EXPLICIT), region, explicit=True)
     return term.data if region is OUTSIDE else Tracer(term, region)
 
 
@@ -81,9 +81,11 @@ def choose(op: Primitive, terms: list[Term], region: Region) -> Decision:
     return region.choose(op, at_site_entry, *[term.operand for term in op.values(terms)])
 
 
-def convert(term: Term, dtype: np.dtype, region: Region, reason: str) -> Term:
+def convert(
+    term: Term, dtype: np.dtype, region: Region, reason: Reason, consumer: Primitive | None = None
+) -> Term:
     """Cast a term, at most once in a call."""
-    return _derive(term, dtype, cast, {}, Decision(dtype, (), reason), region)
+    return _derive(term, dtype, cast, {}, Decision(dtype, (), reason, consumer), region)
 
 
 def _execute(
@@ -125,7 +127,7 @@ def _execute(
             step.site if step else caller(),
             explicit=explicit or (region.policy is None and op.kind is not Kind.MOVEMENT),
             backward_of=step and step.op,
-            reason=f"gradient of {step.op}" if step else decision.reason,
+            reason=f"gradient of {step.op}" if step else decision.explanation,
         )
         for observe in observers:
             observe(node, terms, out)
@@ -189,7 +191,7 @@ def _run_composite(
 
 def _takes_tf32(decision: Decision, region: Region) -> bool:
     """What a region or a site entry holds in float32 gets all of float32."""
-    is_pinned = region.keep_fp32 or decision.reason == "site entry"
+    is_pinned = region.keep_fp32 or decision.reason is Reason.SITE_ENTRY
     return decision.dtype == FLOAT32 and region.call.allows_tf32 and not is_pinned
 
 

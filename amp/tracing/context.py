@@ -13,7 +13,7 @@ from amp.base.formats import COMPLEX64, FLOAT32, is_inexact, is_narrow, widened,
 from amp.base.sites import Site
 from amp.passes.casts import decide_for
 from amp.policy.policy import Policy
-from amp.policy.rule import Decision, Operand
+from amp.policy.rule import Decision, Operand, Reason
 from amp.policy.site_entry import SiteEntry
 from amp.primitives import Primitive, promotion
 
@@ -127,19 +127,19 @@ def _chooser(
             [a.item() if x.weak else a for x, a in zip(operands, stand_ins, strict=True)]
         )
         if policy is not None:
-            pinned = "site entry" if at_site_entry else "keep_fp32" if keep_fp32 else ""
+            pinned = Reason.SITE_ENTRY if at_site_entry else Reason.KEEP_FP32 if keep_fp32 else None
             return decide_for(op, policy, operands, natural, pinned)
         casts: tuple[tuple[int, np.dtype], ...] = ()
         if not is_inexact(natural):
-            return Decision(None, (), "")
+            return Decision(None, (), Reason.NONE)
         if fixed is not None:
-            return Decision(_with_precision(natural, fixed), (), "backward")
+            return Decision(_with_precision(natural, fixed), (), Reason.BACKWARD)
         if op.promote is promotion.inexact:  # its formula must not run in integers, which wrap
             whole = [i for i, x in enumerate(operands) if x.dtype.kind in "biu" and not x.weak]
             casts = tuple((position, widened(natural)) for position in whole)
         if is_narrow(natural) and (keep_fp32 or op.keeps_accumulator):
-            return Decision(FLOAT32, casts, "keep_fp32" if keep_fp32 else "no autocast")
-        return Decision(natural, casts, "no autocast")
+            return Decision(FLOAT32, casts, Reason.KEEP_FP32 if keep_fp32 else Reason.NO_AUTOCAST)
+        return Decision(natural, casts, Reason.NO_AUTOCAST)
 
     return choose
 

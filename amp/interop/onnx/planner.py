@@ -13,14 +13,12 @@ from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import Plan, is_cast
 from amp.interop.onnx.schemas import Ties
 from amp.interop.onnx.tensors import FLOAT, SMALL, is_narrow
-from amp.policy.lists import built_in
+from amp.policy.lists import built_in, group
 from amp.policy.policy import Policy, listing
 from amp.policy.rule import Operand, decide, entry_casts
 from amp.policy.site_entry import SiteEntry, matches
 
-MOVES = frozenset(
-    op for op, listed in built_in("float16", "onnx").items() if listed.reason == "moves values"
-)
+MOVES = group("onnx", "follow", "moves_values")
 _LOOKUPS = frozenset({"Gather", "GatherElements", "GatherND"})
 FIRST_OPSET = 7
 """Before it, Cast had another signature, and onnxruntime promises nothing."""

@@ -8,7 +8,7 @@ import torch
 
 from amp.base.formats import FORMATS
 from amp.interop.torch.calls import Call
-from amp.policy.lists import built_in
+from amp.policy.lists import built_in, group
 from amp.policy.policy import Policy, listing
 
 # As in torch.autocast, float64 is never touched.
@@ -16,7 +16,7 @@ _CHOOSABLE = frozenset(getattr(torch, dtype.name) for dtype in FORMATS)
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 _CAST_BY_AUTOCAST = ("bmm", "conv1d", "conv2d", "conv3d", "linear", "matmul")
 """On every device. Left to it, their weights are cast once per `torch.autocast` block."""
-_PROMOTED = ("needs one dtype", "your list")
+_NEED_ONE_DTYPE = group("torch", "follow", "needs_one_dtype")
 _RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
 
 
@@ -31,7 +31,7 @@ def departures(policy: Policy) -> frozenset[str]:
     def departs(op: str) -> bool:
         listed = listing(policy, op)
         if listed.list == "follow":
-            return listed.reason in _PROMOTED
+            return _is_promoted(policy, op)
         return listed.list == "deny" or op not in _CAST_BY_AUTOCAST
 
     ops = built_in("float16", "torch")
@@ -53,7 +53,7 @@ def chosen_dtype(policy: Policy, call: Call, device: str, pinned: bool) -> torch
         # cuDNN casts these weights into one block, and warns if they come one by one.
         is_cudnns = device == "cuda" and call.op in _RECURRENT
         return None if is_cudnns else torch.get_autocast_dtype(device)
-    if listed.reason not in _PROMOTED:
+    if not _is_promoted(policy, call.op):
         return None
     floats = [x for x in call.operands() if x.dtype in _CHOOSABLE]
     dtypes = {x.dtype for x in [x for x in floats if x.ndim] or floats}
@@ -90,6 +90,11 @@ def run_as_cast(cast: Call, original: Call, device: str) -> Any:
             if used is not given and not isinstance(given, torch.nn.Parameter):
                 given.data.copy_(used.detach())
     return result
+
+
+def _is_promoted(policy: Policy, op: str) -> bool:
+    """Return whether amp casts a follow op's operands to one dtype, instead of leaving them."""
+    return op in _NEED_ONE_DTYPE or op in policy.follow
 
 
 @functools.cache
