@@ -141,7 +141,7 @@ class _Translator:
         entries = (_entry(node.site, op),) if can_pin and op in built_in("float16") else ()
         sources = [self._sources(value) for value in node.inputs]
 
-        if entries and not node.backward_of and listing(self._given, op).list is Reason.ALLOW:
+        if entries and not node.backward_of and listing(self._given, op).list == "allow":
             for i, (value, term) in enumerate(zip(node.inputs, operands, strict=True)):
                 if value.shape and is_float(value.dtype):
                     low = value.dtype if value in self._narrowed else None
