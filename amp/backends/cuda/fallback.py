@@ -35,7 +35,8 @@ def _argsort(x: Array, axis: int | None, kind: Any) -> Array:
 
 
 def _polygamma(x: Array, order: int) -> Array:
-    return importlib.import_module("cupyx.scipy.special").polygamma(order, x)
+    orders = driver.cupy.full((), order)  # CuPy, unlike SciPy, takes no Python number here
+    return importlib.import_module("cupyx.scipy.special").polygamma(orders, x)
 
 
 def _combined_at(name: str) -> Callable[..., Array]:
