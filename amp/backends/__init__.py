@@ -1,4 +1,4 @@
-"""The code that computes ops. A backend is a module with the functions of `reference`."""
+"""Choose the backend that computes ops. `protocol.Backend` says what each one provides."""
 
 import contextlib
 import functools
@@ -8,33 +8,33 @@ import threading
 import warnings
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
-from types import ModuleType
 
 from amp.backends import reference
 from amp.backends.cache import BuildError
+from amp.backends.protocol import Backend
 from amp.base import devices
 from amp.base.errors import unknown_name
 from amp.base.formats import Array
 
-_override: ContextVar[ModuleType | None] = ContextVar("backend", default=None)
-_default: ModuleType | None = None
+_override: ContextVar[Backend | None] = ContextVar("backend", default=None)
+_default: Backend | None = None
 _first_warning = threading.Lock()
 
 
-def current() -> ModuleType:
-    """The backend for NumPy arrays. The first call may compile it."""
+def current() -> Backend:
+    """Return the backend for NumPy arrays. The first call may compile it."""
     return _override.get() or _default or _choose_default()
 
 
-def of(arrays: Iterable[Array]) -> ModuleType:
-    """The backend for these plain arrays: CUDA's if any is CuPy's, and else `current()`."""
+def of(arrays: Iterable[Array]) -> Backend:
+    """Return the backend for these plain arrays: CUDA's if any is CuPy's, and else `current()`."""
     if "cupy" in sys.modules and devices.device_type() in map(type, arrays):
         return _cuda()
     return _override.get() or _default or _choose_default()
 
 
 @contextlib.contextmanager
-def use(name: str) -> Iterator[ModuleType]:
+def use(name: str) -> Iterator[Backend]:
     """Run a block, in this thread, on the backend "reference" or "cpu"."""
     backend = _load("backend", name)
     token = _override.set(backend)
@@ -45,13 +45,13 @@ def use(name: str) -> Iterator[ModuleType]:
 
 
 @functools.cache
-def _cuda() -> ModuleType:
+def _cuda() -> Backend:
     from amp.backends import cuda
 
     return cuda
 
 
-def _load(what: str, name: str) -> ModuleType:
+def _load(what: str, name: str) -> Backend:
     if name == "reference":
         return reference
     if name != "cpu":
@@ -62,7 +62,7 @@ def _load(what: str, name: str) -> ModuleType:
     return cpu
 
 
-def _choose_default() -> ModuleType:
+def _choose_default() -> Backend:
     global _default
     if forced := os.environ.get("AMP_BACKEND"):
         _default = _load("AMP_BACKEND", forced)

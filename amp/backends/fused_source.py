@@ -19,7 +19,7 @@ struct op_{name} {{
 """
 
 
-class Pass(NamedTuple):
+class Sweep(NamedTuple):
     """One sweep along a row. Instructions are given by their positions."""
 
     before: list[int]
@@ -32,7 +32,7 @@ class Pass(NamedTuple):
     """The values for each element that it reads, and that an earlier pass computed."""
 
 
-def row_passes(kernel: Kernel, *, carry: bool = True) -> list[Pass]:
+def row_passes(kernel: Kernel, *, carry: bool = True) -> list[Sweep]:
     """As few as the folds allow. A value is computed in the first pass that needs it.
 
     Without `carry`, it is computed in every pass that does.
@@ -42,7 +42,7 @@ def row_passes(kernel: Kernel, *, carry: bool = True) -> list[Pass]:
     for i in instructions:
         stage = max((ready[x] for x in registers(i)), default=0)
         ready.append(stage + (i.action is Action.FOLD))
-    passes = [Pass([], [], [], []) for _ in range(max(ready) + 1)]
+    passes = [Sweep([], [], [], []) for _ in range(max(ready) + 1)]
     computed: set[int] = set()
     for stage, (before, along, folds, inherited) in enumerate(passes):
         wanted = set()
@@ -63,7 +63,7 @@ def row_passes(kernel: Kernel, *, carry: bool = True) -> list[Pass]:
     return passes
 
 
-def carried(passes: Sequence[Pass]) -> list[int]:
+def carried(passes: Sequence[Sweep]) -> list[int]:
     """The values of each element that one pass computes and a later one reads."""
     return sorted({at for each in passes for at in each.inherited})
 

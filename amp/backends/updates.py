@@ -1,4 +1,4 @@
-"""What an optimizer step and a backend's `multi_tensor` module tell each other.
+"""This is the interface between an optimizer step and a backend's `multi_tensor` module.
 
 The enums and tuples mirror those of kernels/common/{planning,updates}.h, field for field.
 """
@@ -8,14 +8,16 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from amp.base.formats import FORMATS, Array
 
+Arrays: TypeAlias = Sequence[Array]
+
 PLAN_BYTES = 72
-"""The size of `amp::Plan`, which only kernels read."""
+"""The size of `amp::UpdatePlan`, which only kernels read."""
 
 
 class Method(enum.IntEnum):
@@ -178,3 +180,77 @@ class Delivered:
 
     def get(self) -> tuple[Any, ...]:
         return self.arrays
+
+
+class MultiTensor(Protocol):
+    """An optimizer's passes over all its arrays at once.
+
+    A step is `squared_norms`, `decide`, for Lamb `trust_norms`, and `update`. What one returns goes
+    to the next unread, so a device need not wait. Arrays are passed as `conform` returns them.
+    """
+
+    def allocate(self, shapes: Sequence[tuple[int, ...]], dtype: np.dtype) -> list[Array]:
+        """Return zeroed arrays that share one allocation, which is large enough for huge pages."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        """Return an array for the length of a step. Its memory may be reused in the next."""
+
+    def conform(self, x: Array) -> Array:
+        """Return `x` as the kernels take it: C-contiguous and aligned, in float32 or 16 bits."""
+
+    def upload(self, x: np.ndarray) -> Array:
+        """Copy a host array into one of this backend's."""
+
+    def download(self, x: Array) -> np.ndarray:
+        """Return `x` as a C-contiguous host array, which may be `x` itself."""
+
+    def fetch(self, *arrays: Array) -> Delivery:
+        """Start copying arrays, as they are now, to the host. Anything else is passed along."""
+
+    def squared_norms(self, arrays: Arrays) -> Array:
+        """Return each array's sum of squares in float64, so that it is finite if the array is."""
+
+    def accumulate(
+        self, sums: Arrays, arrays: Arrays, factor: float, scale: Array = None, *, first: bool
+    ) -> None:
+        """Add each array times `factor / scale` to its float32 sum, or with `first` store it."""
+
+    def unscale(self, grads: Arrays, scale: Array) -> tuple[list[Array], Array]:
+        """Return the gradients over `scale` in new float32 arrays, and whether any overflowed."""
+
+    def zero_if(self, found_inf: Array, arrays: Arrays) -> None:
+        """Zero the arrays if `found_inf` is true. They may have any dtype and layout."""
+
+    def update_scaling(self, rule: ScalingRule, found_inf: Array, state: Scaling) -> None:
+        """Move a loss scaler on by one step, in place."""
+
+    def decide(
+        self,
+        rule: Rule,
+        rate: Callable[[], float],
+        scaling_rule: ScalingRule,
+        scaling: Scaling,
+        counters: Array,
+        squares: Array,
+        *,
+        scaled: bool,
+    ) -> tuple[Any, Array]:
+        """Move `scaling` and `counters` on; return the plan for `update` and a `Verdict` vector.
+
+        `squares` has each gradient's squared norm, and last the square of the loss. `scaled` says
+        whether the gradients carry the scale. If `rate` raises, nothing has changed.
+        """
+
+    def trust_norms(self, plan: Any, grads: Arrays, weights: Weights) -> Array:
+        """Return, for each weight, the squared norms of its value and of Lamb's descent."""
+
+    def update(
+        self, method: Method, plan: Any, grads: Arrays, weights: Weights, squares: Array = None
+    ) -> None:
+        """Unscale, clip, update, average and round, in place. Lamb needs its `trust_norms`."""
+
+    def assign(self, weights: Weights, values: Arrays) -> None:
+        """Set each weight's value. Even stochastic storage rounds to nearest here."""
+
+    def values(self, weights: Weights) -> list[Array]:
+        """Return each weight's value in a new float32 array."""

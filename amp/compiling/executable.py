@@ -1,23 +1,23 @@
 """A graph that can be run on the current backend, and the two halves of a differentiable one."""
 
 from collections.abc import Collection, Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from amp.backends import reference
+from amp.backends.protocol import Backend
 from amp.base.devices import Device, to_device
 from amp.base.formats import Array
 from amp.ir.graph import Graph, Node, Value
-from amp.ir.plan import asked_dtype
 from amp.passes.layouts import order_of
 from amp.passes.pipeline import make_plan, optimise
 from amp.passes.rematerialise import split_phases
 from amp.passes.zero_cotangents import without_cotangents
+from amp.primitives.elementwise import asked_dtype
 from amp.primitives.movement import copy
 
-Target = tuple[ModuleType, Device]
+Target = tuple[Backend, Device]
 """A backend, and the GPU that it is to use, if any."""
 
 
@@ -29,7 +29,7 @@ class Executable:
         self._built: tuple[Any, list[Any]] | None = None
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        if not hasattr(self._backend, "Program"):
+        if self._backend.Program is None:
             return self._interpret(inputs)
         if self._device is None:
             return self._run(inputs)
@@ -39,11 +39,12 @@ class Executable:
     def _run(self, inputs: Sequence[Array]) -> list[Array]:
         if self._built is None:
             orders, program = list(map(order_of, inputs)), self._backend.Program
+            assert program is not None
             by_value = dict(zip(self._graph.inputs.values(), orders, strict=True))
             plan = make_plan(self._graph, by_value, self._unordered, program.block_rows)
             self._built = program(plan), [None if list(x) == sorted(x) else x for x in orders]
-        program, orders = self._built
-        return program(list(map(self._dense, inputs, orders)))
+        built, orders = self._built
+        return built(list(map(self._dense, inputs, orders)))
 
     def _dense(self, x: Array, order: Any) -> Array:
         """`x` with no gaps, and its axes in this order in memory, or else in C order."""

@@ -3,11 +3,11 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from amp.backends.updates import MultiTensor
 from amp.base import trees
 from amp.base.arguments import count
 from amp.base.devices import Device, common_device, to_device, to_host
@@ -71,7 +71,7 @@ class Pipeline:
 
     def _gradients(
         self,
-        kernels: ModuleType,
+        kernels: MultiTensor,
         params: Tree,
         weights: Sequence[Array],
         policy: Policy,

@@ -7,11 +7,10 @@ one run of each array, which may be empty, and a table of runs lines up with the
 import bisect
 import math
 from collections.abc import Iterator, Sequence
-from types import ModuleType
 
 import numpy as np
 
-from amp.backends.updates import side_by_side
+from amp.backends.updates import MultiTensor, side_by_side
 from amp.base.formats import FLOAT32, Array
 from amp.distributed.group import Group
 from amp.distributed.links import Link
@@ -64,7 +63,7 @@ class Shards:
             self.spans[i] = span
         self._memory: list[Array] = []
 
-    def allocate(self, kernels: ModuleType) -> list[Array]:
+    def allocate(self, kernels: MultiTensor) -> list[Array]:
         """The arrays themselves, zeroed, laid out so that `publish` needs no copy."""
         self._memory = [kernels.allocate([(s.length,)], s.dtype)[0] for s in self._strips]
         return self._views(self._memory)
@@ -74,7 +73,7 @@ class Shards:
         for memory in self._memory:
             self._link.all_gather(memory)
 
-    def mean(self, kernels: ModuleType, arrays: Sequence[Array], scale: Array) -> list[Array]:
+    def mean(self, kernels: MultiTensor, arrays: Sequence[Array], scale: Array) -> list[Array]:
         """This rank's runs of the mean of `arrays / scale` over the ranks.
 
         Each term is widened to float32, where no 16-bit value underflows, and is divided before
@@ -99,7 +98,7 @@ class Shards:
                 runs[i] = share[place]
         return runs
 
-    def whole(self, kernels: ModuleType, runs: Sequence[Array]) -> list[Array]:
+    def whole(self, kernels: MultiTensor, runs: Sequence[Array]) -> list[Array]:
         """New float32 arrays, from every rank's runs of them."""
         memories = [kernels.empty((strip.length,), FLOAT32) for strip in self._strips]
         arrays = self._views(memories)

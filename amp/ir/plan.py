@@ -1,4 +1,4 @@
-"""A graph made ready to run: fused kernels, the calls between them, and where each array lives.
+"""A plan is a graph made ready to run: fused kernels, the calls between them, and their memory.
 
 It says nothing of a target. The C++ and the CUDA generator read the same kernels.
 """
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp.base.formats import Array, is_inexact
+from amp.base.formats import Array
 from amp.base.sites import Site
 from amp.ir.graph import Value
 
@@ -20,7 +20,7 @@ Axes = tuple[tuple[int, int], ...]
 
 
 class View(NamedTuple):
-    """Some elements of the dense memory that `base` stands for. Strides count elements."""
+    """A view is a strided array over the dense memory of `base`. Strides count elements."""
 
     base: Value
     offset: int
@@ -32,14 +32,14 @@ class View(NamedTuple):
         return math.prod(self.shape)
 
     def is_layout_of(self, array: Array) -> bool:
-        """Whether an array of this shape has this dtype and these strides."""
+        """Return whether an array of this shape has this dtype and these strides."""
         pairs = zip(array.strides, self.strides, strict=True)
         fits = all(not ours or theirs == ours * array.itemsize for theirs, ours in pairs)
         return fits and array.dtype == self.base.dtype
 
 
 class Access(NamedTuple):
-    """Where the elements of a kernel's operand lie, as the kernel counts through them."""
+    """An access says where an operand's elements lie, in the order that a kernel visits them."""
 
     base: Value
     offset: int
@@ -71,7 +71,7 @@ class Instruction(NamedTuple):
 
 @dataclass(eq=False)
 class Kernel:
-    """Instructions that run for each element of a matrix, in one pass over memory."""
+    """A kernel runs its instructions for each element of a matrix, in one pass over memory."""
 
     rows: int
     columns: int
@@ -115,17 +115,14 @@ class Matmul:
 
 @dataclass(eq=False)
 class Call:
-    """An op that the backend runs as it does eagerly. It allocates its own result."""
+    """A call runs one op with the backend's eager kernel, which allocates its own result."""
 
     out: View
     op: Any
-    operands: Sequence[View | Array]
-    attrs: Mapping[str, Any]
+    operands: Sequence[View | np.ndarray | np.generic | complex]
+    """Each is a view, or a constant of rank 0."""
+    attrs: Mapping[str, object]
     site: Site | None
-
-    @property
-    def dtype(self) -> np.dtype | None:
-        return asked_dtype(self.op, self.out.base)
 
     @property
     def reads(self) -> list[Value]:
@@ -151,8 +148,14 @@ class Plan:
 
     def kernels(self) -> Iterator[Kernel]:
         for step in self.steps:
-            if isinstance(kernel := getattr(step, "epilogue", step), Kernel):
+            if kernel := kernel_of(step):
                 yield kernel
+
+
+def kernel_of(step: Step) -> Kernel | None:
+    """Return the fused kernel that a step runs: the step itself, or a matmul's epilogue."""
+    kernel = step.epilogue if isinstance(step, Matmul) else step
+    return kernel if isinstance(kernel, Kernel) else None
 
 
 def nbytes(value: Value) -> int:
@@ -160,17 +163,12 @@ def nbytes(value: Value) -> int:
 
 
 def padded(value: Value) -> int:
-    """Its room. Always rounding up keeps buffers of a power of two off the same cache sets."""
+    """Return its size in the arena. The padding keeps buffers off the same cache sets."""
     return (nbytes(value) // 256 + 1) * 256
 
 
-def asked_dtype(op: Any, result: Value) -> np.dtype | None:
-    """What a backend must be told for `op` to give the dtype of `result` again."""
-    return result.dtype if is_inexact(result.dtype) or op.name == "cast" else None
-
-
 def split(axes: Axes, columns: int) -> tuple[Axes, int] | None:
-    """The axes that count rows and the stride along a row, if each row is evenly spaced."""
+    """Return the axes that count rows and the stride along a row, if rows are evenly spaced."""
     *outer, (length, stride) = axes or ((1, 0),)
     if length % columns:
         return None

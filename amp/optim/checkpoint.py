@@ -10,12 +10,11 @@ import os
 import zlib
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import Counters, Weights
+from amp.backends.updates import Counters, MultiTensor, Weights
 from amp.base import trees
 from amp.base.arguments import count
 from amp.base.errors import NonFiniteError
@@ -112,7 +111,7 @@ def _carried(parameters: Parameters) -> dict[str, Array]:
     return {f"carried/{name}": as_array(x) for name, x in current.items()}
 
 
-def _whole_columns(stepper: Stepper, kernels: ModuleType) -> Iterator[tuple[str, list[Array]]]:
+def _whole_columns(stepper: Stepper, kernels: MultiTensor) -> Iterator[tuple[str, list[Array]]]:
     """One kind of tensor at a time, so that a rank never holds all of the sharded state."""
     store = stepper.parameters.store
     values = store.values(kernels)
@@ -166,7 +165,7 @@ def _expected(stepper: Stepper, pending: int) -> dict[str, Array]:
     return expected | {f"carried/{name}": x for name, x in parameters.carried.originals.items()}
 
 
-def _take(file: Any, stepper: Stepper, kernels: ModuleType, pending: int) -> None:
+def _take(file: Any, stepper: Stepper, kernels: MultiTensor, pending: int) -> None:
     parameters, store = stepper.parameters, stepper.parameters.store
 
     def copy(target: Array, x: np.ndarray) -> None:

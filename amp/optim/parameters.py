@@ -4,12 +4,11 @@ import fnmatch
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import STATE, Storage, Weights
+from amp.backends.updates import STATE, MultiTensor, Storage, Weights
 from amp.base import trees
 from amp.base.devices import Device, common_device, device_of, on_device
 from amp.base.errors import unknown_name
@@ -175,7 +174,7 @@ class Parameters:
             if x is not before.get(path) and path not in self.carried.originals
         ]
 
-    def gradients(self, grads: Tree, kernels: ModuleType) -> list[Array]:
+    def gradients(self, grads: Tree, kernels: MultiTensor) -> list[Array]:
         """One gradient for each parameter: the sum over its places, and zero for None."""
         leaves = trees.flatten_like(grads, self._structure, "gradients", "parameters")
         device = self.device

@@ -2,16 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from types import ModuleType
 
 from amp import backends
+from amp.backends.updates import MultiTensor
 from amp.base.devices import Device, common_device, device_of
 from amp.base.errors import DeviceError
 from amp.base.formats import Array
 
 
 @contextlib.contextmanager
-def kernels_for(arrays: Sequence[Array]) -> Iterator[ModuleType]:
+def kernels_for(arrays: Sequence[Array]) -> Iterator[MultiTensor]:
     """The `multi_tensor` module of the backend that holds these, with their GPU made current."""
     with common_device(arrays) or contextlib.nullcontext():
         yield backends.of(arrays).multi_tensor

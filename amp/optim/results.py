@@ -4,12 +4,11 @@ import functools
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import Counters, Delivery, Verdict
+from amp.backends.updates import Counters, Delivery, MultiTensor, Verdict
 from amp.base import trees
 from amp.base.errors import NonFiniteError
 from amp.base.sites import caller
@@ -84,7 +83,7 @@ class Monitor:
         self._reports: deque[Delivery] = deque()
         self._inspections: deque[Delivery] = deque()
 
-    def result(self, report: Delivery, aux: Any, kernels: ModuleType) -> StepResult:
+    def result(self, report: Delivery, aux: Any, kernels: MultiTensor) -> StepResult:
         self._reports.append(report)
         while self._reports and self._reports[0].ready():
             self._review(self._reports.popleft(), kernels)
@@ -111,7 +110,7 @@ class Monitor:
             nonfinite=self._parameters.paths(faulty),
         )
 
-    def _review(self, report: Delivery, kernels: ModuleType) -> None:
+    def _review(self, report: Delivery, kernels: MultiTensor) -> None:
         counters, verdict, squares, _ = report.get()
         if not Verdict(*verdict).skipped:
             return
@@ -127,7 +126,7 @@ class Monitor:
                 "`with amp.check_nan_inf():` to find the op."
             )
 
-    def _inspect(self, kernels: ModuleType) -> None:
+    def _inspect(self, kernels: MultiTensor) -> None:
         """After a skip, look for damage that no later step could mend."""
         frozen = {p: x for p, x in self._parameters.carried.frozen().items() if x is not None}
         arrays = [*self._parameters.weights.working, *map(kernels.conform, frozen.values())]

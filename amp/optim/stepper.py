@@ -6,12 +6,11 @@ processor and queue work on a device.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import Counters, Delivered, Delivery, Rule, Scaling
+from amp.backends.updates import Counters, Delivered, Delivery, MultiTensor, Rule, Scaling
 from amp.base.arguments import real
 from amp.base.formats import FLOAT32, Array
 from amp.distributed.group import Group, throughout
@@ -44,7 +43,7 @@ class Stepper:
         self.scaling()
         self.restart(Counters(), pending=0)
 
-    def kernels(self) -> AbstractContextManager[ModuleType]:
+    def kernels(self) -> AbstractContextManager[MultiTensor]:
         return kernels_for(self.parameters.weights.working[:1])
 
     def scaling(self) -> Scaling:
@@ -81,7 +80,7 @@ class Stepper:
 
     def step(
         self,
-        kernels: ModuleType,
+        kernels: MultiTensor,
         grads: list[Array],
         *,
         scaled: bool,
@@ -120,7 +119,7 @@ class Stepper:
         store.update(kernels, self.rule.method, plan, grads)
         return self._monitor.result(self._latest, aux, kernels)
 
-    def averages(self, kernels: ModuleType) -> list[Array]:
+    def averages(self, kernels: MultiTensor) -> list[Array]:
         """The mean of each weight over both windows; before any step, its value."""
         weights, counters = self._store.own, self.counters()
         means = kernels.values(weights)
@@ -131,7 +130,7 @@ class Stepper:
             kernels.accumulate(means, opened, counters.open_window / steps, first=False)
         return self._store.whole(kernels, means)
 
-    def _over_stages(self, kernels: ModuleType, squares: Array, stages: Group) -> Array:
+    def _over_stages(self, kernels: MultiTensor, squares: Array, stages: Group) -> Array:
         """The squared norm of the whole model's gradient, and a multiple of the loss's square."""
         totals = kernels.empty((2,), squares.dtype)
         totals[0], totals[1] = squares[:-1].sum(), squares[-1]

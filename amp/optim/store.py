@@ -3,12 +3,11 @@
 import itertools
 import math
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import Method, Storage, Weight, Weights
+from amp.backends.updates import Method, MultiTensor, Storage, Weight, Weights
 from amp.base.devices import device_of
 from amp.base.formats import FLOAT32, Array
 from amp.distributed.group import Group, together
@@ -25,7 +24,7 @@ class Store:
 
     def __init__(
         self,
-        kernels: ModuleType,
+        kernels: MultiTensor,
         sources: Sequence[Array],
         dtypes: Sequence[np.dtype],
         decays: Sequence[bool],
@@ -82,14 +81,14 @@ class Store:
         with together(self.replicas if self._sharded else None, call):
             pass
 
-    def whole(self, kernels: ModuleType, parts: list[Array]) -> list[Array]:
+    def whole(self, kernels: MultiTensor, parts: list[Array]) -> list[Array]:
         """The inverse of `own_part`, for a float32 array of each parameter."""
         return self._shards.whole(kernels, parts) if self._sharded else parts
 
-    def values(self, kernels: ModuleType) -> list[Array]:
+    def values(self, kernels: MultiTensor) -> list[Array]:
         return self.whole(kernels, kernels.values(self.own))
 
-    def update(self, kernels: ModuleType, method: Method, plan: Any, grads: list[Array]) -> None:
+    def update(self, kernels: MultiTensor, method: Method, plan: Any, grads: list[Array]) -> None:
         trust = kernels.trust_norms(plan, grads, self.own) if method is Method.LAMB else None
         if trust is not None and self._sharded:
             self._link.all_reduce(trust)
@@ -101,7 +100,7 @@ class Store:
         if self._sharded:
             self._shards.publish()
 
-    def mean_number(self, kernels: ModuleType, x: Array) -> Array:
+    def mean_number(self, kernels: MultiTensor, x: Array) -> Array:
         """Over the replicas, as are the two below."""
         assert self.replicas is not None
         mean = kernels.empty((), FLOAT32)
@@ -109,13 +108,13 @@ class Store:
         self._link.all_reduce(mean)
         return mean
 
-    def mean_arrays(self, kernels: ModuleType, arrays: list[Array]) -> list[Array]:
+    def mean_arrays(self, kernels: MultiTensor, arrays: list[Array]) -> list[Array]:
         if self.replicas is None:
             return arrays
         return self._shards.whole(kernels, self._shards.mean(kernels, arrays, None))
 
     def mean_gradients(
-        self, kernels: ModuleType, terms: list[Array], scale: Array
+        self, kernels: MultiTensor, terms: list[Array], scale: Array
     ) -> tuple[list[Array], Array]:
         """From the gradients and the loss: those for `update`, unscaled, and the squared norms.
 
@@ -128,7 +127,7 @@ class Store:
 
 
 def _allocate(
-    kernels: ModuleType, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[np.dtype]
+    kernels: MultiTensor, shapes: Sequence[tuple[int, ...]], dtypes: Sequence[np.dtype]
 ) -> list[Array]:
     pairs = list(zip(shapes, dtypes, strict=True))
     arrays = {

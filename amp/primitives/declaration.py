@@ -142,10 +142,12 @@ def formula(function: Callable[..., Array]) -> Callable[..., Array]:
     Its positional parameters are operands. Wherever ops are recorded, it is the ops that it runs.
     """
 
+    op = Primitive(function.__name__, Kind.COMPOSITE, function, (), ())
+
     @functools.wraps(function)
     def call(first: Array, *others: Array, **attrs: Any) -> Array:
         fused = getattr(first, "__amp_fused__", None)
-        result = fused(function.__name__, first, *others, **attrs) if fused else None
+        result = fused(op, first, *others, **attrs) if fused else None
         return function(first, *others, **attrs) if result is None else result
 
     return call

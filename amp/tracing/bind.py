@@ -52,7 +52,7 @@ def bind_as(dtype: np.dtype | None, op: Primitive, *operands: Array, **attrs: An
     return term.data if region is OUTSIDE else Tracer(term, region)
 
 
-def fused(name: str, *operands: Array, **attrs: Any) -> Array:
+def fused(op: Primitive, *operands: Array, **attrs: Any) -> Array:
     """A formula's value from one GPU kernel, or None if it is to run op by op."""
     region = REGION.get()
     if region is None or region.fixed is None or not on_device(term_of(operands[0]).data):
@@ -61,7 +61,7 @@ def fused(name: str, *operands: Array, **attrs: Any) -> Array:
     if region.call.recording or OBSERVERS.get() or any(term.open_tapes() for term in terms):
         return None
     arrays = [term.data for term in terms]
-    result = backends.of(arrays).fused(name, arrays, attrs, region.fixed)
+    result = backends.of(arrays).fused(op, arrays, attrs, region.fixed)
     return None if result is None else Tracer(Term(result), region)
 
 
@@ -179,7 +179,7 @@ def _run_composite(
     """Run the ops that it is made of in float32, unrecorded, and round the result once."""
     arrays = [term.data for term in terms]
     if on_device(arrays[0]):
-        result = backends.of(arrays).fused(op.name, arrays, attrs, dtype)
+        result = backends.of(arrays).fused(op, arrays, attrs, dtype)
         if result is not None:
             return result
     inside = Region(Call(), fixed=widened(dtype), tf32=op.tf32)

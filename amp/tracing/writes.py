@@ -48,13 +48,10 @@ def overwrite(target: Tracer, result: Tracer) -> None:
 
 def put(array: Array, index: Any, data: Array) -> None:
     """`array[index] = data`, for plain arrays."""
-    if on_device(array):
-        backends.of([array]).write(array, index if type(index) is tuple else (index,), data)
-    elif on_device(data):
+    if on_device(data) and not on_device(array):
         problem = "a CuPy array is written into a NumPy array here"
         raise DeviceError(caller().explain(problem, "Make the target a CuPy array too."))
-    else:
-        array[index] = data
+    backends.of([array]).write(array, index, data)
 
 
 def _write(

@@ -30,14 +30,14 @@ struct Verdict {
   double skipped, scale, norm;
 };
 
-// As `Plan` in amp/backends/reference_planning.py.
-struct Plan {
+// As `UpdatePlan` in amp/backends/reference/planning.py.
+struct UpdatePlan {
   float step_size, gradient_factor, l2, decay, shrink;
   float beta1, one_minus_beta1, beta2, one_minus_beta2;
   float first_correction, second_correction, epsilon, pull, share;
   unsigned closes, always_adapt, key, applies;
 };
-static_assert(sizeof(Plan) == 72, "PLAN_BYTES in amp/backends/updates.py");
+static_assert(sizeof(UpdatePlan) == 72, "PLAN_BYTES in amp/backends/updates.py");
 
 AMP_INLINE bool is_finite(double x) { return x - x == 0; }
 
@@ -59,12 +59,12 @@ AMP_INLINE void update_scaling(const ScalingRule& rule, bool found_inf, Scaling 
 }
 
 // Counts one more applied step, and works out its scalars in double precision.
-AMP_INLINE Plan plan_step(const Rule& rule, double rate, double factor, Counters& counters) {
+AMP_INLINE UpdatePlan plan_step(const Rule& rule, double rate, double factor, Counters& counters) {
   const Method method = Method(int(rule.method));
   const long long step = ++counters.applied;
   const bool adaptive = method == Method::adam || method == Method::lamb;
   const double first_bias = adaptive ? 1 - pow(rule.beta1, double(step)) : 1;
-  Plan plan = {};
+  UpdatePlan plan = {};
   plan.applies = true;
   plan.step_size = method == Method::lamb ? rate : rate / first_bias;
   plan.gradient_factor = factor;
@@ -102,7 +102,7 @@ struct Settings {
 };
 
 // `squares` is the sum over all the gradients, which carry the scale if `settings.scaled`.
-AMP_INLINE Plan decide(const Settings& settings, double squares, double loss, Scaling scaling,
+AMP_INLINE UpdatePlan decide(const Settings& settings, double squares, double loss, Scaling scaling,
                        Counters& counters, Verdict& verdict) {
   const double scale = *scaling.scale, carried = settings.scaled ? scale : 1;
   const double norm = sqrt(squares) / carried;

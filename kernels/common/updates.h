@@ -39,7 +39,7 @@ struct FloatArray {
 
 // The way down for one weight, per unit of `step_size`. Updates the moments that the method has.
 template <Method M>
-AMP_INLINE float descent(const Plan& p, float weight, float gradient, float& m, float& v) {
+AMP_INLINE float descent(const UpdatePlan& p, float weight, float gradient, float& m, float& v) {
   const float g = gradient * p.gradient_factor + p.l2 * weight;
   if constexpr (M == Method::sgd) {
     return g;
@@ -61,7 +61,8 @@ AMP_INLINE float blend(float from, float to, float share) {
 }
 
 // The plan for one array. Lamb gives the squared norms of its value and of its descent.
-AMP_INLINE Plan adapted(Plan plan, const Weight& weight, const double* squares = nullptr) {
+AMP_INLINE UpdatePlan adapted(UpdatePlan plan, const Weight& weight,
+                              const double* squares = nullptr) {
   if (!weight.decays) {
     plan.l2 = plan.decay = 0;
     plan.shrink = 1;
@@ -130,7 +131,8 @@ AMP_INLINE void store_value(const Weight& w, long long at, const float* x, const
 
 // Unscales, clips, updates, averages and rounds.
 template <Method M, class Lanes>
-AMP_INLINE void update_lanes(const Plan& p, const Weight& w, FloatArray gradient, long long at) {
+AMP_INLINE void update_lanes(const UpdatePlan& p, const Weight& w, FloatArray gradient,
+                             long long at) {
   constexpr int kMoments = M == Method::sgd ? 0 : M < Method::adam ? 1 : 2;
   float first[Lanes::kCount], second[Lanes::kCount], value[Lanes::kCount], g[Lanes::kCount];
   float* m = kMoments > 0 ? Lanes::open(w.first_moment + at, first) : first;
@@ -159,8 +161,8 @@ AMP_INLINE void update_lanes(const Plan& p, const Weight& w, FloatArray gradient
 
 // Adds, lane by lane, the squares of the values and of the descent that Lamb is about to take.
 template <class Lanes>
-AMP_INLINE void measure_lanes(const Plan& p, const Weight& w, FloatArray gradient, long long at,
-                              double* values, double* descents) {
+AMP_INLINE void measure_lanes(const UpdatePlan& p, const Weight& w, FloatArray gradient,
+                              long long at, double* values, double* descents) {
   float m[Lanes::kCount], v[Lanes::kCount], value[Lanes::kCount], g[Lanes::kCount];
   Lanes::load(w.first_moment + at, m);
   Lanes::load(w.second_moment + at, v);
@@ -182,7 +184,8 @@ AMP_INLINE void square_lanes(FloatArray from, long long at, double* sums) {
 }
 
 template <class Lanes>
-AMP_INLINE void accumulate_lanes(float* sums, FloatArray from, long long at, float factor, bool first) {
+AMP_INLINE void accumulate_lanes(float* sums, FloatArray from, long long at, float factor,
+                                 bool first) {
   float x[Lanes::kCount], sum[Lanes::kCount];
   load_floats<Lanes>(from, at, x);
   AMP_EACH_LANE(i) x[i] *= factor;

@@ -144,14 +144,14 @@ __attribute__((noinline)) double sum_of_squares(void* data, int64_t at, int64_t 
 
 // The plan and the weight are copies, which no store can alias.
 template <Method M, class Lanes>
-__attribute__((noinline)) void update_run(const Plan plan, const Weight weight, FloatArray gradient,
-                                          int64_t at, int64_t end) {
+__attribute__((noinline)) void update_run(const UpdatePlan plan, const Weight weight,
+                                          FloatArray gradient, int64_t at, int64_t end) {
   for (; at < end; at += Lanes::kCount) update_lanes<M, Lanes>(plan, weight, gradient, at);
 }
 
 // The usual case, with its choices made outside the loop.
 template <Method M, class Lanes, Format F>
-__attribute__((noinline)) void update_masters(Plan plan, Weight weight, FloatArray gradient,
+__attribute__((noinline)) void update_masters(UpdatePlan plan, Weight weight, FloatArray gradient,
                                               int64_t at, int64_t end) {
   plan.pull = plan.share = 0;
   weight.storage = Storage::master;
@@ -161,19 +161,19 @@ __attribute__((noinline)) void update_masters(Plan plan, Weight weight, FloatArr
 }
 
 template <Method M, class Lanes>
-auto line_kernel(const Plan& plan, const Weight& weight) {
+auto line_kernel(const UpdatePlan& plan, const Weight& weight) {
   if (weight.storage != Storage::master || plan.pull || plan.share) return update_run<M, Line>;
   AMP_DISPATCH_NARROW(weight.format, return update_masters<M, Lanes, F>);
 }
 
 template <Method M>
-void update(const Plan& whole, const Table& gradients, const Weight* weights,
+void update(const UpdatePlan& whole, const Table& gradients, const Weight* weights,
             const double* squares) {
   // From here on the state outgrows a last-level cache, so the next step would miss it anyway.
   const bool streaming = gradients.starts[gradients.count] >= 1 << 22;
   for_each_piece(gradients, [&](Piece p) {
     const Weight& weight = weights[p.array];
-    const Plan plan = adapted(whole, weight, squares ? squares + 2 * p.array : nullptr);
+    const UpdatePlan plan = adapted(whole, weight, squares ? squares + 2 * p.array : nullptr);
     const int size = size_of(weight.format);
     const int64_t misaligned = -(uintptr_t(weight.working) + p.begin * size) % 64 / size;
     const int64_t first = min(p.end, p.begin + misaligned);
@@ -206,16 +206,16 @@ AMP_EXPORT void amp_accumulate(const Table* table, const ArrayObject* const* sum
 
 AMP_EXPORT void amp_decide(const Settings* settings, double squares, double loss,
                            const Scaling* scaling, Counters* counters, Verdict* verdict,
-                           Plan* plan) {
+                           UpdatePlan* plan) {
   *plan = decide(*settings, squares, loss, *scaling, *counters, *verdict);
 }
 
-AMP_EXPORT void amp_trust_norms(const Plan* whole, const Table* gradients, const Weight* weights,
-                                double (*partial)[2]) {
+AMP_EXPORT void amp_trust_norms(const UpdatePlan* whole, const Table* gradients,
+                                const Weight* weights, double (*partial)[2]) {
   if (!whole->applies) return;
   for_each_piece(*gradients, [&](Piece p) {
     const Weight weight = weights[p.array];
-    const Plan plan = adapted(*whole, weight);
+    const UpdatePlan plan = adapted(*whole, weight);
     double values[Line::kCount] = {}, descents[Line::kCount] = {};
     sweep(p.begin, p.end, AMP_SWEPT(lanes, at) {
       measure_lanes<decltype(lanes)>(plan, weight, p.floats, at, values, descents);
@@ -225,7 +225,7 @@ AMP_EXPORT void amp_trust_norms(const Plan* whole, const Table* gradients, const
   });
 }
 
-AMP_EXPORT void amp_update(Method method, const Plan* plan, const Table* gradients,
+AMP_EXPORT void amp_update(Method method, const UpdatePlan* plan, const Table* gradients,
                            const Weight* weights, const double* squares) {
   constexpr decltype(&update<Method::sgd>) kUpdates[] = {
       update<Method::sgd>, update<Method::momentum>, update<Method::nesterov>,

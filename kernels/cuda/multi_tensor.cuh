@@ -186,16 +186,17 @@ AMP_INLINE void zero_chunk(const Chunk& c) {
 
 // `squares` ends with that of the loss.
 AMP_INLINE void decide_in_block(const Settings& settings, const double* squares, Index count,
-                                Scaling scaling, Counters* counters, Verdict* verdict, Plan* plan) {
+                                Scaling scaling, Counters* counters, Verdict* verdict,
+                                UpdatePlan* plan) {
   const double total = block_sum(squares, 0, count - 1);
   if (threadIdx.x > 0) return;
   *plan = decide(settings, total, squares[count - 1], scaling, *counters, *verdict);
 }
 
-AMP_INLINE void measure_chunk(const Chunk& c, const Plan& whole, const Weight* weights,
+AMP_INLINE void measure_chunk(const Chunk& c, const UpdatePlan& whole, const Weight* weights,
                               double* partial) {
   const Weight w = weights[c.array];
-  const Plan plan = adapted(whole, w);
+  const UpdatePlan plan = adapted(whole, w);
   double values[Wide::kCount] = {}, descents[Wide::kCount] = {};
   const auto measure = [&](auto lanes, Index at) {
     measure_lanes<decltype(lanes)>(plan, w, c.entry.floats, at, values, descents);
@@ -206,11 +207,11 @@ AMP_INLINE void measure_chunk(const Chunk& c, const Plan& whole, const Weight* w
 }
 
 template <Method M>
-AMP_INLINE void update_chunk(const Chunk& c, const Plan& whole, const Weight* weights,
+AMP_INLINE void update_chunk(const Chunk& c, const UpdatePlan& whole, const Weight* weights,
                              const double* squares) {
   // In registers these two would crowd out the operands.
   __shared__ Weight w;
-  __shared__ Plan plan;
+  __shared__ UpdatePlan plan;
   if (threadIdx.x == 0) {
     w = weights[c.array];
     plan = adapted(whole, w, M == Method::lamb ? squares + 2 * c.array : nullptr);

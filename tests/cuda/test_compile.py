@@ -106,9 +106,9 @@ def test_the_full_gpts_kernels_do_not_spill_on_any_architecture(cp, monkeypatch,
     monkeypatch.setattr(gpt, "LAYERS", 2)
     monkeypatch.setattr(Program, "launch", lambda *_: None)
     monkeypatch.setattr(
-        fusion.launch.Kernel, "load", lambda kernel: sources.setdefault(kernel.source)
+        fusion.launch.CudaKernel, "load", lambda kernel: sources.setdefault(kernel.source)
     )
-    monkeypatch.setattr(fusion.launch.Kernel, "__call__", lambda *_: None)
+    monkeypatch.setattr(fusion.launch.CudaKernel, "__call__", lambda *_: None)
     params, batch = gpt.init(np.random.default_rng(0)), [np.zeros((gpt.BATCH, gpt.TIME), int)] * 2
     amp.compile(amp.grad(amp.autocast(dtype)(gpt.loss)))(*uploaded(cp, [params, *batch]))
     assert len(sources) > 10

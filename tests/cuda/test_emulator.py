@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from amp.backends.cuda.download import Download
-from amp.backends.cuda.launch import Kernel, including
+from amp.backends.cuda.launch import CudaKernel, including
 from amp.backends.cuda.rows import row_layout
 from amp.base.errors import DeviceError
 from amp.base.resources import KERNELS
 from tests.cuda.emulator import CaptureError, KernelFault, in_both_orders
 from tests.cuda.machine_code import check_machine_code
 
-FILL = Kernel(
+FILL = CudaKernel(
     "fill",
     "float* x, amp::Index count, float value",
     "if (amp::thread_in_grid() < count) x[amp::thread_in_grid()] = value;",
@@ -20,7 +20,7 @@ FILL = Kernel(
 
 def block_sum(header):
     body = "out[threadIdx.x] = amp::fold_threads<amp::Sum, 256>(x[threadIdx.x]);"
-    return Kernel("block_sum", "const float* x, float* out", body, prelude=header)
+    return CudaKernel("block_sum", "const float* x, float* out", body, prelude=header)
 
 
 def test_a_kernel_writes_just_what_it_is_told_to(cp):
@@ -49,7 +49,7 @@ def test_a_planted_write_past_the_end_is_caught(cp, emulator):
 )
 def test_other_planted_faults_are_caught(cp, emulator, body, report):
     with pytest.raises(KernelFault, match=report):
-        Kernel("planted", "float* x", body)(1, cp.zeros(16, np.float32))
+        CudaKernel("planted", "float* x", body)(1, cp.zeros(16, np.float32))
 
 
 def test_a_planted_missing_barrier_is_caught(cp, emulator):
@@ -73,7 +73,7 @@ def test_the_row_skeleton_folds_and_maps(cp, length):
       row.write(out + row.index * length, row.map([=](float v) {{ return v - top; }}, values));"""
     parameters = "const amp::Float16* x, float* out, amp::Index rows, amp::Index length"
     prelude = including("cuda/row.cuh")
-    kernel = Kernel("shift", parameters, body, prelude=prelude, threads=layout.block)
+    kernel = CudaKernel("shift", parameters, body, prelude=prelude, threads=layout.block)
     x = np.random.default_rng(0).standard_normal((3, length)).astype(np.float16) - 9
     out = cp.empty(x.shape, np.float32)
     kernel(layout.blocks(3), cp.asarray(x), out, 3, length)
@@ -85,7 +85,9 @@ def test_a_struct_is_passed_by_value_and_its_layout_is_checked(cp):
     def kernel(dtype):
         prelude = "struct Pair { int first; double second; };"
         body = "*x = pair.first + pair.second;"
-        return Kernel("pair", "float* x, Pair pair", body, prelude=prelude, structs={"Pair": dtype})
+        return CudaKernel(
+            "pair", "float* x, Pair pair", body, prelude=prelude, structs={"Pair": dtype}
+        )
 
     dtype, x = np.dtype([("first", "i4"), ("second", "f8")], align=True), cp.empty((), np.float32)
     kernel(dtype)(1, x, np.array((3, 0.5), dtype))

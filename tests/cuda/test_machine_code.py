@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from amp.backends.cuda import elementwise, indexing, multi_tensor, normalisation, random, reductions
-from amp.backends.cuda.launch import Kernel
+from amp.backends.cuda.launch import CudaKernel
 from amp.backends.cuda.rows import row_layout
 from amp.base.formats import BOOL, FLOAT32
 from amp.primitives import PRIMITIVES, Kind
@@ -118,6 +118,6 @@ def test_each_kernel_for_each_layout(dtype):
     ids=["narrow", "spilling"],
 )
 def test_the_checks_can_fail(body, complaint):
-    kernel = Kernel("planted", "float* x, int n", body, threads=1024)
+    kernel = CudaKernel("planted", "float* x, int n", body, threads=1024)
     with pytest.raises(AssertionError, match=complaint):
         check_machine_code(kernel.name, kernel.source, streams=True, architectures=[90])

@@ -1,9 +1,12 @@
-"""The compiled CPU backend. What it has no kernel for, it hands to the reference."""
+"""The CPU backend runs compiled C++ kernels. Ops that have none go to the reference backend."""
 
-from amp.backends.cpu import runtime
+from amp.backends.cpu import multi_tensor, runtime
 from amp.backends.cpu.dispatch import restart, run
-from amp.backends.cpu.multi_tensor import squared_norms, update
-from amp.backends.cpu.program import Program
+from amp.backends.cpu.program import CpuProgram as Program
 from amp.backends.cpu.runtime import empty
+from amp.backends.reference import fused, write
+from amp.backends.updates import MultiTensor
 
-__all__ = ["Program", "empty", "restart", "run", "runtime", "squared_norms", "update"]
+__all__ = ["Program", "empty", "fused", "multi_tensor", "restart", "run", "runtime", "write"]
+
+_checked: MultiTensor = multi_tensor  # mypy does not look inside a submodule for `Backend`

@@ -1,11 +1,11 @@
-"""The convolutions, on the copy, add and matmul kernels."""
+"""Compute the convolutions with the copy, add and matmul kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
 from amp.backends.cpu.runtime import core, empty
+from amp.backends.protocol import Attrs, Implementation, Operands
 from amp.base.formats import FORMATS, Array
 from amp.primitives import elementwise, linalg
 from amp.primitives.im2col import Convolver
@@ -29,11 +29,12 @@ class CompiledConvolver(Convolver):
     def matmul(self, x: np.ndarray, y: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return self._run(linalg.matmul, (x, y), {}, dtype)
 
-    def kernel(self, name: str) -> Callable[..., Array]:
-        def compute(operands: Sequence[Array], attrs: Mapping[str, Any], dtype: Any) -> Array:
-            dtypes = {dtype, *(x.dtype for x in operands if hasattr(x, "dtype"))}
-            if dtypes <= FORMATS.keys():
-                return getattr(self, name)(*operands, **attrs, dtype=dtype)
-            return None
 
-        return compute
+def on_formats(convolve: Callable[..., Array]) -> Implementation:
+    """Wrap a method of the convolver so that it declines dtypes that the kernels lack."""
+
+    def compute(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+        dtypes = {dtype, *(x.dtype for x in operands if hasattr(x, "dtype"))}
+        return convolve(*operands, **attrs, dtype=dtype) if dtypes <= FORMATS.keys() else None
+
+    return compute

@@ -1,28 +1,32 @@
-"""Finds each op's kernel. Operands are checked in C++, where that costs nanoseconds."""
+"""Find each op's kernel. Operands are checked in C++, where that costs nanoseconds."""
 
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
 from ctypes import c_void_p
-from typing import Any, TypeAlias
 
 import numpy as np
 
 from amp.backends import reference
 from amp.backends.cpu import layers, movement, runtime
-from amp.backends.cpu.convolution import CompiledConvolver
+from amp.backends.cpu.convolution import CompiledConvolver, on_formats
 from amp.backends.cpu.generator import loops_source
 from amp.backends.cpu.runtime import Library, core
+from amp.backends.protocol import Attrs, Implementation, Operands
 from amp.base.formats import BOOL, Array
-from amp.primitives import PRIMITIVES, Kind, Primitive
+from amp.primitives import (
+    Kind,
+    Primitive,
+    convolution,
+    elementwise,
+    linalg,
+    ordering,
+    random,
+    reductions,
+)
+from amp.primitives.movement import copy, reshape, scatter_add
 
-Operands: TypeAlias = Sequence[Array]
-Attrs: TypeAlias = Mapping[str, Any]
-Kernel: TypeAlias = Callable[[Operands, Attrs, np.dtype | None], Array]
-"""Computes one op, or returns None for operands that it does not take."""
-
-_kernels: dict[Primitive, Kernel] = {}
+_kernels: dict[Primitive, Implementation] = {}
 
 
 def run(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
@@ -38,10 +42,10 @@ def restart() -> None:
     runtime.restart()
 
 
-def _kernel_for(op: Primitive) -> Kernel:
+def _kernel_for(op: Primitive) -> Implementation:
     if op in _WRITTEN_BY_HAND:
         return _WRITTEN_BY_HAND[op]
-    if op is PRIMITIVES["power"]:
+    if op is elementwise.power:
         return _power(op)
     if op.scalar is not None and op.kind is Kind.ELEMENTWISE:
         return _elementwise(op)
@@ -51,11 +55,11 @@ def _kernel_for(op: Primitive) -> Kernel:
 
 
 def _loops(op: Primitive) -> int:
-    """The address of the op's `amp::Loops`."""
+    """Return the address of the op's `amp::Loops`."""
     return Library(op.name, loops_source(op), amp_loops=(c_void_p,)).amp_loops()
 
 
-def _elementwise(op: Primitive) -> Kernel:
+def _elementwise(op: Primitive) -> Implementation:
     walk, loops, arity = core.amp_elementwise, _loops(op), len(op.operands)
     unless_given = BOOL if op.discrete else None
 
@@ -67,11 +71,11 @@ def _elementwise(op: Primitive) -> Kernel:
     return kernel
 
 
-def _power(op: Primitive) -> Kernel:
-    """A common exponent is compiled in: a vector loop calls `powf` whichever branch it takes."""
+def _power(op: Primitive) -> Implementation:
+    """Compile a common exponent in, since a vector loop calls `powf` on any branch."""
 
     @functools.cache
-    def variant(exponent: float | None) -> Kernel:
+    def variant(exponent: float | None) -> Implementation:
         if exponent is None:
             return _elementwise(op)
         scalar = re.sub(r"\by\b", f"{exponent}f", str(op.scalar))
@@ -88,8 +92,8 @@ def _power(op: Primitive) -> Kernel:
     return kernel
 
 
-def _reduction(op: Primitive) -> Kernel:
-    walk, loops, averages = core.amp_reduce, _loops(op), op is PRIMITIVES["mean"]
+def _reduction(op: Primitive) -> Implementation:
+    walk, loops, averages = core.amp_reduce, _loops(op), op is reductions.mean
 
     def kernel(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
         return walk(loops, operands[0], attrs["axis"], attrs["keepdims"], averages, dtype)
@@ -105,16 +109,16 @@ def _matmul(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
     return core.amp_matmul(operands[0], operands[1], dtype)
 
 
-_WRITTEN_BY_HAND: dict[Primitive, Kernel] = {
-    PRIMITIVES["cast"]: _cast,
-    PRIMITIVES["matmul"]: _matmul,
-    PRIMITIVES["copy"]: movement.copy,
-    PRIMITIVES["reshape"]: movement.reshape,
-    PRIMITIVES["scatter_add"]: movement.scatter_add,
-    PRIMITIVES["dropout"]: layers.dropout,
-    PRIMITIVES["pool_argmax"]: layers.pool_argmax,
-    **{
-        PRIMITIVES[name]: CompiledConvolver(run).kernel(name)
-        for name in ("conv", "conv_transpose", "conv_weight")
-    },
+_CONVOLVER = CompiledConvolver(run)
+_WRITTEN_BY_HAND: dict[Primitive, Implementation] = {
+    elementwise.cast: _cast,
+    linalg.matmul: _matmul,
+    copy: movement.copy,
+    reshape: movement.reshape,
+    scatter_add: movement.scatter_add,
+    random.dropout: layers.dropout,
+    ordering.pool_argmax: layers.pool_argmax,
+    convolution.conv: on_formats(_CONVOLVER.conv),
+    convolution.conv_transpose: on_formats(_CONVOLVER.conv_transpose),
+    convolution.conv_weight: on_formats(_CONVOLVER.conv_weight),
 }

@@ -1,12 +1,12 @@
 """Dropout and max pooling. Each returns None for a case that it leaves to the reference."""
 
-from collections.abc import Mapping, Sequence
 from ctypes import c_float, c_int, c_int64, c_uint64, c_void_p
 from typing import Any
 
 import numpy as np
 
 from amp.backends.cpu.runtime import Library, core, empty, including
+from amp.backends.protocol import Attrs, Operands
 from amp.base.formats import FORMATS, Array
 
 _kernels = Library(
@@ -17,7 +17,7 @@ _kernels = Library(
 )
 
 
-def dropout(operands: Sequence[Array], attrs: Mapping[str, Any], dtype: Any) -> Array:
+def dropout(operands: Operands, attrs: Attrs, dtype: Any) -> Array:
     x, scale, key = operands
     if not _is_taken(x) or dtype not in FORMATS or np.ndim(scale):
         return None
@@ -27,7 +27,7 @@ def dropout(operands: Sequence[Array], attrs: Mapping[str, Any], dtype: Any) -> 
     return out
 
 
-def pool_argmax(operands: Sequence[Array], attrs: Mapping[str, Any], _: Any) -> Array:
+def pool_argmax(operands: Operands, attrs: Attrs, _: Any) -> Array:
     (x,) = operands
     if not _is_taken(x):
         return None

@@ -1,13 +1,13 @@
 """Copies and scatters. Each returns None for a case that it leaves to the reference."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import EllipsisType, NoneType
-from typing import Any
 
 import numpy as np
 
 from amp.backends.cpu.runtime import core, empty
+from amp.backends.protocol import Attrs, Operands
 from amp.base.formats import KERNEL_CODES, Array
 from amp.primitives.movement import OPERAND, Index, Shape
 
@@ -15,14 +15,14 @@ _BASIC_INDICES = {int, slice, EllipsisType, NoneType}
 _WHOLE_AXIS = slice(None)
 
 
-def copy(operands: Sequence[Array], attrs: Mapping[str, Any], _: np.dtype | None) -> Array:
+def copy(operands: Operands, attrs: Attrs, _: np.dtype | None) -> Array:
     x, order = operands[0], attrs["order"]
     if type(x) is not np.ndarray or order not in ("C", "K"):
         return None
     return core.amp_cast(x, x.dtype, order == "K")
 
 
-def reshape(operands: Sequence[Array], attrs: Mapping[str, Any], _: np.dtype | None) -> Array:
+def reshape(operands: Operands, attrs: Attrs, _: np.dtype | None) -> Array:
     x, to = operands[0], attrs["to"]
     if type(x) is not np.ndarray:
         return None
@@ -33,9 +33,7 @@ def reshape(operands: Sequence[Array], attrs: Mapping[str, Any], _: np.dtype | N
     return None if packed is None else packed.reshape(to)
 
 
-def scatter_add(
-    operands: Sequence[Array], attrs: Mapping[str, Any], dtype: np.dtype | None
-) -> Array:
+def scatter_add(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
     x, *arrays = operands
     index, to = attrs["index"], tuple(attrs["to"])
     if type(x) is not np.ndarray or x.dtype not in KERNEL_CODES or dtype not in KERNEL_CODES:

@@ -1,17 +1,17 @@
-"""The optimizer's kernels, with the contracts of `reference_multi_tensor`.
+"""Call the optimizer's C++ kernels. `updates.MultiTensor` has their contracts.
 
 Each takes a table of arrays, so its cost per array is nanoseconds.
 """
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from ctypes import c_bool, c_double, c_float, c_int, c_void_p
 
 import numpy as np
 
 from amp.backends.cpu.runtime import Library, empty, including
-from amp.backends.reference_multi_tensor import (
+from amp.backends.reference.multi_tensor import (  # noqa: F401
     allocate,
     conform,
     download,
@@ -20,27 +20,17 @@ from amp.backends.reference_multi_tensor import (
     upload,
     zero_if,
 )
-from amp.backends.updates import PLAN_BYTES, Method, Rule, Scaling, ScalingRule, Verdict, Weights
+from amp.backends.updates import (
+    PLAN_BYTES,
+    Arrays,
+    Method,
+    Rule,
+    Scaling,
+    ScalingRule,
+    Verdict,
+    Weights,
+)
 from amp.base.formats import FLOAT32, FORMATS, Array
-
-__all__ = [
-    "accumulate",
-    "allocate",
-    "assign",
-    "conform",
-    "decide",
-    "download",
-    "empty",
-    "fetch",
-    "squared_norms",
-    "trust_norms",
-    "unscale",
-    "update",
-    "update_scaling",
-    "upload",
-    "values",
-    "zero_if",
-]
 
 _GRAIN = 1 << 16
 """Elements in a task. It is fixed, so that sums do not depend on the number of threads."""
@@ -68,8 +58,8 @@ class _Struct:
         self._as_parameter_ = c_void_p(_address(self._words))
 
 
-class _Table(_Struct):
-    def __init__(self, arrays: Sequence[np.ndarray]) -> None:
+class _HostTable(_Struct):
+    def __init__(self, arrays: Arrays) -> None:
         self._starts = _column([0, *[x.size for x in arrays]]).cumsum()
         formats = _column([FORMATS[x.dtype].code for x in arrays])
         super().__init__(len(arrays), _GRAIN, self._starts, formats, _objects(arrays))
@@ -82,27 +72,22 @@ class _Table(_Struct):
         return np.add.reduceat(partial, np.arange(len(starts)) + starts // _GRAIN)
 
 
-def squared_norms(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    table = _Table(arrays)
+def squared_norms(arrays: Arrays) -> np.ndarray:
+    table = _HostTable(arrays)
     partial = table.partial_sums()
     _library.amp_squared_norms(table, _address(partial))
     return table.by_array(partial)
 
 
 def accumulate(
-    sums: Sequence[np.ndarray],
-    arrays: Sequence[np.ndarray],
-    factor: float,
-    scale: Array = None,
-    *,
-    first: bool,
+    sums: Arrays, arrays: Arrays, factor: float, scale: Array = None, *, first: bool
 ) -> None:
     factor = factor if scale is None else factor / float(scale)
     targets = _objects(sums)
-    _library.amp_accumulate(_Table(arrays), _address(targets), factor, first)
+    _library.amp_accumulate(_HostTable(arrays), _address(targets), factor, first)
 
 
-def unscale(grads: Sequence[np.ndarray], scale: Array) -> tuple[list[np.ndarray], bool]:
+def unscale(grads: Arrays, scale: Array) -> tuple[list[np.ndarray], bool]:
     unscaled = [empty(g.shape, FLOAT32) for g in grads]
     accumulate(unscaled, grads, 1.0, scale, first=True)
     return unscaled, not np.isfinite(squared_norms(unscaled)).all()
@@ -127,31 +112,27 @@ def decide(
     return plan, verdict
 
 
-def trust_norms(plan: np.ndarray, grads: Sequence[np.ndarray], weights: Weights) -> np.ndarray:
-    table = _Table(grads)
+def trust_norms(plan: np.ndarray, grads: Arrays, weights: Weights) -> np.ndarray:
+    table = _HostTable(grads)
     partial = table.partial_sums(2)
     _library.amp_trust_norms(_address(plan), table, _rows(weights), _address(partial))
     return table.by_array(partial)
 
 
 def update(
-    method: Method,
-    plan: np.ndarray,
-    grads: Sequence[np.ndarray],
-    weights: Weights,
-    squares: np.ndarray | None = None,
+    method: Method, plan: np.ndarray, grads: Arrays, weights: Weights, squares: Array = None
 ) -> None:
     norms = None if squares is None else _address(squares)
-    _library.amp_update(method, _address(plan), _Table(grads), _rows(weights), norms)
+    _library.amp_update(method, _address(plan), _HostTable(grads), _rows(weights), norms)
 
 
-def assign(weights: Weights, values: Sequence[np.ndarray]) -> None:
-    _library.amp_assign_values(_Table(values), _rows(weights))
+def assign(weights: Weights, values: Arrays) -> None:
+    _library.amp_assign_values(_HostTable(values), _rows(weights))
 
 
 def values(weights: Weights) -> list[np.ndarray]:
     found = [np.empty(x.shape, FLOAT32) for x in weights.working]
-    _library.amp_read_values(_Table(found), _rows(weights))
+    _library.amp_read_values(_HostTable(found), _rows(weights))
     return found
 
 
@@ -165,7 +146,7 @@ def _address(x: np.ndarray) -> int:
     return x.ctypes.data
 
 
-def _objects(arrays: Sequence[np.ndarray]) -> np.ndarray:
+def _objects(arrays: Arrays) -> np.ndarray:
     """The addresses of the array objects. Asking each for its data would take a microsecond."""
     return np.fromiter(map(id, arrays), np.uintp, len(arrays))
 

@@ -1,17 +1,18 @@
-"""Runs a plan. Each stretch of kernels and matmuls is one call into the core library."""
+"""Run a plan on the CPU. Each stretch of kernels and matmuls is one call into the core library."""
 
 import ctypes
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from amp.backends.cpu import dispatch, fused, runtime
+from amp.backends.cpu import dispatch, fusion, runtime
 from amp.backends.cpu.runtime import core, empty
 from amp.backends.fused_source import op_definitions
-from amp.base.formats import KERNEL_CODES
+from amp.backends.program import Memory, Program
+from amp.base.formats import KERNEL_CODES, Array
 from amp.ir.graph import Value
 from amp.ir.plan import Access, Action, Call, Kernel, Matmul, Plan, Step, View
 from amp.primitives import Kind
@@ -24,83 +25,61 @@ _TASK_INSTRUCTIONS = 1 << 17
 class _Stretch(NamedTuple):
     work: Call | np.ndarray
     """A call, or the words of some kernels and matmuls."""
-    allocated: list[tuple[int, Value]]
-    used: list[int]
-    released: list[int]
-    """The slots that it is the last to use."""
+    allocated: list[Value]
+    used: list[Value]
+    released: list[Value]
 
 
-class Program:
+class CpuProgram(Program):
     @staticmethod
     def block_rows(rows: int, columns: int) -> int:
-        """How many rows one task sums. It is the same for any number of threads."""
+        """The answer is the same for any number of threads, so that sums are too."""
         return rows if rows <= 64 else max(-(-rows // 64), -(-8192 // columns), 16)
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._sources = {kernel: fused.kernel_source(kernel) for kernel in plan.kernels()}
+        super().__init__(plan)
+        self._sources = {kernel: fusion.kernel_source(kernel) for kernel in plan.kernels()}
         self._functions = _build(self._sources)
-        steps = [part for step in plan.steps for part in _runnable(step)]
-
-        self._slots: dict[Value, int] = {view.base: i + 1 for i, view in enumerate(plan.inputs)}
-        for value in (x for step in steps for x in (*step.reads, *step.writes)):
-            if value not in plan.offsets:
-                self._slots.setdefault(value, len(self._slots) + 1)
-        self._memory: list[Any] = [None] * (len(self._slots) + 1)
-        """For each slot its flat array, with the arena in the first."""
-        for value, slot in self._slots.items():
-            if value.constant is not None:
-                self._memory[slot] = np.ravel(value.constant)
-        self._stretches = self._cut(steps)
+        self._stretches = list(self._cut([part for step in plan.steps for part in _runnable(step)]))
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The inputs must be laid out as the plan says."""
-        memory = self._memory.copy()
-        memory[0] = empty((self._plan.arena,), np.dtype(np.uint8))
-        memory[1 : 1 + len(inputs)] = inputs
+        memory = self._constants.copy()
+        memory.update(zip(self._inputs, inputs))  # noqa: B905
+        memory[self._arena] = empty(self._arena.shape, self._arena.dtype)
         for work, allocated, used, released in self._stretches:
-            for slot, value in allocated:
-                memory[slot] = empty((math.prod(value.shape),), value.dtype)
+            for x in allocated:
+                memory[x] = empty((math.prod(x.shape),), x.dtype)
             if isinstance(work, Call):
                 self._call(work, memory)
             else:
-                core.amp_run_steps(work.ctypes.data, tuple([memory[slot] for slot in used]))
-            for slot in released:
-                memory[slot] = None
+                core.amp_run_steps(work.ctypes.data, tuple([memory[x] for x in used]))
+            for x in released:
+                del memory[x]
         return [self._array(view, memory) for view in self._plan.outputs]
 
-    def _cut(self, steps: Sequence[Step]) -> list[_Stretch]:
+    def _cut(self, steps: Sequence[Step]) -> Iterator[_Stretch]:
         runs: list[list[Step]] = []
         for step in steps:
             if not runs or isinstance(step, Call) or isinstance(runs[-1][0], Call):
                 runs.append([])
             runs[-1].append(step)
-        slots, stretches = self._slots, []
-        made: set[Value] = set()
-        last_use: dict[int, list[int]] = {}
-        for run in runs:
-            values = dict.fromkeys(x for step in run for x in (*step.reads, *step.writes))
-            used = [0, *(slots[x] for x in values if x in slots)]
-            written = {x for step in run for x in step.writes if x in slots} - made
-            made |= written
-            released: list[int] = []
-            last_use |= dict.fromkeys(used[1:], released)
+        present = {*self._inputs, *self._constants}
+        for run, released in zip(runs, self._released(runs), strict=True):
+            values = dict.fromkeys(x for step in run for x in step.reads + step.writes)
+            used = [self._arena, *(x for x in values if x not in self._places)]
             if isinstance(run[0], Call):
-                stretches.append(_Stretch(run[0], [], used, released))
+                yield _Stretch(run[0], [], used, released)
             else:
-                words = self._words(run, {slot: i for i, slot in enumerate(used)})
-                stretches.append(_Stretch(words, [(slots[x], x) for x in written], used, released))
-        outputs = {slots[view.base] for view in self._plan.outputs}
-        for slot in last_use.keys() - outputs:
-            last_use[slot].append(slot)
-        return stretches
+                words = self._words(run, {x: i for i, x in enumerate(used)})
+                yield _Stretch(words, [x for x in used[1:] if x not in present], used, released)
+            present.update(used)
 
-    def _words(self, steps: Sequence[Step], numbers: dict[int, int]) -> np.ndarray:
-        """What `run_steps` in kernels/cpu/steps.cpp reads."""
+    def _words(self, steps: Sequence[Step], numbers: dict[Value, int]) -> np.ndarray:
+        """Encode the steps as `run_steps` in kernels/cpu/steps.cpp reads them."""
 
         def address(x: View | Access) -> list[int]:
-            start = self._plan.offsets.get(x.base, 0) + x.offset * x.base.dtype.itemsize
-            return [numbers[self._slots.get(x.base, 0)], start]
+            buffer, start = self._locate(x)
+            return [numbers[buffer], start]
 
         def launch(kernel: Kernel) -> list[int]:
             text, operands, scratch = self._sources[kernel]
@@ -123,36 +102,31 @@ class Program:
                 work += step.out.size * step.left.shape[-1] // 8
         return np.array([work, len(steps), *words], np.int64)
 
-    def _array(self, view: View, memory: list[Any]) -> np.ndarray:
-        base, size = view.base, view.base.dtype.itemsize
+    def _array(self, view: View, memory: Memory) -> np.ndarray:
+        dtype, (buffer, start) = view.base.dtype, self._locate(view)
         if not view.size:
-            return np.empty(view.shape, base.dtype)
-        start = self._plan.offsets.get(base, 0) + view.offset * size
-        flat = memory[self._slots.get(base, 0)].ravel("K")
-        return np.ndarray(view.shape, base.dtype, flat, start, [s * size for s in view.strides])
+            return np.empty(view.shape, dtype)
+        strides = [s * dtype.itemsize for s in view.strides]
+        return np.ndarray(view.shape, dtype, memory[buffer].ravel("K"), start, strides)
 
-    def _call(self, call: Call, memory: list[Any]) -> None:
-        operands = [self._array(x, memory) if isinstance(x, View) else x for x in call.operands]
+    def _run(self, call: Call, operands: list[Array], dtype: np.dtype | None) -> Array:
+        return np.asarray(dispatch.run(call.op, operands, call.attrs, dtype))
+
+    def _keep(self, call: Call, operands: list[Array], result: Array, memory: Memory) -> None:
         out = call.out
-        try:
-            result = np.asarray(dispatch.run(call.op, operands, call.attrs, call.dtype))
-        except Exception as error:
-            if call.site is not None:
-                error.add_note(call.site.explain(f"the compiled {call.op} raised this", "").strip())
-            raise
-        if out.base not in self._plan.offsets:
+        if out.base not in self._places:
             is_view = call.op.kind is Kind.MOVEMENT and np.may_share_memory(result, operands[0])
             if out.is_layout_of(result) and result.flags.writeable and not is_view:
-                memory[self._slots[out.base]] = result
+                memory[out.base] = result
                 return
-            memory[self._slots[out.base]] = empty((out.size,), out.base.dtype)
+            memory[out.base] = empty((out.size,), out.base.dtype)
         target = self._array(out, memory)
         if core.amp_assign(target, result) is None:
             target[...] = result
 
 
 def _runnable(step: Step) -> Iterable[Step]:
-    """A product that the core library has no kernel for becomes a call."""
+    """Turn a product that the core library has no kernel for into a call."""
     if not isinstance(step, Matmul):
         return [step]
     if core.amp_has_matmul() and len(step.out.shape) <= _MOST_RANK and not step.op.tf32:
@@ -162,25 +136,27 @@ def _runnable(step: Step) -> Iterable[Step]:
 
 
 def _task(kernel: Kernel) -> tuple[int, int]:
-    """The rows and columns that a thread takes at a time."""
+    """Return the rows and columns that a thread takes at a time."""
     elements = _TASK_INSTRUCTIONS // len(kernel.instructions)
     columns = kernel.columns
     if not any(i.per_row for i in kernel.instructions):
         most = max(elements // (kernel.block or 1), 512)
-        columns = min(columns, most - most % fused.TILE)
+        columns = min(columns, most - most % fusion.TILE)
     return kernel.block if kernel.has(Action.TALLY) else -(-elements // columns), columns
 
 
-def _build(sources: dict[Kernel, fused.Source]) -> dict[str, int]:
-    """The address of each distinct kernel. They are compiled in two halves of like length."""
+def _build(sources: dict[Kernel, fusion.KernelSource]) -> dict[str, int]:
+    """Compile each distinct kernel, in two halves of like length, and return its address."""
     distinct = {source.text: kernel for kernel, source in sources.items()}
     texts = sorted(distinct, key=lambda text: (-len(text), text))
     if not texts:
         return {}
     halves: tuple[list[str], list[str]] = ([], [])
     for i, text in enumerate(texts):
-        min(halves, key=lambda half: sum(map(len, half))).append(f"{fused.EXPORT} kernel_{i}{text}")
-    preamble = fused.PREAMBLE + op_definitions(map(distinct.__getitem__, texts))
+        min(halves, key=lambda half: sum(map(len, half))).append(
+            f"{fusion.EXPORT} kernel_{i}{text}"
+        )
+    preamble = fusion.PREAMBLE + op_definitions(map(distinct.__getitem__, texts))
     units = ["\n".join([preamble, *half]) for half in halves if half]
     library = runtime.start()[0].load("fused", *units)
     addresses = (ctypes.cast(library[f"kernel_{i}"], ctypes.c_void_p) for i in range(len(texts)))

@@ -1,11 +1,12 @@
-"""Finds each op's kernel, and runs it on its operands' device."""
+"""Find each op's kernel, and run it on its operands' device."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from amp import primitives as ops
 from amp.backends.cuda import (
     elementwise,
     fallback,
@@ -18,16 +19,11 @@ from amp.backends.cuda import (
     walk,
 )
 from amp.backends.cuda.convolution import DeviceConvolver
+from amp.backends.protocol import Attrs, Implementation, Operands
 from amp.base.devices import common_device, on_device
 from amp.base.formats import BOOL, FORMATS, KERNEL_CODES, Array
-from amp.primitives import Kind, Primitive, linalg
-from amp.primitives.movement import Index
+from amp.primitives import Kind, Primitive
 from amp.primitives.tf32 import IN_TF32
-
-Operands: TypeAlias = Sequence[Array]
-Attrs: TypeAlias = Mapping[str, Any]
-Kernel: TypeAlias = Callable[[Operands, Attrs, Any], Array]
-"""Computes one op, or returns None for operands that it does not take."""
 
 
 def run(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
@@ -39,32 +35,27 @@ def run(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None)
         return fallback.run(op, operands, attrs, dtype) if result is None else result
 
 
-def fused(name: str, operands: Operands, attrs: Attrs, dtype: np.dtype) -> Array:
-    """A composite op or a formula in one launch, or None if it must run as its parts."""
-    if name not in normalisation.FORMULAS:
+def fused(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype) -> Array:
+    """Queue a fused op as one launch, or return None if it must run as its decomposition."""
+    if op.name not in normalisation.FORMULAS:
         return None
     with common_device(operands):
-        return normalisation.compute(name, list(map(elementwise.upload, operands)), attrs, dtype)
+        return normalisation.compute(op.name, list(map(elementwise.upload, operands)), attrs, dtype)
 
 
-def write(x: Array, index: Index, value: Array) -> None:
-    """`x[index] = value`, in place."""
+def write(x: Array, index: Any, value: Array) -> None:
+    """Queue `x[index] = value`."""
+    index = index if type(index) is tuple else (index,)
     with common_device((x, *index, value)):
         movement.write(x, tuple(map(elementwise.upload, index)), elementwise.upload(value))
 
 
 @functools.cache
-def _kernel_for(op: Primitive) -> Kernel | None:
-    name = op.plain_name
-    if name in _WRITTEN_BY_HAND:
-        return _WRITTEN_BY_HAND[name]
-    if name in normalisation.FORMULAS:
-        return functools.partial(normalisation.compute, name)
-    if name == "matmul":
-        return functools.partial(_matmul, op.tf32)
-    if name in ("conv", "conv_transpose", "conv_weight"):
-        convolver = DeviceConvolver(run, IN_TF32[linalg.matmul] if op.tf32 else linalg.matmul)
-        return _given_dtype(getattr(convolver, name))
+def _kernel_for(op: Primitive) -> Implementation | None:
+    if op in _WRITTEN_BY_HAND:
+        return _WRITTEN_BY_HAND[op]
+    if op.name in normalisation.FORMULAS:
+        return functools.partial(normalisation.compute, op.name)
     if op.scalar is not None:
         return functools.partial(_elementwise if op.kind is Kind.ELEMENTWISE else _reduction, op)
     return None
@@ -76,7 +67,7 @@ def _elementwise(op: Primitive, operands: Operands, attrs: Attrs, dtype: Any) ->
         return None
     if op.discrete and any(isinstance(x, np.float64 | np.int64 | np.int32) for x in operands):
         return None  # NumPy compares with these in float64
-    if op.name == "power" and not on_device(operands[1]) and operands[1] == 0.5:
+    if op is ops.elementwise.power and not on_device(operands[1]) and operands[1] == 0.5:
         scalar = "sqrtf(x)"  # as NumPy does; the power differs at -0.0 and -inf
     return elementwise.compute(scalar, op.operands, operands, result)
 
@@ -104,23 +95,37 @@ def _dropout(operands: Operands, attrs: Attrs, dtype: Any) -> Array:
     return elementwise.cast(np.where(kept, elementwise.widen(x) * scale, 0), dtype)
 
 
-def _moving(function: Callable[..., Array]) -> Kernel:
+def _moving(function: Callable[..., Array]) -> Implementation:
     return lambda operands, attrs, dtype: function(*operands, **attrs)
 
 
-def _given_dtype(function: Callable[..., Array]) -> Kernel:
+def _given_dtype(function: Callable[..., Array]) -> Implementation:
     return lambda operands, attrs, dtype: function(*operands, **attrs, dtype=dtype)
 
 
-_WRITTEN_BY_HAND: dict[str, Kernel] = {
-    "cast": lambda operands, attrs, dtype: elementwise.cast(operands[0], dtype, copy=True),
-    "checked_index": _moving(indexing.checked_index),
-    "concatenate": _given_dtype(movement.concatenate),
-    "copy": _moving(elementwise.copy),
-    "dropout": _dropout,
-    "getitem": _moving(movement.getitem),
-    "index_add": _given_dtype(movement.index_add),
-    "reshape": _moving(movement.reshape),
-    "scatter_add": _given_dtype(movement.scatter_add),
-    "setitem": _given_dtype(movement.setitem),
+def _products(variant: Callable[[Primitive], Primitive]) -> dict[Primitive, Implementation]:
+    """Return the kernels of matmul and the convolutions, for their plain or TF32 `variant`."""
+    product = variant(ops.linalg.matmul)
+    convolver = DeviceConvolver(run, product)
+    return {
+        product: functools.partial(_matmul, product.tf32),
+        variant(ops.convolution.conv): _given_dtype(convolver.conv),
+        variant(ops.convolution.conv_transpose): _given_dtype(convolver.conv_transpose),
+        variant(ops.convolution.conv_weight): _given_dtype(convolver.conv_weight),
+    }
+
+
+_WRITTEN_BY_HAND: dict[Primitive, Implementation] = {
+    ops.elementwise.cast: lambda xs, attrs, dtype: elementwise.cast(xs[0], dtype, copy=True),
+    ops.accumulation.index_add: _given_dtype(movement.index_add),
+    ops.movement.checked_index: _moving(indexing.checked_index),
+    ops.movement.concatenate: _given_dtype(movement.concatenate),
+    ops.movement.copy: _moving(elementwise.copy),
+    ops.movement.getitem: _moving(movement.getitem),
+    ops.movement.reshape: _moving(movement.reshape),
+    ops.movement.scatter_add: _given_dtype(movement.scatter_add),
+    ops.movement.setitem: _given_dtype(movement.setitem),
+    ops.random.dropout: _dropout,
+    **_products(lambda op: op),
+    **_products(IN_TF32.__getitem__),
 }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from amp.backends.cuda import driver, walk
-from amp.backends.cuda.launch import C_TYPES, Kernel, ceil_div, including
+from amp.backends.cuda.launch import C_TYPES, CudaKernel, ceil_div, including
 from amp.base.devices import may_share_memory, on_device
 from amp.base.formats import FLOAT32, KERNEL_CODES, NARROW, Array, is_extension, is_narrow
 
@@ -119,7 +119,7 @@ def kernel_for(
     dtypes: tuple[np.dtype | None, ...],
     result: np.dtype,
     rank: int,
-) -> tuple[Kernel, int]:
+) -> tuple[CudaKernel, int]:
     """The kernel, and how many elements a thread takes: 128 bits of the narrowest float."""
     width = 8 if NARROW & {result, *dtypes} else 4
     operands = [walk.declared(f"x{i}", dtype, rank) for i, dtype in enumerate(dtypes)]
@@ -131,7 +131,7 @@ def kernel_for(
     )
     if expression == "x" and len(dtypes) == 1 and result in set(dtypes):
         function = "[](auto x) { return x; }"  # a copy keeps the bits of a NaN
-    kernel = Kernel(
+    kernel = CudaKernel(
         "map",
         ", ".join([f"amp::Longs<{rank}> shape", *parameters]),
         f"amp::map<{width}>(shape, {function}, {', '.join(tensors)});",

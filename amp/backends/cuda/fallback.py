@@ -1,26 +1,26 @@
-"""Ops that have no kernel of ours: CuPy's functions, under the rounding contract.
+"""Compute the ops that have no kernel of ours with CuPy's functions, under the rounding contract.
 
 An op's NumPy reference mostly runs on CuPy arrays as it is, through NumPy's protocols.
 """
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from amp.backends.cuda import driver, elementwise
+from amp.backends.protocol import Attrs, Operands
 from amp.base.formats import Array
-from amp.primitives import Kind, Primitive
+from amp.primitives import Kind, Primitive, accumulation, linalg, ordering, special
 from amp.primitives.movement import Index, fill
+from amp.primitives.tf32 import IN_TF32
 
 
-def run(
-    op: Primitive, operands: Sequence[Array], attrs: Mapping[str, Any], dtype: np.dtype | None
-) -> Array:
+def run(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
     if op.kind is Kind.MOVEMENT:
         return op.reference(*operands, **attrs)
-    function = _IN_CUPY.get(op.plain_name, op.reference)
+    function = _IN_CUPY.get(op, op.reference)
     try:
         result = function(*map(elementwise.widen, operands), **attrs)
     except NotImplementedError as error:
@@ -39,18 +39,18 @@ def _polygamma(x: Array, order: int) -> Array:
     return importlib.import_module("cupyx.scipy.special").polygamma(orders, x)
 
 
-def _combined_at(name: str) -> Callable[..., Array]:
+def _combined_at(ufunc: np.ufunc) -> Callable[..., Array]:
     def combine(x: Array, y: Array, *arrays: Array, index: Index) -> Array:
         out = x.copy("K")
-        getattr(driver.cupy, name).at(out, fill(index, arrays), y)
+        getattr(driver.cupy, ufunc.__name__).at(out, fill(index, arrays), y)
         return out
 
     return combine
 
 
-_IN_CUPY: dict[str, Callable[..., Array]] = {
-    "argsort": _argsort,
-    **{f"index_{name}": _combined_at(name) for name in ("maximum", "minimum", "multiply")},
-    "matmul": lambda x, y: driver.cupy.matmul(x, y),
-    "polygamma": _polygamma,
+_IN_CUPY: dict[Primitive, Callable[..., Array]] = {
+    ordering.argsort: _argsort,
+    special.polygamma: _polygamma,
+    **{accumulation.AT[f]: _combined_at(f) for f in (np.maximum, np.minimum, np.multiply)},
+    **dict.fromkeys((linalg.matmul, IN_TF32[linalg.matmul]), lambda x, y: driver.cupy.matmul(x, y)),
 }

@@ -11,7 +11,7 @@ from amp.backends.cuda import launch
 from amp.backends.cuda.launch import C_TYPES, ceil_div, including
 from amp.backends.cuda.rows import row_layout
 from amp.backends.fused_source import (
-    Pass,
+    Sweep,
     carried,
     op_definitions,
     position,
@@ -27,7 +27,7 @@ _MOST_CARRIED = 6  # more would spill, so each pass computes its values anew
 
 def launcher(kernel: Kernel) -> Callable[[list[Array]], None]:
     """A function that queues the kernel, given an array that starts at each of its accesses."""
-    writer = _Writer(kernel)
+    writer = _CudaWriter(kernel)
     pointers = [
         f"{'const ' * (i.action is Action.LOAD)}{C_TYPES[i.dtype]}* __restrict__ p{at}"
         for at, i in enumerate(kernel.instructions)
@@ -41,11 +41,11 @@ def launcher(kernel: Kernel) -> Callable[[list[Array]], None]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(parameters: str, body: str, prelude: str, threads: int) -> launch.Kernel:
-    return launch.Kernel("fused", parameters, body, prelude=prelude, threads=threads)
+def _compiled(parameters: str, body: str, prelude: str, threads: int) -> launch.CudaKernel:
+    return launch.CudaKernel("fused", parameters, body, prelude=prelude, threads=threads)
 
 
-class _Writer:
+class _CudaWriter:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self._instructions = kernel, kernel.instructions
         self._block = kernel.block or 1
@@ -85,7 +85,7 @@ class _Writer:
             write = f"write({self._total(at)}, total{at}, piece.count);"
             yield f"group.each([&](auto piece) {{ {write} }});"
 
-    def _pass(self, each: Pass) -> Iterator[str]:
+    def _pass(self, each: Sweep) -> Iterator[str]:
         yield from map(self._for_row, each.before)
         if not each.along:
             return

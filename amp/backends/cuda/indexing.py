@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amp.backends.cuda import elementwise, walk
-from amp.backends.cuda.launch import C_TYPES, Kernel, ceil_div, including
+from amp.backends.cuda.launch import C_TYPES, CudaKernel, ceil_div, including
 from amp.backends.cuda.walk import Shape
 from amp.base.devices import on_device
 from amp.base.formats import Array
@@ -110,13 +110,13 @@ def _launch(
 
 
 @functools.cache
-def kernel_for(name: str, dtypes: tuple[np.dtype, ...], rank: int) -> Kernel:
+def kernel_for(name: str, dtypes: tuple[np.dtype, ...], rank: int) -> CudaKernel:
     operands = [walk.declared("out", dtypes[0], rank, ""), walk.declared("x", dtypes[1], rank)]
     for i, dtype in enumerate(dtypes[2:]):
         parameters, tensor = walk.declared(f"i{i}", dtype, rank)
         parameters += f", amp::Index length{i}, amp::Index stride{i}"
         operands.append((parameters, f"amp::picker({tensor}, length{i}, stride{i})"))
-    return Kernel(
+    return CudaKernel(
         name,
         ", ".join([f"amp::Longs<{rank}> shape", *(parameters for parameters, _ in operands)]),
         f"amp::{name}(shape, {', '.join(tensor for _, tensor in operands)});",
@@ -125,8 +125,8 @@ def kernel_for(name: str, dtypes: tuple[np.dtype, ...], rank: int) -> Kernel:
 
 
 @functools.cache
-def checking_kernel(dtype: np.dtype, names: tuple[str, str]) -> Kernel:
-    return Kernel(
+def checking_kernel(dtype: np.dtype, names: tuple[str, str]) -> CudaKernel:
+    return CudaKernel(
         "checked_index",
         f"{C_TYPES[dtype]}* out, const {C_TYPES[dtype]}* x, amp::Index size, amp::Index count",
         f"""const amp::Index i = amp::thread_in_grid();

@@ -1,4 +1,4 @@
-"""`Kernel`: CUDA source that is compiled on first use, and whose every launch is checked."""
+"""`CudaKernel`: CUDA source that is compiled on first use, and whose every launch is checked."""
 
 import functools
 import operator
@@ -36,10 +36,10 @@ Packer: TypeAlias = Callable[[Any, int], Any]
 """Checks an argument for a launch on a device, and gives what CuPy is to be passed for it."""
 
 
-class Kernel:
+class CudaKernel:
     """One `__global__` function: `prelude`, then `void name(parameters) { body }`.
 
-        halve = Kernel("halve", "float* x, amp::Index n", "amp::halve(x, n);", prelude=...)
+        halve = CudaKernel("halve", "float* x, amp::Index n", "amp::halve(x, n);", prelude=...)
         halve(blocks, x, x.size)
 
     It runs on the current device and stream, never waits, and may be captured in a CUDA graph.

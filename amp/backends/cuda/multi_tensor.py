@@ -1,4 +1,4 @@
-"""The optimizer's kernels, with the contracts of `reference_multi_tensor`, on the current device.
+"""Launch the optimizer's kernels on the current device. `updates.MultiTensor` has their contracts.
 
 Only `download` waits. The launches are the same however many arrays there are.
 """
@@ -12,9 +12,10 @@ import numpy as np
 
 from amp.backends.cuda import driver
 from amp.backends.cuda.download import Download
-from amp.backends.cuda.launch import Kernel, including
+from amp.backends.cuda.launch import CudaKernel, including
 from amp.backends.updates import (
     PLAN_BYTES,
+    Arrays,
     Delivered,
     Delivery,
     Method,
@@ -42,28 +43,28 @@ _STRUCTS = {
     "amp::Rule": _RULE,
     "amp::ScalingRule": _SCALING_RULE,
     "amp::Settings": _SETTINGS,
-    "amp::Plan": np.dtype(f"V{PLAN_BYTES}"),
+    "amp::UpdatePlan": np.dtype(f"V{PLAN_BYTES}"),
     "amp::Weight": np.dtype(f"V{8 * (len(Weight._fields) + 1)}"),
 }
-KERNELS: list[Kernel] = []
+KERNELS: list[CudaKernel] = []
 
 
-def _kernel(name: str, parameters: str, body: str) -> Kernel:
+def _kernel(name: str, parameters: str, body: str) -> CudaKernel:
     prelude = including("cuda/multi_tensor.cuh")
     prelude += f"static_assert(amp::kThreads == {_THREADS} && amp::kChunk == {_CHUNK});"
     KERNELS.append(
-        Kernel(name, parameters, body, prelude=prelude, threads=_THREADS, structs=_STRUCTS)
+        CudaKernel(name, parameters, body, prelude=prelude, threads=_THREADS, structs=_STRUCTS)
     )
     return KERNELS[-1]
 
 
-def _by_chunks(name: str, parameters: str, body: str) -> Kernel:
+def _by_chunks(name: str, parameters: str, body: str) -> CudaKernel:
     parameters = f"const amp::Entry* table, int count, {parameters}"
     return _kernel(name, parameters, f"const amp::Chunk c(table, count); {body}")
 
 
 _SCALING = "float* scale, long long* good, long long* bad"
-_PLANNED = "const amp::Plan* plan, const amp::Weight* weights"
+_PLANNED = "const amp::UpdatePlan* plan, const amp::Weight* weights"
 
 _square = _by_chunks("square_chunks", "double* partial", "amp::square_chunk(c, partial);")
 _sum = _kernel(
@@ -90,7 +91,7 @@ _update_scaling = _kernel(
 _decide = _kernel(
     "decide",
     f"amp::Settings settings, const double* squares, amp::Index count, {_SCALING}, "
-    "long long* counters, double* verdict, amp::Plan* plan",
+    "long long* counters, double* verdict, amp::UpdatePlan* plan",
     "amp::decide_in_block(settings, squares, count, {scale, good, bad}, "
     "(amp::Counters*)counters, (amp::Verdict*)verdict, plan);",
 )
@@ -111,10 +112,10 @@ _read = _by_chunks("read_values", "const amp::Weight* from", "amp::read_chunk(c,
 _packed: "weakref.WeakKeyDictionary[Weights, Array]" = weakref.WeakKeyDictionary()
 
 
-class _Table:
+class _DeviceTable:
     """Arrays, and perhaps a float32 target for each, as `amp::Entry`s on the device."""
 
-    def __init__(self, arrays: Sequence[Array], targets: Sequence[Array] = ()) -> None:
+    def __init__(self, arrays: Arrays, targets: Arrays = ()) -> None:
         entries = np.zeros(len(arrays), _ENTRY)
         entries["floats"][:, 0] = [x.data.ptr for x in arrays]
         entries["floats"][:, 1] = [FORMATS[x.dtype].code for x in arrays]
@@ -125,10 +126,10 @@ class _Table:
         self._count, self._blocks = len(arrays), int(blocks.sum())
         self._entries = upload(entries.view(np.int64))
 
-    def run(self, kernel: Kernel, *arguments: Any) -> None:
+    def run(self, kernel: CudaKernel, *arguments: Any) -> None:
         kernel(self._blocks, self._entries, self._count, *arguments)
 
-    def sums(self, kernel: Kernel, *arguments: Any, shape: tuple[int, ...] = ()) -> Array:
+    def sums(self, kernel: CudaKernel, *arguments: Any, shape: tuple[int, ...] = ()) -> Array:
         """For each array, the total of what `kernel` finds in its chunks."""
         partial = driver.cupy.empty((self._blocks, *shape), np.float64)
         sums = driver.cupy.empty((self._count, *shape), np.float64)
@@ -138,7 +139,7 @@ class _Table:
 
 
 class _Downloads:
-    def __init__(self, arrays: Sequence[Array]) -> None:
+    def __init__(self, arrays: Arrays) -> None:
         self._parts = [Download(x) if on_device(x) else x for x in arrays]
 
     def ready(self) -> bool:
@@ -183,36 +184,31 @@ def fetch(*arrays: Array) -> Delivery:
     return _Downloads(arrays)
 
 
-def squared_norms(arrays: Sequence[Array]) -> Array:
-    return _Table(arrays).sums(_square)
+def squared_norms(arrays: Arrays) -> Array:
+    return _DeviceTable(arrays).sums(_square)
 
 
 def accumulate(
-    sums: Sequence[Array],
-    arrays: Sequence[Array],
-    factor: float,
-    scale: Array = None,
-    *,
-    first: bool,
+    sums: Arrays, arrays: Arrays, factor: float, scale: Array = None, *, first: bool
 ) -> None:
-    _Table(arrays, sums).run(_accumulate, factor, scale, first)
+    _DeviceTable(arrays, sums).run(_accumulate, factor, scale, first)
 
 
-def unscale(grads: Sequence[Array], scale: Array) -> tuple[list[Array], Array]:
+def unscale(grads: Arrays, scale: Array) -> tuple[list[Array], Array]:
     unscaled = [driver.cupy.empty(g.shape, FLOAT32) for g in grads]
     found_inf = driver.cupy.zeros((), bool)
-    _Table(grads, unscaled).run(_unscale, scale, found_inf)
+    _DeviceTable(grads, unscaled).run(_unscale, scale, found_inf)
     return unscaled, found_inf
 
 
-def zero_if(found_inf: Array, arrays: Sequence[Array]) -> None:
+def zero_if(found_inf: Array, arrays: Arrays) -> None:
     plain = []
     for x in arrays:
         if x.dtype in FORMATS and x.flags.c_contiguous:
             plain.append(x)
         else:
             driver.cupy.copyto(x, driver.cupy.zeros((), x.dtype), where=found_inf)
-    _Table(plain).run(_zero, found_inf)
+    _DeviceTable(plain).run(_zero, found_inf)
 
 
 def update_scaling(rule: ScalingRule, found_inf: Array, state: Scaling) -> None:
@@ -237,23 +233,23 @@ def decide(
     return plan, verdict
 
 
-def trust_norms(plan: Array, grads: Sequence[Array], weights: Weights) -> Array:
-    return _Table(grads).sums(_measure, plan, _rows(weights), shape=(2,))
+def trust_norms(plan: Array, grads: Arrays, weights: Weights) -> Array:
+    return _DeviceTable(grads).sums(_measure, plan, _rows(weights), shape=(2,))
 
 
 def update(
-    method: Method, plan: Array, grads: Sequence[Array], weights: Weights, squares: Array = None
+    method: Method, plan: Array, grads: Arrays, weights: Weights, squares: Array = None
 ) -> None:
-    _Table(grads).run(_UPDATES[method], plan, _rows(weights), squares)
+    _DeviceTable(grads).run(_UPDATES[method], plan, _rows(weights), squares)
 
 
-def assign(weights: Weights, values: Sequence[Array]) -> None:
-    _Table(values).run(_assign, _rows(weights))
+def assign(weights: Weights, values: Arrays) -> None:
+    _DeviceTable(values).run(_assign, _rows(weights))
 
 
 def values(weights: Weights) -> list[Array]:
     found = [driver.cupy.empty(x.shape, FLOAT32) for x in weights.working]
-    _Table(found).run(_read, _rows(weights))
+    _DeviceTable(found).run(_read, _rows(weights))
     return found
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends.cuda import driver, elementwise, walk
-from amp.backends.cuda.launch import C_TYPES, Kernel, including
+from amp.backends.cuda.launch import C_TYPES, CudaKernel, including
 from amp.backends.cuda.rows import RowLayout, row_layout
 from amp.base.devices import on_device
 from amp.base.formats import FORMATS, Array
@@ -76,7 +76,7 @@ def _as_matrix(x: Array, shape: walk.Shape, split: int) -> tuple[Array, walk.Sha
 @functools.cache
 def kernel_for(
     name: str, dtypes: tuple[np.dtype | None, ...], result: np.dtype, layout: RowLayout
-) -> Kernel:
+) -> CudaKernel:
     operands = [walk.declared(f"x{i}", dtype, 2) for i, dtype in enumerate(dtypes)]
     formula = _PER_ROW.sub(lambda i: f"value_of(row, {operands[int(i[1])][1]})", FORMULAS[name])
     formula = formula.format(*(f"row_of(row, {tensor})" for _, tensor in operands))
@@ -85,7 +85,7 @@ def kernel_for(
         store = f"if (row.leads()) out[row.index] = narrow<{out}>(result);"
     else:
         store = "row.write(out + row.index * length, result);"
-    return Kernel(
+    return CudaKernel(
         name,
         f"{out}* out, amp::Index rows, amp::Index length, float epsilon, "
         + ", ".join(parameters for parameters, _ in operands),

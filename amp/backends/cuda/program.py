@@ -1,114 +1,131 @@
-"""Runs a plan on a GPU: once launch by launch, and from then on as a CUDA graph.
+"""Run a plan on a GPU: once launch by launch, and from then on as a CUDA graph.
 
 A graph holds addresses. An input that stays where it is, as a weight does, is read there, and any
 other is first copied to a place of its own. The outputs are copied out in a few blocks.
 """
 
+import itertools
 import threading
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from amp import primitives as ops
 from amp.backends.cuda import dispatch, driver, elementwise, fusion, matmul
+from amp.backends.program import BYTE, Memory, Program
 from amp.base.formats import Array
 from amp.ir.graph import Value
-from amp.ir.plan import Access, Action, Call, Kernel, Matmul, Plan, View, nbytes, padded
+from amp.ir.plan import Action, Call, Matmul, Plan, View, kernel_of, nbytes, padded
 from amp.primitives import Kind
+from amp.primitives.tf32 import IN_TF32
 
+_CONVOLUTIONS = (ops.convolution.conv, ops.convolution.conv_transpose, ops.convolution.conv_weight)
 _CAPTURED = {
-    *("checked_index", "concatenate", "copy", "dropout", "getitem", "index_add", "scatter_add"),
-    *("conv", "conv_transpose", "conv_weight", "setitem", "argmax", "argmin", "any", "all"),
+    *(ops.movement.checked_index, ops.movement.concatenate, ops.movement.copy, ops.random.dropout),
+    *(ops.movement.getitem, ops.movement.setitem, ops.movement.scatter_add),
+    *(ops.accumulation.index_add, *_CONVOLUTIONS, *map(IN_TF32.__getitem__, _CONVOLUTIONS)),
+    *(ops.ordering.argmax, ops.ordering.argmin, ops.reductions.any_, ops.reductions.all_),
 }
-"""Beside elementwise ops and reductions, the calls that neither wait nor upload."""
-
-Addresses = dict[Value, Any]
-"""A `MemoryPointer` for each value that is in memory."""
-Blocks = Mapping[int, Array]
-"""The outputs' memory, by `_size_class`."""
+"""These calls neither wait nor upload. Nor do most elementwise ops and reductions."""
 
 
-class Program:
+class CudaProgram(Program):
     @staticmethod
     def block_rows(rows: int, columns: int) -> int:
-        """How many rows one thread sums, on the way to a sum down columns."""
         return rows if rows <= 32 else max(8, min(32, rows // 512))
 
     def __init__(self, plan: Plan) -> None:
-        cupy, self._plan = driver.cupy, plan
+        super().__init__(plan)
         self._launchers = {kernel: fusion.launcher(kernel) for kernel in plan.kernels()}
-        read = {x for step in plan.steps for x in step.reads if x.constant is not None}
-        self._constants = {x: cupy.asarray(np.ravel(x.constant)).data for x in read}
-        self._uploaded = cupy.cuda.get_current_stream().record()
-        self._outputs: dict[Value, int] = {}
-        self._block_bytes: Counter[int] = Counter()
-        for x in dict.fromkeys(view.base for view in plan.outputs):
-            self._outputs[x] = self._block_bytes[_size_class(x)]
-            self._block_bytes[_size_class(x)] += padded(x)
+        self._constants = {x: driver.cupy.asarray(flat) for x, flat in self._constants.items()}
+        self._uploaded = driver.cupy.cuda.get_current_stream().record()
+        self._blocks = list(self._pack_outputs())
+        self._freed = self._released([[step] for step in plan.steps])
         self._can_capture = all(_can_capture(x) for x in plan.steps if isinstance(x, Call))
         self._lock = threading.Lock()
         self._homes: list[int] | None = None
         """The inputs' addresses in the first run, which loads the kernels and starts cuBLAS."""
-        self._graph: _Graph | None = None
+        self._graph: _CudaGraph | None = None
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        """The inputs must be on the current device, and laid out as the plan says."""
-        results = self._new_blocks()
+        """The inputs must be on the current device."""
+        results = _allocated(self._blocks)
         driver.cupy.cuda.get_current_stream().wait_event(self._uploaded)
         with self._lock:
             if self._homes is None or not self._can_capture:
-                self.launch([x.data for x in inputs], _bytes(self._plan.arena), results)
+                self.launch(inputs, _allocated([self._arena]) | results)
                 self._homes = [x.data.ptr for x in inputs]
             else:
                 if self._graph is None:
-                    self._graph = _Graph(self._homes, _bytes(self._plan.arena), self._new_blocks())
+                    self._graph = _CudaGraph(self._homes, _allocated([self._arena, *self._blocks]))
                 self._graph.replay(self.launch, inputs, results)
-        pointers = self._output_addresses(results)
-        return [_array(view, pointers) for view in self._plan.outputs]
+        return [self._array(view, results) for view in self._plan.outputs]
 
-    def launch(self, inputs: Sequence[Any], arena: Array, results: Blocks) -> None:
-        """Queue each step."""
-        plan = self._plan
-        memory = self._constants | dict(zip((x.base for x in plan.inputs), inputs, strict=True))
-        memory |= {x: arena.data + at for x, at in plan.offsets.items()}
-        memory |= self._output_addresses(results)
-        last_reader = {x: step for step in plan.steps for x in step.reads}
-        for step in plan.steps:
+    def launch(self, inputs: Sequence[Array], buffers: Memory) -> None:
+        """Queue each step. `buffers` holds the arena and the blocks of outputs."""
+        memory = self._constants | dict(zip(self._inputs, inputs, strict=True)) | buffers
+        for step, freed in zip(self._plan.steps, self._freed, strict=True):
             if isinstance(step, Call):
-                _call(step, memory)
+                self._call(step, memory)
             elif isinstance(step, Matmul):
                 views = (step.left, step.right, step.out)
-                matmul.product(*(_array(x, memory) for x in views), tf32=step.op.tf32)
-            if isinstance(kernel := getattr(step, "epilogue", step), Kernel):
-                self._launchers[kernel]([_start(x, memory) for x in kernel.accesses(*Action)])
-            for x in step.reads:
-                if last_reader[x] is step:
-                    memory.pop(x, None)
+                matmul.product(*(self._array(x, memory) for x in views), tf32=step.op.tf32)
+            if kernel := kernel_of(step):
+                starts = (View(x.base, x.offset, (), ()) for x in kernel.accesses(*Action))
+                self._launchers[kernel]([self._array(x, memory) for x in starts])
+            for x in freed:
+                del memory[x]
 
-    def _new_blocks(self) -> Blocks:
-        return {key: _bytes(count) for key, count in self._block_bytes.items()}
+    def _pack_outputs(self) -> Iterator[Value]:
+        """Place outputs of like size in one block, so that a kept loss keeps no gradients."""
+        by_size = defaultdict(list)
+        for x in dict.fromkeys(view.base for view in self._plan.outputs):
+            by_size[nbytes(x).bit_length() // 4].append(x)
+        for values in by_size.values():
+            *starts, size = itertools.accumulate(map(padded, values), initial=0)
+            yield (block := Value((size,), BYTE))
+            self._places |= {x: (block, start) for x, start in zip(values, starts, strict=True)}
 
-    def _output_addresses(self, results: Blocks) -> Addresses:
-        return {x: results[_size_class(x)].data + at for x, at in self._outputs.items()}
+    def _array(self, view: View, memory: Memory) -> Array:
+        dtype, (buffer, start) = view.base.dtype, self._locate(view)
+        if not view.size:
+            return driver.cupy.empty(view.shape, dtype)
+        strides = [s * dtype.itemsize for s in view.strides]
+        return driver.cupy.ndarray(view.shape, dtype, memory[buffer].data + start, strides)
+
+    def _run(self, call: Call, operands: list[Array], dtype: np.dtype | None) -> Array:
+        if not call.reads:
+            operands[0] = elementwise.full((), operands[0], np.result_type(operands[0]))
+        return dispatch.run(call.op, operands, call.attrs, dtype)
+
+    def _keep(self, call: Call, operands: list[Array], result: Array, memory: Memory) -> None:
+        out = call.out
+        if out.base not in self._places:
+            if call.op.kind is not Kind.MOVEMENT and out.is_layout_of(result):
+                memory[out.base] = result
+                return
+            memory |= _allocated([out.base])
+        elementwise.assign(self._array(out, memory), result)
 
 
-class _Graph:
-    """A program's launches, with all the memory that they name.
+class _CudaGraph:
+    """A CUDA graph holds a program's launches, and all the memory that they name.
 
     When an input moves they are captured again over the same memory, so nothing has to wait.
     """
 
-    def __init__(self, homes: Sequence[int], arena: Array, results: Blocks) -> None:
+    def __init__(self, homes: Sequence[int], buffers: Memory) -> None:
         cuda = driver.cupy.cuda
         self._finished = cuda.get_current_stream().record()
-        self._homes, self._arena, self._results = dict(enumerate(homes)), arena, results
+        self._homes, self._buffers = dict(enumerate(homes)), buffers
         self._staged: dict[int, Array] = {}
         self._pool = cuda.MemoryPool()  # what the calls allocate, which nothing else may be given
         self._recorder = cuda.Stream(non_blocking=True)
         self._graph: Any = None
 
-    def replay(self, launch: Callable[..., None], inputs: Sequence[Array], results: Blocks) -> None:
+    def replay(self, launch: Callable[..., None], inputs: Sequence[Array], results: Memory) -> None:
         cupy = driver.cupy
         for i in [i for i, home in self._homes.items() if inputs[i].data.ptr != home]:
             self._staged[i], self._graph = _bytes(inputs[i].nbytes), None
@@ -121,61 +138,35 @@ class _Graph:
             cupy.copyto(staged, cupy.ndarray(staged.shape, np.uint8, inputs[i].data))
         self._graph.launch(stream)
         for key, block in results.items():
-            cupy.copyto(block, self._results[key])
+            cupy.copyto(block, self._buffers[key])
         self._finished = stream.record()
 
     def _capture(self, launch: Callable[..., None], inputs: Sequence[Array]) -> Any:
-        pointers = [self._staged.get(i, x).data for i, x in enumerate(inputs)]
+        arrays = [self._staged.get(i, x) for i, x in enumerate(inputs)]
         with self._recorder as stream, driver.cupy.cuda.using_allocator(self._pool.malloc):
             stream.begin_capture()
             try:
-                launch(pointers, self._arena, self._results)
+                launch(arrays, self._buffers)
             finally:
                 graph = stream.end_capture()
         return graph
 
     def __del__(self) -> None:
-        """Its memory goes back to pools that know nothing of the stream of its last replay."""
+        """Wait for the last replay, whose stream the pools that take back the memory ignore."""
         if hasattr(self, "_finished"):
             self._finished.synchronize()
-
-
-def _size_class(x: Value) -> int:
-    """Outputs share a block only with those of like size, so a kept loss keeps no gradients."""
-    return nbytes(x).bit_length() // 4
 
 
 def _can_capture(call: Call) -> bool:
     if call.op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION):
         return isinstance(call.op.reference, np.ufunc) or call.op.scalar is not None
     masks = (x for x in call.operands[1:] if isinstance(x, View) and x.base.dtype == np.bool_)
-    return call.op.plain_name in _CAPTURED and not any(masks)
-
-
-def _call(call: Call, memory: Addresses) -> None:
-    operands = [_array(x, memory) if isinstance(x, View) else x for x in call.operands]
-    if not call.reads:
-        operands[0] = elementwise.full((), operands[0], np.result_type(operands[0]))
-    result, out = dispatch.run(call.op, operands, call.attrs, call.dtype), call.out
-    if out.base not in memory:
-        if call.op.kind is not Kind.MOVEMENT and out.is_layout_of(result):
-            memory[out.base] = result.data
-            return
-        memory[out.base] = _bytes(nbytes(out.base)).data
-    elementwise.assign(_array(out, memory), result)
+    return call.op in _CAPTURED and not any(masks)
 
 
 def _bytes(count: int) -> Array:
     return driver.cupy.empty(count, np.uint8)
 
 
-def _array(view: View, memory: Addresses) -> Array:
-    dtype = view.base.dtype
-    if not view.size:
-        return driver.cupy.empty(view.shape, dtype)
-    start = memory[view.base] + view.offset * dtype.itemsize
-    return driver.cupy.ndarray(view.shape, dtype, start, [s * dtype.itemsize for s in view.strides])
-
-
-def _start(access: Access, memory: Addresses) -> Array:
-    return _array(View(access.base, access.offset, (), ()), memory)
+def _allocated(values: Sequence[Value]) -> Memory:
+    return {x: _bytes(nbytes(x)) for x in values}

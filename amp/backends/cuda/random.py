@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from amp.backends.cuda import elementwise, walk
-from amp.backends.cuda.launch import C_TYPES, Kernel, ceil_div, including
+from amp.backends.cuda.launch import C_TYPES, CudaKernel, ceil_div, including
 from amp.base.devices import on_device
 from amp.base.formats import Array
 
@@ -20,8 +20,8 @@ def dropout(x: Array, scale: float, key: Array, threshold: int, dtype: np.dtype)
 
 
 @functools.cache
-def kernel_for(source: np.dtype, result: np.dtype) -> Kernel:
-    return Kernel(
+def kernel_for(source: np.dtype, result: np.dtype) -> CudaKernel:
+    return CudaKernel(
         "dropout",
         f"{C_TYPES[result]}* out, const {C_TYPES[source]}* x, amp::Index size, float scale, "
         "const unsigned long long* stored_key, unsigned long long key, amp::Index threshold",

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from amp.backends.cuda import walk
-from amp.backends.cuda.launch import Kernel, ceil_div, including
+from amp.backends.cuda.launch import CudaKernel, ceil_div, including
 from amp.backends.cuda.walk import Shape
 from amp.base.formats import FLOAT32, Array
 from amp.primitives import Primitive
@@ -71,9 +71,9 @@ def _method(length: int, *, is_innermost: bool) -> tuple[str, int, int]:
 @functools.cache
 def kernel_for(
     op: Primitive, kind: str, threads: int, source: np.dtype, result: np.dtype, rank: int
-) -> Kernel:
+) -> CudaKernel:
     out, x = walk.declared("out", result, rank, ""), walk.declared("x", source, rank)
-    return Kernel(
+    return CudaKernel(
         f"reduce_{kind}",
         f"amp::Longs<{rank}> shape, {out[0]}, {x[0]}, amp::Longs<{rank}> starts, "
         "amp::Index length, amp::Index stride, amp::Index segment, float divisor",

@@ -1,4 +1,4 @@
-"""What is decided once in an optimizer step: whether to skip it, the next scale, and its scalars.
+"""Decide once for each optimizer step whether to skip it, the next scale, and the step's scalars.
 
 kernels/common/planning.h is tested against this.
 """
@@ -15,7 +15,7 @@ from amp.base.formats import FLOAT32, normal_range
 _LARGEST_SCALE = normal_range(FLOAT32)[1]
 
 
-class Plan(NamedTuple):
+class UpdatePlan(NamedTuple):
     """One step's scalars. They are worked out in double precision, and used in float32."""
 
     step_size: float
@@ -44,7 +44,6 @@ class Plan(NamedTuple):
 
 
 def update_scaling(rule: ScalingRule, found_inf: Any, state: Scaling) -> None:
-    """Move a loss scaler on by one step, in place."""
     if not rule.dynamic:
         return
     scale = float(state.scale)
@@ -66,12 +65,7 @@ def decide(
     squares: np.ndarray,
     *,
     scaled: bool,
-) -> tuple[Plan | None, np.ndarray]:
-    """Move `scaling` and `counters` on, and return the plan for `update` and a `Verdict` vector.
-
-    `squares` has each gradient's squared norm, and last the square of the loss. `scaled` says
-    whether the gradients carry the scale. If `rate` raises, nothing has changed.
-    """
+) -> tuple[UpdatePlan | None, np.ndarray]:
     scale, before = float(scaling.scale), Counters(*counters.tolist())
     carried = scale if scaled else 1.0
     norm = math.sqrt(squares[:-1].sum()) / carried
@@ -93,14 +87,14 @@ def scramble(x: Any) -> Any:
     return x ^ (x >> 16)
 
 
-def _plan(rule: Rule, rate: float, factor: float, before: Counters) -> tuple[Plan, Counters]:
+def _plan(rule: Rule, rate: float, factor: float, before: Counters) -> tuple[UpdatePlan, Counters]:
     step, lamb = before.applied + 1, rule.method is Method.LAMB
     first_bias = 1 - rule.beta1**step if rule.method.moments == 2 else 1.0
     merges = rule.period and (step == 1 or step % rule.period == 0)
     length = before.open_window + 1 if rule.min_window else 0
     limit = max(rule.min_window, min(rule.max_window, math.floor(step * rule.window_rate)))
     closes = 0 < limit <= length
-    plan = Plan(
+    plan = UpdatePlan(
         step_size=rate if lamb else rate / first_bias,
         gradient_factor=factor,
         l2=rule.l2,

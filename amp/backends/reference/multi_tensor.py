@@ -1,8 +1,4 @@
-"""An optimizer's passes over its arrays, in NumPy. Each backend has these as its `multi_tensor`.
-
-A step is `squared_norms`, `decide`, for Lamb `trust_norms`, and `update`. What one returns goes to
-the next unread, so a device need not wait. Arrays are passed as `conform` returns them.
-"""
+"""The optimizer's passes are written here in NumPy. `updates.MultiTensor` has their contracts."""
 
 import math
 from collections.abc import Sequence
@@ -10,34 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from amp.backends.reference_planning import Plan, decide, scramble, update_scaling
-from amp.backends.updates import Delivered, Delivery, Method, Storage, Weight, Weights, side_by_side
+from amp.backends.reference.planning import UpdatePlan, decide, scramble, update_scaling  # noqa: F401
+from amp.backends.updates import (
+    Arrays,
+    Delivered,
+    Delivery,
+    Method,
+    Storage,
+    Weight,
+    Weights,
+    side_by_side,
+)
 from amp.base.formats import BFLOAT16, FLOAT32, FORMATS, Array
-
-__all__ = [
-    "accumulate",
-    "allocate",
-    "assign",
-    "conform",
-    "decide",
-    "download",
-    "empty",
-    "fetch",
-    "squared_norms",
-    "trust_norms",
-    "unscale",
-    "update",
-    "update_scaling",
-    "upload",
-    "values",
-    "zero_if",
-]
 
 _ALIGNMENT = 64
 
 
 def allocate(shapes: Sequence[tuple[int, ...]], dtype: np.dtype) -> list[np.ndarray]:
-    """Zeroed arrays in one allocation, which gets huge pages where each alone would not."""
     starts, size = side_by_side(shapes, dtype, _ALIGNMENT)
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     memory.fill(0)
@@ -49,12 +34,10 @@ def allocate(shapes: Sequence[tuple[int, ...]], dtype: np.dtype) -> list[np.ndar
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """An array for the length of a step, whose memory a backend may keep for the next."""
     return np.empty(shape, dtype)
 
 
 def conform(x: Array) -> np.ndarray:
-    """`x` as the other functions take it: C-contiguous and aligned, in float32 or 16 bits."""
     x = np.asarray(x)
     flags = x.flags
     if x.dtype in FORMATS and flags.c_contiguous and flags.aligned:
@@ -64,57 +47,44 @@ def conform(x: Array) -> np.ndarray:
 
 
 def upload(x: np.ndarray) -> np.ndarray:
-    """A copy of a host array, as one of this backend's."""
     return np.array(x, order="C")
 
 
 def download(x: Array) -> np.ndarray:
-    """`x` as a C-contiguous host array, which may be `x` itself."""
     return np.asarray(x, x.dtype.newbyteorder("="), order="C")
 
 
 def fetch(*arrays: Array) -> Delivery:
-    """Start copying arrays, as they are now, to the host. Anything else is passed along."""
     return Delivered(tuple(x.copy() if isinstance(x, np.ndarray) else x for x in arrays))
 
 
 @np.errstate(all="ignore")
-def squared_norms(arrays: Sequence[np.ndarray]) -> np.ndarray:
-    """Each array's sum of squares, in float64, so that it is finite if the array is."""
+def squared_norms(arrays: Arrays) -> np.ndarray:
     return np.array([np.square(_wide(x), dtype=np.float64).sum() for x in arrays])
 
 
 @np.errstate(all="ignore")
 def accumulate(
-    sums: Sequence[np.ndarray],
-    arrays: Sequence[np.ndarray],
-    factor: float,
-    scale: Array = None,
-    *,
-    first: bool,
+    sums: Arrays, arrays: Arrays, factor: float, scale: Array = None, *, first: bool
 ) -> None:
-    """Add each array times `factor / scale` to its float32 sum, or with `first` store it there."""
     factor = factor if scale is None else factor / float(scale)
     for total, x in zip(sums, arrays, strict=True):
         total[...] = _wide(x) * factor if first else _wide(x) * factor + total
 
 
-def unscale(grads: Sequence[np.ndarray], scale: Array) -> tuple[list[np.ndarray], bool]:
-    """The gradients over `scale`, in new float32 arrays, and whether any is not finite."""
+def unscale(grads: Arrays, scale: Array) -> tuple[list[np.ndarray], bool]:
     unscaled = [np.empty(g.shape, FLOAT32) for g in grads]
     accumulate(unscaled, grads, 1.0, scale, first=True)
     return unscaled, not all(np.isfinite(x).all() for x in unscaled)
 
 
-def zero_if(found_inf: Any, arrays: Sequence[np.ndarray]) -> None:
-    """These arrays may have any dtype and layout."""
+def zero_if(found_inf: Any, arrays: Arrays) -> None:
     for x in arrays if found_inf else ():
         x[...] = 0
 
 
 @np.errstate(all="ignore")
-def trust_norms(plan: Plan | None, grads: Sequence[np.ndarray], weights: Weights) -> np.ndarray:
-    """For each weight, the squared norms of its value and of the descent that Lamb would take."""
+def trust_norms(plan: UpdatePlan | None, grads: Arrays, weights: Weights) -> np.ndarray:
     squares = np.zeros((len(grads), 2))
     if plan is not None:
         for pair, g, w in zip(squares, grads, weights.rows, strict=True):
@@ -125,13 +95,8 @@ def trust_norms(plan: Plan | None, grads: Sequence[np.ndarray], weights: Weights
 
 @np.errstate(all="ignore")
 def update(
-    method: Method,
-    plan: Plan | None,
-    grads: Sequence[np.ndarray],
-    weights: Weights,
-    squares: np.ndarray | None = None,
+    method: Method, plan: UpdatePlan | None, grads: Arrays, weights: Weights, squares: Array = None
 ) -> None:
-    """Unscale, clip, update, average and round, in place. Lamb needs its `trust_norms`."""
     if plan is None:
         return
     for i, (g, w) in enumerate(zip(grads, weights.rows, strict=True)):
@@ -150,18 +115,16 @@ def update(
 
 
 @np.errstate(all="ignore")
-def assign(weights: Weights, values: Sequence[np.ndarray]) -> None:
-    """Set each weight's value. Even stochastic storage rounds to nearest here."""
+def assign(weights: Weights, values: Arrays) -> None:
     for w, x in zip(weights.rows, values, strict=True):
         _store(w, _wide(x), None)
 
 
 def values(weights: Weights) -> list[np.ndarray]:
-    """Each weight's value, in a new float32 array."""
     return [np.array(_value(w)) for w in weights.rows]
 
 
-def _adapted(plan: Plan, w: Weight, squares: np.ndarray | None = None) -> Plan:
+def _adapted(plan: UpdatePlan, w: Weight, squares: np.ndarray | None = None) -> UpdatePlan:
     if not w.decays:
         plan = plan._replace(l2=0.0, decay=0.0, shrink=1.0)
     if squares is not None and (plan.decay or plan.always_adapt) and (squares > 0).all():
@@ -170,7 +133,7 @@ def _adapted(plan: Plan, w: Weight, squares: np.ndarray | None = None) -> Plan:
     return plan
 
 
-def _descent(method: Method, p: Plan, w: Weight, x: Array, grad: Array) -> tuple[Array, ...]:
+def _descent(method: Method, p: UpdatePlan, w: Weight, x: Array, grad: Array) -> tuple[Array, ...]:
     """The way down, per unit of step size, and then the method's new moments."""
     g = _wide(grad) * p.gradient_factor + p.l2 * x
     if method is Method.SGD:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from amp.backends.fused_source import (
-    Pass,
+    Sweep,
     carried,
     element_type,
     position,
@@ -22,7 +22,7 @@ PREAMBLE = '#include "cpu/fused.h"\n\nusing namespace amp;\nusing namespace amp:
 EXPORT = 'extern "C" __attribute__((visibility("default"))) void'
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
     text: str
     """A function from its parameter list on. It does not depend on the number of rows."""
     operands: list[Access]
@@ -30,13 +30,13 @@ class Source(NamedTuple):
     """The floats that a thread needs."""
 
 
-def kernel_source(kernel: Kernel) -> Source:
-    writer = _Writer(kernel)
+def kernel_source(kernel: Kernel) -> KernelSource:
+    writer = _CppWriter(kernel)
     text = "\n".join(["(char* const* operands, const Task& task) {", *writer.body(), "}\n"])
-    return Source(text, kernel.accesses(*Action), len(writer.carried) * writer.pitch)
+    return KernelSource(text, kernel.accesses(*Action), len(writer.carried) * writer.pitch)
 
 
-class _Writer:
+class _CppWriter:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel, self._instructions = kernel, kernel.instructions
         self._passes = row_passes(kernel)
@@ -58,7 +58,7 @@ class _Writer:
             yield from (f"    {line}" for line in self._pass(each))
         yield "  }"
 
-    def _pass(self, each: Pass) -> Iterator[str]:
+    def _pass(self, each: Sweep) -> Iterator[str]:
         yield from map(self._for_row, each.before)
         if not each.along:
             return

@@ -1,0 +1,75 @@
+"""The part of running a plan that the CPU and CUDA backends share: finding arrays, and calls."""
+
+import abc
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from amp.base.formats import Array
+from amp.ir.graph import Value
+from amp.ir.plan import Access, Call, Plan, Step, View
+from amp.primitives.elementwise import asked_dtype
+
+BYTE = np.dtype(np.uint8)
+
+Memory: TypeAlias = dict[Value, Array]
+"""Maps each buffer that is alive during a run to the dense array that holds it."""
+
+
+class Program(abc.ABC):
+    """A plan that has been compiled for one backend, and can be called on arrays.
+
+    A value is either a buffer of its own or a part of a larger one, such as the arena.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._arena = plan, Value((plan.arena,), BYTE)
+        self._places = {x: (self._arena, start) for x, start in plan.offsets.items()}
+        self._inputs = [view.base for view in plan.inputs]
+        read = (x for step in plan.steps for x in step.reads)
+        self._constants: Memory = {x: np.ravel(x.constant) for x in read if x.constant is not None}
+
+    @staticmethod
+    @abc.abstractmethod
+    def block_rows(rows: int, columns: int) -> int:
+        """Return how many rows one thread adds up, as the first stage of a sum down columns."""
+
+    @abc.abstractmethod
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        """Run the plan and return its outputs. The inputs must be laid out as it says."""
+
+    @abc.abstractmethod
+    def _array(self, view: View, memory: Memory) -> Array:
+        """Return an array over the elements of `view`, without copying them."""
+
+    @abc.abstractmethod
+    def _run(self, call: Call, operands: list[Array], dtype: np.dtype | None) -> Array:
+        """Compute a call's op with the backend's eager kernel."""
+
+    @abc.abstractmethod
+    def _keep(self, call: Call, operands: list[Array], result: Array, memory: Memory) -> None:
+        """Put a call's result where later steps will read it, copying it only if need be."""
+
+    def _locate(self, x: View | Access) -> tuple[Value, int]:
+        """Return the buffer that holds `x`, and the byte in it at which `x` starts."""
+        buffer, start = self._places.get(x.base) or (x.base, 0)
+        return buffer, start + x.offset * x.base.dtype.itemsize
+
+    def _released(self, stages: Sequence[Sequence[Step]]) -> list[list[Value]]:
+        """List, for each run of steps, the buffers that can be freed once it is done."""
+        last_use = {x: i for i, run in enumerate(stages) for s in run for x in s.reads + s.writes}
+        released: list[list[Value]] = [[] for _ in stages]
+        for x in last_use.keys() - self._places.keys() - {x.base for x in self._plan.outputs}:
+            released[last_use[x]].append(x)
+        return released
+
+    def _call(self, call: Call, memory: Memory) -> None:
+        operands = [self._array(x, memory) if isinstance(x, View) else x for x in call.operands]
+        try:
+            result = self._run(call, operands, asked_dtype(call.op, call.out.base))
+        except Exception as error:
+            if call.site is not None:
+                error.add_note(call.site.explain(f"the compiled {call.op} raised this", "").strip())
+            raise
+        self._keep(call, operands, result, memory)

@@ -1,0 +1,40 @@
+"""What a backend must provide. Each backend is a package, which mypy checks against `Backend`."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from amp.backends.program import Program
+from amp.backends.updates import MultiTensor
+from amp.base.formats import Array
+from amp.primitives import Primitive
+
+Operands: TypeAlias = Sequence[Array]
+Attrs: TypeAlias = Mapping[str, Any]
+Implementation: TypeAlias = Callable[[Operands, Attrs, Any], Array]
+"""Computes one op from its operands, attributes and dtype, or returns None to decline them."""
+
+
+class Backend(Hashable, Protocol):
+    """The operations on one kind of array: NumPy's for `reference` and `cpu`, CuPy's for `cuda`."""
+
+    def run(self, op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+        """Compute `op` and round its result once, to `dtype`. None leaves the dtype to NumPy.
+
+        The operands are never written to. Only a movement returns an operand or a view of one.
+        """
+
+    def fused(self, op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype) -> Array:
+        """Compute a fused op in one kernel, or return None to have its decomposition run."""
+
+    def write(self, x: Array, index: Any, value: Array) -> None:
+        """Do `x[index] = value` in place. Of several writes to one element, the last wins."""
+
+    @property
+    def multi_tensor(self) -> MultiTensor:
+        """This module has the optimizer's kernels."""
+
+    @property
+    def Program(self) -> type[Program] | None:
+        """This class runs a compiled plan. It is None if the backend runs graphs op by op."""

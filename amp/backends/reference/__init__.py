@@ -1,0 +1,46 @@
+"""The reference backend states the rounding contract in NumPy: widen, compute, round once.
+
+Every other backend is tested against this one, and hands it the ops that it has no kernel for.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from amp.backends.protocol import Attrs, Operands
+from amp.backends.reference import multi_tensor
+from amp.backends.updates import MultiTensor
+from amp.base.formats import FLOAT32, NARROW, Array
+from amp.primitives import Kind, Primitive
+from amp.primitives.elementwise import cast
+
+__all__ = ["Program", "fused", "multi_tensor", "run", "write"]
+
+_checked: MultiTensor = multi_tensor  # mypy does not look inside a submodule for `Backend`
+
+Program = None
+
+
+def run(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+    """Compute `op` with its NumPy reference, and round the result to `dtype`."""
+    if op.kind is Kind.MOVEMENT:
+        return op.reference(*operands, **attrs)
+    # Overflow is routine under a loss scaler, and a kernel could not report it anyway.
+    with np.errstate(all="ignore"):
+        if op is cast:
+            return operands[0].astype(dtype)
+        result = op.reference(*map(_widen, operands), **attrs)
+        return result if dtype is None else result.astype(dtype, copy=False)
+
+
+def fused(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype) -> Array:
+    """Decline every fused op: on the host, each runs as its decomposition."""
+    return None
+
+
+def write(x: Array, index: Any, value: Array) -> None:
+    x[index] = value
+
+
+def _widen(x: Array) -> Array:
+    return x.astype(FLOAT32) if getattr(x, "dtype", None) in NARROW else x
