@@ -25,7 +25,7 @@ class Backend(Hashable, Protocol):
         The operands are never written to. Only a movement returns an operand or a view of one.
         """
 
-    def fused(self, op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype) -> Array:
+    def run_fused(self, op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype) -> Array:
         """Compute a fused op in one kernel, or return None to have its decomposition run."""
 
     def write(self, x: Array, index: Any, value: Array) -> None:

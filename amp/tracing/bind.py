@@ -61,7 +61,7 @@ def fused(op: Primitive, *operands: Array, **attrs: Any) -> Array:
     if region.call.recording or OBSERVERS.get() or any(term.open_tapes() for term in terms):
         return None
     arrays = [term.data for term in terms]
-    result = backends.of(arrays).fused(op, arrays, attrs, region.fixed)
+    result = backends.of(arrays).run_fused(op, arrays, attrs, region.fixed)
     return None if result is None else Tracer(Term(result), region)
 
 
@@ -179,7 +179,7 @@ def _run_composite(
     """Run the ops that it is made of in float32, unrecorded, and round the result once."""
     arrays = [term.data for term in terms]
     if on_device(arrays[0]):
-        result = backends.of(arrays).fused(op, arrays, attrs, dtype)
+        result = backends.of(arrays).run_fused(op, arrays, attrs, dtype)
         if result is not None:
             return result
     inside = Region(Call(), fixed=widened(dtype), tf32=op.tf32)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amp.backends.cpu import dispatch, fusion, runtime
+from amp.backends.cpu import dispatch, fused, runtime
 from amp.backends.cpu.runtime import core, empty
 from amp.backends.fused_source import op_definitions
 from amp.backends.program import Memory, Program
@@ -38,7 +38,7 @@ class CpuProgram(Program):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self._sources = {kernel: fusion.kernel_source(kernel) for kernel in plan.kernels()}
+        self._sources = {kernel: fused.kernel_source(kernel) for kernel in plan.kernels()}
         self._functions = _build(self._sources)
         self._stretches = list(self._cut([part for step in plan.steps for part in _runnable(step)]))
 
@@ -141,11 +141,11 @@ def _task(kernel: Kernel) -> tuple[int, int]:
     columns = kernel.columns
     if not any(i.per_row for i in kernel.instructions):
         most = max(elements // (kernel.block or 1), 512)
-        columns = min(columns, most - most % fusion.TILE)
+        columns = min(columns, most - most % fused.TILE)
     return kernel.block if kernel.has(Action.TALLY) else -(-elements // columns), columns
 
 
-def _build(sources: dict[Kernel, fusion.KernelSource]) -> dict[str, int]:
+def _build(sources: dict[Kernel, fused.KernelSource]) -> dict[str, int]:
     """Compile each distinct kernel, in two halves of like length, and return its address."""
     distinct = {source.text: kernel for kernel, source in sources.items()}
     texts = sorted(distinct, key=lambda text: (-len(text), text))
@@ -153,10 +153,8 @@ def _build(sources: dict[Kernel, fusion.KernelSource]) -> dict[str, int]:
         return {}
     halves: tuple[list[str], list[str]] = ([], [])
     for i, text in enumerate(texts):
-        min(halves, key=lambda half: sum(map(len, half))).append(
-            f"{fusion.EXPORT} kernel_{i}{text}"
-        )
-    preamble = fusion.PREAMBLE + op_definitions(map(distinct.__getitem__, texts))
+        min(halves, key=lambda half: sum(map(len, half))).append(f"{fused.EXPORT} kernel_{i}{text}")
+    preamble = fused.PREAMBLE + op_definitions(map(distinct.__getitem__, texts))
     units = ["\n".join([preamble, *half]) for half in halves if half]
     library = runtime.start()[0].load("fused", *units)
     addresses = (ctypes.cast(library[f"kernel_{i}"], ctypes.c_void_p) for i in range(len(texts)))

@@ -35,7 +35,7 @@ def run(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None)
         return fallback.run(op, operands, attrs, dtype) if result is None else result
 
 
-def fused(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype) -> Array:
+def run_fused(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype) -> Array:
     """Queue a fused op as one launch, or return None if it must run as its decomposition."""
     if op.name not in normalisation.FORMULAS:
         return None

@@ -14,7 +14,7 @@ from amp.base.formats import FLOAT32, NARROW, Array
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
 
-__all__ = ["Program", "fused", "multi_tensor", "run", "write"]
+__all__ = ["Program", "multi_tensor", "run", "run_fused", "write"]
 
 _checked: MultiTensor = multi_tensor  # mypy does not look inside a submodule for `Backend`
 
@@ -33,7 +33,7 @@ def run(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None)
         return result if dtype is None else result.astype(dtype, copy=False)
 
 
-def fused(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype) -> Array:
+def run_fused(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype) -> Array:
     """Decline every fused op: on the host, each runs as its decomposition."""
     return None
 
