@@ -10,10 +10,10 @@ from amp.auditor.subject import Output, Progress, Subject
 from amp.auditor.trials import Bench, Trial
 from amp.auditor.verdict import OutputError
 from amp.base.arguments import real
+from amp.base.formats import NARROW_FORMATS, format_named
 from amp.base.trees import summary
 from amp.policy import Policy
 
-DEFAULT_RTOL = {"float16": 1e-2, "bfloat16": 5e-2}
 _SPREAD = (
     "No few ops are the cause. The fix keeps the stretches that add the most error for their cost, "
     "and aims at half the tolerance, so a shorter one may pass on these inputs."
@@ -23,7 +23,8 @@ _SPREAD = (
 def audit(
     subject: Subject, policy: Policy, rtol: float | None, headroom: float, progress: Progress
 ) -> Report:
-    tolerance = DEFAULT_RTOL[policy.dtype] if rtol is None else real("rtol", rtol, above=0)
+    rtol = None if rtol is None else real("rtol", rtol, above=0)
+    tolerance = rtol or format_named(policy.dtype).rtol
     headroom = real("headroom", headroom, at_least=1)
     bench = Bench(subject, policy, headroom, progress)
     if (refusal := _check_float32(bench, Trial(policy, tolerance))) is not None:
@@ -99,15 +100,13 @@ def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list
                 "a parameter stored in 16 bits (keep it with keep_fp32, here and in the optimizer)"
             )
         notes.append(f"With every op in float32, {what}. No policy reaches {' or '.join(causes)}.")
-    (other,) = set(DEFAULT_RTOL) - {policy.dtype}
-    bench.doing = f"trying {other}"
-    trial = bench.trial(
-        dataclasses.replace(policy, dtype=other), DEFAULT_RTOL[other] if rtol is None else rtol
-    )
-    if trial.passed:
-        figures = f"error {trial.error:.2g}, tolerance {trial.rtol:g}"
-        # An old ONNX opset has no bfloat16 products, and a model passes easily without them.
-        fewer = f", but only {trial.low_share:.0%} of its FLOPs can be 16-bit"
-        is_fewer = trial.low_flops < given.low_flops and trial.low_share < given.low_share
-        notes.append(f"In {other} it needs no fix ({figures}){fewer * is_fewer}.")
+    for other in (f for f in NARROW_FORMATS if f.name != policy.dtype):
+        bench.doing = f"trying {other.name}"
+        trial = bench.trial(dataclasses.replace(policy, dtype=other.name), rtol or other.rtol)
+        if trial.passed:
+            figures = f"error {trial.error:.2g}, tolerance {trial.rtol:g}"
+            # An old ONNX opset has no bfloat16 products, and a model passes easily without them.
+            fewer = f", but only {trial.low_share:.0%} of its FLOPs can be 16-bit"
+            is_fewer = trial.low_flops < given.low_flops and trial.low_share < given.low_share
+            notes.append(f"In {other.name} it needs no fix ({figures}){fewer * is_fewer}.")
     return notes

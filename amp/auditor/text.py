@@ -7,6 +7,7 @@ from amp.auditor.report import LOADERS, Report
 from amp.auditor.subject import Place
 from amp.auditor.suspects import all_readings
 from amp.base.errors import printable
+from amp.base.formats import format_named
 from amp.base.sites import underlined
 from amp.policy.site_entry import ROOT, SiteEntry
 
@@ -95,8 +96,8 @@ def _kept(entry: SiteEntry, place: Place | None) -> str:
 
 
 def advice(report: Report) -> list[str]:
-    scale = report.loss_scale
-    if scale is None or report.fixed is None or report.given.policy.dtype != "float16":
+    scale, low = report.loss_scale, format_named(report.given.policy.dtype)
+    if scale is None or report.fixed is None or not low.needs_loss_scaling:
         return report.notes
     settles = f"A dynamic loss scale settles at 2**{math.log2(scale):g}"
     return [f"{settles}; amp.LossScaler({scale:.0f}) starts there.", *report.notes]

@@ -11,7 +11,7 @@ from amp.auditor import measure
 from amp.auditor.measure import Baseline, Reading
 from amp.auditor.subject import Event, Key, Output, Progress, Subject
 from amp.auditor.verdict import OutputError, compare
-from amp.base.formats import FLOAT16, normal_range
+from amp.base.formats import format_named, normal_range
 from amp.policy import Policy
 
 _DEFAULT_SCALE, _LARGEST_SCALE = 2.0**16, 2.0**60
@@ -173,12 +173,12 @@ class _Watcher:
 
     def loss_scale(self, low_gradients: Sequence[Key], low_loss: bool) -> float:
         """Where a dynamic scaler settles: the largest power of two at which no batch overflows."""
-        if self._trial.policy.dtype == "float16":
+        if (low := format_named(self._trial.policy.dtype)).needs_loss_scaling:
             known = [
                 batch.values.get(key) for batch in self._bench.references for key in low_gradients
             ]
             largest = max([float(low_loss), *(value.largest for value in known if value)])
-            room = normal_range(FLOAT16)[1] / largest if largest else _DEFAULT_SCALE
+            room = normal_range(low.dtype)[1] / largest if largest else _DEFAULT_SCALE
             settled = min(2.0 ** math.floor(math.log2(room)), _LARGEST_SCALE)
             self._scale = max(settled / self._backoff, 1.0)
         self._trial.scale = min(self._trial.scale, self._scale)

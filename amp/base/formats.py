@@ -72,6 +72,9 @@ FORMATS = {f.dtype: f for f in _DECLARED}
 NARROW_FORMATS = tuple(f for f in _DECLARED if f.dtype.itemsize < FLOAT32.itemsize)
 """The formats that are only stored: arithmetic on them is done in float32."""
 
+NARROW_NAMES = " or ".join(f.name for f in NARROW_FORMATS)
+"""The phrase that messages and help texts offer, such as "float16 or bfloat16"."""
+
 NARROW = frozenset(f.dtype for f in NARROW_FORMATS)
 """The dtypes of `NARROW_FORMATS`, for paths where even a call of `is_narrow` shows."""
 

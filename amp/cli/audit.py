@@ -14,9 +14,11 @@ from rich.text import Text
 from amp.api import Call, audit_calls, signature_of
 from amp.auditor.report import policy_text
 from amp.base.files import write_atomically
+from amp.base.formats import NARROW_NAMES
 from amp.cli.failures import reported
 from amp.cli.inputs import as_call, load_call
 from amp.cli.models import audit_file, is_model_file
+from amp.cli.options import Rtol
 from amp.cli.progress import progress_bar
 from amp.cli.targets import load_model
 
@@ -37,7 +39,7 @@ def audit(
         ),
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(help="float16 or bfloat16 [default: the decorator's].")
+        str | None, typer.Option(help=f"{NARROW_NAMES} [default: the decorator's].")
     ] = None,
     level: Annotated[
         str | None, typer.Option(help="OD, O1 or O2 [default: the decorator's].")
@@ -57,9 +59,7 @@ def audit(
     keep_io_types: Annotated[
         bool, typer.Option(help="ONNX: judge it with float32 inputs and outputs, or 16-bit ones.")
     ] = True,
-    rtol: Annotated[
-        float | None, typer.Option(help="Relative L2 error allowed [default: 1e-2; bfloat16 5e-2].")
-    ] = None,
+    rtol: Rtol = None,
     headroom: Annotated[float, typer.Option(help="Fail within this factor of overflow.")] = 2,
     json: Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write the report here, as a page.")] = None,

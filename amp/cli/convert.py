@@ -9,9 +9,11 @@ from typing import Annotated
 
 import typer
 
+from amp.base.formats import NARROW_NAMES
 from amp.cli.audit import check_destinations
 from amp.cli.failures import reported
 from amp.cli.inputs import load_batch
+from amp.cli.options import Rtol
 from amp.cli.progress import progress_bar
 
 
@@ -27,14 +29,12 @@ def convert(
         ),
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(help="float16 or bfloat16 [default: the policy's, or float16].")
+        str | None, typer.Option(help=f"{NARROW_NAMES} [default: the policy's, or float16].")
     ] = None,
     policy: Annotated[
         Path | None, typer.Option(help="A policy to start from, as `amp audit` writes it.")
     ] = None,
-    rtol: Annotated[
-        float | None, typer.Option(help="Relative L2 error allowed [default: 1e-2; bfloat16 5e-2].")
-    ] = None,
+    rtol: Rtol = None,
     headroom: Annotated[
         float, typer.Option(help="Keep in float32 what is within this factor of overflow.")
     ] = 2,

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from amp.base.errors import unknown_name
-from amp.base.formats import BFLOAT16
+from amp.base.formats import BOOL, FORMATS, is_numeric
 from amp.cli.targets import load_function
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+_SAFETENSORS_DTYPES = {f.safetensors: f.dtype for f in FORMATS.values()} | {"BOOL": BOOL}
 
 
 def load_call(source: str, signature: inspect.Signature) -> Call:
@@ -79,7 +81,7 @@ def _read(path: str, suffix: str) -> Any:
         raise ValueError(f"{path} is not a readable {suffix} file: {cause}") from None
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray) or (
-            array.dtype.kind == "V" and array.dtype != BFLOAT16
+            array.dtype.kind == "V" and not is_numeric(array.dtype)
         ):
             raise ValueError(f"{path}: {name!r} has no dtype. For bfloat16, use .safetensors")
     if arrays and all(re.fullmatch(r"arr_\d+", name) for name in arrays):  # np.savez(file, x, y)
@@ -137,8 +139,8 @@ def _safetensors(path: str) -> dict[str, np.ndarray]:
 
 
 def _dtype(name: str) -> np.dtype:
-    if name in ("BF16", "BOOL"):
-        return BFLOAT16 if name == "BF16" else np.dtype(bool)
+    if name in _SAFETENSORS_DTYPES:
+        return _SAFETENSORS_DTYPES[name]
     if not re.fullmatch(r"[FIUC](16|32|64)|[IU]8", name):
         raise ValueError(f"the dtype {name} is not supported")
     return np.dtype(f"<{name[0].lower()}{int(name[1:]) // 8}")

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from amp.base.formats import NARROW_FORMATS, NARROW_NAMES
 from amp.cli.failures import reported
 from amp.policy import Policy
 from amp.policy.lists import LIST_NAMES, Listing, built_in, op_name
@@ -15,15 +16,15 @@ _MEANINGS = {"allow": "16 bits", "deny": "float32", "follow": "the widest operan
 
 def lists(
     op: Annotated[str | None, typer.Argument(help="One op, such as exp [default: all].")] = None,
-    dtype: Annotated[str | None, typer.Option(help="float16 or bfloat16 [default: both].")] = None,
+    dtype: Annotated[str | None, typer.Option(help=f"{NARROW_NAMES} [default: each].")] = None,
     framework: Annotated[str, typer.Option(help="Whose ops: numpy, onnx or torch.")] = "numpy",
 ) -> None:
     """Show which list an op is in, and why."""
     with reported():
         if dtype is not None and Policy(dtype).dtype == "float32":
-            raise ValueError("float32 has no lists; choose float16 or bfloat16")
+            raise ValueError(f"float32 has no lists; choose {NARROW_NAMES}")
         framework = Policy(framework=framework).framework
-        for name in ("float16", "bfloat16") if dtype is None else (Policy(dtype).dtype,):
+        for name in [f.name for f in NARROW_FORMATS] if dtype is None else [Policy(dtype).dtype]:
             listings = built_in(name, framework)
             print(
                 _whole(name, listings)

@@ -7,7 +7,7 @@ import numpy as np
 
 from amp.base.devices import Device, device_of, empty, on_device
 from amp.base.errors import DeviceError
-from amp.base.formats import BFLOAT16, Array
+from amp.base.formats import Array
 from amp.base.trees import Tree
 from amp.distributed.group import Group
 from amp.distributed.links import patiently
@@ -63,9 +63,8 @@ def exchange(
         if kind == "dict":
             return {key: build(value) for key, value in content}
         if kind == "array":
-            shape, name, is_on_device = content
-            dtype = BFLOAT16 if name == BFLOAT16.name else np.dtype(name)
-            received.append(empty(tuple(shape), dtype, device if is_on_device else None))
+            shape, dtype, is_on_device = content
+            received.append(empty(tuple(shape), np.dtype(dtype), device if is_on_device else None))
             return received[-1]
         return content if kind == "value" else FAILED
 

@@ -8,7 +8,7 @@ from typing import Any
 from amp.backends.cuda import driver
 from amp.base.devices import Device
 from amp.base.errors import DeviceError
-from amp.base.formats import FLOAT32, Array
+from amp.base.formats import FORMATS, Array
 
 
 def library() -> ModuleType:
@@ -54,7 +54,7 @@ class Nccl:
             self._nccl.groupEnd()
 
     def _summed(self, x: Array) -> tuple[int, int, int]:
-        kind = self._nccl.NCCL_FLOAT32 if x.dtype == FLOAT32 else self._nccl.NCCL_FLOAT64
+        kind = FORMATS[x.dtype].nccl if x.dtype in FORMATS else self._nccl.NCCL_FLOAT64
         return x.size, kind, self._nccl.NCCL_SUM
 
     def _queue(self, call: str, *arguments: Any) -> None:

@@ -6,6 +6,7 @@ and rises after a run of steps in which they did not.
 """
 
 import copy
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, InitVar, dataclass, field
 from typing import Any
 
@@ -186,6 +187,15 @@ class LossScaler(Live):
 
 for _name in Scaling._fields:  # fields for `repr`, but kept where a kernel can reach them
     setattr(LossScaler, _name, _entry(_name))
+
+
+def chosen_scaler(scaler: object, dtypes: Iterable[np.dtype]) -> LossScaler | None:
+    """Check a `scaler` argument. "auto" is a dynamic one if any of these formats needs it."""
+    if scaler == "auto":
+        return LossScaler() if any(FORMATS[dtype].needs_loss_scaling for dtype in dtypes) else None
+    if not isinstance(scaler, LossScaler | None):
+        raise TypeError(f"scaler must be 'auto', None or an amp.LossScaler, not {scaler!r}")
+    return scaler
 
 
 def _rule(

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from amp.backends.updates import Storage
 from amp.base.arguments import count, flag, real
 from amp.base.errors import unknown_name
-from amp.base.formats import FLOAT16, FLOAT32, Array, parse_format
+from amp.base.formats import FLOAT32, Array, format_named
 from amp.base.sites import caller
 from amp.base.trees import Tree
 from amp.compiling.feeds import Live, at_each_call, refuse_recording
@@ -19,7 +19,7 @@ from amp.optim import checkpoint, ranks
 from amp.optim.parameters import Parameters
 from amp.optim.results import StepResult
 from amp.optim.rules import Optimizer, check_optimizer
-from amp.optim.scaling import LossScaler
+from amp.optim.scaling import LossScaler, chosen_scaler
 from amp.optim.stepper import Stepper
 from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
@@ -76,11 +76,8 @@ class MixedPrecision(Live):
             check_optimizer(optimizer)
             if weights not in tuple(_STORAGE):
                 raise unknown_name("weights", weights, _STORAGE)
-            low = parse_format(dtype)
-            if scaler == "auto":
-                scaler = LossScaler() if low == FLOAT16 else None
-            if not isinstance(scaler, LossScaler | None):
-                raise TypeError(f"scaler must be 'auto', None or an amp.LossScaler, not {scaler!r}")
+            low = format_named(dtype)
+            scaler = chosen_scaler(scaler, [low.dtype])
             accumulate = count("accumulate", accumulate, at_least=1)
             limit = math.inf if clip_norm is None else real("clip_norm", clip_norm, above=0)
             seed = count("seed", seed, at_least=0)
@@ -99,7 +96,7 @@ class MixedPrecision(Live):
         with together(replicas, "MixedPrecision") as facts:
             self._parameters = Parameters(
                 params,
-                FLOAT32 if weights == "float32" else low,
+                FLOAT32 if weights == "float32" else low.dtype,
                 keep_fp32,
                 rule.method.moments,
                 averages=averages,
@@ -113,7 +110,7 @@ class MixedPrecision(Live):
             if replicas:
                 facts |= self._parameters.treatment() | self._stepper.common_ground()
         self._parameters.store.publish()
-        self._policy = Policy(low)
+        self._policy = Policy(low.dtype)
         self._has_scaler = scaler is not None
 
     @property

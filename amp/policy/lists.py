@@ -1,16 +1,19 @@
 """The built-in allow, deny and follow lists, and the op names that a user may write."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from amp.base.errors import unknown_name
+from amp.base.formats import NARROW_FORMATS
 from amp.base.resources import LISTS
 from amp.policy import document
 
 LIST_NAMES = ("allow", "deny", "follow")
 FRAMEWORKS = ("numpy", "onnx", "torch")
 """Each has its own op names and its own lists."""
+
+_ANY_FORMAT = NARROW_FORMATS[0].name
 
 # Some ops have several spellings, and each runs the same primitive.
 SYNONYMS = {
@@ -45,7 +48,7 @@ class Listing(NamedTuple):
 
 @functools.cache
 def built_in(dtype: str, framework: str = "numpy") -> Mapping[str, Listing]:
-    """Each op's listing for "float16" or "bfloat16". Both know the same ops."""
+    """Return each op's listing for the narrow format named `dtype`."""
     lists = _read(dtype if framework == "numpy" else framework)
     return {
         op: Listing(name, reason.replace("_", " "))
@@ -54,6 +57,11 @@ def built_in(dtype: str, framework: str = "numpy") -> Mapping[str, Listing]:
         for reason, ops in groups.items()
         for op in _names(ops)
     }
+
+
+def listed_ops(framework: str = "numpy") -> Collection[str]:
+    """Return the ops that a framework's lists name, which are the same for every format."""
+    return built_in(_ANY_FORMAT, framework).keys()
 
 
 def group(framework: str, list_name: str, key: str) -> frozenset[str]:
@@ -65,7 +73,7 @@ def op_name(spelling: object, framework: str = "numpy") -> str:
     """The name under which an op is listed."""
     name = str(getattr(spelling, "__name__", spelling)).strip().lower().rpartition(".")[2]
     if (listed := _spellings(framework).get(name)) is None:
-        error = unknown_name("op", spelling, built_in("float16", framework))
+        error = unknown_name("op", spelling, listed_ops(framework))
         if others := [other for other in FRAMEWORKS if name in _spellings(other)]:
             error = ValueError(f"{error} It is an op of `framework: {others[0]}`, not {framework}.")
         raise error
@@ -84,7 +92,7 @@ def _read(name: str) -> Any:
 
 @functools.cache
 def _spellings(framework: str) -> Mapping[str, str]:
-    names = {op.lower(): op for op in built_in("float16", framework)}
+    names = {op.lower(): op for op in listed_ops(framework)}
     return names | SYNONYMS if framework == "numpy" else names
 
 

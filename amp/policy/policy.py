@@ -10,7 +10,7 @@ from typing import Any
 
 from amp.base.errors import printable, unknown_name
 from amp.base.files import write_atomically
-from amp.base.formats import parse_format
+from amp.base.formats import NARROW_NAMES, parse_format
 from amp.base.sites import Site
 from amp.policy import document
 from amp.policy.lists import FRAMEWORKS, LIST_NAMES, Listing, built_in, op_names
@@ -165,7 +165,7 @@ def chosen_policy(
         base.dtype if dtype is None else dtype, level=base.level if level is None else level
     )
     if top.dtype == "float32":
-        raise ValueError("float32 is what an audit compares with; choose float16 or bfloat16")
+        raise ValueError(f"float32 is what an audit compares with; choose {NARROW_NAMES}")
     return laid_over(base, top, ())
 
 

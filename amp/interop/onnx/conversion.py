@@ -11,6 +11,7 @@ import onnx_ir as ir
 from amp.auditor.report import Report
 from amp.auditor.verdict import compare
 from amp.base.errors import printable
+from amp.base.formats import is_extension, parse_format
 from amp.base.trees import summary
 from amp.interop.onnx import caveats, writing
 from amp.interop.onnx.emulation import Emulator, Run
@@ -108,8 +109,8 @@ def convert(
                 raise ConversionError(f"{problem} Did not write {destination}.", report)
         size = sum(file.stat().st_size for file in draft.parent.iterdir())
         writing.publish(draft, destination)
-    if policy.dtype == "bfloat16":
-        notes.append("onnxruntime's CPU provider lacks bfloat16 for most ops, and may not load it.")
+    if is_extension(low := parse_format(policy.dtype)):
+        notes.append(f"onnxruntime's CPU provider lacks {low} for most ops, and may not load it.")
     return Conversion(destination, policy, error, report, *counts, size, source.size, tuple(notes))
 
 

@@ -13,7 +13,7 @@ from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import Plan, is_cast
 from amp.interop.onnx.schemas import Ties
 from amp.interop.onnx.tensors import FLOAT, SMALL, is_narrow
-from amp.policy.lists import built_in, group
+from amp.policy.lists import group, listed_ops
 from amp.policy.policy import Policy, listing
 from amp.policy.rule import Operand, decide, entry_casts
 from amp.policy.site_entry import SiteEntry, matches
@@ -154,7 +154,7 @@ class Planner:
 
         operands = [node.inputs[i] for i in self.ties[node].inputs]
         return (
-            bool(self.converted or node.op_type in built_in("float16", "onnx"))
+            bool(self.converted or node.op_type in listed_ops("onnx"))
             and any(x is not None and plan.type_of(x) == low for x in operands)
             and all(map(fits, operands))
         )

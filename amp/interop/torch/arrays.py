@@ -7,14 +7,24 @@ import numpy as np
 import torch
 
 from amp.base.containers import parts
-from amp.base.formats import BFLOAT16, FLOAT16
+from amp.base.formats import NARROW_FORMATS, is_extension, is_numeric
 
-FORMATS = {torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
+NARROW_DTYPES = {getattr(torch, f.name): f.dtype for f in NARROW_FORMATS}
+"""Maps PyTorch's dtype for each narrow format to NumPy's."""
 
 _IN_NUMPY = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-    *(*FORMATS, torch.float32, torch.float64, torch.complex64, torch.complex128),
+    *(*NARROW_DTYPES, torch.float32, torch.float64, torch.complex64, torch.complex128),
 }
+
+
+def is_narrow(dtype: torch.dtype | None) -> bool:
+    """Return whether a PyTorch dtype is a storage format, such as float16."""
+    return dtype in NARROW_DTYPES
+
+
+def widen(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if is_narrow(x.dtype) else x
 
 
 def is_measurable(x: torch.Tensor) -> bool:
@@ -27,15 +37,16 @@ def is_measurable(x: torch.Tensor) -> bool:
 
 def to_numpy(x: torch.Tensor) -> np.ndarray:
     """On the CPU it shares the tensor's memory."""
-    if x.dtype == torch.bfloat16:
-        return x.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+    if is_narrow(x.dtype) and is_extension(dtype := NARROW_DTYPES[x.dtype]):
+        bits = getattr(torch, f"int{8 * dtype.itemsize}")
+        return x.detach().view(bits).numpy(force=True).view(dtype)
     return x.numpy(force=True)
 
 
 def from_numpy(x: np.ndarray) -> torch.Tensor:
     """A copy. float64, which is NumPy's default, becomes float32, which is PyTorch's."""
-    if x.dtype == BFLOAT16:
-        return torch.from_numpy(x.view(np.int16).copy()).view(torch.bfloat16)
+    if is_extension(x.dtype):
+        return torch.from_numpy(x.view(f"i{x.itemsize}").copy()).view(getattr(torch, x.dtype.name))
     dtype = x.dtype.newbyteorder("=")
     return torch.from_numpy(x.astype(np.float32 if dtype == np.float64 else dtype))
 
@@ -45,7 +56,7 @@ def named_numbers(x: Any, name: str, above: tuple[int, ...] = ()) -> Iterator[tu
     if isinstance(x, torch.Tensor | float | int):
         yield name, x
     elif isinstance(x, np.ndarray | np.generic):
-        if x.dtype.kind in "biufc" or x.dtype == BFLOAT16:
+        if is_numeric(x.dtype):
             yield name, from_numpy(np.asarray(x))
     elif isinstance(x, torch.distributions.Distribution):
         yield from named_numbers(vars(x), name, above)

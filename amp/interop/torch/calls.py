@@ -10,10 +10,7 @@ from typing import Any
 
 import torch
 
-from amp.base.formats import NARROW_FORMATS
 from amp.base.sites import Site, is_library
-
-_NARROW_DTYPES = frozenset(getattr(torch, f.name) for f in NARROW_FORMATS)
 
 _TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
 _CHECKPOINT_FILE = os.path.join(_TORCH_FOLDER, "utils", "checkpoint.py")
@@ -87,15 +84,6 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], x: Any) -> Any:
         return x
     items = [map_tensors(change, item) for item in x]
     return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
-
-
-def is_narrow(dtype: torch.dtype | None) -> bool:
-    """Return whether a PyTorch dtype is a storage format, such as float16."""
-    return dtype in _NARROW_DTYPES
-
-
-def widen(x: torch.Tensor) -> torch.Tensor:
-    return x.float() if is_narrow(x.dtype) else x
 
 
 def site_below(top: FrameType) -> Site | None:

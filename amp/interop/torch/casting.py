@@ -6,22 +6,19 @@ from typing import Any
 
 import torch
 
-from amp.base.formats import FORMATS
+from amp.interop.torch.arrays import NARROW_DTYPES
 from amp.interop.torch.calls import Call
-from amp.policy.lists import built_in, group
+from amp.policy.lists import group, listed_ops
 from amp.policy.policy import Policy, listing
 
-# As in torch.autocast, float64 is never touched.
-_CHOOSABLE = frozenset(getattr(torch, dtype.name) for dtype in FORMATS)
+LISTED = listed_ops("torch")
+
+_CHOOSABLE = {*NARROW_DTYPES, torch.float32}  # as in torch.autocast, float64 is never touched
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 _CAST_BY_AUTOCAST = ("bmm", "conv1d", "conv2d", "conv3d", "linear", "matmul")
 """On every device. Left to it, their weights are cast once per `torch.autocast` block."""
 _NEED_ONE_DTYPE = group("torch", "follow", "needs_one_dtype")
 _RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
-
-
-def is_listed(op: str) -> bool:
-    return op in built_in("float16", "torch")
 
 
 @functools.lru_cache(maxsize=64)
@@ -34,8 +31,7 @@ def departures(policy: Policy) -> frozenset[str]:
             return _is_promoted(policy, op)
         return listed.list == "deny" or op not in _CAST_BY_AUTOCAST
 
-    ops = built_in("float16", "torch")
-    return frozenset(ops if policy.dtype == "float32" else filter(departs, ops))
+    return frozenset(LISTED if policy.dtype == "float32" else filter(departs, LISTED))
 
 
 def autocast_device(operands: Iterable[torch.Tensor]) -> str | None:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from amp.interop.torch.calls import Call, is_narrow, map_tensors, tensors_in, widen
+from amp.interop.torch.arrays import is_narrow, widen
+from amp.interop.torch.calls import Call, map_tensors, tensors_in
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = {

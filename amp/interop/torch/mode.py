@@ -73,7 +73,7 @@ class PolicyMode(TorchFunctionMode):
     def choose(self, call: Call) -> tuple[str | None, torch.dtype | None]:
         """The device on which the policy governs this call, and the dtype that it imposes."""
         op, scope = call.op, self.scopes[-1]
-        if not casting.is_listed(op) or call.in_place:
+        if op not in casting.LISTED or call.in_place:
             return None, None
         site = site_below(scope.frame) if any(entry.source for entry in scope.entries) else None
         pins = [entry for entry in scope.entries if matches(entry, op, site, scope.path)]

@@ -9,11 +9,12 @@ import torch
 from amp.base.arguments import real
 from amp.base.errors import NonFiniteError
 from amp.base.trees import summary
-from amp.interop.torch.calls import is_narrow, map_tensors, widen
-from amp.optim.scaling import LossScaler
+from amp.interop.torch.arrays import NARROW_DTYPES, is_narrow, widen
+from amp.interop.torch.calls import map_tensors
+from amp.optim.results import HOPELESS_SKIPS
+from amp.optim.scaling import LossScaler, chosen_scaler
 
 VERSION = 1
-_MOST_FUTILE_SKIPS = 50
 _SCALER_STATE = ("scale", "good_steps", "bad_steps")
 
 
@@ -41,11 +42,8 @@ def wrap_optimizer(
         raise TypeError(f"expected a torch.optim.Optimizer, not {type(optimizer).__name__}")
     if isinstance(optimizer, MasterWeights) or hasattr(optimizer, "_has_master_weights"):
         raise ValueError("this optimizer is wrapped already")
-    if scaler == "auto":
-        dtypes = {p.dtype for group in optimizer.param_groups for p in group["params"]}
-        scaler = LossScaler() if torch.float16 in dtypes else None
-    if not isinstance(scaler, LossScaler | None):
-        raise TypeError(f'scaler must be an amp.LossScaler, None or "auto", not {scaler!r}')
+    dtypes = {p.dtype for group in optimizer.param_groups for p in group["params"]}
+    scaler = chosen_scaler(scaler, [low for dtype, low in NARROW_DTYPES.items() if dtype in dtypes])
     limit = None if clip_norm is None else real("clip_norm", clip_norm, above=0)
     return MasterWeights(optimizer, scaler, limit)
 
@@ -234,7 +232,7 @@ class MasterWeights(torch.optim.Optimizer):
         self._futile_skips = 0 if can_fall else self._futile_skips + 1
         if scaler:
             scaler.update(True)
-        if self._futile_skips >= _MOST_FUTILE_SKIPS:
+        if self._futile_skips >= HOPELESS_SKIPS:
             names = [name for g in self.inner.param_groups for name in g.get("param_names", ())]
             listed = summary([names[i] if names else str(i) for i in at_fault])
             what = f"the gradients of the parameters {listed}" if at_fault else "the loss"

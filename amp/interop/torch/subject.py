@@ -12,8 +12,14 @@ import torch
 from amp.auditor.subject import Key, Observer, Output
 from amp.base.containers import reachable
 from amp.interop.torch.applied import install
-from amp.interop.torch.arrays import from_numpy, is_measurable, named_numbers, to_numpy
-from amp.interop.torch.calls import is_narrow, widen
+from amp.interop.torch.arrays import (
+    from_numpy,
+    is_measurable,
+    is_narrow,
+    named_numbers,
+    to_numpy,
+    widen,
+)
 from amp.interop.torch.mode import CHECKPOINTED
 from amp.interop.torch.watching import Origin, Watch
 from amp.policy.policy import Policy

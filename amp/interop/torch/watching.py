@@ -15,8 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from amp.auditor.subject import Event, Key, Observer, Place
 from amp.base.sites import Site
 from amp.interop.torch import casting
-from amp.interop.torch.arrays import FORMATS, is_measurable, to_numpy
-from amp.interop.torch.calls import Call, is_narrow, map_tensors, site_below, tensors_in, widen
+from amp.interop.torch.arrays import NARROW_DTYPES, is_measurable, is_narrow, to_numpy, widen
+from amp.interop.torch.calls import Call, map_tensors, site_below, tensors_in
 from amp.interop.torch.emulation import Emulation
 from amp.interop.torch.mode import Plan, PolicyMode
 from amp.policy.policy import Policy, listing
@@ -88,7 +88,7 @@ class Watch(Plan):
 
     def _see_gradient(self, of: Event, gradient: torch.Tensor | None) -> None:
         if self.backward and gradient is not None and is_measurable(gradient):
-            low, sources = FORMATS.get(gradient.dtype), (*self.gradients_into(of.key), of.key)
+            low, sources = NARROW_DTYPES.get(gradient.dtype), (*self.gradients_into(of.key), of.key)
             key = (of.key, "gradient")
             event = Event(key, of.op, "backward", "gradient", of.place, low, sources, of.entries)
             self.observer.see(event, to_numpy(gradient))
@@ -154,7 +154,7 @@ class _WatchingMode(PolicyMode):
             if not (x.is_floating_point() and is_measurable(x)):
                 return x
             alias, origin = _alias(x), self.plan.origin([original])
-            low = FORMATS.get(x.dtype) if x.dtype != original.dtype else None
+            low = NARROW_DTYPES.get(x.dtype) if x.dtype != original.dtype else None
             key = (of.key, "operand", position)
             event = Event(
                 key, of.op, "forward", "operand", of.place, low, origin.sources, of.entries
@@ -185,7 +185,7 @@ class _WatchingMode(PolicyMode):
             if not is_measurable(x) or not (x.is_floating_point() or of.sources):
                 continue
             rounds = not (of.op in _CASTS and x.dtype == call.args[0].dtype)
-            low = FORMATS.get(x.dtype) if rounds else None
+            low = NARROW_DTYPES.get(x.dtype) if rounds else None
             key = (of.key, position)
             event = Event(key, of.op, "forward", "result", of.place, low, of.sources, of.entries)
             event.flops, event.low_flops, event.fill = of.flops * (not position), bool(low), fill
