@@ -10,7 +10,8 @@ from typing import Any
 import jinja2
 
 from amp.auditor import suspects, text
-from amp.auditor.report import Report, op_rows, policy_text
+from amp.auditor.document import op_rows
+from amp.auditor.outcome import Outcome
 from amp.base.formats import normal_range, parse_format
 
 _EXPONENTS = range(-40, 33)
@@ -19,7 +20,7 @@ _DECADES = range(-6, 2)
 _MOST_POINTS = 900
 
 
-def render(report: Report) -> str:
+def render(report: Outcome) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -34,7 +35,7 @@ def render(report: Report) -> str:
         verdict=text.verdict(report),
         summary=[*text.worst_output(report), *text.advice(report)],
         fix=text.fix(report)[:1],
-        policy=policy_text(report) if report.status == "failed" else "",
+        policy=text.policy_text(report) if report.status == "failed" else "",
         files=_annotated_source(report, rows),
         rows=[row | {"bars": _bars(row), "at_fault": identity(row) in at_fault} for row in rows],
         band=(_across(math.log2(smallest)), _across(math.log2(largest))),
@@ -84,7 +85,7 @@ def _bars(row: dict[str, Any]) -> list[tuple[float, float, bool]]:
     ]
 
 
-def _curve(report: Report) -> list[dict[str, Any]]:
+def _curve(report: Outcome) -> list[dict[str, Any]]:
     """The error of each value, in order, for the worst batch. A long run keeps its peaks."""
     given = report.given
     if not given.readings:
@@ -102,7 +103,7 @@ def _curve(report: Report) -> list[dict[str, Any]]:
 
 
 def _annotated_source(
-    report: Report, rows: list[dict[str, Any]]
+    report: Outcome, rows: list[dict[str, Any]]
 ) -> dict[str, list[dict[str, Any]]]:
     """For each file, the lines that ran ops, with two lines around each."""
     by_site: dict[str, list[dict[str, Any]]] = {}

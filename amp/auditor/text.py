@@ -3,18 +3,24 @@
 import math
 
 from amp.auditor.blame import Finding
-from amp.auditor.report import LOADERS, Report
+from amp.auditor.outcome import Outcome
 from amp.auditor.subject import Place
 from amp.auditor.suspects import all_readings
 from amp.base.errors import printable
 from amp.base.formats import format_named
 from amp.base.sites import underlined
+from amp.policy.policy import dump
 from amp.policy.site_entry import ROOT, SiteEntry
 
 _MOST_FINDINGS, _MOST_ENTRIES = 10, 20
+_LOADERS = {
+    "numpy": "amp.autocast(policy=...)",
+    "onnx": "`amp convert --policy`",
+    "torch": "amp.interop.torch.apply_policy(module, ...)",
+}
 
 
-def render(report: Report) -> str:
+def render(report: Outcome) -> str:
     shown, hidden = report.findings[:_MOST_FINDINGS], report.findings[_MOST_FINDINGS:]
     paragraphs = [[verdict(report), *worst_output(report)], *map(_finding, shown)]
     paragraphs += [[f"The JSON and the HTML have {len(hidden)} more."] * bool(hidden)]
@@ -22,7 +28,7 @@ def render(report: Report) -> str:
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
-def verdict(report: Report) -> str:
+def verdict(report: Outcome) -> str:
     name, given = report.name, report.given
     if report.status == "float32_nonfinite":
         return f"FAIL: {name} is not finite in float32 itself, so precision is not the cause."
@@ -47,7 +53,7 @@ def verdict(report: Report) -> str:
     return f"FAIL: {name} is not safe in {under} ({figures})."
 
 
-def worst_output(report: Report) -> list[str]:
+def worst_output(report: Outcome) -> list[str]:
     if report.status in ("float32_nonfinite", "not_repeatable"):
         return []
     given = report.given
@@ -65,7 +71,7 @@ def worst_output(report: Report) -> list[str]:
     return [f"{line}.{share}"]
 
 
-def fix(report: Report) -> list[str]:
+def fix(report: Outcome) -> list[str]:
     fixed = report.fixed
     if report.status == "unfixable":
         return ["No policy passes."]
@@ -82,8 +88,20 @@ def fix(report: Report) -> list[str]:
         *[f"    and {len(added) - _MOST_ENTRIES} more"] * (len(added) > _MOST_ENTRIES),
         "Use `with amp.keep_fp32():` there, or pass the policy that --write-policy saves."
         if framework == "numpy"
-        else f"Save the policy with --write-policy, and load it with {LOADERS[framework]}.",
+        else f"Save the policy with --write-policy, and load it with {_LOADERS[framework]}.",
     ]
+
+
+def policy_text(report: Outcome) -> str:
+    """The verified policy as a file, with the reason for each entry."""
+    assert report.fixed is not None
+    header = (
+        f"For {report.name}, written by `amp audit`. "
+        f"Load it with {_LOADERS[report.fixed.policy.framework]}. "
+        f"Verified: error {report.fixed.error:.2g}, tolerance {report.fixed.rtol:g}."
+    )
+    reasons = {entry: str(finding) for finding in report.findings for entry in finding.entries}
+    return dump(report.fixed.policy, header, reasons)
 
 
 def _kept(entry: SiteEntry, place: Place | None) -> str:
@@ -95,7 +113,7 @@ def _kept(entry: SiteEntry, place: Place | None) -> str:
     return ": ".join(filter(None, [str(where), " in ".join(filter(None, what))]))
 
 
-def advice(report: Report) -> list[str]:
+def advice(report: Outcome) -> list[str]:
     scale, low = report.loss_scale, format_named(report.given.policy.dtype)
     if scale is None or report.fixed is None or not low.needs_loss_scaling:
         return report.notes

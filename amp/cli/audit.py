@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from amp.api import Call, audit_calls, signature_of
-from amp.auditor.report import policy_text
+from amp.auditor.text import policy_text
 from amp.base.files import write_atomically
 from amp.base.formats import NARROW_NAMES
 from amp.cli.failures import reported

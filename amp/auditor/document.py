@@ -1,0 +1,101 @@
+"""Render an audit as JSON. docs/audit.md gives the format."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from amp.auditor import suspects
+from amp.auditor.measure import Reading
+from amp.auditor.outcome import Outcome
+from amp.auditor.trials import Trial
+
+VERSION = 1
+
+
+def render(report: Outcome) -> str:
+    return json.dumps(_finite(_document(report)), indent=1, allow_nan=False) + "\n"
+
+
+def _document(report: Outcome) -> dict[str, Any]:
+    given, fixed = report.given, report.fixed
+    return {
+        "version": VERSION,
+        "model": report.name,
+        "passed": report.passed,
+        "status": report.status,
+        "dtype": given.policy.dtype,
+        "level": given.policy.level,
+        "rtol": given.rtol,
+        "headroom": report.headroom,
+        "error": report.error,
+        "low_precision_share": report.low_precision_share,
+        "loss_scale": report.loss_scale,
+        "runs": report.runs,
+        "findings": [
+            {
+                key: getattr(finding, key)
+                for key in ("kind", "phase", "op", "site", "name", "message", "count")
+            }
+            | {"call_path": finding.place.path, "source": finding.place.text}
+            for finding in report.findings
+        ],
+        "fix": fixed
+        and {
+            "sites": [entry.fields() for entry in fixed.policy.sites],
+            "error": fixed.error,
+            "low_precision_share": fixed.low_share,
+        },
+        "notes": report.notes,
+        "outputs": [
+            {
+                key: getattr(output, key)
+                for key in ("name", "batch", "error", "worst_row", "worst_row_error")
+            }
+            for output in given.errors
+        ],
+        "ops": op_rows(given),
+    }
+
+
+def op_rows(trial: Trial) -> list[dict[str, Any]]:
+    """One row for each op of the source, with the worst of all the times that it ran."""
+    groups: dict[Any, list[Reading]] = {}
+    for reading in suspects.all_readings(trial):
+        event = reading.event
+        groups.setdefault((event.place, event.op, event.role, event.rounded_to), []).append(reading)
+    return list(map(_row, groups.values()))
+
+
+def _row(readings: list[Reading]) -> dict[str, Any]:
+    event = readings[0].event
+    largest = max(reading.largest for reading in readings)
+    sampled = [reading.exponents for reading in readings if reading.exponents is not None]
+    exponents, counts = np.unique(np.concatenate([np.empty(0, int), *sampled]), return_counts=True)
+    changed = [reading.changed for reading in readings if reading.changed is not None]
+    worst = ("overflow", "underflow", "own_error", "inherited_error", "error")
+    return {
+        "site": event.place.site,
+        "name": event.place.name,
+        "call_path": event.place.path,
+        "op": event.op,
+        "phase": event.phase,
+        "role": event.role,
+        "count": len(readings),
+        "rounded_to": event.rounded_to and event.rounded_to.name,
+        "largest": largest,
+        "headroom": readings[0].limit / largest if event.rounded_to and largest else None,
+        "exponents": dict(zip(map(str, exponents), counts.tolist(), strict=True)),
+        **{name: float(np.max([getattr(r, name) for r in readings])) for name in worst},
+        "choices_changed": sum(changed) if changed else None,
+    }
+
+
+def _finite(x: Any) -> Any:
+    """JSON has no inf or NaN."""
+    if isinstance(x, dict):
+        return {key: _finite(value) for key, value in x.items()}
+    if isinstance(x, list | tuple):
+        return list(map(_finite, x))
+    return None if isinstance(x, float) and not math.isfinite(x) else x

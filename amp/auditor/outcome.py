@@ -1,0 +1,49 @@
+"""Hold what an audit found, for the text, the JSON and the page to present."""
+
+import math
+from dataclasses import dataclass, field
+
+from amp.auditor.blame import Finding
+from amp.auditor.trials import Trial
+from amp.policy.policy import Policy
+
+
+@dataclass(repr=False)
+class Outcome:
+    """Records the trials of one audit, and the findings and notes that were drawn from them."""
+
+    name: str
+    status: str
+    """"passed", "failed", "unfixable", "float32_nonfinite" or "not_repeatable"."""
+    given: Trial
+    headroom: float
+    fixed: Trial | None
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    runs: int = 0
+
+    @property
+    def passed(self) -> bool:
+        """For the model as given, and not with the fix."""
+        return self.status == "passed"
+
+    @property
+    def error(self) -> float:
+        """The largest relative error of an output or a gradient."""
+        return self.given.error if self.given.errors else math.nan
+
+    @property
+    def policy(self) -> Policy | None:
+        """A policy that was run and passed, or None if there is none."""
+        return self.fixed.policy if self.fixed else None
+
+    @property
+    def loss_scale(self) -> float | None:
+        """Where a dynamic scaler settles, under the fix if there is one. None without `grad`."""
+        scale = (self.fixed or self.given).scale
+        return scale if scale < math.inf else None
+
+    @property
+    def low_precision_share(self) -> float:
+        """Of the FLOPs of matmuls and convolutions."""
+        return self.given.low_share
