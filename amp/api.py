@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amp.base.arguments import flag
+from amp.base.arguments import Arguments, flag
+from amp.base.files import FilePath
 from amp.optim.parameters import Parameters
 from amp.policy.policy import Policy, chosen_policy
 from amp.tracing.autocast import declared_policy
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from amp.auditor.report import Report
     from amp.auditor.subject import Subject
 
-Call = tuple[Sequence[Any], Mapping[str, Any]]
-
 
 def audit(
     fn: Callable[..., Any],
@@ -28,7 +27,7 @@ def audit(
     batches: Sequence[Any] = (),
     dtype: Any = None,
     level: str | None = None,
-    policy: Policy | str | os.PathLike[str] | None = None,
+    policy: Policy | FilePath | None = None,
     rtol: float | None = None,
     headroom: float = 2,
     grad: bool = False,
@@ -64,7 +63,7 @@ def audit(
     )
 
 
-def _call(fn: Callable[..., Any], batch: Any) -> Call:
+def _call(fn: Callable[..., Any], batch: Any) -> Arguments:
     if isinstance(batch, Mapping):
         bound = signature_of(fn).bind(**batch)
         return bound.args, bound.kwargs
@@ -73,7 +72,7 @@ def _call(fn: Callable[..., Any], batch: Any) -> Call:
 
 def audit_calls(
     fn: Callable[..., Any],
-    calls: Sequence[Call],
+    calls: Sequence[Arguments],
     *,
     dtype: Any,
     level: str | None,
@@ -116,7 +115,7 @@ def _declared(model: Any, framework: str) -> Policy | None:
 
 
 def _numpy_subject(
-    fn: Any, calls: Sequence[Call], policy: Policy, grad: bool, keep_fp32: Sequence[str]
+    fn: Any, calls: Sequence[Arguments], policy: Policy, grad: bool, keep_fp32: Sequence[str]
 ) -> "Subject":
     from amp.auditor.traced import Batch, TracedSubject
 
@@ -134,7 +133,7 @@ def _numpy_subject(
 
 
 def _torch_subject(
-    module: Any, calls: Sequence[Call], policy: Policy, grad: bool, keep_fp32: Sequence[str]
+    module: Any, calls: Sequence[Arguments], policy: Policy, grad: bool, keep_fp32: Sequence[str]
 ) -> "Subject":
     from amp.interop.torch.subject import TorchSubject
 

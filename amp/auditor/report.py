@@ -1,10 +1,8 @@
 """Define `Report`, the public result of an audit."""
 
-import os
-
 from amp.auditor import document, text
 from amp.auditor.outcome import Outcome
-from amp.base.files import write_atomically
+from amp.base.files import FilePath, write_atomically
 
 
 class Report(Outcome):
@@ -16,7 +14,7 @@ class Report(Outcome):
     def __repr__(self) -> str:
         return text.render(self)
 
-    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+    def to_json(self, path: FilePath | None = None) -> str:
         """Return the report as JSON.
 
         Args:
@@ -27,14 +25,14 @@ class Report(Outcome):
         """
         return _written(document.render(self), path)
 
-    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+    def to_html(self, path: FilePath | None = None) -> str:
         """Return the report as one self-contained page. `path` is as in `to_json`."""
         from amp.auditor import page
 
         return _written(page.render(self), path)
 
 
-def _written(contents: str, path: str | os.PathLike[str] | None) -> str:
+def _written(contents: str, path: FilePath | None) -> str:
     if path is not None:
         write_atomically(path, contents.encode(errors="backslashreplace"))
     return contents

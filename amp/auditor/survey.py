@@ -14,7 +14,7 @@ _FIRST_STRETCHES = 8
 _RUNS = 48
 
 
-class Stretch(NamedTuple):
+class SurveyedStretch(NamedTuple):
     entries: Sequence[SiteEntry]
     harm: float
     """The squared error that it adds, when it alone is in 16 bits."""
@@ -25,7 +25,7 @@ def survey(
     entries: Sequence[SiteEntry],
     costs: Mapping[SiteEntry, float],
     error_with: Callable[[Sequence[SiteEntry]], float],
-) -> list[Stretch]:
+) -> list[SurveyedStretch]:
     """Divide `entries`, which are in order of execution, into stretches; the best to keep first.
 
     `error_with` runs the model with the given entries in float32. Keeping one stretch would change
@@ -33,13 +33,15 @@ def survey(
     """
     floor = error_with(entries) ** 2
 
-    def divided(whole: Sequence[SiteEntry], parts: int) -> list[Stretch]:
+    def divided(whole: Sequence[SiteEntry], parts: int) -> list[SurveyedStretch]:
         stretches = []
         cuts = sorted({len(whole) * i // parts for i in range(parts + 1)})
         for start, end in itertools.pairwise(cuts):
             inside = set(part := whole[start:end])
             error = min(error_with([entry for entry in entries if entry not in inside]), 1)
-            stretches.append(Stretch(part, max(error**2 - floor, 0), sum(costs[x] for x in part)))
+            stretches.append(
+                SurveyedStretch(part, max(error**2 - floor, 0), sum(costs[x] for x in part))
+            )
         return stretches
 
     stretches = divided(entries, _FIRST_STRETCHES)

@@ -3,7 +3,11 @@
 import math
 import numbers
 import operator
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
+"""The positional and the keyword arguments of one call."""
 
 
 def real(

@@ -4,15 +4,18 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
+
+FilePath: TypeAlias = str | os.PathLike[str]
 
 
-def write_atomically(path: str | os.PathLike[str], contents: bytes) -> None:
+def write_atomically(path: FilePath, contents: bytes) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(contents)
 
 
 @contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def replacing(path: FilePath) -> Iterator[Path]:
     """A file for the block to write, which takes the place of `path` if the block succeeds."""
     target = Path(path).resolve()
     scratch = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")

@@ -11,8 +11,9 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from amp.api import Call, audit_calls, signature_of
+from amp.api import audit_calls, signature_of
 from amp.auditor.text import policy_text
+from amp.base.arguments import Arguments
 from amp.base.files import write_atomically
 from amp.base.formats import NARROW_NAMES
 from amp.cli.failures import reported
@@ -104,7 +105,7 @@ def audit(
     raise typer.Exit(0 if report.passed or (write_policy and report.policy) else 1)
 
 
-def _load(target: str, inputs: list[str]) -> tuple[Any, Sequence[Call]]:
+def _load(target: str, inputs: list[str]) -> tuple[Any, Sequence[Arguments]]:
     """The model, and the arguments of each batch."""
     model, example = load_model(target)
     signature = signature_of(model)

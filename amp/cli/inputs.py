@@ -10,29 +10,28 @@ from typing import Any
 
 import numpy as np
 
+from amp.base.arguments import Arguments
 from amp.base.errors import unknown_name
 from amp.base.formats import BOOL, FORMATS, is_numeric
 from amp.cli.targets import load_function
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-
 _SAFETENSORS_DTYPES = {f.safetensors: f.dtype for f in FORMATS.values()} | {"BOOL": BOOL}
 
 
-def load_call(source: str, signature: inspect.Signature) -> Call:
+def load_call(source: str, signature: inspect.Signature) -> Arguments:
     given = load_batch(source)
     if Path(source).suffix.lower() in _READERS:
         return _bound(_arguments(source, given), source, signature)
     return as_call(given, source, signature)
 
 
-def as_call(made: Any, source: str, signature: inspect.Signature) -> Call:
+def as_call(made: Any, source: str, signature: inspect.Signature) -> Arguments:
     """A tuple or a list is the arguments, and so is a dict of their names. Anything else is one."""
     by_name = isinstance(made, Mapping) and not signature.parameters.keys().isdisjoint(made)
     return _bound(made if by_name or type(made) in (tuple, list) else (made,), source, signature)
 
 
-def _bound(given: Any, source: str, signature: inspect.Signature) -> Call:
+def _bound(given: Any, source: str, signature: inspect.Signature) -> Arguments:
     try:
         bound = _by_name(given, signature) if isinstance(given, Mapping) else signature.bind(*given)
     except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""`Group`: the ranks of a communicator, kept in step.
+"""`RankGroup`: the ranks of a communicator, kept in step.
 
 No array moves until all have met, and compared 8 bytes that stand for what each is about to do. So
 a rank that has failed, left or gone another way is an error on every rank, and not a hang.
@@ -20,7 +20,7 @@ import numpy as np
 
 from amp.base.devices import Device
 from amp.base.errors import NonFiniteError
-from amp.distributed.links import Link, Mpi, patiently
+from amp.distributed.links import Mpi, RankLink, patiently
 
 FAILURES = (Exception, SystemExit)
 """What the other ranks are told of. An interrupt is not held up."""
@@ -32,10 +32,10 @@ _RELAYED = {
 
 _GONE = 0
 _OUTPUT_SECONDS = 0.3
-_groups: list["Group"] = []
+_groups: list["RankGroup"] = []
 
 
-def group_of(comm: Any) -> "Group":
+def group_of(comm: Any) -> "RankGroup":
     """All the ranks of `comm` must ask. Its group is made once, and kept until the job ends."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
@@ -45,19 +45,19 @@ def group_of(comm: Any) -> "Group":
         )
     key = _start(mpi)
     if comm.Get_attr(key) is None:
-        _groups.append(Group(comm.Dup()))  # so that no message of ours meets one of the user's
+        _groups.append(RankGroup(comm.Dup()))  # so that no message of ours meets one of the user's
         comm.Set_attr(key, _groups[-1])
     return comm.Get_attr(key)
 
 
-def together(group: "Group | None", call: str) -> AbstractContextManager[dict[str, Any]]:
-    """`Group.together`, for a process that may be alone."""
+def together(group: "RankGroup | None", call: str) -> AbstractContextManager[dict[str, Any]]:
+    """`RankGroup.together`, for a process that may be alone."""
     return contextlib.nullcontext({}) if group is None else group.together(call)
 
 
 @contextlib.contextmanager
 def throughout(
-    replicas: "Group | None", stages: "Group | None", call: str
+    replicas: "RankGroup | None", stages: "RankGroup | None", call: str
 ) -> Iterator[dict[str, Any]]:
     """`together`, for every stage of every replica. The facts are compared between replicas.
 
@@ -68,10 +68,10 @@ def throughout(
         yield facts
 
 
-class Group:
+class RankGroup:
     def __init__(self, comm: Any) -> None:
         self.comm, self.rank, self.size = comm, comm.rank, comm.size
-        self._links: dict[int | None, Link] = {None: Mpi(comm)}
+        self._links: dict[int | None, RankLink] = {None: Mpi(comm)}
         self._gone: int | None = None
 
     def __reduce__(self) -> NoReturn:
@@ -106,7 +106,7 @@ class Group:
         patiently(self.comm.Iallgatherv(text, [texts, sizes]).Test)
         return [json.loads(part.tobytes()) for part in np.split(texts, sizes.cumsum()[:-1])]
 
-    def link(self, device: Device) -> Link:
+    def link(self, device: Device) -> RankLink:
         """The first call for a GPU connects the ranks, which must all make it."""
         key = None if device is None else device.id
         if key not in self._links:

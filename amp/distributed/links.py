@@ -13,7 +13,7 @@ _EAGER_SECONDS, _LONGEST_NAP = 2e-3, 1e-2
 _ARRAY_TAG, _SUM_TAG = 1, 2
 
 
-class Link(Protocol):
+class RankLink(Protocol):
     """Arrays are C-contiguous. Those that are summed are float32 or float64."""
 
     def all_reduce(self, x: Array) -> None:

@@ -9,7 +9,7 @@ from amp.base.devices import Device, device_of, empty, on_device
 from amp.base.errors import DeviceError
 from amp.base.formats import Array
 from amp.base.trees import Tree
-from amp.distributed.group import Group
+from amp.distributed.group import RankGroup
 from amp.distributed.links import patiently
 from amp.tracing.term import is_plain_array
 
@@ -51,7 +51,7 @@ def pack(tree: Tree, device: Device) -> Message:
 
 
 def exchange(
-    group: Group, device: Device, peer: int, message: Message | None, *, receive: bool
+    group: RankGroup, device: Device, peer: int, message: Message | None, *, receive: bool
 ) -> Tree:
     """Send `message`, if there is one, and with `receive` return what `peer` sends."""
     received: list[Array] = []

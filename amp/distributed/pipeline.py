@@ -19,7 +19,7 @@ from amp.distributed import batches, schedule
 from amp.distributed.batches import MicroBatch
 from amp.distributed.group import group_of
 from amp.distributed.schedule import FORWARD, Task
-from amp.distributed.stage import Pass
+from amp.distributed.stage import StagePass
 from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
 from amp.tracing.boundary import check_traceable
@@ -85,14 +85,14 @@ class Pipeline:
         parts = self._prepare(args, device)
         sums = [kernels.empty(x.shape, FLOAT32) for x in weights]
         (loss,) = kernels.allocate([()], FLOAT32)
-        passes: deque[Pass] = deque()
+        passes: deque[StagePass] = deque()
         auxes = []
         model = functools.partial(self._scaled, policy, scale, has_aux)
 
         def work(direction: int, i: int, received: Tree) -> Tree:
             if direction == FORWARD:
                 arguments = (self._stage, params, parts[i].args, kwargs)
-                passes.append(forward := Pass(model, arguments, weights, received, passes))
+                passes.append(forward := StagePass(model, arguments, weights, received, passes))
                 return None if self._is_last else forward.result
             forward = passes.popleft()
             if self._is_last:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from amp.base.devices import Device
-from amp.distributed.group import FAILURES, Group
+from amp.distributed.group import FAILURES, RankGroup
 from amp.distributed.messages import FAILED, Message, exchange, pack
 
 FORWARD, BACKWARD = 1, -1
@@ -31,7 +31,7 @@ def one_forward_one_backward(stage: int, stages: int, count: int) -> list[Task]:
 
 
 def run(
-    group: Group, device: Device, tasks: Sequence[Task], work: Callable[[int, int, Any], Any]
+    group: RankGroup, device: Device, tasks: Sequence[Task], work: Callable[[int, int, Any], Any]
 ) -> None:
     """Call `work(direction, micro_batch, received)` for each task, and pass on what it returns.
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from amp.backends.updates import MultiTensor, side_by_side
 from amp.base.formats import FLOAT32, Array
-from amp.distributed.group import Group
-from amp.distributed.links import Link
+from amp.distributed.group import RankGroup
+from amp.distributed.links import RankLink
 
 BUCKET = 1 << 22
 """The most elements in one reduction, which bounds the memory that it needs."""
@@ -49,7 +49,7 @@ class _Strip:
 
 class Shards:
     def __init__(
-        self, group: Group, link: Link, shapes: Sequence[Shape], dtypes: Sequence[np.dtype]
+        self, group: RankGroup, link: RankLink, shapes: Sequence[Shape], dtypes: Sequence[np.dtype]
     ) -> None:
         self._rank, self._ranks, self._link = group.rank, group.size, link
         self._strips = [

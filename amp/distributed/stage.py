@@ -14,7 +14,7 @@ from amp.tracing.tracer import Tracer
 from amp.tracing.variables import Variables, as_cotangent
 
 
-class Pass:
+class StagePass:
     """Like `vjp`, but it copies no weight, and lets go of activations as it uses them."""
 
     def __init__(
@@ -23,7 +23,7 @@ class Pass:
         arguments: tuple[Any, ...],
         weights: Sequence[Array],
         received: Tree,
-        others: Sequence["Pass"],
+        others: Sequence["StagePass"],
     ) -> None:
         """`model(received, *arguments)` returns what gets a cotangent, and anything else.
 

@@ -18,10 +18,10 @@ from amp.backends.updates import Counters, MultiTensor, Weights
 from amp.base import trees
 from amp.base.arguments import count
 from amp.base.errors import NonFiniteError
-from amp.base.files import replacing
+from amp.base.files import FilePath, replacing
 from amp.base.formats import FLOAT32, Array, is_numeric
 from amp.base.sites import caller
-from amp.distributed.group import Group, throughout
+from amp.distributed.group import RankGroup, throughout
 from amp.optim.carried import as_array
 from amp.optim.parameters import Parameters
 from amp.optim.scaling import new_scaling
@@ -31,10 +31,10 @@ VERSION = 1
 _KEY = "amp.checkpoint"
 _RECORD_CHECKSUM = "record_crc32"
 
-Path = str | os.PathLike[str]
 
-
-def save(path: Path, stepper: Stepper, identity: Mapping[str, Any], stages: Group | None) -> None:
+def save(
+    path: FilePath, stepper: Stepper, identity: Mapping[str, Any], stages: RankGroup | None
+) -> None:
     """`identity` has the settings that an optimizer must share to load the file."""
     parameters, replicas = stepper.parameters, stepper.parameters.store.replicas
     with throughout(replicas, stages, "save") as facts:
@@ -60,7 +60,9 @@ def save(path: Path, stepper: Stepper, identity: Mapping[str, Any], stages: Grou
                 next(writing, None)
 
 
-def load(path: Path, stepper: Stepper, identity: Mapping[str, Any], stages: Group | None) -> None:
+def load(
+    path: FilePath, stepper: Stepper, identity: Mapping[str, Any], stages: RankGroup | None
+) -> None:
     """Reads the file twice, a tensor at a time: first to check all of it, and then to take it."""
     parameters, store = stepper.parameters, stepper.parameters.store
     with contextlib.ExitStack() as stack:
@@ -127,7 +129,7 @@ def _whole_columns(stepper: Stepper, kernels: MultiTensor) -> Iterator[tuple[str
 
 
 def _writing(
-    path: Path, tensors: dict[str, np.ndarray], stepper: Stepper, identity: Mapping[str, Any]
+    path: FilePath, tensors: dict[str, np.ndarray], stepper: Stepper, identity: Mapping[str, Any]
 ) -> Generator[None, None, None]:
     """Pauses when a scratch file is on the disk. Resume it to replace `path`, or else close it."""
     from safetensors import SafetensorError
@@ -184,7 +186,7 @@ def _take(file: Any, stepper: Stepper, kernels: MultiTensor, pending: int) -> No
         parameters.carried.restore(name, file.get_tensor(f"carried/{name}"))
 
 
-def _opened(path: Path) -> Any:
+def _opened(path: FilePath) -> Any:
     from safetensors import safe_open
 
     open(path, "rb").close()  # for Python's own errors, which have the path and the errno
@@ -192,7 +194,7 @@ def _opened(path: Path) -> Any:
 
 
 @contextlib.contextmanager
-def _refusing(path: Path) -> Iterator[None]:
+def _refusing(path: FilePath) -> Iterator[None]:
     """What the block finds wrong with the file is raised under its name."""
     from safetensors import SafetensorError
 

@@ -24,7 +24,7 @@ from amp.base.formats import (
 )
 from amp.base.sites import caller
 from amp.base.trees import Tree
-from amp.distributed.group import Group
+from amp.distributed.group import RankGroup
 from amp.optim.carried import Carried
 from amp.optim.placement import check_on, kernels_for
 from amp.optim.store import Store
@@ -50,7 +50,7 @@ class Parameters:
         storage: Storage = Storage.MASTER,
         frozen: Sequence[str] = (),
         no_decay: Sequence[str] = (),
-        replicas: Group | None = None,
+        replicas: RankGroup | None = None,
         shard: bool = False,
     ) -> None:
         trees.check_parameters(params)

@@ -8,7 +8,7 @@ from amp.base import trees
 from amp.base.devices import device_of, on_device
 from amp.base.formats import Array, is_inexact_number
 from amp.base.trees import Tree
-from amp.distributed.group import Group
+from amp.distributed.group import RankGroup
 from amp.optim.ties import places_of_floats
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import is_plain_array
@@ -26,7 +26,7 @@ def outline(params: Tree) -> dict[str, Any]:
     return facts | {"the order of the parameters": [paths[i] for i in firsts]}
 
 
-def of_first_rank(params: Tree, group: Group) -> Tree:
+def of_first_rank(params: Tree, group: RankGroup) -> Tree:
     """A copy of the tree with rank 0's values. The ranks have the same `outline`."""
     params = copy_with(params, is_inexact_number, np.asarray)
     leaves, _, firsts = _survey(params)

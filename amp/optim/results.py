@@ -36,7 +36,7 @@ class StepResult:
     """The paths of the parameters whose gradients held an inf or a NaN."""
 
 
-class _Awaited(StepResult):
+class _PendingResult(StepResult):
     """A result that waits for its step when any attribute but `aux` is first read."""
 
     def __init__(self, aux: Any, wait: Callable[[], StepResult]) -> None:
@@ -69,7 +69,7 @@ def accumulating(report: Delivery, aux: Any) -> StepResult:
             nonfinite=(),
         )
 
-    return read() if report.ready() else _Awaited(aux, read)
+    return read() if report.ready() else _PendingResult(aux, read)
 
 
 class Monitor:
@@ -90,7 +90,7 @@ class Monitor:
         self._check_inspections()
         if report.ready():
             return self._read(report, aux)
-        return _Awaited(aux, lambda: self._read(report, aux))
+        return _PendingResult(aux, lambda: self._read(report, aux))
 
     def forget(self) -> None:
         self._reports.clear()

@@ -13,7 +13,7 @@ import numpy as np
 from amp.backends.updates import Counters, Delivered, Delivery, MultiTensor, Rule, Scaling
 from amp.base.arguments import real
 from amp.base.formats import FLOAT32, Array
-from amp.distributed.group import Group, throughout
+from amp.distributed.group import RankGroup, throughout
 from amp.optim import results
 from amp.optim.parameters import Parameters
 from amp.optim.placement import kernels_for
@@ -86,7 +86,7 @@ class Stepper:
         scaled: bool,
         loss: Array,
         aux: Any,
-        stages: Group | None = None,
+        stages: RankGroup | None = None,
     ) -> StepResult:
         """`stages` are the ranks that have the other parts of the model, and step with this one."""
         scaling, scaling_rule, store = self.scaling(), self.scaler._rule(), self._store
@@ -130,14 +130,14 @@ class Stepper:
             kernels.accumulate(means, opened, counters.open_window / steps, first=False)
         return self._store.whole(kernels, means)
 
-    def _over_stages(self, kernels: MultiTensor, squares: Array, stages: Group) -> Array:
+    def _over_stages(self, kernels: MultiTensor, squares: Array, stages: RankGroup) -> Array:
         """The squared norm of the whole model's gradient, and a multiple of the loss's square."""
         totals = kernels.empty((2,), squares.dtype)
         totals[0], totals[1] = squares[:-1].sum(), squares[-1]
         stages.link(self.parameters.device).all_reduce(totals)
         return totals
 
-    def _settled_rate(self, stages: Group | None) -> Callable[[], float]:
+    def _settled_rate(self, stages: RankGroup | None) -> Callable[[], float]:
         """Asked for early, so that if the schedule raises, nothing has changed on any rank."""
         with throughout(self._store.replicas, stages, "a step") as facts:
             rate = facts["the learning rate"] = self._rate()

@@ -10,7 +10,7 @@ import numpy as np
 from amp.backends.updates import Method, MultiTensor, Storage, Weight, Weights
 from amp.base.devices import device_of
 from amp.base.formats import FLOAT32, Array
-from amp.distributed.group import Group, together
+from amp.distributed.group import RankGroup, together
 from amp.distributed.shards import Shards
 
 _BACKING = {Storage.MASTER: FLOAT32, Storage.KAHAN: np.dtype(np.int16)}
@@ -30,7 +30,7 @@ class Store:
         decays: Sequence[bool],
         storage: Storage,
         fields: Sequence[str],
-        replicas: Group | None,
+        replicas: RankGroup | None,
         shard: bool,
     ) -> None:
         self.fields, self.replicas, self._sharded = fields, replicas, bool(replicas and shard)

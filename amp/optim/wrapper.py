@@ -1,7 +1,6 @@
 """`MixedPrecision`: scale, backward, check, unscale, clip, update, cast."""
 
 import math
-import os
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -9,11 +8,12 @@ from typing import Any, Literal
 from amp.backends.updates import Storage
 from amp.base.arguments import count, flag, real
 from amp.base.errors import unknown_name
+from amp.base.files import FilePath
 from amp.base.formats import FLOAT32, Array, format_named
 from amp.base.sites import caller
 from amp.base.trees import Tree
 from amp.compiling.feeds import Live, at_each_call, refuse_recording
-from amp.distributed.group import Group, group_of, together
+from amp.distributed.group import RankGroup, group_of, together
 from amp.distributed.pipeline import Pipeline
 from amp.optim import checkpoint, ranks
 from amp.optim.parameters import Parameters
@@ -70,7 +70,7 @@ class MixedPrecision(Live):
     ) -> None:
         group = None if comm is None else group_of(comm)
         self._replicas = replicas = group if group and group.size > 1 else None
-        self._stages: Group | None = None
+        self._stages: RankGroup | None = None
         """Those of the last pipeline that this has trained."""
         with together(replicas, "MixedPrecision") as facts:
             check_optimizer(optimizer)
@@ -174,7 +174,7 @@ class MixedPrecision(Live):
                 grads = self._parameters.gradients(grads, kernels)
             return self._stepper.step(kernels, grads, scaled=scaled, loss=None, aux=None)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: FilePath) -> None:
         """Write all that `load` needs to go on bit for bit, as one safetensors file.
 
         If that fails or is killed, what was at `path` is still whole. With `comm` every rank
@@ -183,7 +183,7 @@ class MixedPrecision(Live):
         refuse_recording("save")
         checkpoint.save(path, self._stepper, self._described(), self._stages)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
+    def load(self, path: FilePath) -> None:
         """Take the state that an optimizer like this one saved. `params` is updated in place.
 
         A file that is damaged, or does not fit, raises `ValueError` and changes nothing.

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from amp.base.errors import printable, unknown_name
-from amp.base.files import write_atomically
+from amp.base.files import FilePath, write_atomically
 from amp.base.formats import NARROW_NAMES, parse_format
 from amp.base.sites import Site
 from amp.policy import document
@@ -71,18 +71,16 @@ class Policy:
             object.__setattr__(self, field, value)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Policy":
+    def load(cls, path: FilePath) -> "Policy":
         """Read a policy file. A malformed one raises `ValueError`, with its path and the cause."""
         return _load(path, None)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: FilePath) -> None:
         """Write a policy file, atomically."""
         write_atomically(path, dump(self).encode())
 
 
-def resolve(
-    policy: Policy | str | os.PathLike[str] | None, framework: str = "numpy"
-) -> Policy | None:
+def resolve(policy: Policy | FilePath | None, framework: str = "numpy") -> Policy | None:
     """The policy that an argument gives, itself or by its path, for a model of `framework`.
 
     A site or an op that such a model cannot have is an error.
@@ -102,7 +100,7 @@ def _for(policy: Policy, framework: str) -> Policy:
     return dataclasses.replace(policy, framework=framework)
 
 
-def _load(path: str | os.PathLike[str], framework: str | None) -> Policy:
+def _load(path: FilePath, framework: str | None) -> Policy:
     with open(os.fspath(path), "rb") as file:
         raw = file.read(document.MAX_BYTES + 1)
     try:

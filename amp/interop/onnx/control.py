@@ -17,8 +17,8 @@ class Item(NamedTuple):
     sources: tuple[Hashable, ...] = ()
 
 
-Call = Callable[[ir.Graph, Sequence[Item]], list[Item]]
-Control = Callable[[ir.Node, Sequence[Item], Call], list[Item]]
+RunGraph = Callable[[ir.Graph, Sequence[Item]], list[Item]]
+Control = Callable[[ir.Node, Sequence[Item], RunGraph], list[Item]]
 """An input that is left out has None for its data."""
 
 
@@ -28,13 +28,13 @@ def control_flow(node: ir.Node, opset: int) -> Control | None:
     return {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _map}.get(node.op_type)
 
 
-def _if(node: ir.Node, inputs: Sequence[Item], call: Call) -> list[Item]:
+def _if(node: ir.Node, inputs: Sequence[Item], call: RunGraph) -> list[Item]:
     (condition,) = inputs
     branch = node.attributes["then_branch" if condition.data.item() else "else_branch"]
     return [Item(x.data, x.sources + condition.sources) for x in call(branch.as_graph(), ())]
 
 
-def _loop(node: ir.Node, inputs: Sequence[Item], call: Call) -> list[Item]:
+def _loop(node: ir.Node, inputs: Sequence[Item], call: RunGraph) -> list[Item]:
     body = node.attributes["body"].as_graph()
     limit, going, *state = [*inputs, Item(None), Item(None)][: max(len(inputs), 2)]
     going, steps = Item(np.array(True)) if going.data is None else going, []
@@ -50,7 +50,7 @@ def _loop(node: ir.Node, inputs: Sequence[Item], call: Call) -> list[Item]:
     return [Item(x.data, x.sources + going.sources) for x in results]
 
 
-def _scan(node: ir.Node, inputs: Sequence[Item], call: Call) -> list[Item]:
+def _scan(node: ir.Node, inputs: Sequence[Item], call: RunGraph) -> list[Item]:
     body = node.attributes["body"].as_graph()
     carried = len(inputs) - node.attributes["num_scan_inputs"].as_int()
 
@@ -77,7 +77,7 @@ def _scan(node: ir.Node, inputs: Sequence[Item], call: Call) -> list[Item]:
     ]
 
 
-def _map(node: ir.Node, inputs: Sequence[Item], call: Call) -> list[Item]:
+def _map(node: ir.Node, inputs: Sequence[Item], call: RunGraph) -> list[Item]:
     body = node.attributes["body"].as_graph()
     steps = [
         call(body, [Item(x.data[i], x.sources) if type(x.data) is list else x for x in inputs])

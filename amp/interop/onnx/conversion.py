@@ -18,7 +18,7 @@ from amp.interop.onnx.emulation import Emulator, Run
 from amp.interop.onnx.job import Example, Job, Labelled
 from amp.interop.onnx.loading import load
 from amp.interop.onnx.operators import PRODUCTS
-from amp.interop.onnx.plan import Plan, is_cast
+from amp.interop.onnx.plan import TypePlan, is_cast
 from amp.interop.onnx.rewriting import rewrite
 from amp.interop.onnx.subject import comparable
 from amp.interop.onnx.tensors import is_narrow
@@ -141,6 +141,6 @@ def _error_of(path: Path, examples: Sequence[Example]) -> float:
     emulator = Emulator(load(path).model)
     errors = []
     for batch, (feeds, expected) in enumerate(examples):
-        outputs = comparable(emulator.model.graph, Run(emulator, Plan())(feeds))
+        outputs = comparable(emulator.model.graph, Run(emulator, TypePlan())(feeds))
         errors += compare(outputs, expected, batch)
     return max(output.error for output in errors)

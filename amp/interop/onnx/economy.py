@@ -5,16 +5,16 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from amp.interop.onnx import tensors
-from amp.interop.onnx.plan import Plan
+from amp.interop.onnx.plan import TypePlan
 from amp.interop.onnx.tensors import FLOAT, SMALL
 
 
-def widen(plan: Plan, followers: Iterable[ir.Node]) -> None:
+def widen(plan: TypePlan, followers: Iterable[ir.Node]) -> None:
     """Run in float32 the nodes whose operands are cast up anyway, and whose results would be."""
     _absorb(plan, followers, FLOAT)
 
 
-def narrow(plan: Plan, exact: Iterable[ir.Node], low: ir.DataType) -> None:
+def narrow(plan: TypePlan, exact: Iterable[ir.Node], low: ir.DataType) -> None:
     """Round before the `exact` nodes what would be rounded after them, and store weights so."""
     _absorb(plan, exact, low)
     for weight in {x for node in plan.ties for x in node.inputs if x and tensors.weight(x)}:
@@ -22,7 +22,7 @@ def narrow(plan: Plan, exact: Iterable[ir.Node], low: ir.DataType) -> None:
             plan.types[weight] = low
 
 
-def _absorb(plan: Plan, candidates: Iterable[ir.Node], dtype: ir.DataType) -> None:
+def _absorb(plan: TypePlan, candidates: Iterable[ir.Node], dtype: ir.DataType) -> None:
     """Give `dtype` to the largest set of the candidates for which that takes no new cast."""
     chosen = dict.fromkeys(candidates)
 

@@ -16,7 +16,7 @@ from amp.base.formats import FLOAT32
 from amp.interop.onnx import schemas, tensors
 from amp.interop.onnx.control import Control, Item, control_flow
 from amp.interop.onnx.operators import Operator, captured
-from amp.interop.onnx.plan import Plan
+from amp.interop.onnx.plan import TypePlan
 from amp.interop.onnx.tensors import FLOAT, is_narrow
 
 _KEPT_WEIGHTS = 1 << 30
@@ -37,7 +37,7 @@ class Witness(Protocol):
         """Sees a node's operands, by position, as it read them. Returns each result's sources."""
 
 
-class _Step(NamedTuple):
+class _ScheduledNode(NamedTuple):
     node: ir.Node
     action: Operator | Control
     outputs: list[ir.Value]
@@ -49,11 +49,11 @@ class Emulator:
     def __init__(self, model: ir.Model) -> None:
         self.model = model
         self._sessions: dict[Any, Any] = {}
-        self._steps: dict[ir.Graph, list[_Step]] = {}
+        self._steps: dict[ir.Graph, list[_ScheduledNode]] = {}
         self._weights: dict[tuple[ir.Value, ir.DataType | None], np.ndarray] = {}
         self._room = _KEPT_WEIGHTS
 
-    def steps(self, graph: ir.Graph) -> list[_Step]:
+    def steps(self, graph: ir.Graph) -> list[_ScheduledNode]:
         if graph not in self._steps:
             steps, needed = [], set(graph.outputs)
             for node in reversed(graph):
@@ -61,7 +61,7 @@ class Emulator:
                 touched = dict.fromkeys([*filter(None, node.inputs), *captured(node), *outputs])
                 dead = [x for x in touched if x.graph is graph and x not in needed]
                 needed.update(touched)
-                steps.append(_Step(node, self._action(node), outputs, dead))
+                steps.append(_ScheduledNode(node, self._action(node), outputs, dead))
             self._steps[graph] = steps[::-1]
         return self._steps[graph]
 
@@ -91,7 +91,7 @@ class Run:
     def __init__(
         self,
         emulator: Emulator,
-        plan: Plan,
+        plan: TypePlan,
         witness: Witness | None = None,
         limit: float = math.inf,
     ) -> None:
@@ -124,7 +124,7 @@ class Run:
                 self._items.pop(value, None)
         return [self._read(value, self._plan.at_edge(value)) for value in graph.outputs]
 
-    def _execute(self, step: _Step) -> list[Item]:
+    def _execute(self, step: _ScheduledNode) -> list[Item]:
         node, action, plan = step.node, step.action, self._plan
         if not isinstance(action, Operator):
             given = [self._read(x, plan.declared(x)) if x else Item(None) for x in node.inputs]

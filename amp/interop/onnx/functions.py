@@ -1,30 +1,28 @@
 """The public functions."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from amp.auditor.report import Report
+from amp.base.files import FilePath
 from amp.interop.onnx import conversion, feeds, tensors
 from amp.interop.onnx.emulation import Emulator, Run
 from amp.interop.onnx.job import Job
 from amp.interop.onnx.loading import load
-from amp.interop.onnx.plan import Plan
+from amp.interop.onnx.plan import TypePlan
+from amp.interop.onnx.subject import Feeds
 from amp.policy import Policy
-
-File = str | os.PathLike[str]
-Batch = Mapping[str, Any]
 
 
 def audit(
-    model: File,
-    inputs: Batch | Sequence[Batch] = (),
+    model: FilePath,
+    inputs: Feeds | Sequence[Feeds] = (),
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
     dtype: Any = None,
     level: str | None = None,
-    policy: Policy | File | None = None,
+    policy: Policy | FilePath | None = None,
     rtol: float | None = None,
     headroom: float = 2,
     keep_io_types: bool = True,
@@ -40,12 +38,12 @@ def audit(
 
 
 def convert(
-    source: File,
-    destination: File,
-    inputs: Batch | Sequence[Batch] = (),
+    source: FilePath,
+    destination: FilePath,
+    inputs: Feeds | Sequence[Feeds] = (),
     *,
     dtype: Any = None,
-    policy: Policy | File | None = None,
+    policy: Policy | FilePath | None = None,
     rtol: float | None = None,
     headroom: float = 2,
     keep_io_types: bool = True,
@@ -60,17 +58,17 @@ def convert(
     return conversion.convert(job, Path(destination), _labelled(inputs), rtol, headroom)
 
 
-def run(model: File, inputs: Batch) -> dict[str, Any]:
+def run(model: FilePath, inputs: Feeds) -> dict[str, Any]:
     """The model's outputs by name, with every 16-bit value really rounded."""
     loaded = load(model).model
-    items = Run(Emulator(loaded), Plan())(feeds.checked(loaded.graph, inputs))
+    items = Run(Emulator(loaded), TypePlan())(feeds.checked(loaded.graph, inputs))
     return {
         str(value.name): tensors.as_declared(item.data, value.dtype)
         for value, item in zip(loaded.graph.outputs, items, strict=True)
     }
 
 
-def _labelled(inputs: Batch | Sequence[Batch]) -> list[tuple[str, Batch]]:
+def _labelled(inputs: Feeds | Sequence[Feeds]) -> list[tuple[str, Feeds]]:
     if isinstance(inputs, Mapping):
         return [("inputs", inputs)]
     if not isinstance(inputs, Sequence) or not all(isinstance(x, Mapping) for x in inputs):

@@ -1,6 +1,5 @@
 """`Job`: a model and the policy for it, which is where an audit and a conversion both begin."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ from amp.auditor import procedure
 from amp.auditor.report import Report
 from amp.auditor.subject import Output, Progress
 from amp.base.arguments import flag
+from amp.base.files import FilePath
 from amp.base.trees import summary
 from amp.interop.onnx import caveats, feeds, tensors
 from amp.interop.onnx.loading import load
@@ -35,7 +35,7 @@ class Audited(NamedTuple):
 class Job:
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: FilePath,
         *,
         dtype: Any,
         level: str | None,

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx_ir.passes import common as passes
 
+from amp.base.files import FilePath
 from amp.interop.onnx import schemas
 from amp.interop.onnx.tensors import FLOATS, is_narrow
 
@@ -23,7 +24,7 @@ logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
 @dataclass(frozen=True)
-class Source:
+class LoadedModel:
     path: Path
     model: ir.Model
     data_files: frozenset[Path]
@@ -38,7 +39,7 @@ class Source:
             raise ValueError(f"cannot write {target}: that file is part of the source model")
 
 
-def load(path: str | os.PathLike[str]) -> Source:
+def load(path: FilePath) -> LoadedModel:
     """A file that is not a sound model raises `ValueError`, with its path and the cause."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"expected the path of an ONNX model, not {type(path).__name__}")
@@ -51,7 +52,7 @@ def load(path: str | os.PathLike[str]) -> Source:
         _normalise(model)
     except (ValueError, ir.passes.PassError, ir.passes.PreconditionError) as error:
         raise ValueError(f"{path}: {_root_cause(error)}") from None
-    return Source(path, model, frozenset(files))
+    return LoadedModel(path, model, frozenset(files))
 
 
 def stored(model: ir.Model) -> Iterator[ir.TensorProtocol]:

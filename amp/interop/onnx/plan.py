@@ -1,4 +1,4 @@
-"""`Plan`: the type in which each node computes. The emulator runs one; the rewriter writes one."""
+"""Record the type in which each node computes, for the emulator to run or the rewriter to write."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,8 +11,8 @@ from amp.interop.onnx.tensors import FLOATS
 
 
 @dataclass
-class Plan:
-    """What it does not mention is as the model declares it, so `Plan()` is the model itself."""
+class TypePlan:
+    """What it does not mention is as the model declares it, so `TypePlan()` is the model itself."""
 
     ties: Mapping[ir.Node, Ties] = field(default_factory=dict)
     precisions: dict[ir.Node, ir.DataType] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from amp.base.formats import FLOAT32
 from amp.interop.onnx import economy, schemas, tensors
 from amp.interop.onnx.control import control_flow
 from amp.interop.onnx.operators import PRODUCTS
-from amp.interop.onnx.plan import Plan, is_cast
+from amp.interop.onnx.plan import TypePlan, is_cast
 from amp.interop.onnx.schemas import Ties
 from amp.interop.onnx.tensors import FLOAT, SMALL, is_narrow
 from amp.policy.lists import group, listed_ops
@@ -42,9 +42,9 @@ class Planner:
         }
         self._matches = functools.cache(self._nodes_of)
 
-    def plan(self, policy: Policy) -> Plan:
+    def plan(self, policy: Policy) -> TypePlan:
         low = tensors.type_of(policy.dtype)
-        plan = Plan(self.ties, swapped={self.converted: low} if self.converted else {})
+        plan = TypePlan(self.ties, swapped={self.converted: low} if self.converted else {})
         if low == FLOAT:
             return plan
         if not self.converted:
@@ -62,7 +62,7 @@ class Planner:
             economy.widen(plan, [n for n in followers if plan.precisions[n] == low])
         return plan
 
-    def plan_to_write(self, policy: Policy) -> Plan:
+    def plan_to_write(self, policy: Policy) -> TypePlan:
         """The same values as `plan` gives, with weights and casts where they cost least."""
         plan, low, pinned = self.plan(policy), tensors.type_of(policy.dtype), self.pinned(policy)
         exact = [
@@ -92,7 +92,7 @@ class Planner:
     def _by_name(self) -> dict[str | None, ir.Node]:
         return {node.name: node for node in self.model.graph.all_nodes()}
 
-    def _plan_edges(self, plan: Plan, policy: Policy, low: ir.DataType) -> None:
+    def _plan_edges(self, plan: TypePlan, policy: Policy, low: ir.DataType) -> None:
         graph = self.model.graph
         if not any(low in tied.halves for tied in self.ties.values()):
             return
@@ -107,7 +107,9 @@ class Planner:
                 if enters or not self._keep_io_types:
                     plan.types[value] = low
 
-    def _decide(self, plan: Plan, policy: Policy, node: ir.Node, low: ir.DataType) -> ir.DataType:
+    def _decide(
+        self, plan: TypePlan, policy: Policy, node: ir.Node, low: ir.DataType
+    ) -> ir.DataType:
         computed, constants = self._operands(plan, node)
         in_16_bits, op = Operand(low.numpy(), 2), node.op_type
 
@@ -127,7 +129,7 @@ class Planner:
             op = "CumSum"
         return tensors.type_of(decide(policy, op, [*computed, *constants], FLOAT32).dtype)
 
-    def _operands(self, plan: Plan, node: ir.Node) -> tuple[list[Operand], list[Operand]]:
+    def _operands(self, plan: TypePlan, node: ir.Node) -> tuple[list[Operand], list[Operand]]:
         """The computed ones, and the constants, each of which counts as its largest element."""
         computed, constants = [], []
         for position in self.ties[node].inputs:
@@ -142,7 +144,7 @@ class Planner:
                 constants.append(Operand(FLOAT32, 0, max(largest, 1.0) if is_bias else largest))
         return computed, constants
 
-    def _loses_nothing(self, plan: Plan, node: ir.Node, low: ir.DataType) -> bool:
+    def _loses_nothing(self, plan: TypePlan, node: ir.Node, low: ir.DataType) -> bool:
         """For a node whose result is not a float, such as a comparison."""
 
         def fits(x: ir.Value | None) -> bool:

@@ -3,11 +3,11 @@
 import onnx_ir as ir
 
 from amp.interop.onnx import loading, tensors
-from amp.interop.onnx.plan import Plan, is_cast
+from amp.interop.onnx.plan import TypePlan, is_cast
 from amp.interop.onnx.tensors import FLOAT, FLOATS, SMALL, is_narrow
 
 
-def rewrite(model: ir.Model, plan: Plan) -> None:
+def rewrite(model: ir.Model, plan: TypePlan) -> None:
     """In place. A weight gets its new type here, and its new bytes when it is written."""
     nodes = list(model.graph.all_nodes())
     reads = {

@@ -14,7 +14,7 @@ from amp.interop.onnx import tensors
 from amp.interop.onnx.control import Item
 from amp.interop.onnx.emulation import Emulator, Run
 from amp.interop.onnx.operators import PRODUCTS
-from amp.interop.onnx.plan import Plan
+from amp.interop.onnx.plan import TypePlan
 from amp.interop.onnx.planner import MOVES, Planner, is_lookup
 from amp.interop.onnx.tensors import FLOATS, is_narrow
 from amp.policy.policy import Policy, listing
@@ -36,16 +36,16 @@ class OnnxSubject:
         self._planner, self._batches = planner, batches
         self._emulator = Emulator(planner.model)
         self._sites = {
-            node: _Site(node, planner, given) for node in planner.model.graph.all_nodes()
+            node: _NodeFacts(node, planner, given) for node in planner.model.graph.all_nodes()
         }
-        self._planned: tuple[Policy, Plan] | None = None
+        self._planned: tuple[Policy, TypePlan] | None = None
         self._limits: dict[int, float] = {}
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
         if self._planned is None or self._planned[0] != policy:
             self._planned = policy, self._planner.plan(policy)
         plan = self._planned[1]
-        translator = _Translator(self._sites, plan, observer)
+        translator = _NodeObserver(self._sites, plan, observer)
         run = Run(self._emulator, plan, translator, self._limits.get(batch, math.inf))
         graph = self._planner.model.graph
         items = list(map(translator.left, graph.outputs, run(self._batches[batch])))
@@ -82,7 +82,7 @@ def comparable(graph: ir.Graph, items: Sequence[Item]) -> list[Output]:
     ]
 
 
-class _Site:
+class _NodeFacts:
     """What the events of a node say under every policy."""
 
     def __init__(self, node: ir.Node, planner: Planner, given: Policy) -> None:
@@ -96,10 +96,12 @@ class _Site:
         self.fill = _fill(node)
 
 
-class _Translator:
+class _NodeObserver:
     """Nodes that only move values, and those that only compute shapes, give no event."""
 
-    def __init__(self, sites: Mapping[ir.Node, _Site], plan: Plan, observer: Observer) -> None:
+    def __init__(
+        self, sites: Mapping[ir.Node, _NodeFacts], plan: TypePlan, observer: Observer
+    ) -> None:
         self._sites, self._plan, self._observer = sites, plan, observer
 
     def entered(self, value: ir.Value, data: Any) -> tuple[Key, ...]:

@@ -11,7 +11,7 @@ from typing import BinaryIO
 import onnx_ir as ir
 
 from amp.interop.onnx import tensors
-from amp.interop.onnx.loading import Source
+from amp.interop.onnx.loading import LoadedModel
 
 _SMALLEST_EXTERNAL = 1024
 """Shape inference needs the values of small tensors, and does not read data files."""
@@ -22,7 +22,7 @@ def data_file(model: Path) -> Path:
     return model.with_name(f"{model.name}.data")
 
 
-def check_destination(destination: Path, source: Source) -> None:
+def check_destination(destination: Path, source: LoadedModel) -> None:
     for target in [destination, data_file(destination)] if source.data_files else [destination]:
         if target.is_dir() or not target.parent.is_dir():
             raise ValueError(f"cannot write {target}: it must be a file in a folder that exists")

@@ -1,6 +1,5 @@
 """`apply_policy`: each module's `forward` tells the mode which module is running."""
 
-import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -11,7 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 from amp.base.errors import PrecisionWarning, unknown_name
-from amp.interop.torch.mode import Plan, PolicyMode, Scope
+from amp.base.files import FilePath
+from amp.interop.torch.mode import AppliedPolicy, PolicyMode, Scope
 from amp.policy.policy import Policy, resolve
 from amp.policy.site_entry import ROOT, SiteEntry, covers_module
 
@@ -22,7 +22,7 @@ _MARK = "_amp_forward"
 """A module's attribute for its `_Forward`, which others may since have wrapped in their own."""
 
 
-def apply_policy(module: M, policy: Policy | str | os.PathLike[str] | None) -> M:
+def apply_policy(module: M, policy: Policy | FilePath | None) -> M:
     """Make `module` follow `policy` whenever it runs under `torch.autocast`, and return it.
 
     It is changed in place, but its parameters and its `state_dict` are not, nor what it computes
@@ -37,7 +37,7 @@ def apply_policy(module: M, policy: Policy | str | os.PathLike[str] | None) -> M
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"apply_policy takes a torch.nn.Module, not {type(module).__name__}")
     chosen = resolve(policy, "torch")
-    install(module, None if chosen is None else Plan(chosen))
+    install(module, None if chosen is None else AppliedPolicy(chosen))
     return module
 
 
@@ -46,7 +46,7 @@ def applied_policy(module: torch.nn.Module) -> Policy | None:
     return forward and forward.plan.policy
 
 
-def install(root: torch.nn.Module, plan: Plan | None) -> None:
+def install(root: torch.nn.Module, plan: AppliedPolicy | None) -> None:
     """Checks everything before it changes anything."""
     modules = {path or ROOT: module for path, module in root.named_modules()}
     entries = plan.policy.sites if plan else ()
@@ -69,7 +69,7 @@ def install(root: torch.nn.Module, plan: Plan | None) -> None:
             own["forward"] = own[_MARK] = forward
 
 
-def _check(modules: dict[str, torch.nn.Module], plan: Plan | None) -> None:
+def _check(modules: dict[str, torch.nn.Module], plan: AppliedPolicy | None) -> None:
     if plan and plan.policy.level != "O1":
         raise ValueError(f"torch.autocast has only level O1, not {plan.policy.level}")
     whole = getattr(vars(modules[ROOT]).get(_MARK), "plan", None)
@@ -94,7 +94,7 @@ class _Forward:
     module: torch.nn.Module
     own: Callable[..., Any] | None
     """A `forward` that the instance had of its own, which removing this one must put back."""
-    plan: Plan | None
+    plan: AppliedPolicy | None
     """None once it is removed."""
     path: str
     entries: tuple[SiteEntry, ...]
@@ -117,7 +117,7 @@ class _Forward:
         finally:
             mode.scopes.pop()
 
-    def _outermost(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _outermost(self, plan: AppliedPolicy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         mode = plan.mode()
         if self.path == ROOT:
             _check_autocast(plan.policy)

@@ -40,7 +40,7 @@ _SPELLINGS = {
 
 
 @dataclass(slots=True)
-class Call:
+class TorchCall:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -59,11 +59,11 @@ class Call:
     def operands(self) -> list[torch.Tensor]:
         return list(tensors_in((*self.args, *self.kwargs.values())))
 
-    def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Call":
+    def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "TorchCall":
         """The call with each of its `operands` changed, in their order."""
         args = map_tensors(change, self.args)
         kwargs = {name: map_tensors(change, x) for name, x in self.kwargs.items()}
-        return Call(self.function, args, kwargs)
+        return TorchCall(self.function, args, kwargs)
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from amp.interop.torch.arrays import NARROW_DTYPES
-from amp.interop.torch.calls import Call
+from amp.interop.torch.calls import TorchCall
 from amp.policy.lists import group, listed_ops
 from amp.policy.policy import Policy, listing
 
@@ -40,7 +40,7 @@ def autocast_device(operands: Iterable[torch.Tensor]) -> str | None:
     return device if _has_autocast(device) and torch.is_autocast_enabled(device) else None
 
 
-def chosen_dtype(policy: Policy, call: Call, device: str, pinned: bool) -> torch.dtype | None:
+def chosen_dtype(policy: Policy, call: TorchCall, device: str, pinned: bool) -> torch.dtype | None:
     """What to cast a listed op's operands to. None leaves the op to PyTorch."""
     listed = listing(policy, call.op)
     if pinned or policy.dtype == "float32" or listed.list == "deny":
@@ -73,7 +73,7 @@ class Caster:
         return self._weights[key]
 
 
-def run_as_cast(cast: Call, original: Call, device: str) -> Any:
+def run_as_cast(cast: TorchCall, original: TorchCall, device: str) -> Any:
     """Run `cast` with autocast off, so that its operands keep the dtypes that they were given."""
     was_enabled = torch.is_autocast_enabled(device)
     torch.set_autocast_enabled(device, False)

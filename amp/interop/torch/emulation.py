@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from amp.interop.torch.arrays import is_narrow, widen
-from amp.interop.torch.calls import Call, map_tensors, tensors_in
+from amp.interop.torch.calls import TorchCall, map_tensors, tensors_in
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _PRODUCTS = {
@@ -37,7 +37,7 @@ class Emulation(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, classes: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        name, call = function.overloadpacket.__name__, Call(function, args, kwargs or {})
+        name, call = function.overloadpacket.__name__, TorchCall(function, args, kwargs or {})
         is_replaced = name in _DRAWS or (name in _PRODUCTS and args[0].is_cpu)
         result = _rounded_once(name, call) if is_replaced else call.run()
         if count := _FLOPS.get("attention" if _is_attention(name) else name):
@@ -45,7 +45,7 @@ class Emulation(TorchDispatchMode):
         return result
 
 
-def _rounded_once(name: str, call: Call) -> Any:
+def _rounded_once(name: str, call: TorchCall) -> Any:
     dtype = call.kwargs.get("dtype") or next((x.dtype for x in call.operands()), None)
     if not is_narrow(dtype) or "out" in call.kwargs:
         return call.run()

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from amp.base.errors import PrecisionWarning
 from amp.interop.torch import casting
-from amp.interop.torch.calls import Call, is_checkpointed_below, parse_name, site_below
+from amp.interop.torch.calls import TorchCall, is_checkpointed_below, parse_name, site_below
 from amp.policy.policy import Policy
 from amp.policy.site_entry import SiteEntry, matches
 
@@ -22,7 +22,7 @@ CHECKPOINTED = (
 
 
 @dataclass(eq=False)
-class Plan:
+class AppliedPolicy:
     """What the modules of one model share."""
 
     policy: Policy
@@ -36,6 +36,10 @@ class Plan:
         return PolicyMode(self)
 
 
+Plan = AppliedPolicy
+"""Modules that release 0.1 pickled with their policy name the class so. Nothing else may."""
+
+
 class Scope(NamedTuple):
     """A module that is running."""
 
@@ -47,7 +51,7 @@ class Scope(NamedTuple):
 class PolicyMode(TorchFunctionMode):
     """It lasts for one call of the model."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: AppliedPolicy) -> None:
         super().__init__()
         self.plan, self.caster = plan, casting.Caster()
         self.scopes: list[Scope] = []
@@ -64,13 +68,13 @@ class PolicyMode(TorchFunctionMode):
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.scopes[-1].entries and parse_name(function)[0] not in self._departures:
             return function(*args, **kwargs)
-        call = Call(function, args, kwargs)
+        call = TorchCall(function, args, kwargs)
         device, dtype = self.choose(call)
         if device is None or dtype is None:
             return call.run()
         return casting.run_as_cast(call.mapped(lambda x: self.caster.cast(x, dtype)), call, device)
 
-    def choose(self, call: Call) -> tuple[str | None, torch.dtype | None]:
+    def choose(self, call: TorchCall) -> tuple[str | None, torch.dtype | None]:
         """The device on which the policy governs this call, and the dtype that it imposes."""
         op, scope = call.op, self.scopes[-1]
         if op not in casting.LISTED or call.in_place:

@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from amp.auditor.subject import Key, Observer, Output
+from amp.base.arguments import Arguments
 from amp.base.containers import reachable
 from amp.interop.torch.applied import install
 from amp.interop.torch.arrays import (
@@ -21,17 +22,15 @@ from amp.interop.torch.arrays import (
     widen,
 )
 from amp.interop.torch.mode import CHECKPOINTED
-from amp.interop.torch.watching import Origin, Watch
+from amp.interop.torch.watching import Provenance, Watch
 from amp.policy.policy import Policy
-
-Batch = tuple[Sequence[Any], Mapping[str, Any]]
 
 
 class TorchSubject:
     """Runs a fresh copy of `module` each time, from one seed, under the real `torch.autocast`."""
 
     def __init__(
-        self, module: torch.nn.Module, batches: Sequence[Batch], given: Policy, grad: bool
+        self, module: torch.nn.Module, batches: Sequence[Arguments], given: Policy, grad: bool
     ) -> None:
         self.name, self.batches = type(module).__name__, len(batches)
         self._module, self._batches, self._given, self._grad = module, batches, given, grad
@@ -64,7 +63,7 @@ class TorchSubject:
             install(module, watch)
             try:
                 for name, parameter in module.named_parameters():
-                    watch.origins[parameter] = Origin((name,))
+                    watch.origins[parameter] = Provenance((name,))
                 dtype = getattr(torch, policy.dtype) if is_low else None
                 with watch.emulation:
                     with torch.autocast(self._device.type, dtype, enabled=is_low):
@@ -96,7 +95,7 @@ class TorchSubject:
             (torch if count else torch.default_generator).manual_seed(0)
             yield
 
-    def _fresh(self, batch: Batch, *, widened: bool) -> tuple[torch.nn.Module, Batch]:
+    def _fresh(self, batch: Arguments, *, widened: bool) -> tuple[torch.nn.Module, Arguments]:
         """Copies. Tensors are made here, since `deepcopy` refuses one that has a history."""
         copies: dict[int, Any] = {}
         for _, x in reachable(batch):

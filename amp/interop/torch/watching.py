@@ -16,9 +16,9 @@ from amp.auditor.subject import Event, Key, Observer, Place
 from amp.base.sites import Site
 from amp.interop.torch import casting
 from amp.interop.torch.arrays import NARROW_DTYPES, is_measurable, is_narrow, to_numpy, widen
-from amp.interop.torch.calls import Call, map_tensors, site_below, tensors_in
+from amp.interop.torch.calls import TorchCall, map_tensors, site_below, tensors_in
 from amp.interop.torch.emulation import Emulation
-from amp.interop.torch.mode import Plan, PolicyMode
+from amp.interop.torch.mode import AppliedPolicy, PolicyMode
 from amp.policy.policy import Policy, listing
 from amp.policy.site_entry import SiteEntry
 
@@ -33,7 +33,7 @@ _CASTS = ("bfloat16", "half", "to", "type", "type_as")
 _FILLS = ("clamp", "clamp_min", "full", "full_like", "masked_fill", "setitem", "where")
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """What is known of a tensor."""
 
     sources: tuple[Key, ...] = ()
@@ -41,7 +41,7 @@ class Origin(NamedTuple):
     """Those that would make it float32, if it is not."""
 
 
-class Watch(Plan):
+class Watch(AppliedPolicy):
     """The plan of one run of the audit, and what that run has seen."""
 
     def __init__(self, policy: Policy, observer: Observer, known: set[Key], learning: bool) -> None:
@@ -65,10 +65,10 @@ class Watch(Plan):
         # What a checkpoint recomputes has been measured already.
         return PolicyMode(self) if self.backward else _WatchingMode(self)
 
-    def origin(self, tensors: Iterable[torch.Tensor]) -> Origin:
+    def origin(self, tensors: Iterable[torch.Tensor]) -> Provenance:
         """Of a value that is made of these."""
         found = [(x, self.origins[x]) for x in tensors if x in self.origins]
-        return Origin(
+        return Provenance(
             tuple(dict.fromkeys(key for _, origin in found for key in origin.sources)),
             tuple(dict.fromkeys(e for x, of in found if is_narrow(x.dtype) for e in of.entries)),
         )
@@ -79,7 +79,7 @@ class Watch(Plan):
     def see(self, event: Event, x: torch.Tensor, values: torch.Tensor | None = None) -> None:
         """Report `x` now, by its `values` if they are given, and its gradient when that comes."""
         self.observer.see(event, to_numpy(x if values is None else values))
-        self.origins[x] = Origin((event.key,), event.entries)
+        self.origins[x] = Provenance((event.key,), event.entries)
         for source in event.sources:
             self._users[source].append(event.key)
         if x.requires_grad and not x.is_leaf:
@@ -98,7 +98,7 @@ class _WatchingMode(PolicyMode):
     plan: Watch
 
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = Call(function, args, kwargs)
+        call = TorchCall(function, args, kwargs)
         watch, op, scope, given = self.plan, call.op, self.scopes[-1], call.operands()
         if not watch.originals.isdisjoint(map(id, given)):
             raise TypeError(
@@ -137,7 +137,7 @@ class _WatchingMode(PolicyMode):
         self._see_results(call, result, event)
         return result
 
-    def _passed_on(self, call: Call) -> Any:
+    def _passed_on(self, call: TorchCall) -> Any:
         result = super().handle(call.function, call.args, call.kwargs)
         if tensors := list(tensors_in(result)):
             origin = self.plan.origin(call.operands())
@@ -145,7 +145,9 @@ class _WatchingMode(PolicyMode):
                 self.plan.origins[x] = origin
         return result
 
-    def _with_seen_operands(self, cast: Call, given: list[torch.Tensor], of: Event) -> Call:
+    def _with_seen_operands(
+        self, cast: TorchCall, given: list[torch.Tensor], of: Event
+    ) -> TorchCall:
         """Each operand gets an alias, whose gradient is what this op alone gives it."""
         originals = enumerate(given)
 
@@ -164,7 +166,9 @@ class _WatchingMode(PolicyMode):
 
         return cast.mapped(seen)
 
-    def _run(self, cast: Call, call: Call, device: str | None, dtype: torch.dtype | None) -> Any:
+    def _run(
+        self, cast: TorchCall, call: TorchCall, device: str | None, dtype: torch.dtype | None
+    ) -> Any:
         """If the op refuses 16 bits, as `masked_fill` does -1e9, go on and find the next fault."""
         try:
             return casting.run_as_cast(cast, call, device) if device and dtype else cast.run()
@@ -178,7 +182,7 @@ class _WatchingMode(PolicyMode):
             return wide if wide is None else call.args[0].copy_(wide)
         return map_tensors(lambda x: x.to(low) if x.dtype == torch.float32 else x, wide)
 
-    def _see_results(self, call: Call, result: Any, of: Event) -> None:
+    def _see_results(self, call: TorchCall, result: Any, of: Event) -> None:
         is_setitem = of.op == "setitem"
         fill = _fill(call) if of.op in _FILLS else 0.0
         for position, x in enumerate(tensors_in(call.args[0] if is_setitem else result)):
@@ -199,7 +203,7 @@ def _alias(x: torch.Tensor) -> torch.Tensor:
     return x.view_as(x) if is_measurable(x) else x
 
 
-def _fill(call: Call) -> float:
+def _fill(call: TorchCall) -> float:
     numbers = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, int | float))
     return float(min(numbers, default=0.0))
 

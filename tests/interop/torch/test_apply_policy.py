@@ -2,6 +2,7 @@ import copy
 import inspect
 import io
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import amp
 from amp.interop.torch import apply_policy
-from amp.interop.torch.calls import Call
+from amp.interop.torch.calls import TorchCall
 from amp.policy.lists import built_in
 from tests.interop.torch.models import ORDINARY, under_autocast
 
@@ -108,7 +109,7 @@ def test_every_public_op_that_autocast_touches_is_listed():
         if hasattr(place, short := name.removeprefix("linalg_").removeprefix("fft_"))
         and not short.startswith(("_", "mkldnn", "native", "upsample", "cudnn", "miopen"))
     ]
-    ops = {Call(function, (), {}).op for function in public if inspect.isroutine(function)}
+    ops = {TorchCall(function, (), {}).op for function in public if inspect.isroutine(function)}
     assert ops - set(built_in("float16", "torch")) == set()
 
 
@@ -218,3 +219,10 @@ def test_a_saved_model_loads_with_its_policy_though_a_module_has_no_forward(tmp_
     with torch.autocast("cpu", torch.float16):
         assert loaded(torch.ones(2)).dtype == torch.float32
         assert apply_policy(loaded, None)(torch.ones(2)).dtype == torch.float16
+
+
+def test_a_module_that_the_first_release_saved_keeps_its_policy():
+    sample = Path(__file__).parents[2] / "data" / "module_with_policy_v1.pt"
+    loaded = torch.load(sample, weights_only=False)
+    with torch.autocast("cpu", torch.float16):
+        assert (loaded[0](X).dtype, loaded(X).dtype) == (HALF, SINGLE)
