@@ -4,7 +4,7 @@
 
 #include "cpu/loops.h"
 #include "cpu/task.h"
-#include "cpu/tile.h"
+#include "cpu/vector.h"
 
 namespace amp::fused {
 

@@ -105,9 +105,9 @@ struct StreamedLine : Line {
   template <class T>
   static AMP_INLINE void overwrite(T* to, const float* from) {
     for (int i = 0; i < kCount; i += simd::kLanes) {
-      simd::Halves rounded;
+      long long __attribute__((vector_size(sizeof(simd::Halves)))) rounded;
       simd::store(reinterpret_cast<T*>(&rounded), simd::load(from + i));
-      stream(reinterpret_cast<simd::Halves*>(to + i), rounded);
+      stream(reinterpret_cast<decltype(&rounded)>(to + i), rounded);
     }
   }
 

@@ -1,35 +1,23 @@
-// One vector register of floats, and how to fill it from each format. AMP_SIMD is defined for
-// AVX2 and AVX-512; other targets get plain loops, which the compiler vectorises as it can.
+// Declares the core library's vector operations, beyond the conversions in cpu/vector.h.
 #pragma once
 
-#include "common/rounding.h"
+#include "cpu/vector.h"
 
-#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
-#define AMP_SIMD 1
+#ifdef AMP_SIMD
 #include <immintrin.h>
 
 namespace amp::simd {
 
 #ifdef __AVX512BW__
-
-constexpr int kLanes = 16;
-using Floats = float __attribute__((vector_size(64)));
-using Words = unsigned __attribute__((vector_size(64)));
-using Halves = __m256i;
-
 AMP_INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
 AMP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 AMP_INLINE float sum(Floats x) { return _mm512_reduce_add_ps(x); }
 AMP_INLINE bool any_nan(Floats a, Floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q); }
-AMP_INLINE Words extend(Halves x) { return Words(_mm512_cvtepu16_epi32(x)); }
-AMP_INLINE Halves truncate(Words x) { return _mm512_cvtepi32_epi16(__m512i(x)); }
 AMP_INLINE Words truncate(Words a, Words b) {
   const Words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const Words even = 4 * lane | (4 * lane + 2) << 16;  // the 16-bit indices 0, 2, 4, ...
   return Words(_mm512_permutex2var_epi16(__m512i(a), __m512i(even), __m512i(b)));
 }
-AMP_INLINE Floats from_float16(Halves x) { return _mm512_cvtph_ps(x); }
-AMP_INLINE Halves to_float16(Floats x) { return _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
 // Interleaves two vectors: the first half of the result replaces a, and the second b.
 AMP_INLINE void zip(Floats& a, Floats& b) {
@@ -38,14 +26,7 @@ AMP_INLINE void zip(Floats& a, Floats& b) {
   b = _mm512_permutex2var_ps(a, __m512i(low + 8), b);
   a = first;
 }
-
 #else
-
-constexpr int kLanes = 8;
-using Floats = float __attribute__((vector_size(32)));
-using Words = unsigned __attribute__((vector_size(32)));
-using Halves = __m128i;
-
 AMP_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
 AMP_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 AMP_INLINE float sum(Floats x) {
@@ -55,49 +36,16 @@ AMP_INLINE float sum(Floats x) {
 AMP_INLINE bool any_nan(Floats a, Floats b) {
   return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
 }
-AMP_INLINE Words extend(Halves x) { return Words(_mm256_cvtepu16_epi32(x)); }
-AMP_INLINE Halves truncate(Words x) {
-  const __m256i words = __m256i(x);
-  return _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-}
 AMP_INLINE Words truncate(Words a, Words b) {
   return Words(_mm256_permute4x64_epi64(_mm256_packus_epi32(__m256i(a), __m256i(b)), 0xd8));
 }
-AMP_INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps(x); }
-AMP_INLINE Halves to_float16(Floats x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
 
 AMP_INLINE void zip(Floats& a, Floats& b) {
   const Floats low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
   a = _mm256_permute2f128_ps(low, high, 0x20);
   b = _mm256_permute2f128_ps(low, high, 0x31);
 }
-
 #endif
-
-// Unaligned access to whatever bytes are there.
-template <class T>
-AMP_INLINE T read(const void* from) {
-  T value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
-}
-
-template <class T>
-AMP_INLINE void write(void* to, T value) {
-  __builtin_memcpy(to, &value, sizeof value);
-}
-
-// These agree with `widen` and `narrow` except in the payload of a NaN.
-AMP_INLINE Floats load(const float* from) { return read<Floats>(from); }
-AMP_INLINE Floats load(const Float16* from) { return from_float16(read<Halves>(from)); }
-AMP_INLINE Floats load(const BFloat16* from) { return Floats(extend(read<Halves>(from)) << 16); }
-
-AMP_INLINE void store(float* to, Floats x) { write(to, x); }
-AMP_INLINE void store(Float16* to, Floats x) { write(to, to_float16(x)); }
-// The processor's own conversion to bfloat16 flushes subnormals to zero.
-AMP_INLINE void store(BFloat16* to, Floats x) {
-  write(to, truncate(x != x ? Words{} + 0x7fc0 : shift_to_nearest_even<16>(Words(x))));
-}
 
 // Stores two vectors side by side. Neither may hold a NaN.
 template <class T>

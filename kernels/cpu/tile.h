@@ -2,28 +2,11 @@
 // arithmetic is written once, over floats. A source and its destination must not overlap.
 #pragma once
 
-#include <stdint.h>
-#include <string.h>
-
-#include <type_traits>
-
-#include "common/rounding.h"
 #include "cpu/simd.h"
 
 namespace amp {
 
 constexpr int kTile = 1024;
-
-struct Boolean {
-  unsigned char byte;
-};
-
-AMP_INLINE float widen(Boolean x) { return x.byte != 0; }
-
-template <>
-AMP_INLINE Boolean narrow<Boolean>(float x) {
-  return {x != 0};
-}
 
 constexpr int size_of(Format format) {
   if (format == Format::boolean) return sizeof(Boolean);
