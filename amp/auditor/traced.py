@@ -23,7 +23,7 @@ from amp.policy.lists import built_in
 from amp.policy.policy import Policy, listing
 from amp.policy.rule import Reason
 from amp.policy.site_entry import SiteEntry
-from amp.primitives import Kind
+from amp.primitives import Kind, convolution, linalg
 from amp.primitives.elementwise import cast, divide
 from amp.tracing.autocast import imposed
 from amp.tracing.boundary import Boundary
@@ -130,7 +130,7 @@ class _Translator:
 
         # An op in a gradient that the model takes itself has the precision of its forward op.
         op = getattr(node.backward_of, "listed_name", node.op.listed_name)
-        name = node.op.plain_name
+        name = node.op.plain.name
         self._occurrences[node.site, name] += 1
         key = (node.site, name, self._occurrences[node.site, name])
         place, rounds = (
@@ -239,16 +239,15 @@ def _fill(node: Node, operands: Sequence[Term]) -> float:
 
 def _flops(node: Node) -> float:
     shapes, size = [x.shape for x in node.inputs], math.prod(node.output.shape)
-    name = node.op.plain_name
-    if name == "conv":
+    op = node.op.plain
+    if op is convolution.conv:
         return 2 * size * math.prod(shapes[1][1:])
-    if name == "conv_transpose":
+    if op is convolution.conv_transpose:
         return 2 * math.prod(shapes[0]) * math.prod(shapes[1][1:])
-    if name == "multi_dot":  # as if from left to right
+    if op is linalg.multi_dot:  # as if from left to right
         return 2 * shapes[0][0] * sum(map(math.prod, shapes[1:]))
-    return (
-        2 * size * shapes[0][-1] if node.op.listed_name in ("addmm", "attention", "matmul") else 0
-    )
+    products = (linalg.addmm, linalg.attention_scores, linalg.attention_values, linalg.matmul)
+    return 2 * size * shapes[0][-1] if op in products else 0
 
 
 @functools.lru_cache(maxsize=1 << 14)

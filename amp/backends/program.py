@@ -7,9 +7,8 @@ from typing import TypeAlias
 import numpy as np
 
 from amp.base.formats import Array
-from amp.ir.graph import Value
+from amp.ir.graph import Value, asked_dtype
 from amp.ir.plan import Access, Call, Plan, Step, View
-from amp.primitives.elementwise import asked_dtype
 
 BYTE = np.dtype(np.uint8)
 

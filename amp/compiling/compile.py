@@ -1,6 +1,5 @@
 """`compile`."""
 
-import dataclasses
 import inspect
 import threading
 from collections import OrderedDict
@@ -12,7 +11,7 @@ from amp.base.devices import common_device
 from amp.base.sites import caller
 from amp.compiling.signature import Path, Signature, difference
 from amp.tracing.boundary import check_traceable, entered, entering
-from amp.tracing.context import OBSERVERS, REGION, Region
+from amp.tracing.context import OBSERVERS, REGION
 from amp.tracing.tracer import Tracer
 
 P = ParamSpec("P")
@@ -22,12 +21,6 @@ MOST_RECORDS = 32
 """For one function. The one that was used longest ago makes way."""
 WARN_AT = 10
 """The number of recordings at which a function is said to be recorded too often."""
-
-_SETTINGS = [
-    field.name
-    for field in dataclasses.fields(Region)
-    if field.name not in ("call", "choose", "backward_of")
-]
 
 
 def compile(fn: Callable[P, R]) -> Callable[P, R]:
@@ -78,14 +71,13 @@ class _Cache:
         if (
             OBSERVERS.get()
             or len(tapes) > 1
-            or (region and (region.imposed or region.call.recording))
+            or (region and (region.scope.imposed or region.call.recording))
         ):
             return self._function(*args, **kwargs)
 
         arrays = signature.data()
         backend, device = backends.of(arrays), common_device(arrays)
-        settings = region and tuple(getattr(region, name) for name in _SETTINGS)
-        key = (signature.key, settings, backend, device and device.id)
+        key = (signature.key, region and region.scope, backend, device and device.id)
         with self._lock:
             replay, guard = self._replays.get(key, (None, None))
             reason = guard and guard.objection(signature)

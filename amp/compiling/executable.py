@@ -9,12 +9,11 @@ from amp.backends import reference
 from amp.backends.protocol import Backend
 from amp.base.devices import Device, to_device
 from amp.base.formats import Array
-from amp.ir.graph import Graph, Node, Value
+from amp.ir.graph import Graph, Node, Value, asked_dtype
 from amp.passes.layouts import order_of
 from amp.passes.pipeline import make_plan, optimise
 from amp.passes.rematerialise import split_phases
 from amp.passes.zero_cotangents import without_cotangents
-from amp.primitives.elementwise import asked_dtype
 from amp.primitives.movement import copy
 
 Target = tuple[Backend, Device]

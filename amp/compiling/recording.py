@@ -4,22 +4,19 @@ Such a value is unknown, and an array of zeros stands in for it. That array has 
 eager execution would give, so views and writes behave the same, and its pages are never touched.
 """
 
-import math
-import mmap
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from amp import backends
-from amp.backends import reference
-from amp.base.devices import Device, common_device, device_of, on_device, to_host, zeros
+from amp.base.devices import on_device, to_host
 from amp.base.formats import Array, widened
-from amp.base.sites import caller
+from amp.compiling import placeholders
 from amp.compiling.feeds import Feed
 from amp.ir.graph import Node, Value
-from amp.primitives import Kind, Primitive, linalg, movement
+from amp.policy.scope import fixed_to
+from amp.primitives import Kind, Primitive, movement
 from amp.primitives.elementwise import cast
 from amp.tracing.context import OBSERVERS, REGION, Region, setting
 from amp.tracing.escapes import refuse_compiling
@@ -43,10 +40,7 @@ class Recording:
 
     def unknown(self, like: Array) -> Term:
         """A new input of the graph."""
-        steps = _steps(like)
-        shape = tuple(n * abs(step) for n, step in zip(like.shape, steps, strict=True))
-        roomy = _zeros(like, shape, device_of(like))
-        term = Term(roomy[tuple(slice(None, None, s) for s in steps)] if steps else roomy)
+        term = Term(placeholders.like_argument(like))
         self._values[term.identity()] = term.identity()
         self._unknown.add(term.identity())
         return term
@@ -84,20 +78,18 @@ class Recording:
         region: Region,
     ) -> Term:
         inputs = tuple(map(self.value, terms))
-        if op.kind is Kind.COMPOSITE and dtype is not None:
+        if op.kind is Kind.FUSED and dtype is not None:
             return self.run(cast, [_expand(op, terms, attrs, dtype, region)], {}, dtype, region)
         operands = [term.data for term in terms]
         if any(map(self.is_unknown, terms)):
             if op is movement.getitem and any(map(self._is_unknown_mask, terms[1:])):
                 refuse_compiling("a boolean index gives a shape that depends on the data here")
-            out = Term(_placeholder(op, operands, attrs, dtype))
+            out = Term(placeholders.like_result(op, operands, attrs, dtype))
             self._unknown.add(out.identity())
         else:  # the code may look at it
-            out = Term(_run(op, operands, attrs, dtype))
+            out = Term(placeholders.compute(op, operands, attrs, dtype))
         output = self._values[out.identity()] = out.identity()
-        step = region.backward_of
-        site = step.site if step else caller()
-        self.nodes.append(Node(op, inputs, attrs, output, site, backward_of=step and step.op))
+        self.nodes.append(region.node(op, inputs, attrs, (output,)))
         return out
 
     def _is_unknown_mask(self, index: Term) -> bool:
@@ -108,7 +100,7 @@ def _expand(
     op: Primitive, terms: Sequence[Term], attrs: dict[str, Any], dtype: np.dtype, region: Region
 ) -> Term:
     """Record the float32 ops that a composite is made of, so that they fuse like any others."""
-    inside = Region(region.call, fixed=widened(dtype), backward_of=region.backward_of, tf32=op.tf32)
+    inside = region.within(fixed_to(widened(dtype), op.tf32))
 
     def off_tape(term: Term) -> Any:
         if not hasattr(term.data, "dtype"):
@@ -119,61 +111,3 @@ def _expand(
 
     with setting(REGION, inside), setting(OBSERVERS, ()):
         return op.reference(*map(off_tape, terms), **attrs).term
-
-
-def _placeholder(
-    op: Primitive, operands: list[Array], attrs: dict[str, Any], dtype: np.dtype | None
-) -> Array:
-    """Zeros like the op's result. A costly op runs on a corner of its operands for its layout."""
-    shapes: list[tuple[int, ...]] = [getattr(x, "shape", ()) for x in operands]
-    device = common_device(operands)
-    if op.kind is Kind.ELEMENTWISE:
-        shape = np.broadcast_shapes(*shapes)
-    elif op.kind is Kind.REDUCTION:
-        lengths = [None if i in attrs["axis"] else n for i, n in enumerate(shapes[0])]
-        shape = tuple(1 if n is None else n for n in lengths if n is not None or attrs["keepdims"])
-    elif op.plain_name in ("matmul", "solve") and shapes[0][-1] == shapes[1][-2]:
-        batch = np.broadcast_shapes(shapes[0][:-2], shapes[1][:-2])
-        op, shape = linalg.matmul, (*batch, shapes[0][-2], shapes[1][-1])
-    else:
-        result = _run(op, operands, attrs, dtype)
-        return result if op.kind is Kind.MOVEMENT else _zeros(result, result.shape, device)
-    return _zeros(reference.run(op, list(map(_corner, operands)), attrs, dtype), shape, device)
-
-
-def _run(op: Primitive, operands: list[Array], attrs: dict[str, Any], dtype: Any) -> Array:
-    """On the host, without kernels that the replay might never need built."""
-    backend = backends.of(operands) if any(map(on_device, operands)) else reference
-    return backend.run(op, operands, attrs, dtype)
-
-
-def _corner(x: Array) -> Array:
-    """At most two elements along each axis, on the host."""
-    if on_device(x):
-        return _zeros(x, tuple(min(n, 2) for n in x.shape), None)
-    return x[(slice(2),) * x.ndim] if np.ndim(x) else x
-
-
-def _steps(x: Array) -> list[int]:
-    """Steps that give an array the gaps and directions of `x`, which decide if a reshape copies."""
-    steps, extent = [1] * x.ndim, x.itemsize
-    for axis in sorted(range(x.ndim), key=lambda axis: abs(x.strides[axis])):
-        if x.shape[axis] > 1:
-            stride = x.strides[axis]
-            steps[axis] = (1 if abs(stride) == extent else 2) * (-1 if stride < 0 else 1)
-            extent = abs(stride) * x.shape[axis]
-    return steps
-
-
-def _zeros(like: Array, shape: tuple[int, ...], device: Device) -> Array:
-    """`np.zeros_like`, which would write to every page."""
-    order = sorted(range(len(shape)), key=lambda axis: -abs(like.strides[axis]))
-    lengths, dtype = tuple(shape[axis] for axis in order), like.dtype.newbyteorder("=")
-    if device is None and (size := math.prod(shape) * dtype.itemsize) >= 1 << 18:
-        # `np.zeros` would clear memory that malloc has used before.
-        made = np.ndarray(lengths, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
-    else:
-        made = zeros(lengths, dtype, device)
-    if isinstance(like, np.generic) and device is None:
-        return made[()]
-    return made if order == sorted(order) else made.transpose(np.argsort(order).tolist())

@@ -1,75 +1,123 @@
-"""A recorded computation: values, the nodes that make them, and how they print."""
+"""A graph is a recorded computation: values, and the nodes that compute them in order."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from amp.base.formats import Array
+from amp.base.formats import Array, is_inexact
 from amp.base.sites import Site
+from amp.policy.rule import Reason
+from amp.policy.scope import PLAIN, Scope
+from amp.primitives import Kind, Primitive
+from amp.primitives.elementwise import cast
 
 
 @dataclass(slots=True, eq=False)
 class Value:
-    """An array in a graph, known by its identity. A constant also holds its contents."""
+    """A value is one array in a graph. Values are compared by identity."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
     constant: Array = None
+    """The contents of a constant, and None for any other value."""
+    literal: bool = False
+    """It is a constant that the program gave as a scalar, so the precision rule may read it."""
 
     @property
     def type(self) -> str:
         return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
 
 
+def literal(number: Array) -> Value:
+    """Return a Python number or a NumPy scalar as an operand."""
+    return Value((), np.dtype(type(number)), number, literal=True)
+
+
+def asked_dtype(op: Primitive, result: Value) -> np.dtype | None:
+    """Return the dtype to pass to a backend so that `op` gives the dtype of `result` again."""
+    return result.dtype if is_inexact(result.dtype) or op is cast else None
+
+
 @dataclass(slots=True, eq=False)
 class Node:
-    """One op that ran."""
+    """A node is one application of a primitive. Passes replace nodes, and never change them."""
 
-    op: Any
-    """A `Primitive`, which lives in a layer above this one."""
+    op: Primitive
     inputs: tuple[Value, ...]
     attrs: Mapping[str, Any]
-    output: Value
+    outputs: tuple[Value, ...]
     site: Site
-    explicit: bool = False
-    """Its dtype was given, as by `astype` or a gradient rule, and is not the policy's to choose."""
-    backward_of: Any = None
-    """The op whose gradient rule it belongs to, if any. `site` is then that op's."""
-    reason: str = ""
-    """Why it has its dtype."""
+    scope: Scope = PLAIN
+    """The autocasts and `keep_fp32` blocks that were open when the op was called."""
+    reason: Reason = Reason.NONE
+    """Why the result has its dtype."""
+    consumer: Primitive | None = None
+    """For a cast that the precision rule inserted, this is the op that first needed it."""
+    backward_of: Primitive | str | None = None
+    """The op or `custom_vjp` function whose gradient the node is part of. `site` is that op's."""
+    body: "Graph | None" = None
+    """The subgraph that the node runs. Its inputs and outputs are the node's own values."""
+
+    @property
+    def output(self) -> Value:
+        """The result of a node that has exactly one."""
+        (output,) = self.outputs
+        return output
+
+    @property
+    def explicit(self) -> bool:
+        """Whether the dtype is the program's choice, as in `astype`, and not a policy's."""
+        is_unmanaged = self.scope.policy is None and self.op.kind is not Kind.MOVEMENT
+        return is_unmanaged or self.reason is Reason.EXPLICIT
+
+    @property
+    def explanation(self) -> str:
+        """The reason as a reader is shown it, such as "allow" or "for matmul"."""
+        if self.backward_of is not None:
+            return f"gradient of {self.backward_of}"
+        return self.reason if self.consumer is None else f"{self.reason} {self.consumer}"
 
 
 @dataclass(eq=False)
 class Graph:
-    """The ops of one call, in the order in which they ran."""
+    """A graph holds the ops of one call, in the order in which they ran."""
 
     inputs: dict[str, Value]
     nodes: list[Node]
     outputs: list[Value]
 
+    def leaves(self) -> Iterator[Node]:
+        """Yield the nodes in order, with the nodes of each subgraph in its place."""
+        for node in self.nodes:
+            yield from (node,) if node.body is None else node.body.leaves()
+
     def __str__(self) -> str:
         names = {value: f"%{name}" for name, value in self.inputs.items()}
-        names.update({node.output: f"%{i}" for i, node in enumerate(self.nodes)})
+        made = (value for node in self.leaves() for value in node.outputs)
+        names.update({value: f"%{i}" for i, value in enumerate(made)})
 
         def name(value: Value) -> str:
             if value in names:
                 return names[value]
             return f"constant {value.type}" if value.shape else str(value.constant)
 
-        def statement(node: Node) -> str:
-            attrs = [f"{key}={_show(attr)}" for key, attr in node.attrs.items()]
-            arguments = ", ".join([*map(name, node.inputs), *attrs])
-            return f"{names[node.output]}: {node.output.type} = {node.op.name}({arguments})"
+        def statements(graph: Graph, indent: str) -> Iterator[tuple[str, Node]]:
+            for node in graph.nodes:
+                attrs = [f"{key}={_show(attr)}" for key, attr in node.attrs.items()]
+                arguments = ", ".join([*map(name, node.inputs), *attrs])
+                results = ", ".join(f"{names[value]}: {value.type}" for value in node.outputs)
+                yield f"{indent}{results} = {node.op.name}({arguments})", node
+                yield from statements(node.body, indent + "  ") if node.body else ()
 
-        statements = [statement(node) for node in self.nodes]
-        width = min(max(map(len, statements), default=0), 72)
-        reason_width = max((len(node.reason) for node in self.nodes), default=0)
+        rows = list(statements(self, ""))
+        width = min(max((len(text) for text, _ in rows), default=0), 72)
+        reason_width = max((len(node.explanation) for _, node in rows), default=0)
         lines = [f"{names[value]}: {value.type}" for value in self.inputs.values()]
-        for text, node in zip(statements, self.nodes, strict=True):
+        for text, node in rows:
             origin = f"{node.site}: {node.site.expression}".rstrip(": ")
-            lines.append(f"{text:{width}}  # {node.reason:{reason_width}}  {origin}")
+            lines.append(f"{text:{width}}  # {node.explanation:{reason_width}}  {origin}")
         return "\n".join([*lines, f"return {', '.join(map(name, self.outputs))}"])
 
     __repr__ = __str__

@@ -128,7 +128,7 @@ def split_with_num(x: Array, num: int, *, axis: int = 0) -> list[Array]:
 def _in_common_dtype(ufunc: np.ufunc, *operands: Array) -> Array:
     """Left to NumPy, bfloat16 and a Python float would give float32."""
     result = ufunc(*operands)
-    if type(result) is not Tracer or result.current_region.policy is not None:
+    if type(result) is not Tracer or result.current_region.scope.policy is not None:
         return result
     stand_ins = (np.empty(0, x.dtype) if hasattr(x, "dtype") else x for x in operands)
     return result.astype(promotion.common(*stand_ins), copy=False)

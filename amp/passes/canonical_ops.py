@@ -3,9 +3,9 @@
 import math
 
 from amp.base.formats import FLOAT32
-from amp.ir.graph import Graph, Node, Value
+from amp.ir.graph import Graph, Node, Value, literal
 from amp.passes.fusible import BOOL, is_storable
-from amp.passes.rewriting import Rewriter, literal, rewrite
+from amp.passes.rewriting import Rewriter, rewrite
 from amp.primitives import PRIMITIVES, elementwise, reductions
 
 _ON_BOOLEANS = {

@@ -6,10 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from amp.base.formats import Array
-from amp.ir.graph import Graph, Node, Value
+from amp.ir.graph import Graph, Node, Value, asked_dtype
 from amp.passes.rewriting import Rewriter, rewrite
 from amp.primitives import Kind
-from amp.primitives.elementwise import asked_dtype
 from amp.primitives.movement import broadcast_to
 
 

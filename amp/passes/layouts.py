@@ -14,7 +14,7 @@ from amp.base.formats import FLOAT32
 from amp.ir.graph import Graph, Node, Value
 from amp.ir.plan import Access, Action, Call, Matmul, View
 from amp.passes.fusible import BOOL, barrier, is_fusible, is_storable, is_view
-from amp.primitives import Kind, Primitive, movement, reductions
+from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions
 from amp.primitives.elementwise import cast
 
 LONGEST_ROW = 1 << 16
@@ -25,7 +25,7 @@ Order = Sequence[int]
 BlockRows = Callable[[int, int], int]
 """Given rows and columns, how many rows a target sums at a time on its way down the columns."""
 
-_CHANNELS_LAST = {"conv", "conv_transpose"}
+_CHANNELS_LAST = {convolution.conv, convolution.conv_transpose}
 
 
 class Piece(NamedTuple):
@@ -121,13 +121,13 @@ class _Layout:
         if is_fusible(node) and (reduced := self._reduce(node, views[0])):
             return reduced
         if all(is_storable(x) and x.dtype != BOOL for x in (out, *node.inputs)):
-            if node.op.plain_name == "matmul":
+            if node.op.plain is linalg.matmul:
                 self.steps.append(Matmul(node.op, dense(out), views[0], views[1]))
                 return dense(out)
             if node.op is movement.concatenate:
                 return self._concatenate(views, dense(out), node.attrs["axis"])
         result = dense(
-            out, (0, *range(2, len(out.shape)), 1) if node.op.plain_name in _CHANNELS_LAST else None
+            out, (0, *range(2, len(out.shape)), 1) if node.op.plain in _CHANNELS_LAST else None
         )
         operands = [
             x.constant if x.constant is not None and not x.shape else view

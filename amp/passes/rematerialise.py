@@ -63,9 +63,9 @@ def rematerialise(graph: Graph) -> Graph:
                     continue
                 made = dataclasses.replace(made, inputs=tuple(again.get(x, x) for x in made.inputs))
             else:
-                made = Node(barrier, (value,), {"serial": next(serials)}, value, node.site)
+                made = Node(barrier, (value,), {"serial": next(serials)}, (value,), node.site)
             again[value] = Value(value.shape, value.dtype)
-            nodes.append(dataclasses.replace(made, output=again[value], backward_of=made.op))
+            nodes.append(dataclasses.replace(made, outputs=(again[value],), backward_of=made.op))
         nodes.append(dataclasses.replace(node, inputs=tuple(again.get(x, x) for x in node.inputs)))
     return Graph(graph.inputs, nodes, graph.outputs)
 

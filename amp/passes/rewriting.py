@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from amp.ir.graph import Graph, Node, Value
+from amp.primitives import Primitive
 
 
 class Rewriter:
@@ -24,7 +25,7 @@ class Rewriter:
     def emit(
         self,
         origin: Node,
-        op: Any,
+        op: Primitive,
         *inputs: Value,
         shape: tuple[int, ...] | None = None,
         dtype: np.dtype | None = None,
@@ -34,10 +35,10 @@ class Rewriter:
         old = origin.output
         output = Value(old.shape if shape is None else shape, dtype or old.dtype)
         return self.keep(
-            dataclasses.replace(origin, op=op, inputs=inputs, attrs=attrs, output=output)
+            dataclasses.replace(origin, op=op, inputs=inputs, attrs=attrs, outputs=(output,))
         )
 
-    def made_by(self, value: Value, op: Any) -> Node | None:
+    def made_by(self, value: Value, op: Primitive) -> Node | None:
         node = self.makers.get(value)
         return node if node is not None and node.op is op else None
 
@@ -54,8 +55,3 @@ def rewrite(graph: Graph, visit: Callable[[Node, Rewriter], Value | None]) -> Gr
         else:
             renamed[node.output] = replacement
     return Graph(graph.inputs, rewriter.nodes, [renamed.get(x, x) for x in graph.outputs])
-
-
-def literal(number: float) -> Value:
-    """A Python number as an operand."""
-    return Value((), np.dtype(type(number)), number)

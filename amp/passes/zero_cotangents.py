@@ -22,7 +22,7 @@ def without_cotangents(graph: Graph, seeds: Collection[Value], zero: Collection[
             return value
         scalar = Value((), value.dtype, value.dtype.type(0))
         output, attrs = Value(value.shape, value.dtype), {"to": value.shape}
-        nodes.append(Node(broadcast_to, (scalar,), attrs, output, caller()))
+        nodes.append(Node(broadcast_to, (scalar,), attrs, (output,), caller()))
         return output
 
     for node in graph.nodes:

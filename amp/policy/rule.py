@@ -53,7 +53,7 @@ class Reason(enum.StrEnum):
     BACKWARD = "backward"
     EXPLICIT = "explicit"
     OPERAND = "for"
-    """The op is a cast that `Decision.consumer` needs."""
+    """The op is a cast that `Node.consumer` needs."""
 
 
 class Decision(NamedTuple):
@@ -65,13 +65,6 @@ class Decision(NamedTuple):
     No 16-bit operand is ever cast up: that is exact, so the op widens it as it reads.
     """
     reason: Reason
-    consumer: object = None
-    """The op that an inserted cast is made for."""
-
-    @property
-    def explanation(self) -> str:
-        """The `Reason` itself, or for an inserted cast a phrase such as "for matmul"."""
-        return self.reason if self.consumer is None else f"{self.reason} {self.consumer}"
 
 
 def decide(

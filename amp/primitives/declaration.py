@@ -1,7 +1,6 @@
 """What is declared about an op: how to compute it, and how to differentiate it."""
 
 import enum
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,8 +19,8 @@ class Kind(enum.Enum):
     """Has the attributes `axis`, a sorted tuple, and `keepdims`; `scalar` folds `x` into `acc`."""
     MOVEMENT = enum.auto()
     """Picks or rearranges the elements of one array, so it never rounds and keeps the dtype."""
-    COMPOSITE = enum.auto()
-    """Its `reference` is made of other ops, and runs on tracers as it does on arrays."""
+    FUSED = enum.auto()
+    """Its `reference` is a decomposition into other ops, which runs on tracers as on arrays."""
     OTHER = enum.auto()
 
 
@@ -79,8 +78,8 @@ class Primitive:
     """The result is float32 even where the operands are narrowed."""
     listed_as: str | None = None
     """Its name in lists and policies, if that is not its own."""
-    tf32: bool = False
-    """Its float32 products, and those of its gradients, are in TF32."""
+    tf32_of: "Primitive | None" = None
+    """The op that this one is the TF32 variant of. Its gradients' products are in TF32 too."""
 
     def __call__(self, *operands: Array, **attrs: Any) -> Array:
         for operand in operands:
@@ -92,9 +91,13 @@ class Primitive:
         return self.name
 
     @property
-    def plain_name(self) -> str:
-        """The name that it shares with its TF32 variant."""
-        return self.name.removesuffix("_tf32")
+    def tf32(self) -> bool:
+        return self.tf32_of is not None
+
+    @property
+    def plain(self) -> "Primitive":
+        """The op itself, or for a TF32 variant the op that it varies."""
+        return self.tf32_of or self
 
     @property
     def listed_name(self) -> str:
@@ -118,6 +121,7 @@ class Primitive:
 
 
 PRIMITIVES: dict[str, Primitive] = {}
+"""The ops that a user can meet in a graph or a list, by name."""
 
 
 def declare(
@@ -132,27 +136,17 @@ def declare(
     """Declare an op. `vjp` is a rule, or one for each of the space-separated `operands`."""
     rules = vjp if isinstance(vjp, Sequence) else (vjp,)
     gradients = tuple(r if r is None or isinstance(r, Gradient) else Gradient(r) for r in rules)
-    PRIMITIVES[name] = Primitive(name, kind, reference, (*operands.split(),), gradients, **fields)
-    return PRIMITIVES[name]
+    op = Primitive(name, kind, reference, (*operands.split(),), gradients, **fields)
+    if gradients or kind is not Kind.FUSED:
+        PRIMITIVES[name] = op
+    return op
 
 
-def formula(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Name a part of a composite op or a gradient rule, which a backend may have one kernel for.
+def fused(name: str, decomposition: Callable[..., Array], **fields: Any) -> Primitive:
+    """Declare an op that is made of others, which run in float32, and whose result is rounded once.
 
-    Its positional parameters are operands. Wherever ops are recorded, it is the ops that it runs.
+    A backend may have one kernel for it, and otherwise runs the decomposition. A fused op with no
+    `vjp` is a part of another's decomposition or gradient rule. It is in no list, and whatever
+    records or differentiates it sees the decomposition.
     """
-
-    op = Primitive(function.__name__, Kind.COMPOSITE, function, (), ())
-
-    @functools.wraps(function)
-    def call(first: Array, *others: Array, **attrs: Any) -> Array:
-        fused = getattr(first, "__amp_fused__", None)
-        result = fused(op, first, *others, **attrs) if fused else None
-        return function(first, *others, **attrs) if result is None else result
-
-    return call
-
-
-def composite(name: str, reference: Callable[..., Array], **fields: Any) -> Primitive:
-    """Declare an op that is written in terms of others, yet is listed and rounded as one."""
-    return declare(name, reference, kind=Kind.COMPOSITE, promote=promotion.inexact, **fields)
+    return declare(name, decomposition, kind=Kind.FUSED, promote=promotion.inexact, **fields)

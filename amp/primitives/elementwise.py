@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from amp.base.devices import on_device
-from amp.base.formats import Array, is_inexact, widened
-from amp.ir.graph import Value
+from amp.base.formats import Array, widened
 from amp.primitives import promotion
 from amp.primitives.declaration import Kind, Primitive, Rule, declare, single_op
 
@@ -31,11 +30,6 @@ _negated = single_op(lambda g: -g)
 
 # The backend's rounding of the result is all that a cast consists of.
 cast = elementwise("cast", lambda x: x, "x", _same)
-
-
-def asked_dtype(op: Primitive, result: Value) -> np.dtype | None:
-    """Return the dtype to pass to a backend so that `op` gives the dtype of `result` again."""
-    return result.dtype if is_inexact(result.dtype) or op is cast else None
 
 
 # Arithmetic

@@ -4,7 +4,7 @@ import numpy as np
 
 from amp.base.formats import Array
 from amp.primitives import promotion
-from amp.primitives.declaration import Primitive, composite, single_op
+from amp.primitives.declaration import Primitive, fused, single_op
 from amp.primitives.elementwise import elementwise
 
 prelu = elementwise(
@@ -60,7 +60,7 @@ def _clip_by_norm_vjp(g: Array, x: Array, max_norm: float) -> Array:
     return (g - unit * ((g * unit).sum() * (norm > max_norm))) * (max_norm / limit)
 
 
-clip_by_norm = composite(
+clip_by_norm = fused(
     "clip_by_norm",
     lambda x, max_norm: x * (max_norm / np.maximum(np.linalg.norm(x), max_norm)),
     vjp=_clip_by_norm_vjp,

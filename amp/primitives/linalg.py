@@ -6,7 +6,7 @@ import numpy as np
 
 from amp.base.formats import Array
 from amp.primitives import promotion
-from amp.primitives.declaration import Primitive, composite, declare, single_op
+from amp.primitives.declaration import Primitive, declare, fused, single_op
 
 
 def _rows(x: Array) -> Array:
@@ -35,7 +35,7 @@ solve: Primitive = declare(
     promote=promotion.solver,
 )
 
-addmm = composite(
+addmm = fused(
     "addmm",
     lambda x, y, input, alpha, beta: alpha * (x @ y) + (beta * input if beta else 0),
     operands="x y input",
@@ -57,10 +57,10 @@ def _chain_vjp(g: Array, values: tuple[Array, ...], position: int) -> Array:
     return _chain(*(x.mT for x in before[::-1]), g, *(x.mT for x in after[::-1]))
 
 
-multi_dot = composite("multi_dot", _chain, operands="", variadic=True, vjp=_chain_vjp)
+multi_dot = fused("multi_dot", _chain, operands="", variadic=True, vjp=_chain_vjp)
 
 # The two products of attention. Scores can be far outside float16's range, so they stay float32.
-attention_scores = composite(
+attention_scores = fused(
     "attention_scores",
     lambda x, y, scale: x @ y * scale,
     operands="x y",
@@ -68,7 +68,7 @@ attention_scores = composite(
     keeps_accumulator=True,
     listed_as="attention",
 )
-attention_values = composite(
+attention_values = fused(
     "attention_values",
     lambda x, y: x @ y,
     operands="x y",

@@ -3,7 +3,7 @@
 import numpy as np
 
 from amp.base.formats import Array
-from amp.primitives.declaration import Primitive, composite, formula, single_op
+from amp.primitives.declaration import Primitive, fused, single_op
 from amp.primitives.reductions import Axes, unreduce
 
 
@@ -17,20 +17,20 @@ def _log_softmax(x: Array, axis: Axes) -> Array:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-@formula
-def softmax_vjp(g: Array, out: Array, *, axis: Axes) -> Array:
-    return out * (g - (g * out).sum(axis, keepdims=True))
-
-
-@formula
-def log_softmax_vjp(g: Array, x: Array, *, axis: Axes) -> Array:
-    return g - softmax(x, axis=axis) * g.sum(axis, keepdims=True)
-
-
-softmax: Primitive = composite(
+softmax_vjp = fused(
+    "softmax_vjp",
+    lambda g, out, axis: out * (g - (g * out).sum(axis, keepdims=True)),
+    operands="g out",
+)
+log_softmax_vjp = fused(
+    "log_softmax_vjp",
+    lambda g, x, axis: g - softmax(x, axis=axis) * g.sum(axis, keepdims=True),
+    operands="g x",
+)
+softmax: Primitive = fused(
     "softmax", _softmax, vjp=lambda g, out, axis: softmax_vjp(g, out, axis=axis)
 )
-log_softmax = composite(
+log_softmax = fused(
     "log_softmax", _log_softmax, vjp=lambda g, x, axis: log_softmax_vjp(g, x, axis=axis)
 )
 
@@ -42,25 +42,27 @@ def _logsumexp(x: Array, axis: Axes, keepdims: bool) -> Array:
     return total if keepdims else total.squeeze(axis)[()]
 
 
-logsumexp = composite(
+logsumexp = fused(
     "logsumexp",
     _logsumexp,
     vjp=lambda g, x, axis: unreduce(g, x.shape, axis) * softmax(x, axis=axis),
 )
 
 
-@formula
-def row_losses(x: Array, targets: Array, counted: Array) -> Array:
+def _row_losses(x: Array, targets: Array, counted: Array) -> Array:
     shifted = x - x.max(-1, keepdims=True)
     picked = np.take_along_axis(shifted, targets[..., None], -1)[..., 0]
     return np.where(counted, np.log(np.exp(shifted).sum(-1)) - picked, 0)
 
 
-@formula
-def row_losses_vjp(g: Array, x: Array, targets: Array, counted: Array) -> Array:
+def _row_losses_vjp(g: Array, x: Array, targets: Array, counted: Array) -> Array:
     one_hot = targets[..., None] == np.arange(x.shape[-1])
     slopes = softmax(x, axis=(x.ndim - 1,)) - one_hot
     return np.where(counted[..., None], g[..., None] * slopes, 0)
+
+
+row_losses = fused("row_losses", _row_losses)
+row_losses_vjp = fused("row_losses_vjp", _row_losses_vjp, operands="g x")
 
 
 def _cross_entropy(x: Array, targets: Array, counted: Array, reduction: str) -> Array:
@@ -77,7 +79,7 @@ def _cross_entropy_vjp(g: Array, x: Array, indices: tuple[Array, Array], reducti
     return row_losses_vjp(g, x, targets, counted)
 
 
-cross_entropy = composite("cross_entropy", _cross_entropy, vjp=_cross_entropy_vjp)
+cross_entropy = fused("cross_entropy", _cross_entropy, vjp=_cross_entropy_vjp)
 
 
 def _unit_rms(x: Array, axis: Axes, epsilon: float) -> tuple[Array, Array]:
@@ -95,27 +97,28 @@ def _centred(x: Array, axis: Axes) -> Array:
     return x - x.mean(axis, keepdims=True)
 
 
-@formula
-def rms_norm_vjp(g: Array, x: Array, weight: Array, *, axis: Axes, epsilon: float) -> Array:
+def _rms_norm_vjp(g: Array, x: Array, weight: Array, axis: Axes, epsilon: float) -> Array:
     return _unit_rms_vjp(g * weight, x, axis, epsilon)
 
 
-@formula
-def rms_norm_weight_vjp(g: Array, x: Array, *, axis: Axes, epsilon: float) -> Array:
+def _rms_norm_weight_vjp(g: Array, x: Array, axis: Axes, epsilon: float) -> Array:
     return g * _unit_rms(x, axis, epsilon)[0]
 
 
-@formula
-def layer_norm_vjp(g: Array, x: Array, weight: Array, *, axis: Axes, epsilon: float) -> Array:
+def _layer_norm_vjp(g: Array, x: Array, weight: Array, axis: Axes, epsilon: float) -> Array:
     return _centred(_unit_rms_vjp(g * weight, _centred(x, axis), axis, epsilon), axis)
 
 
-@formula
-def layer_norm_weight_vjp(g: Array, x: Array, *, axis: Axes, epsilon: float) -> Array:
+def _layer_norm_weight_vjp(g: Array, x: Array, axis: Axes, epsilon: float) -> Array:
     return g * _unit_rms(_centred(x, axis), axis, epsilon)[0]
 
 
-rms_norm = composite(
+rms_norm_vjp = fused("rms_norm_vjp", _rms_norm_vjp, operands="g x weight")
+rms_norm_weight_vjp = fused("rms_norm_weight_vjp", _rms_norm_weight_vjp, operands="g x")
+layer_norm_vjp = fused("layer_norm_vjp", _layer_norm_vjp, operands="g x weight")
+layer_norm_weight_vjp = fused("layer_norm_weight_vjp", _layer_norm_weight_vjp, operands="g x")
+
+rms_norm = fused(
     "rms_norm",
     lambda x, weight, axis, epsilon: _unit_rms(x, axis, epsilon)[0] * weight,
     operands="x weight",
@@ -124,7 +127,7 @@ rms_norm = composite(
         lambda g, x, axis, epsilon: rms_norm_weight_vjp(g, x, axis=axis, epsilon=epsilon),
     ),
 )
-layer_norm = composite(
+layer_norm = fused(
     "layer_norm",
     lambda x, weight, bias, axis, epsilon: (
         _unit_rms(_centred(x, axis), axis, epsilon)[0] * weight + bias

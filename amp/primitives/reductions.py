@@ -8,7 +8,7 @@ import numpy as np
 
 from amp.base.formats import Array
 from amp.primitives import promotion
-from amp.primitives.declaration import Kind, Primitive, composite, declare, single_op
+from amp.primitives.declaration import Kind, Primitive, declare, fused, single_op
 from amp.primitives.scans import shifted
 
 Axes = tuple[int, ...]
@@ -77,8 +77,8 @@ def _degrees(shape: tuple[int, ...], axis: Axes, ddof: float) -> float:
     return max(math.prod(shape[i] for i in axis) - ddof, 0)
 
 
-var = composite("var", _var, vjp=_var_vjp)
-std = composite("std", lambda x, **attrs: np.sqrt(_var(x, **attrs)), vjp=_std_vjp)
+var = fused("var", _var, vjp=_var_vjp)
+std = fused("std", lambda x, **attrs: np.sqrt(_var(x, **attrs)), vjp=_std_vjp)
 
 
 def _norm_vjp(g: Array, x: Array, axis: Axes) -> Array:
@@ -87,7 +87,7 @@ def _norm_vjp(g: Array, x: Array, axis: Axes) -> Array:
     return x * (unreduce(g, x.shape, axis) / np.sqrt(squares + (squares == 0)))
 
 
-norm = composite(
+norm = fused(
     "norm",
     lambda x, axis, keepdims: np.sqrt(np.square(x).sum(axis, keepdims=keepdims)),
     vjp=_norm_vjp,

@@ -23,9 +23,9 @@ def _variant(op: Primitive) -> Primitive:
     return dataclasses.replace(
         op,
         name=f"{op.name}_tf32",
-        reference=op.reference if op.kind is Kind.COMPOSITE else reference,
+        reference=op.reference if op.kind is Kind.FUSED else reference,
         listed_as=op.listed_name,
-        tf32=True,
+        tf32_of=op,
     )
 
 

@@ -10,11 +10,13 @@ from typing import Any, ParamSpec, TypeVar, overload
 from amp.base.arguments import flag
 from amp.base.errors import PrecisionWarning, TracingError
 from amp.base.sites import caller
+from amp.policy import scope as scopes
 from amp.policy.policy import Policy, laid_over, resolve
 from amp.policy.rule import Operand, Reason, entry_casts
+from amp.policy.scope import Request
 from amp.tracing.bind import convert
 from amp.tracing.boundary import Boundary, check_traceable, entering
-from amp.tracing.context import KEEPING_FP32, REGION, Call, Region, move_to
+from amp.tracing.context import KEEPING_FP32, REGION, Call, Region, current_region, move_to
 from amp.tracing.tracer import Tracer
 
 P = ParamSpec("P")
@@ -45,23 +47,7 @@ class _Block:
 
 @dataclasses.dataclass(frozen=True)
 class _Autocast(_Block):
-    policy: Policy | None
-    unspecified: tuple[str, ...] = ()
-    """Of "dtype" and "level", those that a block takes from the code around it."""
-    assumed: bool = False
-    imposed: Policy | bool = False
-    tf32: bool | None = None
-
-    def _uses_tf32(self, outer: Region | None) -> bool:
-        return bool(outer and outer.tf32 and self.policy) if self.tf32 is None else self.tf32
-
-    def _inside(self, outer: Region | None, inherited: tuple[str, ...] = ()) -> Policy | None:
-        """The lists and site entries of the code around it stay in force."""
-        if self.policy is None or outer is None or outer.policy is None:
-            return self.policy
-        if outer.imposed and (self.policy.dtype != "float32" or outer.imposed is self.policy):
-            return laid_over(self.policy, outer.policy, ())
-        return laid_over(outer.policy, self.policy, inherited)
+    request: Request
 
     def _begin(self, region: Region | None) -> None:
         if region is None:
@@ -71,38 +57,35 @@ class _Autocast(_Block):
                     "Use it as a decorator, on a function that takes its arrays as arguments.",
                 )
             )
-        policy = self._inside(region, self.unspecified)
-        move_to(
-            dataclasses.replace(region, policy=policy, assumed=False, tf32=self._uses_tf32(region))
-        )
+        move_to(region.within(scopes.entering(region.scope, self.request)))
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         if isinstance(function, staticmethod | classmethod):
             return type(function)(self(function.__func__))
         check_traceable(function, "autocast")
         name = getattr(function, "__qualname__", type(function).__name__)
+        request = self.request._replace(inherited=())  # only a `with` block inherits
 
         @entering(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-            outer = REGION.get()
-            policy = self._inside(outer)
-            if policy and outer and outer.assumed and policy.dtype != "float32":
-                _check_agreement(policy, outer.policy)
-            narrows = policy and policy.level == "O2" and not (outer and outer.keep_fp32)
-            adapt = _cast_on_entry if narrows else None
-            audited = outer.imposed if outer else False
-            changes = {"assumed": self.assumed, "imposed": self.imposed or audited}
-            with Boundary(adapt, policy=policy, tf32=self._uses_tf32(outer), **changes) as boundary:
+            outer = current_region().scope
+            audited = outer.imposed and request.policy is current_region().call.audited
+            scope = scopes.entering(outer, request._replace(audited=True) if audited else request)
+            if scope.policy and outer.assumed and scope.policy.dtype != "float32":
+                _check_agreement(scope.policy, outer.policy)
+            narrows = scope.policy and scope.policy.level == "O2" and not scope.keep_fp32
+            with Boundary(_cast_on_entry if narrows else None, scope) as boundary:
                 call = boundary.region.call
                 low_ops = call.low_ops
                 inner, inner_args, inner_kwargs = boundary.enter((function, args, kwargs))
                 result = boundary.release(inner(*inner_args, **inner_kwargs))
-            if self.policy is not None:
-                is_outermost = not (outer and outer.policy)
-                _warn_of(self.policy, name, call, is_outermost and call.low_ops == low_ops)
+            if request.policy is not None:
+                _warn_of(
+                    request.policy, name, call, outer.policy is None and call.low_ops == low_ops
+                )
             return result
 
-        wrapper.__amp_policy__ = self.policy  # type: ignore[attr-defined]
+        wrapper.__amp_policy__ = request.policy  # type: ignore[attr-defined]
         return wrapper
 
 
@@ -160,21 +143,22 @@ def autocast(
     )
     tf32 = None if tf32 is None else flag("tf32", tf32)
     if not flag("enabled", enabled):
-        return _Autocast(None)
+        return _Autocast(Request(None))
     if policy:
-        return _Autocast(laid_over(policy, given, unspecified), tf32=tf32)
-    return _Autocast(given, unspecified, tf32=tf32)
+        return _Autocast(Request(laid_over(policy, given, unspecified), tf32=tf32))
+    return _Autocast(Request(given, unspecified, tf32))
 
 
 def under_optimizer(function: Callable[P, R], policy: Policy) -> Callable[P, R]:
     """`function` as an optimizer runs it: under `policy`, with which its decorator must agree."""
     _check_agreement(declared_policy(function), policy)
-    return _Autocast(policy, assumed=True)(function)
+    return _Autocast(Request(policy, assumed=True))(function)
 
 
 def imposed(function: Callable[P, R], policy: Policy) -> Callable[P, R]:
-    """`function` as an audit runs it: under `policy`, whatever it is decorated with."""
-    return _Autocast(policy, imposed=declared_policy(function) or True)(function)
+    """Return `function` as the current call, an audit's, runs it: under `policy` and no other."""
+    current_region().call.audited = declared_policy(function)
+    return _Autocast(Request(policy, imposed=True))(function)
 
 
 def declared_policy(function: Any) -> Policy | None:
@@ -190,7 +174,7 @@ class _KeepFp32(_Block):
         if region is None:
             KEEPING_FP32.set(True)
         else:
-            move_to(dataclasses.replace(region, keep_fp32=True))
+            move_to(region.within(scopes.keeping_fp32(region.scope)))
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         check_traceable(function, "keep_fp32")
@@ -224,8 +208,8 @@ def keep_fp32(function: Callable[..., Any] | None = None, /) -> Any:
 
 def _cast_on_entry(tracer: Tracer) -> Tracer:
     region, term = tracer.current_region, tracer.term
-    assert region.policy is not None
-    for dtype in entry_casts(region.policy, Operand(*term.operand)):
+    assert region.scope.policy is not None
+    for dtype in entry_casts(region.scope.policy, Operand(*term.operand)):
         term = convert(term, dtype, region, Reason.LEVEL_O2)
     if term is tracer.term:
         return tracer

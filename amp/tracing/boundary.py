@@ -1,6 +1,5 @@
 """The edge of traced code: arrays go in as tracers, and come out as arrays."""
 
-import dataclasses
 import functools
 import inspect
 import sys
@@ -12,6 +11,7 @@ import numpy as np
 
 from amp.base.devices import on_device
 from amp.base.errors import TracingError
+from amp.policy.scope import Scope
 from amp.tracing.context import REGION, Call, Region, move_to
 from amp.tracing.cupy_calls import wrap_functions
 from amp.tracing.mirror import Mirror
@@ -24,15 +24,18 @@ _ENTERING: set[CodeType] = set()
 
 
 class Boundary:
-    """One traced call. `changes` are made to the enclosing region for as long as it runs.
+    """A boundary encloses one traced call, which runs in `scope` or else in the enclosing one.
 
-    `adapt` is applied to the tracer of each array that enters, also if it is traced already.
+    `adapt` is applied to the tracer of each array that enters, even if it is traced already.
     """
 
-    def __init__(self, adapt: Callable[[Tracer], Tracer] | None = None, **changes: Any) -> None:
+    def __init__(
+        self, adapt: Callable[[Tracer], Tracer] | None = None, scope: Scope | None = None
+    ) -> None:
         self._adapt = adapt
         self.outer = REGION.get()
-        self.region = dataclasses.replace(self.outer or Region(Call()), **changes)
+        around = self.outer or Region(Call())
+        self.region = around.within(scope or around.scope)
         recording = self.region.call.recording
         self._stand_ins = recording.stand_ins if recording else {}
 

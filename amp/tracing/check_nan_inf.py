@@ -61,7 +61,7 @@ def _inspect(node: Node, operands: Sequence[Term], out: Term) -> None:
 
 def _describe(node: Node, inputs: list[Array], result: Array, at_fault: Array) -> str:
     dtype = node.output.dtype
-    what = f"the cast {node.reason}" if node.op is cast and not node.explicit else node.op.name
+    what = f"the cast {node.explanation}" if node.op is cast and not node.explicit else node.op.name
     if node.backward_of is not None:
         what = f"the gradient of {node.backward_of}"
     with np.errstate(all="ignore"):

@@ -1,21 +1,21 @@
 """What is in force while traced code runs. It lives in context variables, one set per thread."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amp.base.formats import COMPLEX64, FLOAT32, is_inexact, is_narrow, widened, widest
-from amp.base.sites import Site
-from amp.passes.casts import decide_for
+from amp.base.sites import Site, caller
+from amp.ir.graph import Node, Value
+from amp.passes.decisions import chooser
 from amp.policy.policy import Policy
-from amp.policy.rule import Decision, Operand, Reason
+from amp.policy.rule import Decision, Reason
+from amp.policy.scope import PLAIN, Scope, keeping_fp32
 from amp.policy.site_entry import SiteEntry
-from amp.primitives import Primitive, promotion
+from amp.primitives import Primitive
 
 if TYPE_CHECKING:
     from amp.compiling.recording import Recording
@@ -41,6 +41,8 @@ class Call:
     """Its arguments hold both CuPy arrays and NumPy arrays of floats."""
     allows_tf32: bool = True
     """False in an audit's float32 run, which is what TF32 is compared with."""
+    audited: Policy | None = None
+    """In an audit, this is the policy that the audited function is decorated with."""
     recording: "Recording | None" = None
     """While `compile` records the call, this takes the ops in place of a backend."""
     expired: bool = False
@@ -53,27 +55,34 @@ class Call:
 
 @dataclass(slots=True, eq=False)
 class Region:
-    """A stretch of traced code with one way of choosing precision."""
+    """A region is a stretch of one traced call in which one scope holds."""
 
     call: Call
-    policy: Policy | None = None
-    """None outside autocast, where NumPy's promotion holds."""
-    keep_fp32: bool = False
-    assumed: bool = False
-    """An optimizer supplied the policy, for a function that seemed to have none."""
-    imposed: Policy | bool = False
-    """An audit supplied the policy, which overrides every 16-bit autocast inside it.
-
-    Where the audited function is decorated this is its policy, which is overridden even if float32.
-    """
-    fixed: np.dtype | None = None
-    """Inside a gradient rule or a composite op, the dtype of every float result."""
+    scope: Scope = PLAIN
     backward_of: "Step | CustomStep | None" = None
-    tf32: bool = False
+    """The step whose gradient is being computed, if any."""
     choose: Callable[..., Decision] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.choose = _chooser(self.policy, self.keep_fp32, self.fixed)
+        self.choose = chooser(self.scope)
+
+    def within(self, scope: Scope) -> "Region":
+        """Return the region of the same call and step that has another scope."""
+        return Region(self.call, scope, self.backward_of)
+
+    def node(
+        self,
+        op: Primitive,
+        inputs: tuple[Value, ...],
+        attrs: Mapping[str, Any],
+        outputs: tuple[Value, ...],
+        reason: Reason = Reason.NONE,
+        consumer: Primitive | None = None,
+    ) -> Node:
+        """Return the node of an op that the user's code calls here and now."""
+        step = self.backward_of
+        site, backward_of = (step.site, step.op) if step else (caller(), None)
+        return Node(op, inputs, attrs, outputs, site, self.scope, reason, consumer, backward_of)
 
 
 REGION: ContextVar[Region | None] = ContextVar("amp.region", default=None)
@@ -93,7 +102,7 @@ def current_region() -> Region:
 def inherited_region(call: Call) -> Region:
     """The region of a thread that traced code started, as found through one of its tracers."""
     if call.innermost is not None and KEEPING_FP32.get():
-        return replace(call.innermost, keep_fp32=True)
+        return call.innermost.within(keeping_fp32(call.innermost.scope))
     return call.innermost or OUTSIDE
 
 
@@ -111,44 +120,6 @@ def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
-
-
-@functools.lru_cache(maxsize=64)
-def _chooser(
-    policy: Policy | None, keep_fp32: bool, fixed: np.dtype | None
-) -> Callable[..., Decision]:
-    """A memo of the decisions in one kind of region, which takes the rule off the hot path."""
-
-    @functools.lru_cache(maxsize=4096)
-    def choose(op: Primitive, at_site_entry: bool, *described: tuple[Any, ...]) -> Decision:
-        operands = [Operand(*fields) for fields in described]
-        stand_ins = [np.ones((1, 1), x.dtype) for x in operands]
-        natural = op.natural_dtype(
-            [a.item() if x.weak else a for x, a in zip(operands, stand_ins, strict=True)]
-        )
-        if policy is not None:
-            pinned = Reason.SITE_ENTRY if at_site_entry else Reason.KEEP_FP32 if keep_fp32 else None
-            return decide_for(op, policy, operands, natural, pinned)
-        casts: tuple[tuple[int, np.dtype], ...] = ()
-        if not is_inexact(natural):
-            return Decision(None, (), Reason.NONE)
-        if fixed is not None:
-            return Decision(_with_precision(natural, fixed), (), Reason.BACKWARD)
-        if op.promote is promotion.inexact:  # its formula must not run in integers, which wrap
-            whole = [i for i, x in enumerate(operands) if x.dtype.kind in "biu" and not x.weak]
-            casts = tuple((position, widened(natural)) for position in whole)
-        if is_narrow(natural) and (keep_fp32 or op.keeps_accumulator):
-            return Decision(FLOAT32, casts, Reason.KEEP_FP32 if keep_fp32 else Reason.NO_AUTOCAST)
-        return Decision(natural, casts, Reason.NO_AUTOCAST)
-
-    return choose
-
-
-def _with_precision(kind: np.dtype, precision: np.dtype) -> np.dtype:
-    """The real or complex dtype, as `kind` is, that has the precision of `precision`."""
-    if kind.kind == "c":
-        return widest(precision, COMPLEX64)
-    return np.finfo(precision).dtype if precision.kind == "c" else precision
 
 
 OUTSIDE = Region(Call())

@@ -134,13 +134,13 @@ def lend(tracer: "Tracer") -> Array:
 def report(tracer: "Tracer", problem: str, remedy: str) -> None:
     """A float leaves the trace: an error under a gradient, and a warning under autocast."""
     refuse_gradient(tracer, problem, remedy)
-    policy = tracer.current_region.policy
+    policy = tracer.current_region.scope.policy
     if policy is None or policy.dtype == "float32" or not tracer.region.call.running:
         return
     if is_inexact(tracer.dtype) and tracer.ndim:
         site = caller()
         tracer.region.call.escapes[site] = None
-        if (site.file, site.line) not in _warned and not tracer.current_region.imposed:
+        if (site.file, site.line) not in _warned and not tracer.current_region.scope.imposed:
             _warned.add((site.file, site.line))
             site.warn(
                 site.explain(f"{problem}, so it goes on in float32", remedy), PrecisionWarning

@@ -12,7 +12,7 @@ from amp.ir.graph import Graph, Node, Value
 from amp.primitives.movement import identity
 from amp.tracing.boundary import Boundary, check_traceable
 from amp.tracing.context import OBSERVERS, setting
-from amp.tracing.term import Term, is_plain_array
+from amp.tracing.term import Scalar, Term, is_plain_array
 from amp.tracing.tracer import Tracer, term_of
 
 
@@ -65,7 +65,7 @@ class _Recorder:
         value = term.identity()
         if value not in self._known:
             data = term.data.copy() if term.borrowed else term.data
-            self._known[value] = Value(value.shape, value.dtype, data)
+            self._known[value] = Value(value.shape, value.dtype, data, type(term) is Scalar)
         return self._known[value]
 
 

@@ -14,12 +14,11 @@ from amp.base.arguments import flag
 from amp.base.devices import on_device
 from amp.base.formats import Array
 from amp.base.sites import caller
-from amp.ir.graph import Graph, Node, Value
+from amp.ir.graph import Graph, Node, Value, asked_dtype
 from amp.passes.autodiff import CustomStep, Step
 from amp.passes.dead_code import remove_dead_code
 from amp.passes.fusible import barrier
 from amp.primitives import Kind
-from amp.primitives.elementwise import asked_dtype
 from amp.tracing.bind import bind_as
 from amp.tracing.boundary import check_traceable
 from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Call, Region, current_region, setting

@@ -8,7 +8,7 @@ import numpy as np
 from amp.base.devices import on_device
 from amp.base.formats import Array, is_inexact, is_numeric
 from amp.ir.graph import Value
-from amp.passes.casts import describe
+from amp.passes.decisions import describe
 
 if TYPE_CHECKING:
     from amp.tracing.tape import Tape

@@ -82,7 +82,6 @@ class Tracer:
     __slots__ = ("_term", "home", "loans", "lock", "origin", "region")
 
     __amp_bind__: ClassVar[Callable[..., Array]]
-    __amp_fused__: ClassVar[Callable[..., Array]]
     __cupy_override_elementwise_kernel__: ClassVar[Callable[..., Any]]
 
     def __init__(self, term: Term, region: Region) -> None:
@@ -120,7 +119,7 @@ class Tracer:
     def dtype(self) -> np.dtype:
         """Under autocast every float reports float32, so no code can depend on the choice."""
         dtype = self.term.data.dtype
-        if self.current_region.policy is None:
+        if self.current_region.scope.policy is None:
             return dtype
         return FLOAT32 if is_float(dtype) else COMPLEX64 if dtype.kind == "c" else dtype
 

@@ -1,6 +1,5 @@
 """The arrays that a gradient is taken with respect to, and the backward pass that finds theirs."""
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from amp.base.formats import Array, is_float, is_inexact, is_inexact_number
 from amp.base.trees import Tree
 from amp.ir.graph import Value
 from amp.passes.autodiff import CustomStep, Step, Watcher, backward
+from amp.policy.scope import fixed_to
 from amp.primitives import movement
 from amp.tracing.bind import bind
 from amp.tracing.context import REGION, Region, current_region, setting
@@ -69,13 +69,10 @@ class Variables:
         self, steps: Iterable[Step | CustomStep], seeds: Seeds, watch: Watcher | None = None
     ) -> Tree:
         region = current_region()
-        in_dtype = functools.cache(lambda dtype: Region(region.call, fixed=dtype))
 
         def emit_in(step: Step | CustomStep | None, dtype: np.dtype) -> None:
-            inside = in_dtype(dtype)
-            inside.backward_of = step
-            inside.tf32 = type(step) is Step and step.op.tf32
-            REGION.set(inside)
+            scope = fixed_to(dtype, type(step) is Step and step.op.tf32)
+            REGION.set(Region(region.call, scope, step))
 
         # An object that appears twice has its whole gradient in its first place, and zeros after.
         with setting(REGION, Region(region.call)):

@@ -41,7 +41,7 @@ def assign(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array
 def overwrite(target: Tracer, result: Tracer) -> None:
     """Make a fresh `result` the whole of `target`. Under autocast it brings its own dtype."""
     held, dtype = target.term.dtype, term_of(result).dtype
-    if dtype != held and not (target.current_region.policy and is_inexact(held)):
+    if dtype != held and not (target.current_region.scope.policy and is_inexact(held)):
         result, dtype = bind_as(held, cast, result), held
     _write(target, ..., term_of(result).data, dtype, lambda: result)
 

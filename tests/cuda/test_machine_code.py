@@ -36,11 +36,12 @@ def maps(dtype, rank, names=None):
 
 def rows(dtype, pairs):
     kernels = {}
-    for name, layout in pairs:
-        dtypes = (dtype,) * normalisation.FORMULAS[name].count("{")
+    for op, layout in pairs:
+        name = op.name
+        dtypes = (dtype,) * normalisation.FORMULAS[op].count("{")
         if name.startswith("row_losses"):
             dtypes = (FLOAT32,) * name.endswith("vjp") + (dtype, INT64, BOOL)
-        kernel = normalisation.kernel_for(name, dtypes, dtype, layout)
+        kernel = normalisation.kernel_for(op, dtypes, dtype, layout)
         kernels[f"{name} with {layout}"] = expect(kernel, stores=name != "row_losses")
     return kernels
 

@@ -37,10 +37,10 @@ def run(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None)
 
 def run_fused(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype) -> Array:
     """Queue a fused op as one launch, or return None if it must run as its decomposition."""
-    if op.name not in normalisation.FORMULAS:
+    if op not in normalisation.FORMULAS:
         return None
     with common_device(operands):
-        return normalisation.compute(op.name, list(map(elementwise.upload, operands)), attrs, dtype)
+        return normalisation.compute(op, list(map(elementwise.upload, operands)), attrs, dtype)
 
 
 def write(x: Array, index: Any, value: Array) -> None:
@@ -54,8 +54,8 @@ def write(x: Array, index: Any, value: Array) -> None:
 def _kernel_for(op: Primitive) -> Implementation | None:
     if op in _WRITTEN_BY_HAND:
         return _WRITTEN_BY_HAND[op]
-    if op.name in normalisation.FORMULAS:
-        return functools.partial(normalisation.compute, op.name)
+    if op in normalisation.FORMULAS:
+        return functools.partial(normalisation.compute, op)
     if op.scalar is not None:
         return functools.partial(_elementwise if op.kind is Kind.ELEMENTWISE else _reduction, op)
     return None

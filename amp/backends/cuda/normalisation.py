@@ -13,31 +13,33 @@ from amp.backends.cuda.launch import C_TYPES, CudaKernel, including
 from amp.backends.cuda.rows import RowLayout, row_layout
 from amp.base.devices import on_device
 from amp.base.formats import FORMATS, Array
+from amp.primitives import Primitive
+from amp.primitives import normalisation as ops
 
 # Each op's C++, in which {i} is operand i along the row, and [i] its one value for the row.
 FORMULAS = {
-    "softmax": "softmax(row, {0})",
-    "softmax_vjp": "softmax_vjp(row, {0}, {1})",
-    "log_softmax": "log_softmax(row, {0})",
-    "log_softmax_vjp": "log_softmax_vjp(row, {0}, {1})",
-    "rms_norm": "norm<false>(row, {0}, {1}, epsilon)",
-    "rms_norm_vjp": "norm_vjp<false>(row, {0}, {1}, {2}, epsilon)",
-    "rms_norm_weight_vjp": "norm<false>(row, {1}, {0}, epsilon)",
-    "layer_norm": "layer_norm(row, {0}, {1}, {2}, epsilon)",
-    "layer_norm_vjp": "norm_vjp<true>(row, {0}, {1}, {2}, epsilon)",
-    "layer_norm_weight_vjp": "norm<true>(row, {1}, {0}, epsilon)",
-    "row_losses": "cross_entropy(row, {0}, "
+    ops.softmax: "softmax(row, {0})",
+    ops.softmax_vjp: "softmax_vjp(row, {0}, {1})",
+    ops.log_softmax: "log_softmax(row, {0})",
+    ops.log_softmax_vjp: "log_softmax_vjp(row, {0}, {1})",
+    ops.rms_norm: "norm<false>(row, {0}, {1}, epsilon)",
+    ops.rms_norm_vjp: "norm_vjp<false>(row, {0}, {1}, {2}, epsilon)",
+    ops.rms_norm_weight_vjp: "norm<false>(row, {1}, {0}, epsilon)",
+    ops.layer_norm: "layer_norm(row, {0}, {1}, {2}, epsilon)",
+    ops.layer_norm_vjp: "norm_vjp<true>(row, {0}, {1}, {2}, epsilon)",
+    ops.layer_norm_weight_vjp: "norm<true>(row, {1}, {0}, epsilon)",
+    ops.row_losses: "cross_entropy(row, {0}, "
     "widen(x0[row.index * x0_strides[1] + Index([1]) * x0_strides[0]]), [2])",
-    "row_losses_vjp": "cross_entropy_vjp(row, widen([0]), {1}, [2], [3])",
+    ops.row_losses_vjp: "cross_entropy_vjp(row, widen([0]), {1}, [2], [3])",
 }
 _PER_ROW = re.compile(r"(?<!\w)\[(\d)\]")
 
 
 def compute(
-    name: str, operands: Sequence[Array], attrs: Mapping[str, Any], dtype: np.dtype | None
+    op: Primitive, operands: Sequence[Array], attrs: Mapping[str, Any], dtype: np.dtype | None
 ) -> Array:
     """None unless the rows are the trailing axes of a float array that has elements."""
-    formula = FORMULAS[name]
+    formula = FORMULAS[op]
     x, per_row = operands[int(formula[formula.index("{") + 1])], _PER_ROW.findall(formula)
     if dtype not in FORMATS or not on_device(x) or x.dtype not in FORMATS or not x.size:
         return None
@@ -56,9 +58,9 @@ def compute(
         dtypes.append(operand.dtype if on_device(operand) else None)
 
     rows, length = math.prod(x.shape[:split]), math.prod(x.shape[split:])
-    out = walk.empty(x.shape[:split] if name == "row_losses" else x.shape, dtype)
+    out = walk.empty(x.shape[:split] if op is ops.row_losses else x.shape, dtype)
     layout = row_layout(length)
-    kernel = kernel_for(name, tuple(dtypes), dtype, layout)
+    kernel = kernel_for(op, tuple(dtypes), dtype, layout)
     kernel(layout.blocks(rows), out, rows, length, attrs.get("epsilon", 0), *arguments)
     return out
 
@@ -75,18 +77,18 @@ def _as_matrix(x: Array, shape: walk.Shape, split: int) -> tuple[Array, walk.Sha
 
 @functools.cache
 def kernel_for(
-    name: str, dtypes: tuple[np.dtype | None, ...], result: np.dtype, layout: RowLayout
+    op: Primitive, dtypes: tuple[np.dtype | None, ...], result: np.dtype, layout: RowLayout
 ) -> CudaKernel:
     operands = [walk.declared(f"x{i}", dtype, 2) for i, dtype in enumerate(dtypes)]
-    formula = _PER_ROW.sub(lambda i: f"value_of(row, {operands[int(i[1])][1]})", FORMULAS[name])
+    formula = _PER_ROW.sub(lambda i: f"value_of(row, {operands[int(i[1])][1]})", FORMULAS[op])
     formula = formula.format(*(f"row_of(row, {tensor})" for _, tensor in operands))
     out = C_TYPES[result]
-    if name == "row_losses":
+    if op is ops.row_losses:
         store = f"if (row.leads()) out[row.index] = narrow<{out}>(result);"
     else:
         store = "row.write(out + row.index * length, result);"
     return CudaKernel(
-        name,
+        op.name,
         f"{out}* out, amp::Index rows, amp::Index length, float epsilon, "
         + ", ".join(parameters for parameters, _ in operands),
         f"using namespace amp;\n  const {layout.type} row(rows, length);\n"

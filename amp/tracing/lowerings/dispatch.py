@@ -1,6 +1,5 @@
 """`__array_function__`: find a call's lowering, or fall back."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ import numpy as np
 
 from amp.base.devices import on_device
 from amp.base.formats import Array, is_inexact
+from amp.policy.scope import Request, entering
 from amp.tracing import escapes
 from amp.tracing.context import OUTSIDE, REGION, current_region, setting
 from amp.tracing.lowerings.fallback import run_untraced
@@ -57,7 +57,9 @@ def with_dtype(dtype: Any, function: Callable[..., Array], *operands: Any) -> Ar
         return function(*operands)
     arrays = [array(x).astype(dtype, copy=False) for x in operands]
     region = next((x.current_region for x in arrays if type(x) is Tracer), OUTSIDE)
-    with setting(REGION, region if region is OUTSIDE else dataclasses.replace(region, policy=None)):
+    if region is not OUTSIDE:
+        region = region.within(entering(region.scope, Request(None, tf32=region.scope.tf32)))
+    with setting(REGION, region):
         result = function(*arrays)
     return result.astype(dtype, copy=False)
 
