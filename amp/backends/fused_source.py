@@ -10,6 +10,7 @@ import numpy as np
 from amp.base.formats import FORMATS
 from amp.ir.plan import Action, Axes, Instruction, Kernel
 from amp.primitives import Kind, Primitive
+from amp.primitives.elementwise import power
 
 _OP = """\
 struct op_{name} {{
@@ -17,6 +18,11 @@ struct op_{name} {{
   template <class T> static AMP_INLINE T apply({parameters}) {{ return {scalar}; }}
 }};
 """
+
+_LIBRARY_CALL = re.compile(
+    r"(?<!amp::)\b(?!(fabs|copysign|sqrt|floor|ceil|trunc|rint|fmod)f\()\w+\("
+)
+"""Matches a call of a C library function, unless IEEE 754 fixes that function's result."""
 
 
 class Sweep(NamedTuple):
@@ -111,6 +117,20 @@ def rounding(instruction: Instruction) -> str | None:
 def rounded(instruction: Instruction, value: str) -> str:
     """An expression for one float of its result."""
     return f"widen(narrow<{to}>({value}))" if (to := rounding(instruction)) else value
+
+
+def calls_library(instruction: Instruction) -> bool:
+    """Return whether a map calls a C library function whose last bit may vary with the caller."""
+    op, last = instruction.op, instruction.operands[-1]
+    is_product = op is power and isinstance(last, float) and last in (2, 3)
+    return not is_product and bool(_LIBRARY_CALL.search(op.scalar))
+
+
+def scalar_map(instruction: Instruction) -> str:
+    """Return the C++ expression for one rounded float of a map's result."""
+    op, operands = f"op_{instruction.op.name}", ", ".join(map(spelt, instruction.operands))
+    function = f"call<{op}>" if calls_library(instruction) else f"{op}::apply<float>"
+    return rounded(instruction, f"{function}({operands})")
 
 
 def position(axes: Axes, index: str) -> str:

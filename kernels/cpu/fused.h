@@ -66,6 +66,39 @@ AMP_INLINE Lanes<Width> map(const Operands&... operands) {
   }
 }
 
+// The C library's scalar function, each of its vector forms and the compiler's own evaluation of a
+// constant all differ in the last bit. The backward pass recomputes values and compares them with
+// saved ones, so an op that calls the library is always computed here. With `noipa` the code is
+// the same whatever the caller.
+template <class Op, int Count, class... Registers>
+__attribute__((noinline, noipa)) Floats call_on_register(Registers... operands) {
+  Lanes<kLanes> out = 0;
+#pragma omp simd
+  for (int i = 0; i < Count; ++i) {
+    out[i] = Op::template apply<float>(reinterpret_cast<const float*>(&operands)[i]...);
+  }
+  return out.part[0];
+}
+
+// These stand in for `map` and for `Op::apply` if the op calls the C library.
+template <class Op, int Width, class... Operands>
+AMP_INLINE Lanes<Width> map_call(const Operands&... operands) {
+  Lanes<Width> out;
+  AMP_EACH(i, out.kParts) {
+    out.part[i] = call_on_register<Op, kLanes>(Lanes<Width>(operands).part[i]...);
+  }
+  return out;
+}
+
+template <class Op, class... Operands>
+AMP_INLINE float call(Operands... operands) {
+#ifdef AMP_VECTOR
+  return map_call<Op, 1>(operands...)[0];
+#else
+  return call_on_register<Op, 1>(Lanes<1>(operands).part[0]...)[0];
+#endif
+}
+
 // The first `Width` lanes of `x`, and `y` in the others.
 template <int Width>
 AMP_INLINE Lanes<Width> padded(Lanes<Width> x, float y) {

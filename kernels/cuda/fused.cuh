@@ -8,6 +8,20 @@ namespace amp {
 
 using Boolean = bool;
 
+// Hides a value from the optimiser, and costs no instruction.
+AMP_INLINE float opaque(float x) {
+  unsigned bits = to_bits(x);
+  asm("" : "+r"(bits));
+  return from_bits(bits);
+}
+
+// Applies an op that calls the math library. NVRTC would evaluate the call itself wherever it knows
+// the operands, and not to the same last bit as the GPU does when the value is recomputed.
+template <class Op, class... Operands>
+AMP_INLINE float call(Operands... operands) {
+  return Op::template apply<float>(opaque(operands)...);
+}
+
 // Stands in for a `Row` where no value is shared along it: each thread has one piece, by itself.
 struct Strip {
   struct Piece {

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from amp.backends.fused_source import (
     Sweep,
+    calls_library,
     carried,
     element_type,
     position,
     rounded,
     rounding,
     row_passes,
+    scalar_map,
     spelt,
 )
 from amp.ir.plan import Access, Action, Kernel, split
@@ -84,7 +86,7 @@ class _CppWriter:
         i = self._instructions[at]
         operands = ", ".join(map(spelt, i.operands))
         if i.access is None:
-            return f"const float v{at} = {rounded(i, f'op_{i.op.name}::apply<float>({operands})')};"
+            return f"const float v{at} = {scalar_map(i)};"
         element = f"p{at}[{position(i.access.axes, 'row')}]"
         if i.action is Action.LOAD:
             return f"const float v{at} = widen({element});"
@@ -94,7 +96,8 @@ class _CppWriter:
         i = self._instructions[at]
         operands = ", ".join(map(spelt, i.operands))
         if i.action is Action.MAP:
-            value, to = f"map<op_{i.op.name}, W>({operands})", rounding(i)
+            function = "map_call" if calls_library(i) else "map"
+            value, to = f"{function}<op_{i.op.name}, W>({operands})", rounding(i)
             return f"const Lanes<W> v{at} = {f'rounded<{to}>({value})' if to else value};"
         if i.action is Action.FOLD:
             return f"fold<op_{i.op.name}>(running{at}, Lanes<W>({operands}));"

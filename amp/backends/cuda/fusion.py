@@ -17,6 +17,7 @@ from amp.backends.fused_source import (
     position,
     rounded,
     row_passes,
+    scalar_map,
     spelt,
 )
 from amp.base.formats import Array
@@ -119,7 +120,7 @@ class _CudaWriter:
         i = self._instructions[at]
         operands = ", ".join(map(spelt, i.operands))
         if i.action is Action.MAP:
-            return f"const float v{at} = {rounded(i, f'op_{i.op.name}::apply<float>({operands})')};"
+            return f"const float v{at} = {scalar_map(i)};"
         if i.action is Action.FOLD:
             return f"if (k < count) running{at} = op_{i.op.name}::apply(running{at}, {operands});"
         if i.action is Action.TALLY:
