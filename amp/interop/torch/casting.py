@@ -19,6 +19,7 @@ _CAST_BY_AUTOCAST = ("bmm", "conv1d", "conv2d", "conv3d", "linear", "matmul")
 """On every device. Left to it, their weights are cast once per `torch.autocast` block."""
 _NEED_ONE_DTYPE = group("torch", "follow", "needs_one_dtype")
 _RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
+_has_autocast = functools.cache(torch.amp.is_autocast_available)
 
 
 @functools.lru_cache(maxsize=64)
@@ -91,8 +92,3 @@ def run_as_cast(cast: TorchCall, original: TorchCall, device: str) -> Any:
 def _is_promoted(policy: Policy, op: str) -> bool:
     """Return whether amp casts a follow op's operands to one dtype, instead of leaving them."""
     return op in _NEED_ONE_DTYPE or op in policy.follow
-
-
-@functools.cache
-def _has_autocast(device: str) -> bool:
-    return torch.amp.is_autocast_available(device)

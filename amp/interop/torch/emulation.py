@@ -6,7 +6,6 @@ is far slower than its float32 one.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,10 +15,9 @@ from amp.interop.torch.arrays import is_narrow, widen
 from amp.interop.torch.calls import TorchCall, map_tensors, tensors_in
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
-_PRODUCTS = {
-    *("addbmm", "addmm", "addmv", "baddbmm", "bmm", "dot", "mm", "mv"),
-    *("convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward"),
-}
+_MATMULS = {"bmm": 0, "dot": 0, "mm": 0, "mv": 0, "addbmm": 1, "addmm": 1, "addmv": 1, "baddbmm": 1}
+"""Maps each aten matmul to the position of its left factor."""
+_PRODUCTS = {*_MATMULS, "convolution", "convolution_backward", _ATTENTION, f"{_ATTENTION}_backward"}
 _DRAWS = {"normal", "normal_", "rand", "rand_like", "randn", "randn_like", "uniform_"}
 """From one seed, these give other numbers in 16 bits than in float32."""
 
@@ -40,8 +38,7 @@ class Emulation(TorchDispatchMode):
         name, call = function.overloadpacket.__name__, TorchCall(function, args, kwargs or {})
         is_replaced = name in _DRAWS or (name in _PRODUCTS and args[0].is_cpu)
         result = _rounded_once(name, call) if is_replaced else call.run()
-        if count := _FLOPS.get("attention" if _is_attention(name) else name):
-            self.flops += count(args, next(tensors_in(result)))
+        self.flops += _flops(name, args, result)
         return result
 
 
@@ -60,26 +57,14 @@ def _rounded_once(name: str, call: TorchCall) -> Any:
     return map_tensors(lambda x: x.to(dtype), result)
 
 
-def _is_attention(name: str) -> bool:
-    return name.startswith("_scaled_dot_product") and not name.endswith("backward")
-
-
-def _matmul(left: int) -> Callable[[Any, torch.Tensor], float]:
-    def flops(args: Any, out: torch.Tensor) -> float:
-        right = args[left + 1]
-        return 2 * args[left].numel() * (right.shape[-1] if right.ndim > 1 else 1)
-
-    return flops
-
-
-def _convolution(args: Any, out: torch.Tensor) -> float:
-    x, weight, transposed = args[0], args[1], args[6]
-    return 2 * (x if transposed else out).numel() * math.prod(weight.shape[1:])
-
-
-_FLOPS: dict[str, Callable[[Any, torch.Tensor], float]] = {
-    **dict.fromkeys(("bmm", "dot", "mm", "mv"), _matmul(0)),
-    **dict.fromkeys(("addbmm", "addmm", "addmv", "baddbmm"), _matmul(1)),
-    "convolution": _convolution,
-    "attention": lambda args, out: 2 * (args[0].numel() + out.numel()) * args[1].shape[-2],
-}
+def _flops(name: str, args: tuple[Any, ...], result: Any) -> float:
+    """Return the FLOPs of an aten matmul, convolution or attention, and 0 for any other op."""
+    if name in _MATMULS:
+        left, right = args[_MATMULS[name]], args[_MATMULS[name] + 1]
+        return 2 * left.numel() * (right.shape[-1] if right.ndim > 1 else 1)
+    if name == "convolution":
+        x, weight, transposed = args[0], args[1], args[6]
+        return 2 * (x if transposed else result).numel() * math.prod(weight.shape[1:])
+    if name.startswith("_scaled_dot_product") and not name.endswith("backward"):
+        return 2 * (args[0].numel() + next(tensors_in(result)).numel()) * args[1].shape[-2]
+    return 0

@@ -120,21 +120,14 @@ class TorchSubject:
             ) from None
 
     def _outputs(self, numbers: dict[str, Any], watch: Watch) -> list[Output]:
-        tensors = {name: torch.as_tensor(x) for name, x in numbers.items()}
-        outputs = [
-            Output(name, to_numpy(x).copy(), watch.origin([x]).sources)
-            for name, x in tensors.items()
-            if is_measurable(x)
-        ]
+        outputs = []
+        for name, number in numbers.items():
+            if is_measurable(x := torch.as_tensor(number)):
+                outputs.append(Output(name, to_numpy(x).copy(), watch.origin([x]).sources))
+            else:
+                self._note(f"{name} is not dense, and is not compared.")
         if not outputs:
             raise ValueError(f"{self.name} returns no dense tensor or number to compare")
-        self._note(
-            *(
-                f"{name} is not dense, and is not compared."
-                for name, x in tensors.items()
-                if not is_measurable(x)
-            )
-        )
         return outputs
 
     def _gradients(
@@ -144,16 +137,12 @@ class TorchSubject:
         scale = watch.observer.loss_scale(watch.low_gradients, is_low)
         watch.backward = True
         (loss * scale).backward()
-        return [
-            Output(
-                f"gradient {name}",
-                to_numpy(widen(parameter.grad.to_dense()) / scale),
-                watch.gradients_into(name),
-                True,
-            )
-            for name, parameter in module.named_parameters()
-            if parameter.grad is not None
-        ]
+        outputs = []
+        for name, parameter in module.named_parameters():
+            if parameter.grad is not None:
+                values = to_numpy(widen(parameter.grad.to_dense()) / scale)
+                outputs.append(Output(f"gradient {name}", values, watch.gradients_into(name), True))
+        return outputs
 
     def _loss(self, numbers: dict[str, Any]) -> tuple[torch.Tensor, bool]:
         """The loss in at least float32, and whether the model gave it in 16 bits."""

@@ -13,6 +13,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from amp.auditor.subject import Event, Key, Observer, Place
+from amp.base.formats import NARROW_FORMATS
 from amp.base.sites import Site
 from amp.interop.torch import casting
 from amp.interop.torch.arrays import NARROW_DTYPES, is_measurable, is_narrow, to_numpy, widen
@@ -29,7 +30,7 @@ _MOVEMENTS = {
     *("split", "squeeze", "t", "transpose", "unbind", "unflatten", "unsqueeze", "view", "view_as"),
     *("empty", "empty_like", "empty_strided", "new_empty"),  # which hold nothing to measure
 }
-_CASTS = ("bfloat16", "half", "to", "type", "type_as")
+_CASTS = {"to", "type", "type_as", *(x for f in NARROW_FORMATS for x in (f.name, *f.synonyms))}
 _FILLS = ("clamp", "clamp_min", "full", "full_like", "masked_fill", "setitem", "where")
 
 
