@@ -45,73 +45,48 @@ def audit(
     >>> report.passed, report.findings[0].kind, report.policy.sites[0].op
     (False, 'overflow', 'matmul')
     """
+    from amp.auditor import procedure
+
     if isinstance(fn, str | os.PathLike):
         raise TypeError(
             "amp.audit takes a function or a module; amp.interop.onnx.audit takes a file"
         )
-    given = [args, *batches] if args or not len(batches) else batches
-    return audit_calls(
-        fn,
-        [_call(fn, batch) for batch in given],
-        dtype=dtype,
-        level=level,
-        policy=policy,
-        rtol=rtol,
-        headroom=headroom,
-        grad=grad,
-        keep_fp32=keep_fp32,
-    )
+    if REGION.get() is not None:
+        raise TypeError("amp.audit runs the function itself, so call it outside traced code")
+    if not (grad := flag("grad", grad)) and keep_fp32:
+        raise ValueError("keep_fp32 says how parameters are stored, which matters only with grad")
+    calls = [_call(fn, x) for x in ([args, *batches] if args or not len(batches) else batches)]
+    if not is_torch_module(fn):
+        chosen = chosen_policy("numpy", declared_policy(fn), policy, dtype, level)
+        subject = _numpy_subject(fn, calls, chosen, grad, keep_fp32)
+    elif keep_fp32:
+        raise ValueError("a PyTorch module is audited as it is stored, so keep_fp32 does not apply")
+    else:
+        from amp.interop.torch.applied import applied_policy
+        from amp.interop.torch.subject import TorchSubject
+
+        chosen = chosen_policy("torch", applied_policy(fn), policy, dtype, level)
+        subject = TorchSubject(fn, calls, chosen, grad)
+    return procedure.audit(subject, chosen, rtol, headroom)
+
+
+def is_torch_module(model: Any) -> bool:
+    """Return whether `model` is a `torch.nn.Module`, without importing PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
+
+
+def signature_of(model: Any) -> inspect.Signature:
+    """Return the signature of a function, or of a PyTorch module's `forward`."""
+    return inspect.signature(model.forward if is_torch_module(model) else model)
 
 
 def _call(fn: Callable[..., Any], batch: Any) -> Arguments:
     if isinstance(batch, Mapping):
-        bound = signature_of(fn).bind(**batch)
-        return bound.args, bound.kwargs
+        batch = signature_of(fn).bind(**batch)
+    if isinstance(batch, inspect.BoundArguments):  # The command line binds its inputs itself.
+        return batch.args, batch.kwargs
     return (batch if isinstance(batch, tuple | list) else (batch,)), {}
-
-
-def audit_calls(
-    fn: Callable[..., Any],
-    calls: Sequence[Arguments],
-    *,
-    dtype: Any,
-    level: str | None,
-    policy: Any,
-    rtol: float | None,
-    headroom: float,
-    grad: bool,
-    keep_fp32: Sequence[str],
-    progress: Callable[[str, int], None] = lambda doing, runs: None,
-) -> "Report":
-    """`audit`, for calls that may have keyword arguments."""
-    from amp.auditor import procedure
-
-    if REGION.get() is not None:
-        raise TypeError("amp.audit runs the function itself, so call it outside traced code")
-    if keep_fp32 and not flag("grad", grad):
-        raise ValueError("keep_fp32 says how parameters are stored, which matters only with grad")
-    framework = framework_of(fn)
-    chosen = chosen_policy(framework, _declared(fn, framework), policy, dtype, level)
-    subject = _FRONT_ENDS[framework](fn, calls, chosen, flag("grad", grad), keep_fp32)
-    return procedure.audit(subject, chosen, rtol, headroom, progress)
-
-
-def framework_of(model: Any) -> str:
-    """A model cannot be of a framework that nobody has imported, so this imports none."""
-    torch = sys.modules.get("torch")
-    return "torch" if torch and isinstance(model, torch.nn.Module) else "numpy"
-
-
-def signature_of(model: Any) -> inspect.Signature:
-    return inspect.signature(model.forward if framework_of(model) == "torch" else model)
-
-
-def _declared(model: Any, framework: str) -> Policy | None:
-    if framework == "torch":
-        from amp.interop.torch.applied import applied_policy
-
-        return applied_policy(model)
-    return declared_policy(model) if framework == "numpy" else None
 
 
 def _numpy_subject(
@@ -130,16 +105,3 @@ def _numpy_subject(
         return stored.tree, {stored.paths([i])[0]: x for i, x in enumerate(stored.weights.working)}
 
     return TracedSubject(fn, [Batch(*call) for call in calls], policy, store if grad else None)
-
-
-def _torch_subject(
-    module: Any, calls: Sequence[Arguments], policy: Policy, grad: bool, keep_fp32: Sequence[str]
-) -> "Subject":
-    from amp.interop.torch.subject import TorchSubject
-
-    if keep_fp32:
-        raise ValueError("a PyTorch module is audited as it is stored, so keep_fp32 does not apply")
-    return TorchSubject(module, calls, policy, grad)
-
-
-_FRONT_ENDS = {"numpy": _numpy_subject, "torch": _torch_subject}

@@ -78,23 +78,20 @@ def _range_findings(
 ) -> Iterator[Finding]:
     for readings, flow in zip(trial.readings, suspects.shares(trial), strict=True):
         for root, members in _clusters(readings, headroom, kinds).items():
-            reading, event = readings[root], readings[root].event
+            reading, first = readings[root], readings[root].event
             # Where a chain comes close and then overflows, name the op that crosses the limit.
             worst = max(members, key=lambda member: member.largest)
             kind = suspects.hazard(worst, headroom) or ""
-            if kind == "overflow" and reading.largest <= reading.limit:
-                reading = next(member for member in members if member.largest > member.limit)
-                event = reading.event
+            if kind == "overflow" and reading.largest <= first.limit:
+                reading = next(x for x in members if x.largest > x.event.limit)
+            event = reading.event
             touched = {entry for member in members for entry in member.event.entries}
             entries = tuple(entry for entry in needed or () if entry in touched)
             weight = max(flow.get(member.event.key, 0) for member in members)
             certain = kind != "underflow" and event.phase == "forward" and not reading.mask
             if certain or entries or (needed is None and (kind == "overflow" or weight > 0.01)):
                 severity = _range_severity(kind, reading, weight)
-                message, first = (
-                    _range_message(kind, reading, trial, headroom),
-                    readings[root].event,
-                )
+                message = _range_message(kind, reading, trial, headroom)
                 if set(entries) & set(first.entries) - set(event.entries):
                     message += f", after {_subject(first)} at {first.place} comes close"
                 yield Finding(
@@ -120,29 +117,25 @@ def _clusters(
             clusters.setdefault(roots[key], []).append(reading)
         elif upstream and event.rounded_to is None:  # float32 carries the same value on
             first = readings[upstream[0]]
-            if _as_extreme(reading, first, kinds):
+            as_small = reading.largest <= first.largest
+            as_large = reading.largest >= min(first.largest, first.event.limit)
+            if as_small if "underflow" in kinds else as_large:
                 roots[key] = upstream[0]
     return clusters
-
-
-def _as_extreme(reading: Reading, first: Reading, kinds: tuple[str, ...]) -> bool:
-    if "underflow" in kinds:
-        return reading.largest <= first.largest
-    return reading.largest >= min(first.largest, first.limit)
 
 
 def _range_severity(kind: str, reading: Reading, weight: float) -> tuple[int, float]:
     if kind == "underflow":
         return 1, weight
     rank = 0 if kind == "headroom" else 3 if reading.event.phase == "forward" else 2
-    return rank, reading.largest / reading.limit
+    return rank, reading.largest / reading.event.limit
 
 
 def _range_message(kind: str, reading: Reading, trial: Trial, headroom: float) -> str:
     event = reading.event
     subject, dtype = _subject(event), event.rounded_to or FLOAT32
     at = f" at a loss scale of {trial.scale:g}" if event.phase == "backward" else ""
-    figures = f"(largest value {reading.largest:.3g}, limit {reading.limit:g})"
+    figures = f"(largest value {reading.largest:.3g}, limit {reading.event.limit:g})"
     if kind == "overflow":
         return f"{subject} overflows {dtype}{at} {figures}"
     if kind == "headroom":
@@ -162,7 +155,7 @@ def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: f
     readings, event = trial.readings[batch], reading.event
     mine = {r.event.key for i, r in forward if i == batch}
     links = sum(not mine.isdisjoint(readings[key].event.sources) for key in mine)
-    crowding = [r for _, r in own if r.event.phase == "backward" and r.largest * 4 > r.limit]
+    crowding = [r for _, r in own if r.event.phase == "backward" and r.largest * 4 > r.event.limit]
     rounds = _rounds(event)
 
     if links >= _LONG_CHAIN and event.op.lower() in _ADDITIONS:
@@ -171,10 +164,8 @@ def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: f
     elif shows := _amplifier(readings, mine, suspects.shares(trial)[batch]):
         where = f"{_subject(shows.event)} at {shows.event.place}"
         if shows.changed:
-            kind = "choice"
-            message = (
-                f"{rounds}, which changes {shows.changed} of the {shows.size} results of {where}"
-            )
+            changed = f"{shows.changed} of the {shows.size} results"
+            kind, message = "choice", f"{rounds}, which changes {changed} of {where}"
         else:
             kind = "cancellation" if shows.event.op.lower() in _SUMS | _ADDITIONS else "precision"
             growth = f"an error of {reading.own_error:.1g} that grows to {shows.error:.2g}"
@@ -214,9 +205,7 @@ def _amplifier(
         reached.add(key)
         if reading.changed and (flow.get(key) or not any(flow.values())):
             return reading
-        incoming = max(
-            readings[source].error for source in reading.event.sources if source in readings
-        )
+        incoming = suspects.incoming_error(reading, readings)
         if flow.get(key) and 0 < incoming < math.inf and reading.error / incoming > largest_gain:
             best, largest_gain = reading, reading.error / incoming
     return best
@@ -228,25 +217,17 @@ def _rounds(event: Event) -> str:
 
 
 def _subject(event: Event) -> str:
-    return {"result": "", "operand": "an operand of ", "gradient": "the gradient of "}[
-        event.role
-    ] + event.op
+    prefixes = {"result": "", "operand": "an operand of ", "gradient": "the gradient of "}
+    return prefixes[event.role] + event.op
 
 
 def _grouped(found: Iterable[Finding]) -> list[Finding]:
-    groups: dict[tuple[str, str, tuple[str, ...]], list[Finding]] = {}
-    for finding in sorted(found, key=lambda finding: finding.severity, reverse=True):
-        place = finding.place
-        groups.setdefault((place.site, place.name, place.path), []).append(finding)
-    return [
-        dataclasses.replace(
-            worst,
-            entries=tuple(dict.fromkeys(entry for f in (worst, *others) for entry in f.entries)),
-            count=sum(
-                f.count
-                for f in (worst, *others)
-                if (f.kind, f.phase, f.op) == (worst.kind, worst.phase, worst.op)
-            ),
-        )
-        for worst, *others in groups.values()
-    ]
+    merged: dict[tuple[str, str, tuple[str, ...]], Finding] = {}
+    for f in sorted(found, key=lambda finding: finding.severity, reverse=True):
+        key = (f.site, f.name, f.place.path)
+        worst = merged.get(key) or dataclasses.replace(f, count=0)
+        is_repeat = (f.kind, f.phase, f.op) == (worst.kind, worst.phase, worst.op)
+        entries = tuple(dict.fromkeys(worst.entries + f.entries))
+        count = worst.count + f.count if is_repeat else worst.count
+        merged[key] = dataclasses.replace(worst, entries=entries, count=count)
+    return list(merged.values())

@@ -1,21 +1,23 @@
 """Render an audit as JSON. docs/audit.md gives the format."""
 
 import json
-import math
 from typing import Any
 
 import numpy as np
 
-from amp.auditor import suspects
 from amp.auditor.measure import Reading
 from amp.auditor.outcome import Outcome
 from amp.auditor.trials import Trial
 
 VERSION = 1
+_FINDING_KEYS = ("kind", "phase", "op", "site", "name", "message", "count")
+_OUTPUT_KEYS = ("name", "batch", "error", "worst_row", "worst_row_error")
 
 
 def render(report: Outcome) -> str:
-    return json.dumps(_finite(_document(report)), indent=1, allow_nan=False) + "\n"
+    # JSON has no inf or NaN. Python writes them as constants, which are read back here as None.
+    finite = json.loads(json.dumps(_document(report)), parse_constant=lambda _: None)
+    return json.dumps(finite, indent=1) + "\n"
 
 
 def _document(report: Outcome) -> dict[str, Any]:
@@ -34,10 +36,7 @@ def _document(report: Outcome) -> dict[str, Any]:
         "loss_scale": report.loss_scale,
         "runs": report.runs,
         "findings": [
-            {
-                key: getattr(finding, key)
-                for key in ("kind", "phase", "op", "site", "name", "message", "count")
-            }
+            {key: getattr(finding, key) for key in _FINDING_KEYS}
             | {"call_path": finding.place.path, "source": finding.place.text}
             for finding in report.findings
         ],
@@ -48,13 +47,7 @@ def _document(report: Outcome) -> dict[str, Any]:
             "low_precision_share": fixed.low_share,
         },
         "notes": report.notes,
-        "outputs": [
-            {
-                key: getattr(output, key)
-                for key in ("name", "batch", "error", "worst_row", "worst_row_error")
-            }
-            for output in given.errors
-        ],
+        "outputs": [{key: getattr(x, key) for key in _OUTPUT_KEYS} for x in given.errors],
         "ops": op_rows(given),
     }
 
@@ -62,7 +55,7 @@ def _document(report: Outcome) -> dict[str, Any]:
 def op_rows(trial: Trial) -> list[dict[str, Any]]:
     """One row for each op of the source, with the worst of all the times that it ran."""
     groups: dict[Any, list[Reading]] = {}
-    for reading in suspects.all_readings(trial):
+    for reading in trial.all_readings():
         event = reading.event
         groups.setdefault((event.place, event.op, event.role, event.rounded_to), []).append(reading)
     return list(map(_row, groups.values()))
@@ -85,17 +78,8 @@ def _row(readings: list[Reading]) -> dict[str, Any]:
         "count": len(readings),
         "rounded_to": event.rounded_to and event.rounded_to.name,
         "largest": largest,
-        "headroom": readings[0].limit / largest if event.rounded_to and largest else None,
+        "headroom": event.limit / largest if event.rounded_to and largest else None,
         "exponents": dict(zip(map(str, exponents), counts.tolist(), strict=True)),
         **{name: float(np.max([getattr(r, name) for r in readings])) for name in worst},
         "choices_changed": sum(changed) if changed else None,
     }
-
-
-def _finite(x: Any) -> Any:
-    """JSON has no inf or NaN."""
-    if isinstance(x, dict):
-        return {key: _finite(value) for key, value in x.items()}
-    if isinstance(x, list | tuple):
-        return list(map(_finite, x))
-    return None if isinstance(x, float) and not math.isfinite(x) else x

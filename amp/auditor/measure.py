@@ -63,10 +63,6 @@ class Reading:
             return math.nan
         return math.sqrt(max(self.error**2 - self.own_error**2, 0))
 
-    @property
-    def limit(self) -> float:
-        return normal_range(self.event.rounded_to or FLOAT32)[1]
-
 
 def baseline(values: np.ndarray, floor: float) -> Baseline:
     """Values below `floor` are masks."""
@@ -111,8 +107,8 @@ def reading(event: Event, values: np.ndarray, expected: Baseline | None, scale: 
             result.own_error = relative_error(_rounded(wanted, event.rounded_to), wanted)
             smallest = normal_range(event.rounded_to)[0]
             result.underflow = np.count_nonzero(magnitudes < smallest / 32) / magnitudes.size
-            result.overflow = np.count_nonzero(magnitudes > result.limit) / wanted.size
-    if event.rounded_to is not None and result.largest > result.limit:
+            result.overflow = np.count_nonzero(magnitudes > event.limit) / wanted.size
+    if event.rounded_to is not None and result.largest > event.limit:
         result.own_error, result.overflow = math.inf, max(result.overflow, 1 / values.size)
     return result
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from amp.auditor import suspects, text
+from amp.auditor import text
 from amp.auditor.document import op_rows
 from amp.auditor.outcome import Outcome
 from amp.base.formats import normal_range, parse_format
@@ -93,9 +93,8 @@ def _curve(report: Outcome) -> list[dict[str, Any]]:
     batch = max(given.errors, key=lambda output: output.error).batch
     readings = list(given.readings[batch].values())
     step = math.ceil(len(readings) / _MOST_POINTS) or 1
-    peaks = [
-        max(readings[i : i + step], key=lambda r: r.error) for i in range(0, len(readings), step)
-    ]
+    runs = (readings[i : i + step] for i in range(0, len(readings), step))
+    peaks = [max(run, key=lambda r: r.error) for run in runs]
     return [
         {"x": round(7 + 91 * (i + 0.5) / len(peaks), 2), "y": _down(r.error), "reading": r}
         for i, r in enumerate(peaks)
@@ -109,25 +108,23 @@ def _annotated_source(
     by_site: dict[str, list[dict[str, Any]]] = {}
     for row in rows:
         by_site.setdefault(row["site"], []).append(row)
-    places = [reading.event.place for reading in suspects.all_readings(report.given)]
+    places = [reading.event.place for reading in report.given.all_readings()]
     wanted: dict[str, set[int]] = {}
     for place in dict.fromkeys([*(finding.place for finding in report.findings), *places]):
         if place.text:
-            wanted.setdefault(place.file, set()).update(
-                range(max(place.line - 2, 1), place.line + 3)
-            )
+            around = range(max(place.line - 2, 1), place.line + 3)
+            wanted.setdefault(place.file, set()).update(around)
 
     def annotated(file: str, number: int) -> dict[str, Any]:
-        ran = by_site.get(f"{file}:{number}", [])
+        site = f"{file}:{number}"
+        ran = by_site.get(site, [])
         return {
             "number": number,
             "text": linecache.getline(file, number).rstrip(),
             "after_gap": number > 1 and number - 1 not in wanted[file],
             "low": any(row["rounded_to"] for row in ran),
             "error": max((row["error"] for row in ran if row["phase"] == "forward"), default=None),
-            "findings": [
-                f for f in report.findings if (f.place.file, f.place.line) == (file, number)
-            ],
+            "findings": [finding for finding in report.findings if finding.site == site],
         }
 
     return {

@@ -6,7 +6,7 @@ import math
 from amp.auditor import blame
 from amp.auditor.report import Report
 from amp.auditor.search import search
-from amp.auditor.subject import Output, Progress, Subject
+from amp.auditor.subject import Output, Subject
 from amp.auditor.trials import Bench, Trial
 from amp.auditor.verdict import OutputError
 from amp.base.arguments import real
@@ -18,15 +18,18 @@ _SPREAD = (
     "No few ops are the cause. The fix keeps the stretches that add the most error for their cost, "
     "and aims at half the tolerance, so a shorter one may pass on these inputs."
 )
+_BEYOND_POLICIES = {
+    "numpy": "a parameter stored in 16 bits (keep it with keep_fp32, here and in the optimizer)",
+    "onnx": "a 16-bit input or output",
+    "torch": "an op that is in no list or a hook on the outermost module",
+}
 
 
-def audit(
-    subject: Subject, policy: Policy, rtol: float | None, headroom: float, progress: Progress
-) -> Report:
+def audit(subject: Subject, policy: Policy, rtol: float | None, headroom: float) -> Report:
     rtol = None if rtol is None else real("rtol", rtol, above=0)
     tolerance = rtol or format_named(policy.dtype).rtol
     headroom = real("headroom", headroom, at_least=1)
-    bench = Bench(subject, policy, headroom, progress)
+    bench = Bench(subject, policy, headroom)
     if (refusal := _check_float32(bench, Trial(policy, tolerance))) is not None:
         return refusal
 
@@ -42,7 +45,7 @@ def audit(
         report.notes += [_SPREAD] * found.spread + _advice(bench, given, found.verified, rtol)
     elif not any(o.values.size for batch in bench.references for o in batch.outputs):
         report.notes.append("Every output is empty, so passing says nothing.")
-    elif not any(r.event.rounded_to for batch in given.readings for r in batch.values()):
+    elif not any(r.event.rounded_to for r in given.all_readings()):
         report.notes.append(f"No op ran in {policy.dtype}, so passing says little.")
     report.runs = bench.runs
     return report
@@ -57,7 +60,7 @@ def _check_float32(bench: Bench, blank: Trial) -> Report | None:
             findings = [blame.broken_in_float32(culprit)] if culprit else []
             status = "unfixable" if culprit and culprit.rounded_to else "float32_nonfinite"
             if status == "unfixable":
-                blank.errors = [OutputError(broken.name, batch, math.inf, (), math.inf, ())]
+                blank.errors = [OutputError(broken.name, batch)]
             notes = bench.subject.notes
             return Report(name, status, blank, bench.headroom, None, findings, notes, bench.runs)
     errors, noise = bench.repeat_float32()
@@ -83,22 +86,13 @@ def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list
         notes.append(f"In {policy.dtype} it stops with {given.exception}")
     if not last.passed and not last.exception:
         failing = [output.name for output in last.errors if output.error > last.rtol]
-        what = (
-            f"{summary(list(dict.fromkeys(failing)))} still fails"
-            if failing
-            else "a value is still too large"
-        )
+        names = summary(list(dict.fromkeys(failing)))
+        what = f"{names} still fails" if failing else "a value is still too large"
         causes = ["an explicit cast"]
         if policy.level == "O2":
             causes.append("the cast of the arguments at level O2")
-        if policy.framework == "onnx":
-            causes.append("a 16-bit input or output")
-        if policy.framework == "torch":
-            causes.append("an op that is in no list or a hook on the outermost module")
-        if last.scale < math.inf and policy.framework == "numpy":
-            causes.append(
-                "a parameter stored in 16 bits (keep it with keep_fp32, here and in the optimizer)"
-            )
+        if policy.framework != "numpy" or last.scale < math.inf:
+            causes.append(_BEYOND_POLICIES[policy.framework])
         notes.append(f"With every op in float32, {what}. No policy reaches {' or '.join(causes)}.")
     for other in (f for f in NARROW_FORMATS if f.name != policy.dtype):
         bench.doing = f"trying {other.name}"

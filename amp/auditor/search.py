@@ -97,7 +97,7 @@ def _surveyed(trial: _Trials, certain: list[SiteEntry], evidence: Trial) -> list
         chosen += stretches.pop(0).entries
 
     # An op that follows its operands needs no entry, once the op that narrowed them has one.
-    events = (reading.event for reading in suspects.all_readings(evidence))
+    events = (reading.event for reading in evidence.all_readings())
     narrowing = {entry for e in events if e.role == "operand" for entry in e.entries}
     leading = [entry for entry in chosen if entry in narrowing]
     rounding = suspects.blame_by_entry(trial(leading, measured=True))
@@ -107,10 +107,9 @@ def _surveyed(trial: _Trials, certain: list[SiteEntry], evidence: Trial) -> list
 
 def _out_of_range(trial: Trial, headroom: float) -> list[SiteEntry]:
     """In the order of the forward pass, since an early entry widens the ops that follow it."""
-    readings, kinds = list(suspects.all_readings(trial)), ("overflow", "headroom")
-    flagged = {
-        e for r in readings if suspects.hazard(r, headroom) in kinds for e in r.event.entries
-    }
+    readings, kinds = list(trial.all_readings()), ("overflow", "headroom")
+    too_large = (reading for reading in readings if suspects.hazard(reading, headroom) in kinds)
+    flagged = {entry for reading in too_large for entry in reading.event.entries}
     in_order = dict.fromkeys(entry for reading in readings for entry in reading.event.entries)
     return [entry for entry in in_order if entry in flagged]
 

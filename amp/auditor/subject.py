@@ -1,12 +1,13 @@
 """What the audit needs of a model, whatever it is written in."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from amp.base.formats import FLOAT32, normal_range
 from amp.policy import Policy
 from amp.policy.site_entry import ROOT, SiteEntry
 
@@ -62,6 +63,11 @@ class Event:
     fill: float = 0.0
     """The constant that it fills in, if it is a masking op."""
 
+    @property
+    def limit(self) -> float:
+        """The largest finite value of the format that the value is stored in."""
+        return normal_range(self.rounded_to or FLOAT32)[1]
+
 
 class Output(NamedTuple):
     name: str
@@ -86,7 +92,3 @@ class Subject(Protocol):
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
         """Run one batch from the same state as every other time. Gradients come back unscaled."""
-
-
-Progress = Callable[[str, int], None]
-"""Is told what the audit is doing, and how many runs it has made."""

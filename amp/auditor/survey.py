@@ -39,9 +39,8 @@ def survey(
         for start, end in itertools.pairwise(cuts):
             inside = set(part := whole[start:end])
             error = min(error_with([entry for entry in entries if entry not in inside]), 1)
-            stretches.append(
-                SurveyedStretch(part, max(error**2 - floor, 0), sum(costs[x] for x in part))
-            )
+            harm = max(error**2 - floor, 0)
+            stretches.append(SurveyedStretch(part, harm, sum(costs[x] for x in part)))
         return stretches
 
     stretches = divided(entries, _FIRST_STRETCHES)

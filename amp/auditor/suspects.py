@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 
 from amp.auditor.measure import Reading
 from amp.auditor.subject import Key
@@ -12,18 +11,13 @@ from amp.policy.site_entry import SiteEntry
 _UNDERFLOWING_SHARE = 0.1
 
 
-def all_readings(trial: Trial) -> Iterator[Reading]:
-    for batch in trial.readings:
-        yield from batch.values()
-
-
 def hazard(reading: Reading, headroom: float) -> str | None:
     """How a value fails to fit its format, if it does. That need not harm any output."""
     if reading.event.rounded_to is None:
         return None
-    if reading.largest > reading.limit:
+    if reading.largest > reading.event.limit:
         return "overflow"
-    if reading.event.phase == "forward" and reading.largest * headroom > reading.limit:
+    if reading.event.phase == "forward" and reading.largest * headroom > reading.event.limit:
         return "headroom"
     return "underflow" if reading.underflow > _UNDERFLOWING_SHARE else None
 
@@ -41,9 +35,8 @@ def shares(trial: Trial) -> list[dict[Key, float]]:
             if output.batch == batch and output.error > trial.rtol:
                 _hand_on(min(output.error, 1), output.sources, readings, flow)
         for key, reading in reversed(readings.items()):
-            _hand_on(
-                flow[key] * (1 - own_part(reading, readings)), reading.event.sources, readings, flow
-            )
+            inherited = flow[key] * (1 - own_part(reading, readings))
+            _hand_on(inherited, reading.event.sources, readings, flow)
         flows.append(dict(flow))
     return flows
 
@@ -58,10 +51,13 @@ def own_part(reading: Reading, readings: dict[Key, Reading]) -> float:
     if not (error := min(reading.error, 1)):
         return 0.0
     own = min(reading.own_error / error, 1)
-    before = max(
-        (readings[key].error for key in reading.event.sources if key in readings), default=0
-    )
+    before = incoming_error(reading, readings)
     return max(own**2, min(1 - (1 - own) ** 2, 1 - min(before / error, 1) ** 2))
+
+
+def incoming_error(reading: Reading, readings: dict[Key, Reading]) -> float:
+    """Return the largest error among the values that this one was computed from."""
+    return max((readings[key].error for key in reading.event.sources if key in readings), default=0)
 
 
 def blame_by_entry(trial: Trial) -> dict[SiteEntry, float]:
@@ -77,7 +73,7 @@ def blame_by_entry(trial: Trial) -> dict[SiteEntry, float]:
 def costs(trial: Trial) -> dict[SiteEntry, float]:
     """Roughly the time of each entry's ops: a processor does 50 FLOPs as it moves a value."""
     cost: defaultdict[SiteEntry, float] = defaultdict(lambda: 1.0)
-    for reading in all_readings(trial):
+    for reading in trial.all_readings():
         for entry in reading.event.entries if reading.event.phase == "forward" else ():
             cost[entry] += reading.size + reading.event.flops / 50
     return cost

@@ -5,7 +5,6 @@ import math
 from amp.auditor.blame import Finding
 from amp.auditor.outcome import Outcome
 from amp.auditor.subject import Place
-from amp.auditor.suspects import all_readings
 from amp.base.errors import printable
 from amp.base.formats import format_named
 from amp.base.sites import underlined
@@ -38,14 +37,12 @@ def verdict(report: Outcome) -> str:
             "Seed its random numbers, or pass it a Generator as an argument."
         )
     under = f"{given.policy.dtype} at level {given.policy.level}"
-    error = (
-        "an output is inf, NaN or missing"
-        if math.isinf(given.error)
-        else f"error {given.error:.2g}"
-    )
     if any(output.reshaped for output in given.errors):
-        error = "an output changes its shape"
-    figures = error + f", tolerance {given.rtol:g}" * math.isfinite(given.error)
+        figures = "an output changes its shape"
+    elif math.isinf(given.error):
+        figures = "an output is inf, NaN or missing"
+    else:
+        figures = f"error {given.error:.2g}, tolerance {given.rtol:g}"
     if report.passed:
         return f"PASS: {name} is safe in {under} ({figures})."
     if given.error <= given.rtol:
@@ -58,17 +55,16 @@ def worst_output(report: Outcome) -> list[str]:
         return []
     given = report.given
     worst = max(given.errors, key=lambda output: output.error)
-    line = f"Furthest from float32: {worst.name}" + f" of batch {worst.batch}" * (
-        len(given.readings) > 1
-    )
+    line = f"Furthest from float32: {worst.name}"
+    if len(given.readings) > 1:
+        line += f" of batch {worst.batch}"
     if worst.worst_row:
         line += f", in which row {list(worst.worst_row)} has error {worst.worst_row_error:.2g}"
     if worst.reshaped:
         line += ", which has the shape {} in place of {}".format(*worst.reshaped)
-    share = f" {given.low_share:.0%} of the traced matmul and convolution FLOPs are 16-bit." * bool(
-        given.flops
-    )
-    return [f"{line}.{share}"]
+    if given.flops:
+        line += f". {given.low_share:.0%} of the traced matmul and convolution FLOPs are 16-bit"
+    return [f"{line}."]
 
 
 def fix(report: Outcome) -> list[str]:
@@ -77,7 +73,7 @@ def fix(report: Outcome) -> list[str]:
         return ["No policy passes."]
     if report.passed or fixed is None:
         return []
-    events = (reading.event for reading in all_readings(report.given))
+    events = (reading.event for reading in report.given.all_readings())
     places = {e: event.place for event in events if event.phase == "forward" for e in event.entries}
     added = fixed.policy.sites[len(report.given.policy.sites) :]
     share = f", 16-bit FLOPs {fixed.low_share:.0%}" * bool(fixed.flops)

@@ -2,19 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from amp.auditor import measure
 from amp.auditor.measure import Baseline, Reading
-from amp.auditor.subject import Event, Key, Output, Progress, Subject
+from amp.auditor.subject import Event, Key, Output, Subject
 from amp.auditor.verdict import OutputError, compare
 from amp.base.formats import format_named, normal_range
 from amp.policy import Policy
 
 _DEFAULT_SCALE, _LARGEST_SCALE = 2.0**16, 2.0**60
+
+PROGRESS: ContextVar[Callable[[str, int], None]] = ContextVar("progress", default=lambda *_: None)
+"""The callback that is told what an audit is doing, and how many runs it has made."""
 
 
 @dataclass
@@ -44,6 +48,9 @@ class Trial:
     @property
     def low_share(self) -> float:
         return self.low_flops / self.flops if self.flops else 0.0
+
+    def all_readings(self) -> Iterator[Reading]:
+        return (reading for batch in self.readings for reading in batch.values())
 
 
 class Reference:
@@ -76,12 +83,10 @@ class Reference:
 class Bench:
     """Runs trials, and counts the runs."""
 
-    def __init__(
-        self, subject: Subject, given: Policy, headroom: float, progress: Progress
-    ) -> None:
+    def __init__(self, subject: Subject, given: Policy, headroom: float) -> None:
         self.runs = 0
         self.doing = "running in float32"
-        self.subject, self.headroom, self._progress = subject, headroom, progress
+        self.subject, self.headroom = subject, headroom
         self.references = [Reference() for _ in range(subject.batches)]
         self._float32 = dataclasses.replace(given, dtype="float32")
         self._count()
@@ -147,7 +152,7 @@ class Bench:
 
     def _count(self) -> None:
         self.runs += 1
-        self._progress(self.doing, self.runs)
+        PROGRESS.get()(self.doing, self.runs)
 
 
 class _Watcher:
@@ -165,18 +170,15 @@ class _Watcher:
         trial.flops += event.flops
         trial.low_flops += event.flops * event.low_flops
         if event.phase == "forward" and event.rounded_to is not None and expected is not None:
-            trial.crowded |= (
-                expected.largest * self._bench.headroom > normal_range(event.rounded_to)[1]
-            )
+            trial.crowded |= expected.largest * self._bench.headroom > event.limit
         if self._measured:
             self.readings[event.key] = measure.reading(event, values, expected, self._scale)
 
     def loss_scale(self, low_gradients: Sequence[Key], low_loss: bool) -> float:
         """Where a dynamic scaler settles: the largest power of two at which no batch overflows."""
         if (low := format_named(self._trial.policy.dtype)).needs_loss_scaling:
-            known = [
-                batch.values.get(key) for batch in self._bench.references for key in low_gradients
-            ]
+            references = self._bench.references
+            known = [batch.values.get(key) for batch in references for key in low_gradients]
             largest = max([float(low_loss), *(value.largest for value in known if value)])
             room = normal_range(low.dtype)[1] / largest if largest else _DEFAULT_SCALE
             settled = min(2.0 ** math.floor(math.log2(room)), _LARGEST_SCALE)

@@ -15,11 +15,11 @@ from amp.base.formats import is_inexact
 class OutputError:
     name: str
     batch: int
-    error: float
+    error: float = math.inf
     """Relative L2; for integers and booleans, the share that differ. Infinite for inf or NaN."""
-    worst_row: tuple[int, ...]
-    worst_row_error: float
-    sources: tuple[Key, ...]
+    worst_row: tuple[int, ...] = ()
+    worst_row_error: float = math.inf
+    sources: tuple[Key, ...] = ()
     reshaped: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     """Its shape and float32's, if they differ."""
 
@@ -27,17 +27,14 @@ class OutputError:
 def compare(actual: Sequence[Output], expected: Sequence[Output], batch: int) -> list[OutputError]:
     """An output that is missing, or has changed its shape, has an infinite error."""
     by_name = {output.name: output for output in actual}
-    errors = []
-    for wanted in expected:
-        got, reshaped = by_name.get(wanted.name), None
-        if got is not None and got.values.shape != wanted.values.shape:
-            reshaped = got.values.shape, wanted.values.shape
-        if got is None or reshaped:
-            figures: tuple[float, tuple[int, ...], float] = (math.inf, (), math.inf)
-        else:
-            figures = _errors(got.values, wanted.values)
-        errors.append(OutputError(wanted.name, batch, *figures, (got or wanted).sources, reshaped))
-    return errors
+    return [_compared(by_name.get(wanted.name), wanted, batch) for wanted in expected]
+
+
+def _compared(got: Output | None, wanted: Output, batch: int) -> OutputError:
+    if got is not None and got.values.shape == wanted.values.shape:
+        return OutputError(wanted.name, batch, *_errors(got.values, wanted.values), got.sources)
+    reshaped = None if got is None else (got.values.shape, wanted.values.shape)
+    return OutputError(wanted.name, batch, sources=(got or wanted).sources, reshaped=reshaped)
 
 
 def _errors(actual: np.ndarray, expected: np.ndarray) -> tuple[float, tuple[int, ...], float]:
@@ -67,9 +64,8 @@ def _errors(actual: np.ndarray, expected: np.ndarray) -> tuple[float, tuple[int,
 def _masks(x: np.ndarray) -> np.ndarray:
     """Where `x` is masked: far below a rest that is of ordinary size."""
     low = x < MASK
-    return (
-        low if low.any() and not low.all() and np.abs(x[~low]).max() < -MASK / 100 else x == -np.inf
-    )
+    stands_out = low.any() and not low.all() and np.abs(x[~low]).max() < -MASK / 100
+    return low if stands_out else x == -np.inf
 
 
 def _ratio(wrong: np.ndarray, size: np.ndarray) -> np.ndarray:

@@ -41,8 +41,6 @@ class Format:
     """Its `ncclDataType_t`."""
     onnx: int
     """Its `TensorProto.DataType`."""
-    safetensors: str
-    """Its name in a safetensors header."""
     rtol: float = 0.0
     """The relative error that an audit allows by default."""
     cublas_architecture: int = 0
@@ -59,11 +57,10 @@ class Format:
 
 
 _DECLARED = (
-    Format(FLOAT16, ("fp16", "half"), "amp::Float16", code=1, cublas=2, nccl=6, onnx=10,
-           safetensors="F16", rtol=1e-2),
+    Format(FLOAT16, ("fp16", "half"), "amp::Float16", code=1, cublas=2, nccl=6, onnx=10, rtol=1e-2),
     Format(BFLOAT16, ("bf16",), "amp::BFloat16", code=2, cublas=14, nccl=9, onnx=16,
-           safetensors="BF16", rtol=5e-2, cublas_architecture=80),
-    Format(FLOAT32, ("fp32",), "float", code=0, cublas=0, nccl=7, onnx=1, safetensors="F32"),
+           rtol=5e-2, cublas_architecture=80),
+    Format(FLOAT32, ("fp32",), "float", code=0, cublas=0, nccl=7, onnx=1),
 )  # fmt: skip
 
 FORMATS = {f.dtype: f for f in _DECLARED}

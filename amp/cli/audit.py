@@ -1,9 +1,8 @@
 """`amp audit`."""
 
-import contextlib
+import inspect
 import os
-import sys
-from collections.abc import Sequence
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,15 +10,13 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from amp.api import audit_calls, signature_of
+from amp import api
 from amp.auditor.text import policy_text
-from amp.base.arguments import Arguments
 from amp.base.files import write_atomically
 from amp.base.formats import NARROW_NAMES
 from amp.cli.failures import reported
-from amp.cli.inputs import as_call, load_call
-from amp.cli.models import audit_file, is_model_file
-from amp.cli.options import Rtol
+from amp.cli.inputs import as_call, load_batch, load_call
+from amp.cli.options import Headroom, Inputs, KeepIoTypes, Rtol
 from amp.cli.progress import progress_bar
 from amp.cli.targets import load_model
 
@@ -32,13 +29,7 @@ def audit(
             "arguments and returns a torch.nn.Module. Or MODEL.onnx."
         ),
     ],
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="A .npz or .safetensors file of arrays by argument name, a .npy file, or a "
-            "FILE.py:FUNCTION that returns the arguments. Repeat it for more batches."
-        ),
-    ] = None,
+    inputs: Inputs = None,
     dtype: Annotated[
         str | None, typer.Option(help=f"{NARROW_NAMES} [default: the decorator's].")
     ] = None,
@@ -57,11 +48,9 @@ def audit(
         list[str] | None,
         typer.Option(help="ONNX, without --inputs: the shape of a made-up input, as ids=1,128."),
     ] = None,
-    keep_io_types: Annotated[
-        bool, typer.Option(help="ONNX: judge it with float32 inputs and outputs, or 16-bit ones.")
-    ] = True,
+    keep_io_types: KeepIoTypes = True,
     rtol: Rtol = None,
-    headroom: Annotated[float, typer.Option(help="Fail within this factor of overflow.")] = 2,
+    headroom: Headroom = 2,
     json: Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")] = None,
     html: Annotated[Path | None, typer.Option(help="Write the report here, as a page.")] = None,
     write_policy: Annotated[
@@ -73,26 +62,30 @@ def audit(
         written = [json, html, write_policy]
         check_destinations(written, [target, *(inputs or ())])
         check_destinations([json, html], [str(policy)] if policy else [])
-        options: dict[str, Any] = {"dtype": dtype, "level": level, "policy": policy}
-        # What the model prints is not the report.
-        with contextlib.redirect_stdout(sys.stderr), progress_bar() as progress:
-            options |= {"rtol": rtol, "headroom": headroom, "progress": progress}
-            if is_model_file(target):
+        with progress_bar():
+            if _is_model_file(target):
                 if grad or keep_fp32:
                     raise ValueError("an ONNX model is only run forward, so it takes no --grad")
-                options["keep_io_types"] = keep_io_types
-                report = audit_file(target, inputs or [], shape or [], written, **options)
+                from amp.interop.onnx.job import Job
+
+                batches = [(x, load_batch(x)) for x in inputs or ()]
+                shapes = dict(map(_shape, shape or ()))
+                job = Job(target, dtype, level, policy, keep_io_types)
+                for destination in filter(None, written):
+                    job.source.protect(destination)
+                report = job.audit(batches, shapes, rtol, headroom).report
             elif shape or not keep_io_types:
                 raise ValueError("--shape and --no-keep-io-types are for ONNX models")
             else:
                 model, calls = _load(target, inputs or [])
-                report = audit_calls(model, calls, grad=grad, keep_fp32=keep_fp32 or (), **options)
+                options: dict[str, Any] = {"dtype": dtype, "level": level, "policy": policy}
+                options |= {"rtol": rtol, "headroom": headroom, "keep_fp32": keep_fp32 or ()}
+                report = api.audit(model, batches=calls, grad=grad, **options)
         text = Text(str(report))
         text.highlight_regex(r"\AFAIL|(?m:^ +\^+$)", "bold red")
         text.highlight_regex(r"\APASS", "bold green")
-        Console(soft_wrap=True, color_system=None if os.environ.get("NO_COLOR") else "auto").print(
-            text
-        )
+        plain = os.environ.get("NO_COLOR")
+        Console(soft_wrap=True, color_system=None if plain else "auto").print(text)
         if json:
             report.to_json(json)
         if html:
@@ -105,15 +98,27 @@ def audit(
     raise typer.Exit(0 if report.passed or (write_policy and report.policy) else 1)
 
 
-def _load(target: str, inputs: list[str]) -> tuple[Any, Sequence[Arguments]]:
+def _load(target: str, inputs: list[str]) -> tuple[Any, list[inspect.BoundArguments]]:
     """The model, and the arguments of each batch."""
     model, example = load_model(target)
-    signature = signature_of(model)
+    signature = api.signature_of(model)
     if inputs:
         return model, [load_call(source, signature) for source in inputs]
     if example is None:
         raise ValueError("give the model's arguments with --inputs")
     return model, [as_call(example, target, signature)]
+
+
+def _is_model_file(target: str) -> bool:
+    name = target.lower()
+    return name.endswith(".onnx") or (os.path.isfile(target) and not name.endswith(".py"))
+
+
+def _shape(text: str) -> tuple[str, list[int]]:
+    name, _, sizes = map(str.strip, text.rpartition("="))
+    if not name or not re.fullmatch(r"[\[(]?\s*(\d+\s*([,x]\s*|(?!\s*\d)))*[\])]?", sizes):
+        raise ValueError(f"--shape takes NAME=SIZE,SIZE,..., as in input_ids=1,128; not {text!r}")
+    return name, list(map(int, re.findall(r"\d+", sizes)))
 
 
 def check_destinations(destinations: list[Path | None], sources: list[str]) -> None:

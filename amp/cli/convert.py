@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -13,21 +12,14 @@ from amp.base.formats import NARROW_NAMES
 from amp.cli.audit import check_destinations
 from amp.cli.failures import reported
 from amp.cli.inputs import load_batch
-from amp.cli.options import Rtol
+from amp.cli.options import Headroom, Inputs, KeepIoTypes, Rtol
 from amp.cli.progress import progress_bar
 
 
 def convert(
     source: Annotated[Path, typer.Argument(help="The ONNX model, which is only read.")],
     destination: Annotated[Path, typer.Argument(help="Where to write the 16-bit model.")],
-    inputs: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="A .npz or .safetensors file of arrays by input name, a .npy file, or a "
-            "FILE.py:FUNCTION that returns them. Repeat it for more batches. With it, what would "
-            "break stays in float32 and the written file is verified."
-        ),
-    ] = None,
+    inputs: Inputs = None,
     dtype: Annotated[
         str | None, typer.Option(help=f"{NARROW_NAMES} [default: the policy's, or float16].")
     ] = None,
@@ -35,30 +27,22 @@ def convert(
         Path | None, typer.Option(help="A policy to start from, as `amp audit` writes it.")
     ] = None,
     rtol: Rtol = None,
-    headroom: Annotated[
-        float, typer.Option(help="Keep in float32 what is within this factor of overflow.")
-    ] = 2,
-    keep_io_types: Annotated[
-        bool, typer.Option(help="Keep float32 inputs and outputs, or make them 16-bit too.")
-    ] = True,
+    headroom: Headroom = 2,
+    keep_io_types: KeepIoTypes = True,
 ) -> None:
-    """Write a 16-bit copy of an ONNX model, and verify it."""
+    """Write a 16-bit copy of an ONNX model, and verify it.
+
+    With --inputs, what would break stays in float32 and the written file is verified.
+    """
     with reported(), _unwinding_when_terminated():
         from amp.interop.onnx import conversion
         from amp.interop.onnx.job import Job
 
         check_destinations([destination], [*(inputs or ()), str(policy or "")])
         try:
-            with contextlib.redirect_stdout(sys.stderr), progress_bar() as progress:
+            with progress_bar():
                 batches = [(x, load_batch(x)) for x in inputs or ()]
-                job = Job(
-                    source,
-                    dtype=dtype,
-                    level=None,
-                    policy=policy,
-                    keep_io_types=keep_io_types,
-                    progress=progress,
-                )
+                job = Job(source, dtype, None, policy, keep_io_types)
                 result: object = conversion.convert(job, destination, batches, rtol, headroom)
         except conversion.ConversionError as refusal:
             result = refusal

@@ -1,6 +1,7 @@
 """`amp doctor`."""
 
 import platform
+import re
 import warnings
 
 import ml_dtypes
@@ -48,10 +49,7 @@ def _toolchain() -> dict[str, str]:
         compiler = find_compiler()
     except BuildError as error:
         return {"compiler": str(error), "processor": platform.machine()}
-    definitions = (
-        line.removeprefix("#define ").partition(" ") for line in compiler.macros.splitlines()
-    )
-    macros = {name: value.strip('"') for name, _, value in definitions}
+    macros = dict(re.findall(r'^#define (\S+) "?(.*?)"?$', compiler.macros, re.MULTILINE))
     features = [name for name, macro in _FEATURES.items() if macro in macros]
     bfloat16 = "in hardware" if "avx512_bf16" in features else "through float32"
     return {

@@ -9,36 +9,33 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
-from amp.base.arguments import Arguments
 from amp.base.errors import unknown_name
-from amp.base.formats import BOOL, FORMATS, is_numeric
+from amp.base.formats import is_numeric
 from amp.cli.targets import load_function
 
-_SAFETENSORS_DTYPES = {f.safetensors: f.dtype for f in FORMATS.values()} | {"BOOL": BOOL}
 
-
-def load_call(source: str, signature: inspect.Signature) -> Arguments:
+def load_call(source: str, signature: inspect.Signature) -> inspect.BoundArguments:
     given = load_batch(source)
     if Path(source).suffix.lower() in _READERS:
         return _bound(_arguments(source, given), source, signature)
     return as_call(given, source, signature)
 
 
-def as_call(made: Any, source: str, signature: inspect.Signature) -> Arguments:
+def as_call(made: Any, source: str, signature: inspect.Signature) -> inspect.BoundArguments:
     """A tuple or a list is the arguments, and so is a dict of their names. Anything else is one."""
     by_name = isinstance(made, Mapping) and not signature.parameters.keys().isdisjoint(made)
     return _bound(made if by_name or type(made) in (tuple, list) else (made,), source, signature)
 
 
-def _bound(given: Any, source: str, signature: inspect.Signature) -> Arguments:
+def _bound(given: Any, source: str, signature: inspect.Signature) -> inspect.BoundArguments:
     try:
-        bound = _by_name(given, signature) if isinstance(given, Mapping) else signature.bind(*given)
+        return _by_name(given, signature) if isinstance(given, Mapping) else signature.bind(*given)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"{source}: {error} (the function takes {', '.join(signature.parameters)})"
         ) from None
-    return bound.args, bound.kwargs
 
 
 def load_batch(source: str) -> Any:
@@ -74,9 +71,8 @@ def _read(path: str, suffix: str) -> Any:
     try:
         arrays = _READERS[suffix](path)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        cause = (
-            "it holds pickled objects, which are never loaded" if "pickle" in str(error) else error
-        )
+        is_pickle = "pickle" in str(error)
+        cause = "it holds pickled objects, which are never loaded" if is_pickle else error
         raise ValueError(f"{path} is not a readable {suffix} file: {cause}") from None
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray) or (
@@ -125,24 +121,13 @@ def _numpy(path: str) -> dict[str, np.ndarray]:
 
 
 def _safetensors(path: str) -> dict[str, np.ndarray]:
-    import safetensors
-
+    open(path, "rb").close()  # Python's own error names the path and the cause.
     try:
-        tensors = safetensors.deserialize(Path(path).read_bytes())
+        return safetensors.numpy.load_file(path)
     except safetensors.SafetensorError as error:
         raise ValueError(error) from None
-    return {
-        name: np.frombuffer(t["data"], _dtype(t["dtype"])).reshape(t["shape"])
-        for name, t in tensors
-    }
-
-
-def _dtype(name: str) -> np.dtype:
-    if name in _SAFETENSORS_DTYPES:
-        return _SAFETENSORS_DTYPES[name]
-    if not re.fullmatch(r"[FIUC](16|32|64)|[IU]8", name):
-        raise ValueError(f"the dtype {name} is not supported")
-    return np.dtype(f"<{name[0].lower()}{int(name[1:]) // 8}")
+    except (AttributeError, TypeError) as error:  # It looks the dtype up in NumPy.
+        raise ValueError(f"one of its dtypes is not supported ({error})") from None
 
 
 _READERS = {".npy": _numpy, ".npz": _numpy, ".safetensors": _safetensors}

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from amp.base.formats import NARROW_FORMATS, NARROW_NAMES
+from amp.base.formats import NARROW_FORMATS, NARROW_NAMES, format_named, is_narrow
 from amp.cli.failures import reported
 from amp.policy import Policy
 from amp.policy.lists import LIST_NAMES, Listing, built_in, op_name
@@ -21,21 +21,18 @@ def lists(
 ) -> None:
     """Show which list an op is in, and why."""
     with reported():
-        if dtype is not None and Policy(dtype).dtype == "float32":
+        formats = NARROW_FORMATS if dtype is None else (format_named(dtype),)
+        if not is_narrow(formats[0].dtype):
             raise ValueError(f"float32 has no lists; choose {NARROW_NAMES}")
         framework = Policy(framework=framework).framework
-        for name in [f.name for f in NARROW_FORMATS] if dtype is None else [Policy(dtype).dtype]:
-            listings = built_in(name, framework)
-            print(
-                _whole(name, listings)
-                if op is None
-                else _one(op_name(op, framework), name, listings)
-            )
-
-
-def _one(op: str, dtype: str, listings: Mapping[str, Listing]) -> str:
-    listed = listings[op]
-    return f"{op} in {dtype}: {listed.list} ({_MEANINGS[listed.list]}). Reason: {listed.reason}."
+        for low in formats:
+            listings = built_in(low.name, framework)
+            if op is None:
+                print(_whole(low.name, listings))
+            else:
+                op = op_name(op, framework)
+                name, reason = listings[op]
+                print(f"{op} in {low.name}: {name} ({_MEANINGS[name]}). Reason: {reason}.")
 
 
 def _whole(dtype: str, listings: Mapping[str, Listing]) -> str:

@@ -8,6 +8,17 @@ from amp.base.formats import NARROW_FORMATS
 
 _DEFAULTS = ", ".join(f"{f.rtol:g} for {f.name}" for f in NARROW_FORMATS)
 
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A .npz or .safetensors file of arrays by argument name, a .npy file, or a "
+        "FILE.py:FUNCTION that returns the arguments. Repeat it for more batches."
+    ),
+]
+KeepIoTypes = Annotated[
+    bool, typer.Option(help="ONNX: keep float32 inputs and outputs, or make them 16-bit too.")
+]
+Headroom = Annotated[float, typer.Option(help="Fail a value within this factor of overflow.")]
 Rtol = Annotated[
     float | None, typer.Option(help=f"Relative L2 error allowed [default: {_DEFAULTS}].")
 ]

@@ -1,18 +1,23 @@
 """The bar that a long command shows on a terminal."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from amp.auditor.trials import PROGRESS
+from amp.tracing.context import setting
+
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[[str, int], None]]:
+def progress_bar() -> Iterator[None]:
     console = Console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("starting", total=None)
-        yield lambda doing, runs: bar.update(task, description=f"Run {runs}: {doing}")
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("starting", total=None)
+    told = setting(PROGRESS, lambda doing, n: bar.update(task, description=f"Run {n}: {doing}"))
+    # What the model prints goes to stderr, so that stdout holds only the report.
+    with contextlib.redirect_stdout(sys.stderr), bar, told:
+        yield

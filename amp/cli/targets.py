@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from amp.api import framework_of
+from amp.api import is_torch_module
 from amp.base.errors import unknown_name
 
 
@@ -20,7 +20,7 @@ def load_model(target: str) -> tuple[Any, Any]:
     if _may_be_factory(found):
         made = found()
         module, example = made if type(made) is tuple and len(made) == 2 else (made, None)
-        if framework_of(module) == "torch":
+        if is_torch_module(module):
             return module, example
     return _function(found, target), None
 

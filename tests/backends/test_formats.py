@@ -2,11 +2,14 @@
 
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from amp.base.formats import FORMATS, KERNEL_CODES, NARROW_FORMATS, format_named, is_extension
 from amp.base.resources import KERNELS, LISTS
+from amp.cli.inputs import load_batch
 
 HEADER = (KERNELS / "common/rounding.h").read_text()
 
@@ -47,10 +50,16 @@ def test_the_onnx_code_is_onnxs_own(record):
 
 
 @each_format
-def test_the_safetensors_name_is_the_one_that_safetensors_writes(record):
-    safetensors = pytest.importorskip("safetensors")
-    saved = pytest.importorskip("safetensors.numpy").save({"x": np.zeros(1, record.dtype)})
-    assert safetensors.deserialize(saved)[0][1]["dtype"] == record.safetensors
+def test_the_command_line_reads_each_format_from_safetensors(record, tmp_path):
+    save_file({"x": np.array([1.5, -2], record.dtype)}, tmp_path / "x.safetensors")
+    loaded = load_batch(str(tmp_path / "x.safetensors"))["x"]
+    assert (loaded.dtype, loaded.tolist()) == (record.dtype, [1.5, -2])
+
+
+def test_the_command_line_refuses_a_safetensors_dtype_that_is_no_format(tmp_path):
+    save_file({"x": np.zeros(2, ml_dtypes.float8_e4m3fn)}, tmp_path / "x.safetensors")
+    with pytest.raises(ValueError, match=r"x\.safetensors .* not supported"):
+        load_batch(str(tmp_path / "x.safetensors"))
 
 
 @each_format

@@ -1,21 +1,20 @@
 """A conversion, step by step: search, rewrite, write, verify, and only then publish."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import onnx
 import onnx_ir as ir
 
 from amp.auditor.report import Report
+from amp.auditor.trials import PROGRESS
 from amp.auditor.verdict import compare
 from amp.base.errors import printable
 from amp.base.formats import is_extension, parse_format
 from amp.base.trees import summary
 from amp.interop.onnx import caveats, writing
 from amp.interop.onnx.emulation import Emulator, Run
-from amp.interop.onnx.job import Example, Job, Labelled
+from amp.interop.onnx.job import Audited, Job, Labelled
 from amp.interop.onnx.loading import load
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import TypePlan, is_cast
@@ -33,12 +32,6 @@ class ConversionError(ArithmeticError):
     def __init__(self, message: str, report: Report) -> None:
         super().__init__(message)
         self.report = report
-
-
-class Census(NamedTuple):
-    low_products: int
-    products: int
-    casts: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,22 +81,22 @@ def convert(
         raise ValueError("a tolerance can be checked only on inputs, and none are given")
     notes = caveats.of_model(job.planner, policy)
     if inputs:
-        report, examples, unverified = job.audit(inputs, {}, rtol, headroom)
+        report, examples, unverified = audited = job.audit(inputs, {}, rtol, headroom)
         if report.policy is None:
             raise ConversionError(f"{report}\n\nDid not write {destination}.", report)
-        if not any(output.values.size for x in examples for output in x.expected):
+        if not any(output.values.size for _, expected in examples for output in expected):
             raise ValueError("every output is empty on these inputs, so they can verify nothing")
         policy, notes = report.policy, unverified + notes
 
-    job.progress("writing", report.runs if report else 0)
+    PROGRESS.get()("writing", report.runs if report else 0)
     rewrite(source.model, job.planner.plan_to_write(policy))
     counts = census(source.model)
     with writing.draft(destination) as draft:
         writing.write(source.model, draft, external=bool(source.data_files))
         notes += _check(draft, source.path)
         if report is not None:
-            job.progress("verifying the written file", report.runs + 1)
-            error = _error_of(draft, examples)
+            PROGRESS.get()("verifying the written file", report.runs + 1)
+            error = _error_of(draft, audited)
             if error > report.given.rtol:
                 problem = f"FAIL: the converted file has error {error:.2g}, unlike its plan."
                 raise ConversionError(f"{problem} Did not write {destination}.", report)
@@ -114,11 +107,11 @@ def convert(
     return Conversion(destination, policy, error, report, *counts, size, source.size, tuple(notes))
 
 
-def census(model: ir.Model) -> Census:
+def census(model: ir.Model) -> tuple[int, int, int]:
     nodes = list(model.graph.all_nodes())
     products = [node for node in nodes if node.op_type in PRODUCTS]
     low = sum(is_narrow(node.outputs[0].dtype) for node in products)
-    return Census(low, len(products), sum(map(is_cast, nodes)))
+    return low, len(products), sum(map(is_cast, nodes))
 
 
 def _check(written: Path, source: Path) -> list[str]:
@@ -136,11 +129,11 @@ def _check(written: Path, source: Path) -> list[str]:
     return []
 
 
-def _error_of(path: Path, examples: Sequence[Example]) -> float:
+def _error_of(path: Path, audited: Audited) -> float:
     """It knows nothing of the plan: only the types in the file say what is rounded."""
     emulator = Emulator(load(path).model)
     errors = []
-    for batch, (feeds, expected) in enumerate(examples):
+    for batch, (feeds, expected) in enumerate(audited.examples):
         outputs = comparable(emulator.model.graph, Run(emulator, TypePlan())(feeds))
         errors += compare(outputs, expected, batch)
     return max(output.error for output in errors)

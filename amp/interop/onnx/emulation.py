@@ -6,8 +6,8 @@ its own run of a converted model hides overflow.
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -19,22 +19,10 @@ from amp.interop.onnx.operators import Operator, captured
 from amp.interop.onnx.plan import TypePlan
 from amp.interop.onnx.tensors import FLOAT, is_narrow
 
+Results = Mapping[ir.Value, Any]
+
 _KEPT_WEIGHTS = 1 << 30
 """Bytes. The weights beyond that are read again in each run."""
-
-
-class Witness(Protocol):
-    def entered(self, value: ir.Value, data: np.ndarray) -> tuple[Hashable, ...]:
-        """Sees an input of the model. Returns its sources."""
-
-    def ran(
-        self,
-        node: ir.Node,
-        occurrence: int,
-        operands: Mapping[int, Item],
-        results: Mapping[ir.Value, Any],
-    ) -> list[tuple[Hashable, ...]]:
-        """Sees a node's operands, by position, as it read them. Returns each result's sources."""
 
 
 class _ScheduledNode(NamedTuple):
@@ -88,15 +76,9 @@ class Emulator:
 class Run:
     """One run. Floats of 16 and 32 bits are all held as float32."""
 
-    def __init__(
-        self,
-        emulator: Emulator,
-        plan: TypePlan,
-        witness: Witness | None = None,
-        limit: float = math.inf,
-    ) -> None:
+    def __init__(self, emulator: Emulator, plan: TypePlan, limit: float = math.inf) -> None:
         """It gives up on a loop after `limit` nodes: in 16 bits, a counter can stall for ever."""
-        self._emulator, self._plan, self._witness, self._limit = emulator, plan, witness, limit
+        self._emulator, self._plan, self._limit = emulator, plan, limit
         self._items: dict[ir.Value, Item] = {}
         self._occurrences: Counter[ir.Node] = Counter()
         self.nodes = 0
@@ -108,9 +90,16 @@ class Run:
         for value in graph.inputs:
             if value.name in feeds:
                 data = _rounded(feeds[str(value.name)], self._plan.type_of(value))
-                sources = self._witness.entered(value, data) if self._witness else ()
-                self._items[value] = Item(data, sources)
+                self._items[value] = self._entered(value, data)
         return self._call(graph, ())
+
+    def _entered(self, value: ir.Value, data: Any) -> Item:
+        """Wrap an input of the model. The audit overrides this to observe it."""
+        return Item(data)
+
+    def _ran(self, node: ir.Node, operands: dict[int, Item], results: Results) -> list[Item]:
+        """Wrap a node's results. The audit overrides this to observe them, and the operands."""
+        return list(map(Item, results.values()))
 
     def _call(self, graph: ir.Graph, arguments: Sequence[Item]) -> list[Item]:
         self.nodes += 1
@@ -132,17 +121,14 @@ class Run:
             return [item for value, item in zip(node.outputs, results, strict=False) if value.name]
 
         self.nodes += 1
-        occurrence = self._occurrences[node]
-        self._occurrences[node] += 1
         operands = {i: self._read(x, plan.read_as(node, i, x)) for i, x in action.inputs.items()}
-        computed = action([item.data for item in operands.values()], occurrence)
+        computed = action([item.data for item in operands.values()], self._occurrences[node])
         made = {
             value: _rounded(data, plan.type_of(value))
             for value, data in zip(step.outputs, computed, strict=True)
         }
-        if self._witness is None:
-            return list(map(Item, made.values()))
-        return list(map(Item, made.values(), self._witness.ran(node, occurrence, operands, made)))
+        self._occurrences[node] += 1
+        return self._ran(node, operands, made)
 
     def _read(self, value: ir.Value, dtype: ir.DataType | None) -> Item:
         rounding = dtype if is_narrow(dtype) and dtype != self._plan.type_of(value) else None

@@ -13,6 +13,8 @@ from amp.interop.onnx import tensors
 from amp.interop.onnx.operators import is_plain
 from amp.interop.onnx.tensors import FLOAT, is_narrow
 
+Shapes = Mapping[str, Sequence[int]]
+
 _BATCH, _OTHER_AXES = 1, 64
 """The sizes of the axes that the signature leaves open."""
 
@@ -36,16 +38,21 @@ def checked(graph: ir.Graph, given: Any) -> dict[str, Any]:
     return absent | {name: _fitted(inputs[name], inputs[name].type, x) for name, x in given.items()}
 
 
-def synthetic(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str, np.ndarray]:
+def synthetic(graph: ir.Graph, shapes: Shapes) -> dict[str, np.ndarray]:
     """Normal floats, any row of a table that is looked up, and otherwise ones."""
     inputs = {str(x.name): x for x in _required(graph)}
     named_axes: dict[Any, int] = {}
     for name, shape in shapes.items():
         if name not in inputs:
             raise unknown_name("input", name, inputs)
-        sizes = [count(f"a size of {name}", size, at_least=0) for size in shape]
+        sizes = [count(f"a size of {name}", n, at_least=0) for n in shape]
         axes = zip(inputs[name].shape or (), sizes, strict=False)
         named_axes |= {a.value: n for a, n in axes if isinstance(a, ir.SymbolicDim) and a.value}
+
+    def size(position: int, axis: Any) -> int:
+        if isinstance(axis, int) and axis >= 0:
+            return axis
+        return named_axes.get(getattr(axis, "value", None), _OTHER_AXES if position else _BATCH)
 
     rng, made = np.random.default_rng(0), {}
     for name, value in inputs.items():
@@ -53,16 +60,7 @@ def synthetic(graph: ir.Graph, shapes: Mapping[str, Sequence[int]]) -> dict[str,
             raise ValueError(f"cannot make up the input {_described(value)}; give real inputs")
         if name not in shapes and value.shape is None:
             raise ValueError(f"the input {name!r} has no rank; give its shape, or real inputs")
-        shape = (
-            shapes[name]
-            if name in shapes
-            else [
-                axis
-                if isinstance(axis, int) and axis >= 0
-                else named_axes.get(getattr(axis, "value", None), _OTHER_AXES if i else _BATCH)
-                for i, axis in enumerate(value.shape or ())
-            ]
-        )
+        shape = shapes.get(name, [size(*axis) for axis in enumerate(value.shape or ())])
         dtype = value.type.dtype.numpy()
         if is_float(dtype):
             made[name] = np.asarray(rng.standard_normal(shape), FLOAT32)
@@ -109,12 +107,10 @@ def _kind(dtype: np.dtype) -> str:
 
 
 def _fits(shape: tuple[int, ...], declared: ir.Shape | None) -> bool:
-    return declared is None or (
-        len(shape) == len(declared)
-        and all(
-            not isinstance(d, int) or d in (n, -1) for n, d in zip(shape, declared, strict=True)
-        )
-    )
+    if declared is None:
+        return True
+    fixed = ((n, d) for n, d in zip(shape, declared, strict=False) if isinstance(d, int))
+    return len(shape) == len(declared) and all(d in (n, -1) for n, d in fixed)
 
 
 def _rows_looked_up(indices: ir.Value) -> int:
@@ -123,10 +119,6 @@ def _rows_looked_up(indices: ir.Value) -> int:
     for node, position in indices.uses():
         if node.op_type in ("Cast", "Identity", "Reshape") and position == 0:
             rows.append(_rows_looked_up(node.outputs[0]))
-        elif (
-            node.op_type == "Gather"
-            and node.inputs[0]
-            and (table := tensors.weight(node.inputs[0]))
-        ):
+        elif node.op_type == "Gather" and (table := tensors.weight(node.inputs[0])):
             rows.append(table.shape.numpy()[node.attributes.get_int("axis", 0)])
     return min(filter(None, rows), default=0)

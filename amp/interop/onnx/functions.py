@@ -33,7 +33,7 @@ def audit(
     is a dict of arrays by name, or a list of such batches. Without any, they are made up from the
     model's signature and `shapes`, and the report says so.
     """
-    job = Job(model, dtype=dtype, level=level, policy=policy, keep_io_types=keep_io_types)
+    job = Job(model, dtype, level, policy, keep_io_types)
     return job.audit(_labelled(inputs), shapes or {}, rtol, headroom).report
 
 
@@ -54,7 +54,7 @@ def convert(
     If that cannot be done, nothing is written and `ConversionError` is raised. Without `inputs`,
     the lists and `policy` are applied, and nothing is verified.
     """
-    job = Job(source, dtype=dtype, level=None, policy=policy, keep_io_types=keep_io_types)
+    job = Job(source, dtype, None, policy, keep_io_types)
     return conversion.convert(job, Path(destination), _labelled(inputs), rtol, headroom)
 
 

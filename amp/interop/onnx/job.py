@@ -1,54 +1,42 @@
 """`Job`: a model and the policy for it, which is where an audit and a conversion both begin."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from amp.auditor import procedure
 from amp.auditor.report import Report
-from amp.auditor.subject import Output, Progress
+from amp.auditor.subject import Output
 from amp.base.arguments import flag
 from amp.base.files import FilePath
 from amp.base.trees import summary
 from amp.interop.onnx import caveats, feeds, tensors
+from amp.interop.onnx.feeds import Shapes
 from amp.interop.onnx.loading import load
 from amp.interop.onnx.operators import NodeError
 from amp.interop.onnx.planner import Planner
-from amp.interop.onnx.subject import OnnxSubject
+from amp.interop.onnx.subject import Feeds, OnnxSubject
 from amp.policy.policy import chosen_policy
 
 Labelled = Sequence[tuple[str, Any]]
 """Batches of inputs, each with what an error should call it."""
 
 
-class Example(NamedTuple):
-    feeds: dict[str, Any]
-    expected: list[Output]
-
-
 class Audited(NamedTuple):
     report: Report
-    examples: list[Example]
+    examples: list[tuple[Feeds, list[Output]]]
+    """Each batch's inputs, with its float32 outputs."""
     unverified: list[str]
     """Notes on what the batches prove nothing of. The report has them too."""
 
 
 class Job:
     def __init__(
-        self,
-        path: FilePath,
-        *,
-        dtype: Any,
-        level: str | None,
-        policy: Any,
-        keep_io_types: bool,
-        progress: Progress = lambda doing, runs: None,
+        self, path: FilePath, dtype: Any, level: str | None, policy: Any, keep_io_types: bool
     ) -> None:
         self.policy = chosen_policy("onnx", None, policy, dtype, level)
-        self.progress = progress
+        keep_io_types = flag("keep_io_types", keep_io_types)
         self.source = load(path)
-        self.planner = Planner(
-            self.source.model, keep_io_types=flag("keep_io_types", keep_io_types)
-        )
+        self.planner = Planner(self.source.model, keep_io_types=keep_io_types)
         if converted := self.planner.converted:
             refusal = f"{path} is already in {converted.numpy()}; start from the float32 model for"
             asked = dtype is not None or policy is not None
@@ -61,36 +49,30 @@ class Job:
             self.policy = chosen_policy("onnx", None, self.policy, converted.numpy(), None)
 
     def audit(
-        self,
-        inputs: Labelled,
-        shapes: Mapping[str, Sequence[int]],
-        rtol: float | None,
-        headroom: float,
+        self, inputs: Labelled, shapes: Shapes, rtol: float | None, headroom: float
     ) -> Audited:
         graph, notes = self.source.model.graph, caveats.of_model(self.planner, self.policy)
         if inputs and shapes:
             raise ValueError("shapes are for made-up inputs, so give them or real inputs, not both")
         made_up = {} if inputs else feeds.synthetic(graph, shapes)
-        batches = []
+        batches: list[Feeds] = []
         for label, given in inputs or [("the made-up inputs", made_up)]:
             try:
                 batches.append(feeds.checked(graph, given))
             except (ValueError, TypeError, RuntimeError) as error:  # as from a tensor's __array__
                 raise ValueError(f"{label}: {error}") from None
-        described = summary(
-            [f"{name}={','.join(map(str, x.shape))}" for name, x in made_up.items()]
-        )
+        described = summary([f"{k}={','.join(map(str, x.shape))}" for k, x in made_up.items()])
         warning = f"The inputs are SYNTHETIC ({described}), and real ones may reach other ranges."
 
         subject = OnnxSubject(self.source.path.name, self.planner, batches, self.policy)
         subject.notes += [warning] * bool(made_up) + notes
         try:
-            report = procedure.audit(subject, self.policy, rtol, headroom, self.progress)
+            report = procedure.audit(subject, self.policy, rtol, headroom)
         except NodeError as error:
             if made_up:
                 error.add_note(f"The inputs were made up ({described}): give shapes, or real ones.")
             raise
         unverified = caveats.of_runs(self.planner, report.policy or self.policy, subject.reached)
         report.notes += unverified
-        examples = [Example(x, subject.expected[i]) for i, x in enumerate(batches)]
+        examples = [(x, subject.expected[i]) for i, x in enumerate(batches)]
         return Audited(report, examples, unverified)

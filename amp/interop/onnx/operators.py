@@ -48,9 +48,8 @@ class Operator:
     def __init__(self, node: ir.Node, model: ir.Model, sessions: dict[Any, Any]) -> None:
         self._node, self._model, self._sessions = node, model, sessions
         needed = {i: x for i, x in enumerate([*node.inputs, *captured(node)]) if x is not None}
-        self._built_in = {
-            x for x in needed.values() if x.is_initializer() and not is_plain(x.dtype)
-        }
+        packed = (x for x in needed.values() if x.is_initializer() and not is_plain(x.dtype))
+        self._built_in = {x: x.const_value for x in packed if x.const_value is not None}
         self.inputs = {i: x for i, x in needed.items() if x not in self._built_in}
 
         self._proto = proto = _widened(node)
@@ -61,9 +60,8 @@ class Operator:
                 proto.input[position] = name
             proto.output[:] = [name and f"amp_out{i}" for i, name in enumerate(proto.output)]
         self._key = proto.SerializeToString()
-        self._is_random = node.op_type in _RANDOM and not node.domain
-        if node.op_type == "Dropout" and len(node.inputs) < 3:
-            self._is_random = False
+        is_inference = node.op_type == "Dropout" and len(node.inputs) < 3  # no training_mode
+        self._is_random = node.op_type in _RANDOM and not node.domain and not is_inference
 
     def __call__(self, operands: Sequence[Any], occurrence: int) -> list[Any]:
         """A result for each output that has a name. Its draws depend only on `occurrence`."""
@@ -113,11 +111,7 @@ class Operator:
             "node",
             [onnx.ValueInfoProto(name=name, type=type_) for name, type_ in inputs.items()],
             [onnx.ValueInfoProto(name=name) for name in node.output if name],
-            [
-                ir.serde.serialize_tensor(tensors.in_memory(x.const_value))
-                for x in self._built_in
-                if x.const_value is not None
-            ],
+            [ir.serde.serialize_tensor(tensors.in_memory(x)) for x in self._built_in.values()],
         )
         model = onnx.helper.make_model(
             graph,
@@ -195,10 +189,8 @@ def _type(value: ir.Value, operand: Any, sized: bool) -> onnx.TypeProto:
     """The type of an operand as it is fed."""
     helper, declared = onnx.helper, value.dtype or FLOAT
     if isinstance(operand, np.ndarray):
-        element = helper.np_dtype_to_tensor_dtype(operand.dtype)
-        fed = helper.make_tensor_type_proto(
-            element, operand.shape if sized else [None] * operand.ndim
-        )
+        shape = operand.shape if sized else [None] * operand.ndim
+        fed = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(operand.dtype), shape)
     else:
         fed = helper.make_tensor_type_proto(FLOAT if is_narrow(declared) else declared, None)
     inner = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type

@@ -40,6 +40,7 @@ class Planner:
         self.ties = {
             n: tied for n, tied in found.items() if tied.dtype == (self.converted or FLOAT)
         }
+        self._by_name = {node.name: node for node in model.graph.all_nodes()}
         self._matches = functools.cache(self._nodes_of)
 
     def plan(self, policy: Policy) -> TypePlan:
@@ -84,13 +85,8 @@ class Planner:
     def _nodes_of(self, entry: SiteEntry) -> frozenset[ir.Node]:
         by_name = self._by_name
         named = by_name.values() if "*" in str(entry.node) else [by_name.get(entry.node)]
-        return frozenset(
-            n for n in named if n is not None and matches(entry, n.op_type, None, n.name)
-        )
-
-    @functools.cached_property
-    def _by_name(self) -> dict[str | None, ir.Node]:
-        return {node.name: node for node in self.model.graph.all_nodes()}
+        found = (node for node in named if node is not None)
+        return frozenset(node for node in found if matches(entry, node.op_type, None, node.name))
 
     def _plan_edges(self, plan: TypePlan, policy: Policy, low: ir.DataType) -> None:
         graph = self.model.graph
@@ -184,7 +180,7 @@ class Planner:
 
 
 def is_lookup(node: ir.Node) -> bool:
-    table = node.op_type in _LOOKUPS and node.inputs[0] and tensors.weight(node.inputs[0])
+    table = node.op_type in _LOOKUPS and tensors.weight(node.inputs[0])
     return bool(table and len(table.shape) >= 2)
 
 
@@ -205,9 +201,8 @@ def _reachable(graph: ir.Graph, opset: int) -> list[ir.Node]:
     for node in graph:
         nodes.append(node)
         if control_flow(node, opset):
-            nodes += (
-                inner for body in schemas.subgraphs(node) for inner in _reachable(body, opset)
-            )
+            for body in schemas.subgraphs(node):
+                nodes += _reachable(body, opset)
     return nodes
 
 

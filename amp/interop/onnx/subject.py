@@ -1,5 +1,6 @@
 """The audit's front end for ONNX: it turns the emulator's runs into events."""
 
+import functools
 import math
 import re
 import zlib
@@ -9,10 +10,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from amp.auditor.subject import Event, Key, Observer, Output, Place
+from amp.auditor.subject import Event, Observer, Output, Place
 from amp.interop.onnx import tensors
 from amp.interop.onnx.control import Item
-from amp.interop.onnx.emulation import Emulator, Run
+from amp.interop.onnx.emulation import Emulator, Results, Run
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import TypePlan
 from amp.interop.onnx.planner import MOVES, Planner, is_lookup
@@ -21,6 +22,7 @@ from amp.policy.policy import Policy, listing
 from amp.policy.site_entry import SiteEntry
 
 Feeds = Mapping[str, Any]
+_Facts = Mapping[ir.Node, "_NodeFacts"]
 
 
 class OnnxSubject:
@@ -38,18 +40,13 @@ class OnnxSubject:
         self._sites = {
             node: _NodeFacts(node, planner, given) for node in planner.model.graph.all_nodes()
         }
-        self._planned: tuple[Policy, TypePlan] | None = None
+        self._plan_for = functools.lru_cache(maxsize=1)(planner.plan)
         self._limits: dict[int, float] = {}
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
-        if self._planned is None or self._planned[0] != policy:
-            self._planned = policy, self._planner.plan(policy)
-        plan = self._planned[1]
-        translator = _NodeObserver(self._sites, plan, observer)
-        run = Run(self._emulator, plan, translator, self._limits.get(batch, math.inf))
-        graph = self._planner.model.graph
-        items = list(map(translator.left, graph.outputs, run(self._batches[batch])))
-        outputs = comparable(graph, items)
+        plan, limit = self._plan_for(policy), self._limits.get(batch, math.inf)
+        run = _ObservedRun(self._emulator, plan, limit, self._sites, observer)
+        outputs = comparable(self._planner.model.graph, run(self._batches[batch]))
         if not outputs:
             raise ValueError(f"{self.name} gives no tensor to compare")
         if policy.dtype == "float32":
@@ -96,44 +93,40 @@ class _NodeFacts:
         self.fill = _fill(node)
 
 
-class _NodeObserver:
-    """Nodes that only move values, and those that only compute shapes, give no event."""
+class _ObservedRun(Run):
+    """Reports a run's values as events, but not those of nodes that only move data or shapes."""
 
     def __init__(
-        self, sites: Mapping[ir.Node, _NodeFacts], plan: TypePlan, observer: Observer
+        self, emulator: Emulator, plan: TypePlan, limit: float, sites: _Facts, observer: Observer
     ) -> None:
-        self._sites, self._plan, self._observer = sites, plan, observer
+        super().__init__(emulator, plan, limit)
+        self._sites, self._observer = sites, observer
 
-    def entered(self, value: ir.Value, data: Any) -> tuple[Key, ...]:
-        if not _is_float(data):
-            return ()
-        dtype = self._plan.type_of(value)
-        return self._at_edge("input", value, Item(data), dtype != value.dtype and dtype).sources
+    def __call__(self, feeds: Feeds) -> list[Item]:
+        return list(map(self._left, self._emulator.model.graph.outputs, super().__call__(feeds)))
 
-    def left(self, value: ir.Value, item: Item) -> Item:
+    def _entered(self, value: ir.Value, data: Any) -> Item:
+        return self._at_edge("input", value, Item(data), value.dtype, self._plan.type_of(value))
+
+    def _left(self, value: ir.Value, item: Item) -> Item:
+        plan = self._plan
+        return self._at_edge("output", value, item, plan.type_of(value), plan.at_edge(value))
+
+    def _at_edge(self, side: str, value: ir.Value, item: Item, before: Any, after: Any) -> Item:
+        """Report a model input or output, whose type changes from `before` to `after`."""
         if not _is_float(item.data):
             return item
-        dtype = self._plan.at_edge(value)
-        return self._at_edge("output", value, item, dtype != self._plan.type_of(value) and dtype)
-
-    def _at_edge(self, side: str, value: ir.Value, item: Item, rounding: Any) -> Item:
         key, place = (side, value.name), Place(name=str(value.name))
-        event = Event(
-            key, f"the {side}", "forward", "result", place, _half(rounding), item.sources, ()
-        )
+        low = _half(after) if after != before else None
+        event = Event(key, f"the {side}", "forward", "result", place, low, item.sources, ())
         self._observer.see(event, item.data)
         return Item(item.data, (key,))
 
-    def ran(
-        self,
-        node: ir.Node,
-        occurrence: int,
-        operands: Mapping[int, Item],
-        results: Mapping[ir.Value, Any],
-    ) -> list[tuple[Key, ...]]:
+    def _ran(self, node: ir.Node, operands: dict[int, Item], results: Results) -> list[Item]:
         site, plan, op = self._sites[node], self._plan, node.op_type
+        occurrence = self._occurrences[node]
         if op in ("Shape", "Size"):
-            return [()]
+            return super()._ran(node, operands, results)
         upstream = {i: item.sources for i, item in operands.items()}
         for i in site.narrows:
             value = node.inputs[i]
@@ -149,7 +142,7 @@ class _NodeObserver:
         for value, data in results.items():
             is_discrete = sources and isinstance(data, np.ndarray) and data.dtype.kind in "biu"
             if site.only_moves or not (is_discrete or _is_float(data)):
-                made.append(sources)
+                made.append(Item(data, sources))
                 continue
             name, low = (value.name, occurrence), _half(plan.type_of(value))
             event = Event(name, op, "forward", "result", site.place, low, sources, site.entries)
@@ -158,7 +151,7 @@ class _NodeObserver:
                 event.flops = _flops(node, [item.data for item in operands.values()], data)
                 event.low_flops = low is not None
             self._observer.see(event, data)
-            made.append((name,))
+            made.append(Item(data, (name,)))
         return made
 
 

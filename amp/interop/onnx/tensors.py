@@ -31,9 +31,11 @@ def type_of(dtype: Any) -> ir.DataType:
     return ir.DataType.from_numpy(np.dtype(dtype))
 
 
-def weight(value: ir.Value) -> ir.TensorProtocol | None:
+def weight(value: ir.Value | None) -> ir.TensorProtocol | None:
     """The tensor of an initializer that no caller can replace."""
-    return value.const_value if value.is_initializer() and not value.is_graph_input() else None
+    if value is None or not value.is_initializer() or value.is_graph_input():
+        return None
+    return value.const_value
 
 
 def raw_pieces(tensor: ir.TensorProtocol) -> Iterator[bytes]:
