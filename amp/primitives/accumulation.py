@@ -1,25 +1,28 @@
-"""`ufunc.at`: values combined into a copy of an array, where an index may name a place twice."""
+"""These ops are `ufunc.at` on a copy of an array. An index may name a place more than once."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from amp.base.formats import Array
 from amp.primitives import promotion
-from amp.primitives.declaration import Primitive, declare, single_op
-from amp.primitives.movement import Index, fill, getitem
+from amp.primitives.declaration import Primitive, Rule, declare, single_op
+from amp.primitives.movement import Index, assigned_shape, fill, getitem
+
+AT: dict[np.ufunc, Primitive] = {}
+"""The op that the `at` method of each ufunc runs on a tracer."""
 
 
-def _combined_at(combine: np.ufunc) -> Callable[..., Array]:
-    """A copy of `x` with `y` combined into it at the index, as by `ufunc.at`."""
-
+def _declare_at(name: str, combine: np.ufunc, *vjp: Rule) -> Primitive:
     def reference(x: Array, y: Array, *arrays: Array, index: Index) -> Array:
         out = np.array(x, order="K")
         combine.at(out, fill(index, arrays), y)
         return out
 
-    return reference
+    AT[combine] = declare(
+        name, reference, operands="x y", vjp=vjp, shape_rule=assigned_shape, promote=promotion.first
+    )
+    return AT[combine]
 
 
 def _factor_vjp(g: Array, x: Array, y: Array, indices: tuple[Array, ...], index: Index) -> Array:
@@ -35,20 +38,8 @@ def _factor_vjp(g: Array, x: Array, y: Array, indices: tuple[Array, ...], index:
     return np.where(picked(zeros) > is_zero, 0, picked(product) / nonzero)
 
 
-index_add: Primitive = declare(
-    "index_add",
-    _combined_at(np.add),
-    operands="x y",
-    promote=promotion.first,
-    vjp=(
-        single_op(lambda g: g),
-        single_op(lambda g, indices, index: getitem(g, *indices, index=index)),
-    ),
-)
-
-
-def _extremum_at(name: str, combine: np.ufunc) -> Primitive:
-    """The gradient is shared equally among all that equal the result."""
+def _extremum_vjps() -> tuple[Rule, Rule]:
+    """Return rules that share the gradient equally among all the values that equal the result."""
 
     def shares(g: Array, x: Array, y: Array, out: Array, indices: Any, index: Index) -> Any:
         winners = y == getitem(out, *indices, index=index)
@@ -62,28 +53,20 @@ def _extremum_at(name: str, combine: np.ufunc) -> Primitive:
         share, winners = shares(g, x, y, out, indices, index)
         return getitem(share, *indices, index=index) * winners
 
-    return declare(
-        name, _combined_at(combine), operands="x y", promote=promotion.first, vjp=(for_x, for_y)
-    )
+    return for_x, for_y
 
 
-index_maximum = _extremum_at("index_maximum", np.maximum)
-index_minimum = _extremum_at("index_minimum", np.minimum)
-index_multiply: Primitive = declare(
-    "index_multiply",
-    _combined_at(np.multiply),
-    operands="x y",
-    promote=promotion.first,
-    vjp=(
-        single_op(lambda g, y, indices, index: index_multiply(g, y, *indices, index=index)),
-        _factor_vjp,
-    ),
+index_add: Primitive = _declare_at(
+    "index_add",
+    np.add,
+    single_op(lambda g: g),
+    single_op(lambda g, indices, index: getitem(g, *indices, index=index)),
 )
-
-
-AT = {
-    np.add: index_add,
-    np.multiply: index_multiply,
-    np.maximum: index_maximum,
-    np.minimum: index_minimum,
-}
+index_maximum = _declare_at("index_maximum", np.maximum, *_extremum_vjps())
+index_minimum = _declare_at("index_minimum", np.minimum, *_extremum_vjps())
+index_multiply: Primitive = _declare_at(
+    "index_multiply",
+    np.multiply,
+    single_op(lambda g, y, indices, index: index_multiply(g, y, *indices, index=index)),
+    _factor_vjp,
+)

@@ -1,31 +1,31 @@
-"""What is declared about an op: how to compute it, and how to differentiate it."""
+"""A primitive declares an op: how to compute it, the type of its result, and its gradients."""
 
 import enum
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from amp.base.formats import Array
-from amp.primitives import promotion
+from amp.base.formats import Array, widened
+from amp.primitives import promotion, shapes
 
 
 class Kind(enum.Enum):
     ELEMENTWISE = enum.auto()
-    """Broadcasts its operands; `scalar` computes one element."""
+    """It broadcasts its operands, and `scalar` computes one element."""
     REDUCTION = enum.auto()
-    """Has the attributes `axis`, a sorted tuple, and `keepdims`; `scalar` folds `x` into `acc`."""
+    """It takes `axis`, a sorted tuple, and `keepdims`. Its `scalar` folds `x` into `acc`."""
     MOVEMENT = enum.auto()
-    """Picks or rearranges the elements of one array, so it never rounds and keeps the dtype."""
+    """It picks or rearranges the elements of one array, so it never rounds."""
     FUSED = enum.auto()
     """Its `reference` is a decomposition into other ops, which runs on tracers as on arrays."""
     OTHER = enum.auto()
 
 
 class Gradient:
-    """One operand's gradient rule: a function of the cotangent `g`, written in NumPy.
+    """A gradient rule gives one operand's gradient from the cotangent `g`, in NumPy code.
 
     Its other parameters are filled by name, and nothing that it does not name is saved:
 
@@ -34,11 +34,17 @@ class Gradient:
     - `shape` and `position`, of the operand being differentiated, and `shapes`, of them all.
 
     The rule runs in float32 and its result is rounded once. Broadcasting is undone for it.
+    A fused op with no indices can be a rule, and its decomposition then names the parameters.
     """
 
     def __init__(self, function: Callable[..., Array], *, single_op: bool = False) -> None:
         self.function = function
-        self.needs = tuple(inspect.signature(function).parameters)[1:]
+        spelled = function.reference if isinstance(function, Primitive) else function
+        self.needs = tuple(inspect.signature(spelled).parameters)[1:]
+        if isinstance(function, Primitive):
+            count = len(function.operands)
+            attrs = self.needs[count - 1 :]
+            self.function = lambda *xs: function(*xs[:count], **dict(zip(attrs, xs[count:])))  # noqa: B905
         self.single_op = single_op
 
 
@@ -52,7 +58,7 @@ Rule = Gradient | Callable[..., Array] | None
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Primitive:
-    """One op. Calling it records it if an operand is a tracer, and otherwise just computes it."""
+    """A primitive is one op. Calling it binds it if an operand is a tracer, or else computes it."""
 
     name: str
     kind: Kind
@@ -68,6 +74,8 @@ class Primitive:
     """For a reduction, the C++ value that `acc` starts from."""
     discrete: bool = False
     """The result is a boolean or an index, whatever the operands are."""
+    shape_rule: Callable[..., shapes.Result | list[shapes.Result]] = shapes.broadcast
+    """The shape and memory order of the result, or a list if there are several. See `shapes`."""
     promote: Callable[..., np.dtype] = promotion.common
     """The result's dtype outside autocast. A ufunc is asked instead."""
     variadic: bool = False
@@ -96,7 +104,7 @@ class Primitive:
 
     @property
     def plain(self) -> "Primitive":
-        """The op itself, or for a TF32 variant the op that it varies."""
+        """The op that this is the TF32 variant of, or else the op itself."""
         return self.tf32_of or self
 
     @property
@@ -104,15 +112,35 @@ class Primitive:
         return self.listed_as or self.name
 
     def values(self, operands: Sequence[Any]) -> Sequence[Any]:
-        """Those of `operands` that are not indices."""
+        """Return those of `operands` that are not indices."""
         return operands if self.variadic else operands[: len(self.operands)]
 
     def natural_dtype(self, stand_ins: Sequence[Array]) -> np.dtype:
-        """The dtype that NumPy would give the result, for operands like these."""
+        """Return the dtype that NumPy would give the result, for operands like these."""
         if isinstance(self.reference, np.ufunc):
             with np.errstate(all="ignore"):
                 return self.reference(*stand_ins).dtype
-        return np.dtype(np.intp) if self.discrete else self.promote(*stand_ins)
+        return self.promote(*stand_ins)
+
+    def results(
+        self, operands: Sequence[Array], attrs: Mapping[str, Any], dtype: np.dtype | None = None
+    ) -> list[shapes.Result]:
+        """Describe what a backend would return if asked for `dtype`, without running the op.
+
+        Raises:
+            ValueError, IndexError, TypeError: The operands and attributes do not fit the op.
+        """
+        arrays = [x if hasattr(x, "dtype") else np.asarray(x) for x in operands]
+        found = self.shape_rule(*arrays, **attrs)
+        if dtype is None or self.discrete or self.kind is Kind.MOVEMENT:
+            read = np.dtype if self.kind is Kind.MOVEMENT else widened
+            ones = [np.ones((1, 1), read(x.dtype)) if hasattr(x, "dtype") else x for x in operands]
+            if self.kind is Kind.ELEMENTWISE:  # some give floats for integers, as `round` does
+                dtype = np.errstate(all="ignore")(self.reference)(*ones, **attrs).dtype
+            else:
+                dtype = self.natural_dtype(self.values(ones))
+        several = found if isinstance(found, list) else [found]
+        return [x if x.dtype is not None else x._replace(dtype=dtype) for x in several]
 
     def gradient(self, position: int) -> Gradient | None:
         if self.variadic:
@@ -148,5 +176,7 @@ def fused(name: str, decomposition: Callable[..., Array], **fields: Any) -> Prim
     A backend may have one kernel for it, and otherwise runs the decomposition. A fused op with no
     `vjp` is a part of another's decomposition or gradient rule. It is in no list, and whatever
     records or differentiates it sees the decomposition.
+
+    Unless the op broadcasts its operands as a ufunc does, `fields` must have a `shape_rule`.
     """
     return declare(name, decomposition, kind=Kind.FUSED, promote=promotion.inexact, **fields)

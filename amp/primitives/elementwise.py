@@ -1,4 +1,4 @@
-"""Elementwise ops. One named after a ufunc is what that ufunc runs on a tracer."""
+"""These ops are elementwise. One named after a ufunc is what that ufunc runs on a tracer."""
 
 import importlib
 import math
@@ -9,7 +9,7 @@ import numpy as np
 
 from amp.base.devices import on_device
 from amp.base.formats import Array, widened
-from amp.primitives import promotion
+from amp.primitives import promotion, shapes
 from amp.primitives.declaration import Kind, Primitive, Rule, declare, single_op
 
 
@@ -29,7 +29,7 @@ _same = single_op(lambda g: g)
 _negated = single_op(lambda g: -g)
 
 # The backend's rounding of the result is all that a cast consists of.
-cast = elementwise("cast", lambda x: x, "x", _same)
+cast = elementwise("cast", lambda x: x, "x", _same, shape_rule=shapes.like_first)
 
 
 # Arithmetic
@@ -41,7 +41,7 @@ divide = ufunc(np.divide, "x / y", single_op(lambda g, y: g / y), lambda g, x, y
 ufunc(np.negative, "-x", _negated)
 ufunc(np.positive, "x", _same)
 square = ufunc(np.square, "x * x", lambda g, x: 2 * g * x)
-ufunc(np.reciprocal, "1 / x", lambda g, x: -g / x / x)
+reciprocal = ufunc(np.reciprocal, "1 / x", lambda g, x: -g / x / x)
 sqrt = ufunc(np.sqrt, "sqrtf(x)", lambda g, out: 0.5 * g / out)
 ufunc(np.cbrt, "cbrtf(x)", lambda g, out: g / (3 * out * out))
 ufunc(np.absolute, "fabsf(x)", lambda g, x: g * np.sign(x))
@@ -131,6 +131,7 @@ where = elementwise(
     single_op(lambda g, condition: np.where(condition, g, 0)),
     single_op(lambda g, condition: np.where(condition, 0, g)),
     operands="condition x y",
+    shape_rule=shapes.selected,
 )
 
 if_greater: Primitive = elementwise(
@@ -139,6 +140,7 @@ if_greater: Primitive = elementwise(
     "x < y ? 0.0f : x == y ? 0.5f * z : z",
     single_op(lambda g, x, y: if_greater(g, x, y)),
     operands="z x y",
+    shape_rule=shapes.selected,
 )
 _if_x_greater = single_op(lambda g, x, y: if_greater(g, x, y))
 _if_y_greater = single_op(lambda g, x, y: if_greater(g, y, x))
@@ -147,7 +149,7 @@ ufunc(np.minimum, "amp::minimum(x, y)", _if_y_greater, _if_x_greater)
 
 
 def _unless(y_wins: Callable[[Array, Array], Array]) -> tuple[Rule, Rule]:
-    """Rules that give ties, and two NaNs, wholly to `x`."""
+    """Return rules that give ties, and two NaNs, wholly to `x`."""
 
     def wins(x: Array, y: Array) -> Array:
         return y_wins(x, y) | ((x != x) & (y == y))
@@ -194,14 +196,16 @@ ufunc(np.greater_equal, "x >= y", discrete=True)
 ufunc(np.isnan, "x != x", discrete=True)
 ufunc(np.isinf, "fabsf(x) == INFINITY", discrete=True)
 ufunc(np.isfinite, "fabsf(x) < INFINITY", discrete=True)
-ufunc(np.logical_and, "(x != 0) & (y != 0)", discrete=True)
-ufunc(np.logical_or, "(x != 0) | (y != 0)", discrete=True)
-ufunc(np.logical_xor, "(x != 0) != (y != 0)", discrete=True)
-ufunc(np.logical_not, "x == 0", discrete=True)
-for _on_bits in (np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.signbit):
+logical_and = ufunc(np.logical_and, "(x != 0) & (y != 0)", discrete=True)
+logical_or = ufunc(np.logical_or, "(x != 0) | (y != 0)", discrete=True)
+logical_xor = ufunc(np.logical_xor, "(x != 0) != (y != 0)", discrete=True)
+logical_not = ufunc(np.logical_not, "x == 0", discrete=True)
+bitwise_and = ufunc(np.bitwise_and, None, discrete=True)
+bitwise_or = ufunc(np.bitwise_or, None, discrete=True)
+bitwise_xor = ufunc(np.bitwise_xor, None, discrete=True)
+invert = ufunc(np.invert, None, discrete=True)
+for _on_bits in (np.signbit, np.left_shift, np.right_shift):
     ufunc(_on_bits, None, discrete=True)
-ufunc(np.left_shift, None, discrete=True)
-ufunc(np.right_shift, None, discrete=True)
 
 # Activations
 
@@ -209,7 +213,7 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 def _from_math(function: Callable[[float], float]) -> Callable[[Array], Array]:
-    """A function that NumPy lacks, taken from `math` in double precision."""
+    """Vectorise a function of `math` that NumPy lacks. It runs in double precision."""
     vectorised = np.frompyfunc(function, 1, 1)
 
     def reference(x: Array) -> Array:
@@ -236,7 +240,7 @@ def _gelu_vjp(g: Array, x: Array) -> Array:
 
 
 def _gelu_tanh_gate(x: Array) -> Array:
-    """z, where (1 + tanh(z / 2)) / 2 = sigmoid(z), which does not cancel for negative `x`."""
+    """Return z for the gate sigmoid(z) = (1 + tanh(z / 2)) / 2, which avoids cancellation."""
     return x * (_GELU_SLOPE + _GELU_SLOPE * 0.044715 * x * x)
 
 

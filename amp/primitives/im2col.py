@@ -1,4 +1,4 @@
-"""Convolutions as unfold and matmul, a tile at a time, so that scratch memory is bounded.
+"""Compute convolutions as unfold and matmul, a tile at a time, so that scratch memory is bounded.
 
 Channels come last in memory, which makes the unfold copy long runs. Results are left that way,
 and elementwise ops keep the layout, so a stack of convolutions transposes only its first input.
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from amp.base.formats import Array, widened
-from amp.primitives.movement import Shape
+from amp.primitives.shapes import Shape
 from amp.primitives.windows import Window, overlap_add, windows
 
 TILE_BYTES = 4 << 20
@@ -32,7 +32,7 @@ class Geometry(NamedTuple):
 
 
 class Convolver:
-    """The algorithm, on NumPy. A backend overrides the first four methods with its kernels."""
+    """Runs the convolutions in NumPy. A backend overrides the first four methods with kernels."""
 
     tile_factor = 1
     """How many times `TILE_BYTES` a tile may take."""
@@ -71,7 +71,7 @@ class Convolver:
         to: Shape,
         dtype: Array = None,
     ) -> np.ndarray:
-        """The places that are equal modulo the stride meet the same taps, and so are one `conv`."""
+        """Run one `conv` for each phase, since places equal modulo the stride use the same taps."""
         channels = weight.shape[1] * geometry.groups
         out = self.empty((len(y), *to, channels), dtype or np.result_type(y, weight, bias))
         if weight.shape[1] < _FEW_CHANNELS:
@@ -146,7 +146,7 @@ class Convolver:
     def _unfold(
         self, x: np.ndarray, taps: Sequence[int], geometry: Geometry, output: Shape
     ) -> Iterator[tuple[Tile, np.ndarray]]:
-        """Each tile of the output, with its patches as (groups, places, taps and channels)."""
+        """Yield each tile of the output, and its patches as (groups, places, taps and channels)."""
         rank, groups = len(taps), geometry.groups
         along = tuple(map(Window, itertools.count(1), taps, geometry.stride, geometry.dilation))
         depth = math.prod(taps) * x.shape[-1]
@@ -163,7 +163,7 @@ class Convolver:
             yield tile, patches.reshape(places, groups, depth // groups).swapaxes(0, 1)
 
     def _padded(self, x: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:
-        """These spans of the spatial axes, zero outside `x`, with the channels contiguous."""
+        """Return these spans of the spatial axes, zero outside `x`, with contiguous channels."""
         inside = x[:, *(slice(max(start, 0), max(stop, 0)) for start, stop in spans)]
         shape = (len(x), *(stop - start for start, stop in spans), x.shape[-1])
         if inside.shape == shape:
@@ -194,7 +194,7 @@ def _grouped(weight: np.ndarray, geometry: Geometry) -> np.ndarray:
 
 
 def _spans(tile: Tile, along: Sequence[Window], geometry: Geometry) -> list[tuple[int, int]]:
-    """The stretch of each spatial axis of the input that a tile of the output reads."""
+    """Return the range of each spatial axis of the input that a tile of the output reads."""
     return [
         (cut.start * window.stride - before, (cut.stop - 1) * window.stride - before + window.span)
         for cut, window, before in zip(tile[1:], along, geometry.before, strict=True)
@@ -214,7 +214,7 @@ def _tiles(shape: Shape, room: int) -> Iterator[Tile]:
 def _phases(
     size: int, stride: int, dilation: int, before: int
 ) -> list[tuple[slice, slice, int, int]]:
-    """The places, taps, dilation and padding of each phase of one transposed axis."""
+    """Return the places, taps, dilation and padding of each phase of one transposed axis."""
     shared = math.gcd(stride, dilation)
     phases = []
     for start in range(stride):

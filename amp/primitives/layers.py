@@ -1,9 +1,9 @@
-"""Small layers that need a declaration of their own in order to round once."""
+"""These small layers need a declaration of their own in order to round once."""
 
 import numpy as np
 
 from amp.base.formats import Array
-from amp.primitives import promotion
+from amp.primitives import promotion, shapes
 from amp.primitives.declaration import Primitive, fused, single_op
 from amp.primitives.elementwise import elementwise
 
@@ -14,6 +14,7 @@ prelu = elementwise(
     single_op(lambda g, x, slope: np.where(x > 0, g, g * slope)),
     lambda g, x: g * np.minimum(x, 0),
     operands="x slope",
+    shape_rule=shapes.selected,
 )
 
 batch_norm = elementwise(

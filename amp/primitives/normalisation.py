@@ -1,8 +1,9 @@
-"""Softmax, the norms and cross entropy: ops that look at a whole row."""
+"""These fused ops read a whole row: softmax, the norms and cross entropy."""
 
 import numpy as np
 
 from amp.base.formats import Array
+from amp.primitives import shapes
 from amp.primitives.declaration import Primitive, fused, single_op
 from amp.primitives.reductions import Axes, unreduce
 
@@ -17,6 +18,10 @@ def _log_softmax(x: Array, axis: Axes) -> Array:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
+def _softmax_shape(x: Array, axis: Axes) -> shapes.Result:
+    return shapes.extremum(x, axis, keepdims=True)._replace(shape=x.shape)
+
+
 softmax_vjp = fused(
     "softmax_vjp",
     lambda g, out, axis: out * (g - (g * out).sum(axis, keepdims=True)),
@@ -27,12 +32,8 @@ log_softmax_vjp = fused(
     lambda g, x, axis: g - softmax(x, axis=axis) * g.sum(axis, keepdims=True),
     operands="g x",
 )
-softmax: Primitive = fused(
-    "softmax", _softmax, vjp=lambda g, out, axis: softmax_vjp(g, out, axis=axis)
-)
-log_softmax = fused(
-    "log_softmax", _log_softmax, vjp=lambda g, x, axis: log_softmax_vjp(g, x, axis=axis)
-)
+softmax: Primitive = fused("softmax", _softmax, vjp=softmax_vjp, shape_rule=_softmax_shape)
+log_softmax = fused("log_softmax", _log_softmax, vjp=log_softmax_vjp, shape_rule=_softmax_shape)
 
 
 def _logsumexp(x: Array, axis: Axes, keepdims: bool) -> Array:
@@ -46,6 +47,7 @@ logsumexp = fused(
     "logsumexp",
     _logsumexp,
     vjp=lambda g, x, axis: unreduce(g, x.shape, axis) * softmax(x, axis=axis),
+    shape_rule=shapes.extremum,
 )
 
 
@@ -61,8 +63,18 @@ def _row_losses_vjp(g: Array, x: Array, targets: Array, counted: Array) -> Array
     return np.where(counted[..., None], g[..., None] * slopes, 0)
 
 
-row_losses = fused("row_losses", _row_losses)
-row_losses_vjp = fused("row_losses_vjp", _row_losses_vjp, operands="g x")
+def _loss_shape(x: Array, targets: Array, counted: Array, reduction: str = "none") -> shapes.Result:
+    shapes.match(shapes.extremum(x, (x.ndim - 1,), keepdims=False).shape, targets.shape)
+    return shapes.broadcast(targets, counted) if reduction == "none" else shapes.Result(())
+
+
+row_losses = fused("row_losses", _row_losses, shape_rule=_loss_shape)
+row_losses_vjp = fused(
+    "row_losses_vjp",
+    _row_losses_vjp,
+    operands="g x",
+    shape_rule=lambda g, x, *_: shapes.Result(x.shape),
+)
 
 
 def _cross_entropy(x: Array, targets: Array, counted: Array, reduction: str) -> Array:
@@ -79,11 +91,13 @@ def _cross_entropy_vjp(g: Array, x: Array, indices: tuple[Array, Array], reducti
     return row_losses_vjp(g, x, targets, counted)
 
 
-cross_entropy = fused("cross_entropy", _cross_entropy, vjp=_cross_entropy_vjp)
+cross_entropy = fused(
+    "cross_entropy", _cross_entropy, vjp=_cross_entropy_vjp, shape_rule=_loss_shape
+)
 
 
 def _unit_rms(x: Array, axis: Axes, epsilon: float) -> tuple[Array, Array]:
-    """`x` scaled to a root mean square of 1, and the factor that did it."""
+    """Return `x` scaled to a root mean square of 1, and the factor that scaled it."""
     factor = 1 / np.sqrt(np.square(x).mean(axis, keepdims=True) + epsilon)
     return x * factor, factor
 
@@ -122,10 +136,7 @@ rms_norm = fused(
     "rms_norm",
     lambda x, weight, axis, epsilon: _unit_rms(x, axis, epsilon)[0] * weight,
     operands="x weight",
-    vjp=(
-        lambda g, x, weight, axis, epsilon: rms_norm_vjp(g, x, weight, axis=axis, epsilon=epsilon),
-        lambda g, x, axis, epsilon: rms_norm_weight_vjp(g, x, axis=axis, epsilon=epsilon),
-    ),
+    vjp=(rms_norm_vjp, rms_norm_weight_vjp),
 )
 layer_norm = fused(
     "layer_norm",
@@ -133,11 +144,5 @@ layer_norm = fused(
         _unit_rms(_centred(x, axis), axis, epsilon)[0] * weight + bias
     ),
     operands="x weight bias",
-    vjp=(
-        lambda g, x, weight, axis, epsilon: layer_norm_vjp(
-            g, x, weight, axis=axis, epsilon=epsilon
-        ),
-        lambda g, x, axis, epsilon: layer_norm_weight_vjp(g, x, axis=axis, epsilon=epsilon),
-        single_op(lambda g: g),
-    ),
+    vjp=(layer_norm_vjp, layer_norm_weight_vjp, single_op(lambda g: g)),
 )

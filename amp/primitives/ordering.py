@@ -1,16 +1,20 @@
-"""Ops that choose positions. A rounding error can change what they choose."""
+"""These ops choose positions. A rounding error can change what they choose."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from amp.base.devices import array_module
-from amp.primitives.declaration import declare
+from amp.primitives.declaration import Primitive, declare
+from amp.primitives.shapes import Result, extremum
 from amp.primitives.windows import Window, windows
 
 
 def _top_k(x: np.ndarray, k: int, largest: bool) -> np.ndarray:
-    """Along the last axis, in order. The first of a tie wins, and NaN is the largest."""
+    """Rank the last axis and keep `k` positions. The first of a tie wins, and NaN is largest."""
     if not largest:
         return np.argsort(x, kind="stable")[..., :k].copy()
     return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., :k]
@@ -19,7 +23,7 @@ def _top_k(x: np.ndarray, k: int, largest: bool) -> np.ndarray:
 def _pool_argmax(
     x: np.ndarray, along: tuple[Window, ...], sides: tuple[tuple[int, int], ...]
 ) -> np.ndarray:
-    """Where in its plane each window's largest value is. NaN wins, else the first of a tie."""
+    """Find each window's maximum, as a position in its plane. NaN wins, then the first of a tie."""
     plane = array_module(x).arange(math.prod(x.shape[2:]), dtype=np.int32)
     # Repeating the edge pads a window with elements that it holds anyway, in the same order.
     values, positions = (
@@ -36,9 +40,34 @@ def _pool_argmax(
     return index
 
 
-pool_argmax = declare("pool_argmax", _pool_argmax, discrete=True)
-topk = declare("topk", _top_k, discrete=True)
-argmax = declare("argmax", np.argmax, discrete=True)
-argmin = declare("argmin", np.argmin, discrete=True)
-argsort = declare("argsort", np.argsort, discrete=True)
-argpartition = declare("argpartition", np.argpartition, discrete=True)
+def _pool_shape(x: np.ndarray, along: tuple[Window, ...], sides: Any) -> Result:
+    places = (w.count(x.shape[w.axis] + sum(pad)) for w, pad in zip(along, sides, strict=True))
+    return Result((*x.shape[:2], *places))
+
+
+def _position_shape(x: np.ndarray, axis: int | None, keepdims: bool) -> Result:
+    over = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim or 1)[: x.ndim]
+    return Result(extremum(x, tuple(over), keepdims).shape)
+
+
+def _ranking_shape(x: np.ndarray, axis: int | None, kind: Any = None, kth: Any = ()) -> Result:
+    shape = (x.size,) if axis is None or not x.ndim else x.shape
+    np.argsort((), kind=kind)  # this and the next line raise for an option that NumPy refuses
+    normalize_axis_tuple(kth if x.size else (), shape[axis or 0], allow_duplicate=True)
+    return Result(shape)
+
+
+def _choice(
+    name: str, reference: Callable[..., Any], rule: Callable[..., Result], dtype: type = np.intp
+) -> Primitive:
+    return declare(
+        name, reference, discrete=True, shape_rule=rule, promote=lambda x: np.dtype(dtype)
+    )
+
+
+pool_argmax = _choice("pool_argmax", _pool_argmax, _pool_shape, np.int32)
+topk = _choice("topk", _top_k, lambda x, k, largest: Result((*x.shape[:-1], k)))
+argmax = _choice("argmax", np.argmax, _position_shape)
+argmin = _choice("argmin", np.argmin, _position_shape)
+argsort = _choice("argsort", np.argsort, _ranking_shape)
+argpartition = _choice("argpartition", np.argpartition, _ranking_shape)

@@ -1,4 +1,4 @@
-"""The dtype that NumPy would give an op's result.
+"""Dtype rules, which give the dtype that NumPy would give an op's result.
 
 Each function takes stand-ins for the operands: an array of each one's dtype, or a Python number.
 """
@@ -9,7 +9,7 @@ from amp.base.formats import BFLOAT16, FLOAT32, Array, widened
 
 
 def common(*operands: Array) -> np.dtype:
-    """NumPy's promotion, extended to bfloat16, which it cannot pair with float16 or integers."""
+    """Promote as NumPy does, and also bfloat16, which it cannot pair with float16 or integers."""
     dtypes = {x.dtype for x in operands if hasattr(x, "dtype")}
     if BFLOAT16 not in dtypes:
         return np.result_type(*operands)
@@ -21,7 +21,7 @@ def common(*operands: Array) -> np.dtype:
 
 
 def inexact(*operands: Array) -> np.dtype:
-    """For ops that give floats even from integers."""
+    """Promote for an op that gives floats even from integers."""
     return common(*operands, 1.0)
 
 
@@ -29,10 +29,20 @@ def first(*operands: Array) -> np.dtype:
     return common(operands[0])
 
 
+def accumulated(x: Array) -> np.dtype:
+    """Promote for a sum or a product, which NumPy takes in full-width integers."""
+    dtype = common(x)
+    return np.dtype({"b": np.intp, "i": np.intp, "u": np.uintp}.get(dtype.kind, dtype))
+
+
+def real(x: Array) -> np.dtype:
+    return np.real(x).dtype
+
+
 def complex_(*operands: Array) -> np.dtype:
     return np.promote_types(widened(inexact(*operands)), np.complex64)
 
 
 def solver(*operands: Array) -> np.dtype:
-    """LAPACK has no 16-bit routines, and `np.linalg` takes integers for float64."""
+    """Promote as `np.linalg` does, which has no 16-bit routines and takes integers as float64."""
     return np.result_type(*(widened(inexact(x)) for x in operands))

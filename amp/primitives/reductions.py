@@ -1,4 +1,4 @@
-"""Reductions. Each takes `axis`, a sorted tuple of non-negative axes, and `keepdims`."""
+"""These ops reduce. Each takes `axis`, a sorted tuple of non-negative axes, and `keepdims`."""
 
 import math
 from collections.abc import Callable
@@ -6,21 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from amp.base.formats import Array
-from amp.primitives import promotion
-from amp.primitives.declaration import Kind, Primitive, declare, fused, single_op
+from amp.base.formats import BOOL, Array
+from amp.primitives.declaration import Kind, Primitive, Rule, declare, fused, single_op
+from amp.primitives.promotion import accumulated, inexact
 from amp.primitives.scans import shifted
+from amp.primitives.shapes import extremum, reduced
 
 Axes = tuple[int, ...]
 
 
-def reduction(name: str, reference: Callable[..., Array], **fields: Any) -> Primitive:
-    return declare(name, reference, kind=Kind.REDUCTION, **fields)
+def reduction(
+    name: str, reference: Callable[..., Array], scalar: str, identity: str, vjp: Rule, **fields: Any
+) -> Primitive:
+    """Declare a reduction whose kernels fold with `scalar`, starting from `identity`."""
+    fields = {"scalar": scalar, "identity": identity, "shape_rule": reduced, **fields}
+    return declare(name, reference, kind=Kind.REDUCTION, vjp=vjp, **fields)
 
 
-def unreduce(reduced: Array, shape: tuple[int, ...], axis: Axes) -> Array:
+def unreduce(x: Array, shape: tuple[int, ...], axis: Axes) -> Array:
     """Give a reduction's result back the axes that it lost, with length 1."""
-    return reduced.reshape([1 if i in axis else n for i, n in enumerate(shape)])
+    return x.reshape([1 if i in axis else n for i, n in enumerate(shape)])
 
 
 def _sum_vjp(g: Array, shape: tuple[int, ...], axis: Axes) -> Array:
@@ -31,29 +36,18 @@ def _mean_vjp(g: Array, shape: tuple[int, ...], axis: Axes) -> Array:
     return _sum_vjp(g / math.prod(shape[i] for i in axis), shape, axis)
 
 
-def _extremum_vjp(g: Array, x: Array, out: Array, axis: Axes) -> Array:
+def _tie_vjp(g: Array, x: Array, out: Array, axis: Axes) -> Array:
     """Ties share the gradient equally. A NaN extremum equals nothing, and spreads as 0 * inf."""
     chosen = x == unreduce(out, x.shape, axis)
     ties = chosen.astype(g.dtype).sum(axis, keepdims=True)
     return chosen * (unreduce(g, x.shape, axis) / ties)
 
 
-sum_ = reduction("sum", np.sum, scalar="acc + x", identity="0.0f", vjp=single_op(_sum_vjp))
+sum_ = reduction("sum", np.sum, "acc + x", "0.0f", single_op(_sum_vjp), promote=accumulated)
 # A kernel divides this fold by the count before it rounds.
-mean = reduction(
-    "mean",
-    np.mean,
-    scalar="acc + x",
-    identity="0.0f",
-    vjp=single_op(_mean_vjp),
-    promote=promotion.inexact,
-)
-max_ = reduction(
-    "max", np.max, scalar="amp::maximum(acc, x)", identity="-INFINITY", vjp=_extremum_vjp
-)
-min_ = reduction(
-    "min", np.min, scalar="amp::minimum(acc, x)", identity="INFINITY", vjp=_extremum_vjp
-)
+mean = reduction("mean", np.mean, "acc + x", "0.0f", single_op(_mean_vjp), promote=inexact)
+max_ = reduction("max", np.max, "amp::maximum(acc, x)", "-INFINITY", _tie_vjp, shape_rule=extremum)
+min_ = reduction("min", np.min, "amp::minimum(acc, x)", "INFINITY", _tie_vjp, shape_rule=extremum)
 
 
 def _var(x: Array, axis: Axes, keepdims: bool, ddof: float) -> Array:
@@ -77,8 +71,8 @@ def _degrees(shape: tuple[int, ...], axis: Axes, ddof: float) -> float:
     return max(math.prod(shape[i] for i in axis) - ddof, 0)
 
 
-var = fused("var", _var, vjp=_var_vjp)
-std = fused("std", lambda x, **attrs: np.sqrt(_var(x, **attrs)), vjp=_std_vjp)
+var = fused("var", _var, vjp=_var_vjp, shape_rule=reduced)
+std = fused("std", lambda x, **attrs: np.sqrt(_var(x, **attrs)), vjp=_std_vjp, shape_rule=reduced)
 
 
 def _norm_vjp(g: Array, x: Array, axis: Axes) -> Array:
@@ -91,11 +85,12 @@ norm = fused(
     "norm",
     lambda x, axis, keepdims: np.sqrt(np.square(x).sum(axis, keepdims=keepdims)),
     vjp=_norm_vjp,
+    shape_rule=reduced,
 )
 
 
 def _prod_vjp(g: Array, x: Array, axis: Axes) -> Array:
-    """The product of the others, as those before times those after, so that zeros are safe."""
+    """Multiply the factors before each element by those after it. Dividing would fail at zero."""
     last = range(x.ndim - len(axis), x.ndim)
     moved = np.moveaxis(x, axis, last)
     rows = moved.reshape(*moved.shape[: last.start], math.prod(moved.shape[last.start :]))
@@ -106,6 +101,6 @@ def _prod_vjp(g: Array, x: Array, axis: Axes) -> Array:
     )
 
 
-prod = declare("prod", np.prod, vjp=_prod_vjp)
-any_ = declare("any", np.any, discrete=True)
-all_ = declare("all", np.all, discrete=True)
+prod = declare("prod", np.prod, vjp=_prod_vjp, shape_rule=reduced, promote=accumulated)
+any_ = declare("any", np.any, discrete=True, shape_rule=reduced, promote=lambda x: BOOL)
+all_ = declare("all", np.all, discrete=True, shape_rule=reduced, promote=lambda x: BOOL)

@@ -1,4 +1,4 @@
-"""The N-dimensional unfold, as a view. Pooling and the convolutions are built on it."""
+"""These ops take sliding windows as a view, and add them back. Pooling and convolution use them."""
 
 import itertools
 from typing import NamedTuple
@@ -8,11 +8,12 @@ import numpy as np
 from amp.base.devices import array_module, on_device
 from amp.base.formats import Array
 from amp.primitives.declaration import Primitive, declare, single_op
-from amp.primitives.movement import Shape, movement
+from amp.primitives.movement import movement
+from amp.primitives.shapes import Result, Shape, memory_order
 
 
 class Window(NamedTuple):
-    """How a window slides along one axis."""
+    """Describes how a window slides along one axis."""
 
     axis: int
     size: int
@@ -24,7 +25,7 @@ class Window(NamedTuple):
         return (self.size - 1) * self.dilation + 1
 
     def count(self, length: int) -> int:
-        """How many places it has on an axis of this length."""
+        """Return how many places the window has on an axis of this length."""
         return (length - self.span) // self.stride + 1
 
 
@@ -46,7 +47,7 @@ def _windows(x: np.ndarray, along: tuple[Window, ...]) -> np.ndarray:
 
 
 def _overlap_add(x: Array, along: tuple[Window, ...], to: Shape) -> np.ndarray:
-    """The transpose of `windows`: each window is added back where it was taken from."""
+    """Add each window back where it was taken from. This is the transpose of `windows`."""
     out = np.zeros_like(x[(..., *[0] * len(along))], shape=to) if x.size else np.zeros(to, x.dtype)
     index = [slice(None)] * len(to)
     for offsets in itertools.product(*(range(window.size) for window in along)):
@@ -63,5 +64,8 @@ windows = movement(
     "windows", _windows, single_op(lambda g, along, shape: overlap_add(g, along=along, to=shape))
 )
 overlap_add: Primitive = declare(
-    "overlap_add", _overlap_add, vjp=single_op(lambda g, along: windows(g, along=along))
+    "overlap_add",
+    _overlap_add,
+    vjp=single_op(lambda g, along: windows(g, along=along)),
+    shape_rule=lambda x, along, to: Result(to, [i for i in memory_order(x) if i < len(to)]),
 )
