@@ -1,7 +1,13 @@
+import functools
+import sys
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from amp import backends
+from amp.ir.check import check
+from amp.ir.graph import Graph
+from amp.passes import pipeline, zero_cotangents
 
 settings.register_profile(
     "seeded",
@@ -11,6 +17,32 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _check_the_graph_after_every_pass():
+    """Wrap each pass of `amp.compile` wherever a module of amp has imported it."""
+
+    def checked(apply):
+        @functools.wraps(apply)
+        def wrapper(*args, **kwargs):
+            check(graph := apply(*args, **kwargs))
+            return graph
+
+        return wrapper
+
+    passes = [
+        x
+        for x in (*vars(pipeline).values(), zero_cotangents.without_cotangents)
+        if getattr(x, "__annotations__", {}).get("return") is Graph and x is not pipeline.optimise
+    ]
+    callers = [pipeline, *(m for n, m in sys.modules.items() if n.startswith("amp.compiling."))]
+    with pytest.MonkeyPatch.context() as patch:
+        for module in callers:
+            for apply in passes:
+                if getattr(module, apply.__name__, None) is apply:
+                    patch.setattr(module, apply.__name__, checked(apply))
+        yield
 
 
 @pytest.fixture(params=["reference", "cpu"])
