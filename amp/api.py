@@ -11,6 +11,7 @@ import numpy as np
 from amp.base.arguments import Arguments, flag
 from amp.base.files import FilePath
 from amp.optim.parameters import Parameters
+from amp.optim.store import StateLayout
 from amp.policy.policy import Policy, chosen_policy
 from amp.tracing.autocast import declared_policy
 from amp.tracing.boundary import check_traceable
@@ -101,7 +102,7 @@ def _numpy_subject(
         )
 
     def store(params: Any, dtype: np.dtype) -> tuple[Any, dict[str, np.ndarray]]:
-        stored = Parameters(params, dtype, keep_fp32, moments=0)
+        stored = Parameters(params, dtype, StateLayout(), keep_fp32)
         return stored.tree, {stored.paths([i])[0]: x for i, x in enumerate(stored.weights.working)}
 
     return TracedSubject(fn, [Batch(*call) for call in calls], policy, store if grad else None)

@@ -3,8 +3,10 @@
 import math
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
+
+from amp.base.errors import unknown_name
 
 Arguments: TypeAlias = tuple[Sequence[Any], Mapping[str, Any]]
 """The positional and the keyword arguments of one call."""
@@ -40,6 +42,13 @@ def count(name: str, value: Any, *, at_least: int) -> int:
     if number < at_least:
         raise ValueError(f"{name} must be at least {at_least}, not {number}")
     return number
+
+
+def choice(name: str, value: Any, valid: Collection[str]) -> str:
+    """Return `value` if it is one of the `valid` names, and else suggest the nearest."""
+    if not isinstance(value, str) or value not in valid:
+        raise unknown_name(name, value, valid)
+    return value
 
 
 def flag(name: str, value: Any) -> bool:

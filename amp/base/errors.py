@@ -19,17 +19,17 @@ class PrecisionWarning(UserWarning):
     """The result is right, but was not computed in the way that was asked for."""
 
 
-def unknown_name(what: str, name: object, valid: Iterable[str]) -> ValueError:
+def unknown_name(
+    what: str, name: object, valid: Iterable[str], most_listed: int = 10
+) -> ValueError:
     """The error for a name that is not among `valid`. It suggests the nearest one."""
     import difflib
 
     names = {candidate.lower(): candidate for candidate in valid}
-    message = f"unknown {what} {name!r}"
-    if nearest := difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.4):
-        message += f"; did you mean {names[nearest[0]]!r}?"
-    else:
-        message += "."
-    if 0 < len(names) <= 10:
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1, cutoff=0.4)
+    hint = f"; did you mean {names[nearest[0]]!r}?" if nearest else "."
+    message = f"unknown {what} {name!r}{hint}"
+    if 0 < len(names) <= most_listed:
         message += f" Valid: {', '.join(names.values())}."
     return ValueError(message)
 

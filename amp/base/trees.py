@@ -56,7 +56,7 @@ def flatten_like(tree: Tree, structure: Structure, name: str, model: str) -> lis
     extra = [path or "(root)" for path in given if path not in expected]
     problems = [f"missing {summary(missing)}"] if missing else []
     if extra:
-        problems.append(str(unknown_name("entry", extra[0], missing[:1000])).partition(" Valid")[0])
+        problems.append(str(unknown_name("entry", extra[0], missing[:1000], most_listed=0)))
     raise ValueError(
         f"the tree of the {name} differs from that of the {model}: {'; '.join(problems)}"
     )
@@ -74,10 +74,12 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 def paths(structure: Structure) -> list[str]:
     """Each leaf's dotted path, such as "blocks.0.qkv". A bare leaf has the empty path."""
-    return [
-        ".".join(str(getattr(entry, "field", entry.entry)) for entry in accessor)
-        for accessor in structure.accessors()
-    ]
+    return [".".join(map(str, path)) for path in keys(structure)]
+
+
+def keys(structure: Structure) -> list[list[Any]]:
+    """Return, for each leaf, the keys, indices and field names that lead to it."""
+    return [[getattr(x, "field", x.entry) for x in accessor] for accessor in structure.accessors()]
 
 
 def check_parameters(tree: Tree) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,14 +38,11 @@ def cut(args: tuple[Any, ...], rows_by_stage: Sequence[int | None], most: int) -
         raise ValueError(f"the stages were given batches of different lengths: {rows_by_stage}")
     rows = known.pop() if known else most
     count = min(most, rows)
-
-    def part(start: int, stop: int) -> MicroBatch:
-        return MicroBatch(
-            copy_with(args, _has_rows, lambda x: x[start:stop]), (stop - start) / rows
-        )
-
     edges = [rows * i // count for i in range(count + 1)]
-    return list(itertools.starmap(part, itertools.pairwise(edges)))
+    return [
+        MicroBatch(copy_with(args, _has_rows, itemgetter(slice(start, end))), (end - start) / rows)
+        for start, end in itertools.pairwise(edges)
+    ]
 
 
 def _has_rows(x: Any) -> bool:

@@ -11,6 +11,7 @@ from amp.base.formats import Array
 
 _EAGER_SECONDS, _LONGEST_NAP = 2e-3, 1e-2
 _ARRAY_TAG, _SUM_TAG = 1, 2
+_give_way = getattr(os, "sched_yield", lambda: None)
 
 
 class RankLink(Protocol):
@@ -84,11 +85,6 @@ def _complete(*requests: Any) -> None:
     for request in requests:
         while not request.Test():
             _give_way()
-
-
-def _give_way() -> None:
-    if hasattr(os, "sched_yield"):
-        os.sched_yield()
 
 
 def _bytes(x: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """`Pipeline`: a model in stages, one on each rank."""
 
-import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from amp.backends.updates import MultiTensor
 from amp.base import trees
-from amp.base.arguments import count
+from amp.base.arguments import Arguments, count
 from amp.base.devices import Device, common_device, to_device, to_host
 from amp.base.errors import TracingError
 from amp.base.formats import FLOAT32, Array
@@ -87,11 +86,22 @@ class Pipeline:
         (loss,) = kernels.allocate([()], FLOAT32)
         passes: deque[StagePass] = deque()
         auxes = []
-        model = functools.partial(self._scaled, policy, scale, has_aux)
+
+        def model(received: Tree, stage: Any, params: Tree, call: Arguments) -> tuple[Tree, Any]:
+            """Return where the backward pass starts, and on the last stage the loss and `aux`."""
+            result = under_optimizer(stage, policy)(params, received, *call[0], **call[1])
+            if not self._is_last:
+                return result, None
+            loss, aux = split_aux(result) if has_aux else (result, None)
+            scaled = scaled_loss(loss, scale)
+            if not scaled.open_tapes():
+                message = "the loss depends on nothing that the last stage holds or received"
+                caller().warn(f"{message}, so nothing is learnt", RuntimeWarning)
+            return Tracer(scaled, current_region()), (loss, aux)
 
         def work(direction: int, i: int, received: Tree) -> Tree:
             if direction == FORWARD:
-                arguments = (self._stage, params, parts[i].args, kwargs)
+                arguments = (self._stage, params, (parts[i].args, kwargs))
                 passes.append(forward := StagePass(model, arguments, weights, received, passes))
                 return None if self._is_last else forward.result
             forward = passes.popleft()
@@ -111,28 +121,6 @@ class Pipeline:
             schedule.run(group, device, tasks, work)
         group.link(device).broadcast(loss, group.size - 1)
         return sums, loss, auxes if has_aux and self._is_last else None
-
-    def _scaled(
-        self,
-        policy: Policy,
-        scale: Array,
-        has_aux: bool,
-        received: Tree,
-        stage: Callable[..., Any],
-        params: Tree,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> tuple[Tree, Any]:
-        """What the backward pass starts from; and on the last stage, the loss and its `aux`."""
-        result = under_optimizer(stage, policy)(params, received, *args, **kwargs)
-        if not self._is_last:
-            return result, None
-        loss, aux = split_aux(result) if has_aux else (result, None)
-        scaled = scaled_loss(loss, scale)
-        if not scaled.open_tapes():
-            message = "the loss depends on nothing that the last stage holds or received"
-            caller().warn(f"{message}, so nothing is learnt", RuntimeWarning)
-        return Tracer(scaled, current_region()), (loss, aux)
 
     def _prepare(self, args: tuple[Any, ...], device: Device) -> list[MicroBatch]:
         with self._group.together("the pipeline"):

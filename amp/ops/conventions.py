@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from amp.base.errors import unknown_name
+from amp.base.arguments import choice
 from amp.base.formats import Array, is_float, widened
 from amp.tracing.boundary import Boundary
 from amp.tracing.grad import stop_gradient
@@ -52,8 +52,7 @@ def floats(x: Array, name: str = "x") -> Array:
 
 
 def channel_axis(data_format: str, rank: int) -> int:
-    if data_format not in (*_CHANNELS_FIRST, *_CHANNELS_LAST):
-        raise unknown_name("data_format", data_format, (*_CHANNELS_FIRST, *_CHANNELS_LAST))
+    choice("data_format", data_format, _CHANNELS_FIRST + _CHANNELS_LAST)
     return 1 if data_format in _CHANNELS_FIRST else rank - 1
 
 

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from amp.base.arguments import count
-from amp.base.errors import unknown_name
+from amp.base.arguments import choice, count
 from amp.base.formats import Array
 from amp.ops.conventions import check_rank, integer_array, on_tracers
 from amp.primitives import accumulation, movement, ordering
@@ -75,14 +74,13 @@ def put_along_axis(
     >>> put_along_axis(np.ones(3), np.array([2, 2]), 5.0, axis=0, reduce="add")
     array([ 1.,  1., 11.])
     """
-    if reduce not in _COMBINE:
-        raise unknown_name("reduce", reduce, _COMBINE)
+    combine = _COMBINE[choice("reduce", reduce, _COMBINE)]
     indices, axis = integer_array(indices, "indices"), normalize_axis_index(axis, arr.ndim)
     check_rank(indices, "indices", arr.ndim)
     places = list(np.indices(arr.shape, sparse=True))
     places[axis] = indices
     template, arrays = parse_index(tuple(places))
-    return bind(_COMBINE[reduce], arr, values, *arrays, index=template)
+    return bind(combine, arr, values, *arrays, index=template)
 
 
 @on_tracers

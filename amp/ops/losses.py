@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from amp.base.errors import unknown_name
+from amp.base.arguments import choice
 from amp.base.formats import Array, is_float
 from amp.primitives import movement, normalisation
 from amp.tracing.bind import bind
@@ -20,8 +20,7 @@ def cross_entropy(
     >>> cross_entropy(np.zeros((3, 2)), np.array([0, 1, -1]), ignore_index=-1).round(4)
     np.float64(0.6931)
     """
-    if reduction not in ("mean", "sum", "none"):
-        raise unknown_name("reduction", reduction, ("mean", "sum", "none"))
+    choice("reduction", reduction, ("mean", "sum", "none"))
     logits, targets = array(logits), array(targets)
     if targets.dtype.kind not in "iu":
         hint = "; for probabilities use -(p * log_softmax(x)).sum(-1)" * is_float(targets.dtype)

@@ -19,17 +19,12 @@ class Carried:
     def __init__(self, tree: Tree, trained: Collection[int]) -> None:
         """`trained` has the positions, among the leaves, of the parameters."""
         leaves, structure = trees.flatten(tree)
-        places = zip(trees.paths(structure), structure.accessors(), leaves, strict=True)
-        self._tree = tree
-        self.originals: dict[str, Array] = {}
-        self._keys: dict[str, list[Any]] = {}
-        self.paths: list[str] = []
-        """With any repeats, which the dicts hide."""
-        for i, (path, accessor, x) in enumerate(places):
-            if i not in trained and is_plain_array(x):
-                self.paths.append(path)
-                self.originals[path] = x
-                self._keys[path] = [getattr(entry, "field", entry.entry) for entry in accessor]
+        paths, keys = trees.paths(structure), trees.keys(structure)
+        carried = [i for i, x in enumerate(leaves) if i not in trained and is_plain_array(x)]
+        self._tree, self._keys = tree, {paths[i]: keys[i] for i in carried}
+        self.originals = {paths[i]: leaves[i] for i in carried}
+        self.paths = [paths[i] for i in carried]
+        """Unlike the keys of `originals`, this list shows a path that two arrays share."""
 
     def current(self) -> dict[str, Any]:
         """What is now at each path; None where there is nothing."""

@@ -13,6 +13,8 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError, safe_open
 
 from amp.backends.updates import Counters, MultiTensor, Weights
 from amp.base import trees
@@ -69,7 +71,8 @@ def load(
         with throughout(store.replicas, stages, "load") as facts:
             parameters.check_intact()
             with _refusing(path):
-                file = stack.enter_context(_opened(path))
+                open(path, "rb").close()  # Python's own error names the path and the cause.
+                file = stack.enter_context(safe_open(os.fspath(path), "numpy"))
                 record = _record(file)
                 pending = _check_settings(record, identity, stepper.accumulate)
                 counters = Counters(
@@ -132,9 +135,6 @@ def _writing(
     path: FilePath, tensors: dict[str, np.ndarray], stepper: Stepper, identity: Mapping[str, Any]
 ) -> Generator[None, None, None]:
     """Pauses when a scratch file is on the disk. Resume it to replace `path`, or else close it."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
     scaler = stepper.scaler
     record = {
         "version": VERSION,
@@ -149,7 +149,7 @@ def _writing(
     record[_RECORD_CHECKSUM] = _record_checksum(record)
     with replacing(path) as scratch:
         try:
-            save_file(tensors, scratch, {_KEY: json.dumps(record)})
+            safetensors.numpy.save_file(tensors, scratch, {_KEY: json.dumps(record)})
         except SafetensorError as error:
             raise _as_os_error(error) from None
         with open(scratch, "r+b") as file:
@@ -186,18 +186,9 @@ def _take(file: Any, stepper: Stepper, kernels: MultiTensor, pending: int) -> No
         parameters.carried.restore(name, file.get_tensor(f"carried/{name}"))
 
 
-def _opened(path: FilePath) -> Any:
-    from safetensors import safe_open
-
-    open(path, "rb").close()  # for Python's own errors, which have the path and the errno
-    return safe_open(os.fspath(path), "numpy")
-
-
 @contextlib.contextmanager
 def _refusing(path: FilePath) -> Iterator[None]:
     """What the block finds wrong with the file is raised under its name."""
-    from safetensors import SafetensorError
-
     refusal = f"cannot load {os.fspath(path)}"
     try:
         yield

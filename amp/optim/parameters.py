@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import STATE, MultiTensor, Storage, Weights
+from amp.backends.updates import MultiTensor, Storage, Weights
 from amp.base import trees
 from amp.base.devices import Device, common_device, device_of, on_device
 from amp.base.errors import unknown_name
@@ -24,34 +24,25 @@ from amp.base.formats import (
 )
 from amp.base.sites import caller
 from amp.base.trees import Tree
-from amp.distributed.group import RankGroup
 from amp.optim.carried import Carried
 from amp.optim.placement import check_on, kernels_for
-from amp.optim.store import Store
+from amp.optim.store import StateLayout, Store
 from amp.optim.ties import places_of_floats
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import is_plain_array
 
 
 class Parameters:
-    """Each distinct float array of a tree is one parameter, however often it appears there.
-
-    Each has zeroed arrays for its `moments`, and for the fields of `Weight` named in `averages`.
-    """
+    """Each distinct float array of a tree is one parameter, however often it appears there."""
 
     def __init__(
         self,
         params: Tree,
         dtype: np.dtype,
+        layout: StateLayout,
         keep_fp32: Sequence[str],
-        moments: int,
-        *,
-        averages: Sequence[str] = (),
-        storage: Storage = Storage.MASTER,
         frozen: Sequence[str] = (),
         no_decay: Sequence[str] = (),
-        replicas: RankGroup | None = None,
-        shard: bool = False,
     ) -> None:
         trees.check_parameters(params)
         params = copy_with(params, is_inexact_number, np.asarray)
@@ -81,17 +72,9 @@ class Parameters:
         real = [i for i in fixed if is_float(leaves[i].dtype)]
         with kernels_for([leaves[places[0]] for places in floats]) as kernels:
             sources = [kernels.conform(leaves[i]) for i in firsts]
-            narrow = [is_narrow(dtype) and leaves[i].ndim > 1 and i not in kept for i in firsts]
-            self.store = Store(
-                kernels,
-                sources,
-                [dtype if is_narrow else FLOAT32 for is_narrow in narrow],
-                [i not in undecayed for i in firsts],
-                storage,
-                (*STATE[:moments], *averages),
-                replicas,
-                shard,
-            )
+            dtypes = [dtype if leaves[i].ndim > 1 and i not in kept else FLOAT32 for i in firsts]
+            decays = [i not in undecayed for i in firsts]
+            self.store = Store(kernels, sources, dtypes, decays, layout)
             self.weights = self.store.weights
             (squares,) = kernels.fetch(kernels.squared_norms(self.store.own.working)).get()
             if problem := self.first_nonfinite(squares, sources):
@@ -192,11 +175,10 @@ class Parameters:
             totals = kernels.allocate([gathered[i].shape for i in summed], FLOAT32)
             for i, total in zip(summed, totals, strict=True):
                 gathered[i] = total
-            for k in range(max(map(len, summed.values()))):
+            for k in range(max(map(len, summed.values()))):  # One launch adds every k-th term.
                 terms = {i: given[k] for i, given in summed.items() if k < len(given)}
-                kernels.accumulate(
-                    [gathered[i] for i in terms], [*terms.values()], 1.0, first=False
-                )
+                targets = [gathered[i] for i in terms]
+                kernels.accumulate(targets, list(terms.values()), 1.0, first=False)
         return gathered
 
     def _checked(self, leaf: Any, shape: tuple[int, ...], place: int, device: Device) -> Array:

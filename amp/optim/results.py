@@ -54,28 +54,11 @@ class _PendingResult(StepResult):
         return functools.partial(StepResult, **values), ()
 
 
-def accumulating(report: Delivery, aux: Any) -> StepResult:
-    """The result in mid-accumulation, from a report of the loss and the scale."""
-
-    def read() -> StepResult:
-        loss, scale = report.get()
-        return StepResult(
-            loss=None if loss is None else float(loss),
-            aux=aux,
-            applied=False,
-            skipped=False,
-            scale=float(scale),
-            grad_norm=None,
-            nonfinite=(),
-        )
-
-    return read() if report.ready() else _PendingResult(aux, read)
-
-
-class Monitor:
+class StepReader:
     """Reads the reports of steps as they arrive, and raises when training cannot go on.
 
     A report has the `Counters`, the `Verdict`, the squared norms that were judged, and the loss.
+    In mid-accumulation it has only the loss, and the loss scale in the place of the verdict.
     """
 
     def __init__(self, parameters: Parameters) -> None:
@@ -83,14 +66,17 @@ class Monitor:
         self._reports: deque[Delivery] = deque()
         self._inspections: deque[Delivery] = deque()
 
-    def result(self, report: Delivery, aux: Any, kernels: MultiTensor) -> StepResult:
+    def review(self, report: Delivery, kernels: MultiTensor) -> None:
+        """Queue a step's report, and check those that have arrived."""
         self._reports.append(report)
         while self._reports and self._reports[0].ready():
-            self._review(self._reports.popleft(), kernels)
+            self._check(self._reports.popleft(), kernels)
         self._check_inspections()
-        if report.ready():
-            return self._read(report, aux)
-        return _PendingResult(aux, lambda: self._read(report, aux))
+
+    def result(self, report: Delivery, aux: Any) -> StepResult:
+        """Return the result that a report describes, without waiting for the device."""
+        read = functools.partial(self._read, report, aux)
+        return read() if report.ready() else _PendingResult(aux, read)
 
     def forget(self) -> None:
         self._reports.clear()
@@ -98,19 +84,20 @@ class Monitor:
 
     def _read(self, report: Delivery, aux: Any) -> StepResult:
         _, verdict, squares, loss = report.get()
-        skipped, scale, norm = Verdict(*verdict.tolist())
+        is_step = squares is not None
+        skipped, scale, norm = verdict.tolist() if is_step else (False, float(verdict), None)
         faulty = np.flatnonzero(~np.isfinite(squares[:-1])).tolist() if skipped else ()
         return StepResult(
             loss=None if loss is None else float(loss),
             aux=aux,
-            applied=not skipped,
+            applied=is_step and not skipped,
             skipped=bool(skipped),
             scale=scale,
             grad_norm=norm,
             nonfinite=self._parameters.paths(faulty),
         )
 
-    def _review(self, report: Delivery, kernels: MultiTensor) -> None:
+    def _check(self, report: Delivery, kernels: MultiTensor) -> None:
         counters, verdict, squares, _ = report.get()
         if not Verdict(*verdict).skipped:
             return

@@ -14,10 +14,9 @@ from amp.backends.updates import Counters, Delivered, Delivery, MultiTensor, Rul
 from amp.base.arguments import real
 from amp.base.formats import FLOAT32, Array
 from amp.distributed.group import RankGroup, throughout
-from amp.optim import results
 from amp.optim.parameters import Parameters
 from amp.optim.placement import kernels_for
-from amp.optim.results import Monitor, StepResult
+from amp.optim.results import StepReader, StepResult
 from amp.optim.rules import Schedule
 from amp.optim.scaling import LossScaler
 
@@ -34,7 +33,7 @@ class Stepper:
         self.parameters, self.rule, self.accumulate = parameters, rule, accumulate
         self.scaler = scaler or LossScaler(1, dynamic=False)
         self._schedule, self._store = schedule, parameters.store
-        self._monitor = Monitor(parameters)
+        self._reader = StepReader(parameters)
         shapes = [x.shape for x in parameters.weights.working]
         with self.kernels() as kernels:
             self.sums = kernels.allocate([*shapes, ()], FLOAT32) if accumulate > 1 else []
@@ -54,7 +53,7 @@ class Stepper:
         self.pending = pending
         """How many gradients are in `sums`."""
         self._latest: Delivery = Delivered((np.array(counters, np.int64),))
-        self._monitor.forget()
+        self._reader.forget()
         self._has_stepped = False
         with self.kernels() as kernels:
             self._counters = kernels.upload(np.array(counters, np.int64))
@@ -82,11 +81,11 @@ class Stepper:
         self,
         kernels: MultiTensor,
         grads: list[Array],
+        loss: Array = None,
+        aux: Any = None,
+        stages: RankGroup | None = None,
         *,
         scaled: bool,
-        loss: Array,
-        aux: Any,
-        stages: RankGroup | None = None,
     ) -> StepResult:
         """`stages` are the ranks that have the other parts of the model, and step with this one."""
         scaling, scaling_rule, store = self.scaling(), self.scaler._rule(), self._store
@@ -103,7 +102,7 @@ class Stepper:
             kernels.accumulate(self.sums, terms, 1 / self.accumulate, scale, first=not self.pending)
             self.pending = 0 if is_last else self.pending + 1
             if not is_last:
-                return results.accumulating(kernels.fetch(loss, scaling.scale), aux)
+                return self._reader.result(kernels.fetch(None, scaling.scale, None, loss), aux)
             terms, grads, scaled = self.sums, self.sums[:-1], False
 
         if store.replicas:
@@ -117,7 +116,8 @@ class Stepper:
         )
         self._latest = kernels.fetch(self._counters, verdict, squares, loss)
         store.update(kernels, self.rule.method, plan, grads)
-        return self._monitor.result(self._latest, aux, kernels)
+        self._reader.review(self._latest, kernels)
+        return self._reader.result(self._latest, aux)
 
     def averages(self, kernels: MultiTensor) -> list[Array]:
         """The mean of each weight over both windows; before any step, its value."""

@@ -3,17 +3,27 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from amp.backends.updates import Method, MultiTensor, Storage, Weight, Weights
 from amp.base.devices import device_of
-from amp.base.formats import FLOAT32, Array
+from amp.base.formats import FLOAT32, Array, is_narrow
 from amp.distributed.group import RankGroup, together
 from amp.distributed.shards import Shards
 
 _BACKING = {Storage.MASTER: FLOAT32, Storage.KAHAN: np.dtype(np.int16)}
+
+
+class StateLayout(NamedTuple):
+    """Says what an optimizer keeps for each weight, and which ranks share it."""
+
+    storage: Storage = Storage.MASTER
+    fields: Sequence[str] = ()
+    """The fields of `Weight`, such as the moments, that each get a zeroed float32 array."""
+    replicas: RankGroup | None = None
+    shard: bool = False
 
 
 class Store:
@@ -28,11 +38,9 @@ class Store:
         sources: Sequence[Array],
         dtypes: Sequence[np.dtype],
         decays: Sequence[bool],
-        storage: Storage,
-        fields: Sequence[str],
-        replicas: RankGroup | None,
-        shard: bool,
+        layout: StateLayout,
     ) -> None:
+        storage, fields, replicas, shard = layout
         self.fields, self.replicas, self._sharded = fields, replicas, bool(replicas and shard)
         shapes = [x.shape for x in sources]
         if replicas:
@@ -41,7 +49,7 @@ class Store:
         working = (
             self._shards.allocate(kernels) if self._sharded else _allocate(kernels, shapes, dtypes)
         )
-        narrow = [dtype != FLOAT32 for dtype in dtypes]
+        narrow = list(map(is_narrow, dtypes))
         for x in itertools.compress(working, narrow):
             if isinstance(x, np.ndarray):
                 x.flags.writeable = False  # it may be only a copy, or a part, of the value

@@ -5,9 +5,8 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from amp.backends.updates import Storage
-from amp.base.arguments import count, flag, real
-from amp.base.errors import unknown_name
+from amp.backends.updates import STATE, Storage
+from amp.base.arguments import choice, count, flag, real
 from amp.base.files import FilePath
 from amp.base.formats import FLOAT32, Array, format_named
 from amp.base.sites import caller
@@ -21,6 +20,7 @@ from amp.optim.results import StepResult
 from amp.optim.rules import Optimizer, check_optimizer
 from amp.optim.scaling import LossScaler, chosen_scaler
 from amp.optim.stepper import Stepper
+from amp.optim.store import StateLayout
 from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
 from amp.tracing.boundary import Boundary
@@ -74,8 +74,7 @@ class MixedPrecision(Live):
         """Those of the last pipeline that this has trained."""
         with together(replicas, "MixedPrecision") as facts:
             check_optimizer(optimizer)
-            if weights not in tuple(_STORAGE):
-                raise unknown_name("weights", weights, _STORAGE)
+            storage = _STORAGE[choice("weights", weights, _STORAGE)]
             low = format_named(dtype)
             scaler = chosen_scaler(scaler, [low.dtype])
             accumulate = count("accumulate", accumulate, at_least=1)
@@ -91,21 +90,12 @@ class MixedPrecision(Live):
             params = ranks.of_first_rank(params, replicas)
 
         rule = optimizer._rule._replace(clip_norm=limit, seed=_folded(seed))
-        averages = ["slow"] if rule.period else []
-        averages += ["open_window", "closed_window"] if rule.min_window else []
+        fields = STATE[: rule.method.moments] + (("slow",) if rule.period else ())
+        fields += ("open_window", "closed_window") if rule.min_window else ()
+        layout = StateLayout(storage, fields, replicas, shard)
+        stored = FLOAT32 if weights == "float32" else low.dtype
         with together(replicas, "MixedPrecision") as facts:
-            self._parameters = Parameters(
-                params,
-                FLOAT32 if weights == "float32" else low.dtype,
-                keep_fp32,
-                rule.method.moments,
-                averages=averages,
-                storage=_STORAGE[weights],
-                frozen=frozen,
-                no_decay=no_decay,
-                replicas=replicas,
-                shard=shard,
-            )
+            self._parameters = Parameters(params, stored, layout, keep_fp32, frozen, no_decay)
             self._stepper = Stepper(self._parameters, rule, optimizer._schedule, scaler, accumulate)
             if replicas:
                 facts |= self._parameters.treatment() | self._stepper.common_ground()
@@ -152,9 +142,7 @@ class MixedPrecision(Live):
             facts |= {_STAGE: stages.rank} if stages else {}
         with self._stepper.kernels() as kernels:
             grads = list(map(kernels.conform, grads))
-            return self._stepper.step(
-                kernels, grads, scaled=True, loss=loss, aux=aux, stages=stages
-            )
+            return self._stepper.step(kernels, grads, loss, aux, stages, scaled=True)
 
     def step(self, grads: Tree, *, scaled: bool | None = None) -> StepResult:
         """Take one step with gradients from any source, in the tree of `params`.
@@ -172,7 +160,7 @@ class MixedPrecision(Live):
                 scaled = flag("scaled", scaled or False)
                 self._parameters.check_intact()
                 grads = self._parameters.gradients(grads, kernels)
-            return self._stepper.step(kernels, grads, scaled=scaled, loss=None, aux=None)
+            return self._stepper.step(kernels, grads, scaled=scaled)
 
     def save(self, path: FilePath) -> None:
         """Write all that `load` needs to go on bit for bit, as one safetensors file.

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from amp.base.arguments import choice
 from amp.base.errors import printable, unknown_name
 from amp.base.files import FilePath, write_atomically
 from amp.base.formats import NARROW_NAMES, parse_format
@@ -60,15 +61,8 @@ class Policy:
             for op in ops:
                 if seen.setdefault(op, name) != name:
                     raise ValueError(f"the op {op!r} is in two lists, {seen[op]} and {name}")
-        normalised = {
-            "dtype": parse_format(self.dtype).name,
-            "level": level,
-            "sites": sites,
-            "framework": framework,
-            **lists,
-        }
-        for field, value in normalised.items():
-            object.__setattr__(self, field, value)
+        dtype = parse_format(self.dtype).name
+        vars(self).update(lists, dtype=dtype, level=level, sites=sites, framework=framework)
 
     @classmethod
     def load(cls, path: FilePath) -> "Policy":
@@ -107,8 +101,7 @@ def _load(path: FilePath, framework: str | None) -> Policy:
         fields: dict[str, Any] = document.parse(raw)
         keys = ["version", *(field.name for field in dataclasses.fields(Policy))]
         for key in fields:
-            if key not in keys:
-                raise unknown_name("key", key, keys)
+            choice("key", key, keys)
         given: dict[str, Any] = {"framework": framework}
         given |= {key: value for key, value in fields.items() if value is not None}
         policy = Policy(**given)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from amp.base.errors import unknown_name
+from amp.base.arguments import choice
 from amp.base.sites import Site
 from amp.policy.lists import op_name
 
@@ -40,8 +40,7 @@ class SiteEntry:
         if not isinstance(entry, Mapping):
             raise ValueError(f"a site is a mapping of {', '.join(_KEYS)}; got {entry!r}")
         for key, text in entry.items():
-            if key not in _KEYS:
-                raise unknown_name("site key", key, _KEYS)
+            choice("site key", key, _KEYS)
             if not isinstance(text, str | None):
                 raise ValueError(f"a site's {key} must be text; put quotes around {text!r}")
         fields = {key: text for key, text in entry.items() if text}

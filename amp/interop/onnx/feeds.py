@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from amp.base.arguments import count
-from amp.base.errors import unknown_name
+from amp.base.arguments import choice, count
 from amp.base.formats import FLOAT32, is_float
 from amp.interop.onnx import tensors
 from amp.interop.onnx.operators import is_plain
@@ -29,8 +28,7 @@ def checked(graph: ir.Graph, given: Any) -> dict[str, Any]:
             raise ValueError(f"{len(arrays)} unnamed inputs are given, but {takes}")
         given = {x.name: array for x, array in zip(required, arrays, strict=True)}
     for name in given:
-        if name not in inputs:
-            raise unknown_name("input", name, inputs)
+        choice("input", name, inputs)
     for value in required:
         if value.name not in given and not isinstance(value.type, ir.OptionalType):
             raise ValueError(f"the input {value.name!r} is missing; {takes}")
@@ -43,8 +41,7 @@ def synthetic(graph: ir.Graph, shapes: Shapes) -> dict[str, np.ndarray]:
     inputs = {str(x.name): x for x in _required(graph)}
     named_axes: dict[Any, int] = {}
     for name, shape in shapes.items():
-        if name not in inputs:
-            raise unknown_name("input", name, inputs)
+        choice("input", name, inputs)
         sizes = [count(f"a size of {name}", n, at_least=0) for n in shape]
         axes = zip(inputs[name].shape or (), sizes, strict=False)
         named_axes |= {a.value: n for a, n in axes if isinstance(a, ir.SymbolicDim) and a.value}
