@@ -1,14 +1,13 @@
 """Inputs that are not arguments. They are fetched before each replay, in the order of recording."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from amp.base import trees
 from amp.base.formats import Array
-from amp.ir.graph import Value
-from amp.tracing.context import Region, current_region
+from amp.tracing.context import Feed, Region, current_region
 from amp.tracing.escapes import refuse_compiling
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import is_plain_array
@@ -17,12 +16,6 @@ from amp.tracing.tracer import Tracer
 
 class Live:
     """An object whose state compiled code reads through `at_each_call`."""
-
-
-class Feed(NamedTuple):
-    fetch: Callable[[Sequence[np.random.Generator]], Sequence[Array]]
-    """Is given the call's Generators."""
-    values: list[Value]
 
 
 def feed(

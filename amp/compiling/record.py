@@ -13,14 +13,13 @@ from amp.base.formats import Array
 from amp.compiling.captures import Captures
 from amp.compiling.draws import RecordedGenerator
 from amp.compiling.effects import Effects, Results, undo_stores
-from amp.compiling.feeds import Feed
 from amp.compiling.randomness import refusing_frozen_draws
 from amp.compiling.reach import Reach
 from amp.compiling.recording import Recording
 from amp.compiling.signature import Path, Signature, is_read_only
 from amp.ir.graph import Graph, Value
 from amp.tracing.boundary import Boundary
-from amp.tracing.context import REGION, Call, Region, setting
+from amp.tracing.context import REGION, Call, Feed, Region, setting
 from amp.tracing.cupy_calls import wrap_functions
 from amp.tracing.term import Term, is_host_float
 from amp.tracing.tracer import Tracer
@@ -68,7 +67,7 @@ def record(
     """Run the function on unknown values. Its arguments are left as they were."""
     reach = Reach([*signature.others, *{type(x) for x, _ in signature.containers}])
     captures, call = Captures(reach), Call()
-    call.recording = recording = Recording(call.tapes)
+    call.recording = recording = Recording(call)
     region = dataclasses.replace(outer or Region(call), call=call, backward_of=None)
     given = [x for x in signature.arrays if type(x) is not Tracer]
     if any(map(on_device, signature.data())):
@@ -80,7 +79,7 @@ def record(
     finally:
         undo_stores(signature)
         call.expired, call.recording, call.innermost = True, None, None
-        recording.stand_ins.clear()
+        call.stand_ins.clear()
     captures.watch(recording.borrowed)
     aliases = [(i, x) for i, x in enumerate(signature.arrays) if id(x) in captures.arrays]
     return made, Guard(captures, aliases)
@@ -94,7 +93,7 @@ def _trace(
     tracers = [Tracer(term, region) for term in terms]
     generators = [RecordedGenerator(x, i, call) for i, x in enumerate(signature.generators)]
     originals = map(id, (*arrays, *signature.generators))
-    recording.stand_ins |= zip(originals, (*tracers, *generators), strict=True)
+    call.stand_ins |= zip(originals, (*tracers, *generators), strict=True)
     varied = [i for i, x in enumerate(arrays) if type(x) is Tracer and x.term.open_tapes()]
     results = Results(signature, tracers, generators)
 
@@ -107,11 +106,16 @@ def _trace(
             boundary.release(entered)
             effects = results.effects(result, terms)
             outputs = list(map(recording.value, results.terms))
+        nodes = [dataclasses.replace(node, backward_of=None) for node in recording.take()]
         seeds, gradients = _trace_backward(recording, variables, results.terms, region)
+        nodes += [
+            dataclasses.replace(node, backward_of=node.backward_of or node.op)
+            for node in recording.take()
+        ]
 
     fed = (value for feed in recording.feeds for value in feed.values)
     inputs = [*(term.identity() for term in terms), *fed, *seeds.values()]
-    graph = Graph({str(i): x for i, x in enumerate(inputs)}, recording.nodes, outputs + gradients)
+    graph = Graph({str(i): x for i, x in enumerate(inputs)}, nodes, outputs + gradients)
     forms = [_form_of(term.data) for term in results.terms]
     return Record(graph, effects, results.stored, recording.feeds, forms, varied, seeds, call)
 
@@ -119,11 +123,10 @@ def _trace(
 def _trace_backward(
     recording: Recording, variables: Variables, results: Sequence[Term], region: Region
 ) -> tuple[dict[int, Value], list[Value]]:
-    """The seeds and the gradients. The nodes that it adds, and no others, count as backward."""
+    """Record the backward pass of the whole call, and return its seeds and its gradients."""
     flowing = {i: term for i, term in enumerate(results) if variables.tape in term.tapes}
     if not flowing:
         return {}, []
-    count = len(recording.nodes)
     seeds = {
         i: recording.unknown(zeros(term.data.shape, term.dtype, device_of(term.data)))
         for i, term in flowing.items()
@@ -131,8 +134,6 @@ def _trace_backward(
     given = [(flowing[i].identity(), Tracer(seed, region)) for i, seed in seeds.items()]
     gradients = variables.pull_back(reversed(variables.tape.steps), given)
     variables.tape.steps.clear()
-    for position, node in enumerate(recording.nodes):
-        node.backward_of = (node.backward_of or node.op) if position >= count else None
     values = [recording.value(g.term) for g in gradients]
     return {i: seed.identity() for i, seed in seeds.items()}, values
 

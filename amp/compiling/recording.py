@@ -1,113 +1,172 @@
-"""Recording a call as a graph, without computing what depends on its arguments.
+"""Record a call as a graph, without computing what depends on its arguments.
 
-Such a value is unknown, and an array of zeros stands in for it. That array has the layout that
-eager execution would give, so views and writes behave the same, and its pages are never touched.
+Such a value is unknown, and a placeholder stands in for it. Ops are recorded with no casts of their
+operands, and with nothing saved for a gradient. When a tape closes, the casts are inserted into the
+nodes that it spans, and those nodes are then put on it.
 """
 
+import dataclasses
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from amp.base.devices import on_device, to_host
-from amp.base.formats import Array, widened
+from amp.base.devices import array_module, device_of, on_device, to_host, zeros
+from amp.base.formats import Array, is_inexact, widened
+from amp.base.sites import caller
 from amp.compiling import placeholders
-from amp.compiling.feeds import Feed
-from amp.ir.graph import Node, Value
+from amp.compiling.taping import put_on_tape
+from amp.ir.graph import Graph, Node, Value
+from amp.passes.insert_casts import CastInserter
+from amp.policy.rule import Decision
 from amp.policy.scope import fixed_to
 from amp.primitives import Kind, Primitive, movement
 from amp.primitives.elementwise import cast
-from amp.tracing.context import OBSERVERS, REGION, Region, setting
+from amp.tracing.bind import bind_as
+from amp.tracing.context import OBSERVERS, REGION, Call, Feed, Region, setting
 from amp.tracing.escapes import refuse_compiling
-from amp.tracing.tape import Tape, owner
-from amp.tracing.term import Term
+from amp.tracing.saved import owner
+from amp.tracing.tape import Tape
+from amp.tracing.term import Scalar, Term
 from amp.tracing.tracer import Tracer
 
 
 class Recording:
-    def __init__(self, tapes: Sequence[Tape]) -> None:
-        """`tapes` is the call's own list of them."""
-        self._tapes = tapes
-        self.feeds: list[Feed] = []
+    """This is the `Recorder` of `amp.compile`. That protocol documents the methods it shares."""
+
+    def __init__(self, call: Call) -> None:
         self.nodes: list[Node] = []
-        self.stand_ins: dict[int, Any] = {}
-        """What a boundary gives for each of the call's arrays and Generators, by its id."""
+        self.feeds: list[Feed] = []
         self.borrowed: list[weakref.ref[np.ndarray]] = []
         """The plain arrays that were taken for constants."""
+        self._call = call
+        self._inserter = CastInserter()
         self._values: dict[Value, Value] = {}
+        """The graph's value for the identity of each term."""
+        self._terms: dict[Value, Term] = {}
+        """For each of the graph's values, this is the term that gradient rules are given."""
         self._unknown: set[Value] = set()
+        self._taken: set[Node] = set()
 
     def unknown(self, like: Array) -> Term:
-        """A new input of the graph."""
         term = Term(placeholders.like_argument(like))
-        self._values[term.identity()] = term.identity()
         self._unknown.add(term.identity())
+        self._define(term)
         return term
 
     def is_unknown(self, term: Term) -> bool:
         return term.value in self._unknown
 
     def value(self, term: Term) -> Value:
-        """The graph's value for `term`. One that no node made is a constant."""
-        value = term.identity()
-        if value not in self._values:
-            if any(tape not in self._tapes for tape in term.open_tapes()):
-                problem = "a differentiated array comes from a closure here"
-                refuse_compiling(problem, "Pass it as an argument.")
-            data = term.data
-            if isinstance(data, np.ndarray):
-                self.borrowed.append(weakref.ref(owner(data)))
-                data = data.copy()
-            elif on_device(data):
-                self.borrowed.append(weakref.ref(data if data.base is None else data.base))
-                data = to_host(data)[()]
-            self._values[value] = Value(value.shape, value.dtype, data)
-        return self._values[value]
+        """Return the graph's value for `term`. One that no node made is a constant."""
+        if term.identity() not in self._values:
+            self._define_constant(term)
+        value = self._values[term.identity()]
+        kept = self._terms[value]
+        kept.tapes += tuple([tape for tape in term.tapes if tape not in kept.tapes])
+        return value
 
     def redefine(self, value: Value, term: Term) -> None:
-        """From here on, ops that read `value` read `term`, which is equal to it."""
         self._values[value] = self.value(term)
+        self._terms[self._values[value]] = self._terms[value]  # an outer gradient flows to that
 
-    def run(
-        self,
-        op: Primitive,
-        terms: Sequence[Term],
-        attrs: dict[str, Any],
-        dtype: np.dtype | None,
-        region: Region,
+    def result(
+        self, op: Primitive, terms: Sequence[Term], attrs: dict[str, Any], decision: Decision
     ) -> Term:
-        inputs = tuple(map(self.value, terms))
-        if op.kind is Kind.FUSED and dtype is not None:
-            return self.run(cast, [_expand(op, terms, attrs, dtype, region)], {}, dtype, region)
+        if op is movement.getitem and any(map(self._is_unknown_mask, terms[1:])):
+            refuse_compiling("a boolean index gives a shape that depends on the data here")
+        is_unknown = any(map(self.is_unknown, terms))
+        # What does not depend on the arguments is computed, since the code may look at it.
+        run = placeholders.like_result if is_unknown else placeholders.compute
         operands = [term.data for term in terms]
-        if any(map(self.is_unknown, terms)):
-            if op is movement.getitem and any(map(self._is_unknown_mask, terms[1:])):
-                refuse_compiling("a boolean index gives a shape that depends on the data here")
-            out = Term(placeholders.like_result(op, operands, attrs, dtype))
+        for position, dtype in decision.casts:
+            operands[position] = run(cast, [operands[position]], {}, dtype)
+        out = Term(run(op, operands, attrs, decision.dtype))
+        if is_unknown:
             self._unknown.add(out.identity())
-        else:  # the code may look at it
-            out = Term(placeholders.compute(op, operands, attrs, dtype))
-        output = self._values[out.identity()] = out.identity()
-        self.nodes.append(region.node(op, inputs, attrs, (output,)))
         return out
+
+    def add(self, node: Node, terms: Sequence[Term], out: Term) -> None:
+        self.nodes.append(dataclasses.replace(node, inputs=tuple(map(self.value, terms))))
+        self._define(out)
+
+    def enclose(self, start: int, op: Primitive, attrs: Mapping[str, Any]) -> None:
+        body = Graph.around(self.nodes[start:])
+        inputs, outputs = tuple(body.inputs.values()), tuple(body.outputs)
+        self.nodes[start:] = [Node(op, inputs, attrs, outputs, caller(), body=body)]
+
+    def differentiate(self, start: int, tape: Tape) -> None:
+        self._insert_casts(start)
+        put_on_tape(self.nodes[start:], tape, self._terms)
+
+    def take(self) -> list[Node]:
+        """Remove the nodes so far, and return them with casts, and with no subgraph or fused op."""
+        self._insert_casts(0)
+        recorded, self.nodes = Graph({}, self.nodes, []), []
+        nodes = [node for node in recorded.leaves() if node not in self._taken]
+        self._taken.update(nodes)
+        return [part for node in nodes for part in self._parts(node)]
+
+    def _insert_casts(self, start: int) -> None:
+        self.nodes[start:] = self._inserter.run(self.nodes[start:])
+        for node in Graph({}, self.nodes[start:], []).leaves():
+            if node.output not in self._terms:
+                source, dtype = self._terms[node.inputs[0]], node.output.dtype
+                out = self.result(cast, [source], {}, Decision(dtype, (), node.reason))
+                if self.is_unknown(out):
+                    self._unknown.add(node.output)
+                out.value, out.tapes = node.output, source.tapes if is_inexact(dtype) else ()
+                self._define(out)
+
+    def _parts(self, node: Node) -> list[Node]:
+        """Decompose a fused op into float32 ops, which then fuse like any others."""
+        if node.op.kind is not Kind.FUSED or not is_inexact(node.output.dtype):
+            return [node]
+        inside = Region(self._call, fixed_to(widened(node.output.dtype), node.op.tf32))
+        terms = [self._terms[value] for value in node.inputs]
+        operands = [
+            Tracer(_renamed(term, value), inside) if hasattr(term.data, "dtype") else term.data
+            for term, value in zip(terms, node.inputs, strict=True)
+        ]
+        with setting(REGION, inside), setting(OBSERVERS, ()):
+            bind_as(node.output.dtype, cast, node.op.reference(*operands, **node.attrs))
+        parts, self.nodes = self.nodes, []
+        parts[-1].outputs = node.outputs
+        for part in parts:
+            part.site, part.backward_of = node.site, node.backward_of
+        return [piece for part in parts for piece in self._parts(part)]
+
+    def _define(self, term: Term) -> None:
+        value, data = term.identity(), term.data
+        if self.is_unknown(term) and data.ndim:  # a placeholder on a GPU takes real memory
+            one = zeros((), data.dtype, device_of(data))
+            data = array_module(data).broadcast_to(one, data.shape)
+        self._values[value] = value
+        self._terms[value] = term.holding(data.copy("K") if term.borrowed else data)
+
+    def _define_constant(self, term: Term) -> None:
+        if any(tape not in self._call.tapes for tape in term.open_tapes()):
+            problem = "a differentiated array comes from a closure here"
+            refuse_compiling(problem, "Pass it as an argument.")
+        data = contents = term.data
+        if isinstance(data, np.ndarray):
+            self.borrowed.append(weakref.ref(owner(data)))
+            data = contents = data.copy()
+        elif on_device(data):
+            self.borrowed.append(weakref.ref(data if data.base is None else data.base))
+            contents = to_host(data)[()]
+        value = Value(np.shape(data), term.dtype, contents, type(term) is Scalar)
+        self._values[term.identity()] = self._values[value] = value
+        self._terms[value] = Term(data, operand=term.operand)
+        self._terms[value].value = value
 
     def _is_unknown_mask(self, index: Term) -> bool:
         return index.dtype == np.bool_ and self.is_unknown(index)
 
 
-def _expand(
-    op: Primitive, terms: Sequence[Term], attrs: dict[str, Any], dtype: np.dtype, region: Region
-) -> Term:
-    """Record the float32 ops that a composite is made of, so that they fuse like any others."""
-    inside = region.within(fixed_to(widened(dtype), op.tf32))
-
-    def off_tape(term: Term) -> Any:
-        if not hasattr(term.data, "dtype"):
-            return term.data
-        bare = Term(term.data)
-        bare.value = term.identity()
-        return Tracer(bare, inside)
-
-    with setting(REGION, inside), setting(OBSERVERS, ()):
-        return op.reference(*map(off_tape, terms), **attrs).term
+def _renamed(term: Term, value: Value) -> Term:
+    """Return a term with the data of `term` that stands for `value`, and is on no tape."""
+    bare = Term(term.data)
+    bare.value = value
+    return bare

@@ -17,7 +17,8 @@ from amp.passes.autodiff import CustomStep
 from amp.tracing import escapes
 from amp.tracing.context import OUTSIDE, Region, current_region
 from amp.tracing.mirror import copy_with
-from amp.tracing.tape import Tape, keep
+from amp.tracing.steps import keep
+from amp.tracing.tape import Tape
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer
 from amp.tracing.writes import overlap, overwrite, put

@@ -88,6 +88,14 @@ class Graph:
     nodes: list[Node]
     outputs: list[Value]
 
+    @staticmethod
+    def around(nodes: list[Node]) -> "Graph":
+        """Return `nodes` as a subgraph. All that it makes is an output, since code may keep it."""
+        made = dict.fromkeys(value for node in nodes for value in node.outputs)
+        read = dict.fromkeys(value for node in nodes for value in node.inputs)
+        free = [value for value in read if value not in made and value.constant is None]
+        return Graph({str(i): value for i, value in enumerate(free)}, nodes, list(made))
+
     def leaves(self) -> Iterator[Node]:
         """Yield the nodes in order, with the nodes of each subgraph in its place."""
         for node in self.nodes:

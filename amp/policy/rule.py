@@ -55,6 +55,11 @@ class Reason(enum.StrEnum):
     OPERAND = "for"
     """The op is a cast that `Node.consumer` needs."""
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the dtype was asked for, so that the rule has no say in it."""
+        return self in (Reason.EXPLICIT, Reason.LEVEL_O2, Reason.OPERAND)
+
 
 class Decision(NamedTuple):
     dtype: np.dtype | None

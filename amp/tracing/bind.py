@@ -17,9 +17,11 @@ from amp.policy.scope import fixed_to
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
 from amp.primitives.movement import transpose
+from amp.tracing.box import Origin
 from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Call, Region, setting
+from amp.tracing.steps import add_step, flows_through
 from amp.tracing.term import Scalar, Term, constant, is_host_float
-from amp.tracing.tracer import Origin, Tracer, term_of
+from amp.tracing.tracer import LOWERINGS, Tracer, term_of
 
 _MOVED = Decision(None, (), Reason.NONE)
 
@@ -37,13 +39,14 @@ def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
         _refuse_host_arguments(op, operands, terms)
     if region.scope.tf32 and region.call.allows_tf32:
         op = variant(op, decision, region.scope)
-    for position, dtype in decision.casts:
-        terms[position] = convert(terms[position], dtype, region, Reason.OPERAND, op)
+    if region.call.recording is None:  # a recorded graph gets its casts from `insert_casts`
+        for position, dtype in decision.casts:
+            terms[position] = convert(terms[position], dtype, region, Reason.OPERAND, op)
     term = _execute(op, terms, attrs, decision, region)
     return term.data if region is OUTSIDE else Tracer(term, region)
 
 
-Tracer.__amp_bind__ = staticmethod(bind)
+LOWERINGS[Primitive] = bind
 
 
 def bind_as(dtype: np.dtype | None, op: Primitive, *operands: Array, **attrs: Any) -> Array:
@@ -70,8 +73,8 @@ def choose(op: Primitive, terms: list[Term], region: Region) -> Decision:
 def convert(
     term: Term, dtype: np.dtype, region: Region, reason: Reason, consumer: Primitive | None = None
 ) -> Term:
-    """Cast a term, at most once in a call."""
-    return _derive(term, dtype, cast, {}, Decision(dtype, (), reason), region, consumer)
+    """Cast a term, at most once in a call for each reason."""
+    return _derive(term, (dtype, reason), cast, {}, Decision(dtype, (), reason), region, consumer)
 
 
 def _execute(
@@ -84,7 +87,7 @@ def _execute(
 ) -> Term:
     dtype, recording = decision.dtype, region.call.recording
     if recording is not None:
-        out = recording.run(op, terms, attrs, dtype, region)
+        out = recording.result(op, terms, attrs, decision)
     elif op.kind is Kind.FUSED and dtype is not None:
         out = Term(_run_fused(op, terms, attrs, dtype))
     else:
@@ -101,9 +104,14 @@ def _execute(
         out.borrowed = terms[0].borrowed and may_share_memory(out.data, terms[0].data)
     for tape in tapes:
         if tape.open and is_inexact(out.data.dtype):
-            tape.record(op, terms, attrs, out, caller())
+            if recording is None:
+                flows = add_step(tape, op, terms, attrs, out, caller())
+            else:  # the step is added when the tape closes
+                flows = flows_through(tape, op, terms)
+            if flows:
+                out.tapes += (tape,)
 
-    if observers := OBSERVERS.get():
+    if observers := OBSERVERS.get() if recording is None else (recording.add, *OBSERVERS.get()):
         inputs = tuple(term.identity() for term in terms)
         node = region.node(op, inputs, attrs, (out.identity(),), decision.reason, consumer)
         for observe in observers:
@@ -127,9 +135,8 @@ def _move(
     if region is OUTSIDE or (type(source) is not Tracer and term.borrowed):
         return term.data
     result = Tracer(term, region)
-    is_users = (
-        region.scope.fixed is None and type(source) is Tracer
-    )  # our own rules write to no view
+    # Gradient rules and decompositions never write to a view, so theirs need no origin.
+    is_users = region.scope.fixed is None and type(source) is Tracer
     if is_users and may_share_memory(term.data, terms[0].data):
         root = source.root
         recorded = region.call.recording is not None

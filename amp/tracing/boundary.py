@@ -36,8 +36,7 @@ class Boundary:
         self.outer = REGION.get()
         around = self.outer or Region(Call())
         self.region = around.within(scope or around.scope)
-        recording = self.region.call.recording
-        self._stand_ins = recording.stand_ins if recording else {}
+        self._stand_ins = self.region.call.stand_ins
 
     def __enter__(self) -> "Boundary":
         self._mirror = Mirror(self._wanted, self._trace, self._untrace)

@@ -1,35 +1,72 @@
 """What is in force while traced code runs. It lives in context variables, one set per thread."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from amp.base.formats import Array
 from amp.base.sites import Site, caller
 from amp.ir.graph import Node, Value
+from amp.passes.autodiff import CustomStep, Step
 from amp.passes.decisions import chooser
 from amp.policy.policy import Policy
 from amp.policy.rule import Decision, Reason
 from amp.policy.scope import PLAIN, Scope, keeping_fp32
 from amp.policy.site_entry import SiteEntry
 from amp.primitives import Primitive
+from amp.tracing.tape import Tape
+from amp.tracing.term import Term
 
-if TYPE_CHECKING:
-    from amp.compiling.recording import Recording
-    from amp.passes.autodiff import CustomStep, Step
-    from amp.tracing.tape import Tape
+
+class Feed(NamedTuple):
+    """A feed gives a graph inputs that are not arguments. It is fetched before each replay."""
+
+    fetch: Callable[[Sequence[np.random.Generator]], Sequence[Array]]
+    """It is given the call's Generators."""
+    values: list[Value]
+
+
+class Recorder(Protocol):
+    """While `compile` records a call, a recorder takes the ops in place of a backend."""
+
+    nodes: list[Node]
+    feeds: list[Feed]
+
+    def unknown(self, like: Array) -> Term:
+        """Return a new input of the graph."""
+
+    def is_unknown(self, term: Term) -> bool:
+        """Return whether `term` depends on an input, and so holds only a placeholder."""
+
+    def result(
+        self, op: Primitive, terms: Sequence[Term], attrs: dict[str, Any], decision: Decision
+    ) -> Term:
+        """Return the result of an op, or a placeholder for it. `terms` have not been cast."""
+
+    def add(self, node: Node, terms: Sequence[Term], out: Term) -> None:
+        """Append the node of an op, which took `terms` and gave `out`."""
+
+    def enclose(self, start: int, op: Primitive, attrs: Mapping[str, Any]) -> None:
+        """Make the nodes from `start` on into the subgraph of one node."""
+
+    def differentiate(self, start: int, tape: Tape) -> None:
+        """Insert the casts of the nodes from `start` on, and then put those nodes on `tape`."""
+
+    def redefine(self, value: Value, term: Term) -> None:
+        """From here on, ops that read `value` read `term`, which is equal to it."""
 
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """The outermost traced call. Those nested in it share this."""
+    """A call holds the state of the outermost traced call, which those nested in it share."""
 
     arguments: list[np.ndarray] = field(default_factory=list)
     """The callers' arrays that tracers stand for."""
-    tapes: list["Tape"] = field(default_factory=list)
+    tapes: list[Tape] = field(default_factory=list)
     """The gradients that were begun in this call."""
     innermost: "Region | None" = None
     """For threads that the call starts, which do not inherit its context."""
@@ -43,8 +80,9 @@ class Call:
     """False in an audit's float32 run, which is what TF32 is compared with."""
     audited: Policy | None = None
     """In an audit, this is the policy that the audited function is decorated with."""
-    recording: "Recording | None" = None
-    """While `compile` records the call, this takes the ops in place of a backend."""
+    recording: Recorder | None = None
+    stand_ins: dict[int, Any] = field(default_factory=dict)
+    """While a graph is made, this has what a boundary gives for each argument, by its id."""
     expired: bool = False
     """It was recorded, and is over. Its tracers never had values."""
 
@@ -59,7 +97,7 @@ class Region:
 
     call: Call
     scope: Scope = PLAIN
-    backward_of: "Step | CustomStep | None" = None
+    backward_of: Step | CustomStep | None = None
     """The step whose gradient is being computed, if any."""
     choose: Callable[..., Decision] = field(init=False)
 

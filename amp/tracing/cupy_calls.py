@@ -76,7 +76,7 @@ def call_kernel(tracer: Tracer, kernel: Any, *args: Any, **kwargs: Any) -> Any:
     return run_untraced(kernel, args, kwargs)
 
 
-Tracer.__cupy_override_elementwise_kernel__ = call_kernel
+LOWERINGS["cupy kernel"] = call_kernel
 
 
 def _dispatches(function: object) -> bool:

@@ -16,8 +16,10 @@ from amp.base.formats import Array, is_inexact
 from amp.base.sites import caller
 from amp.ir.graph import Value
 from amp.passes.autodiff import CustomStep
+from amp.primitives import subgraphs
 from amp.tracing.context import REGION, Region, current_region, setting
-from amp.tracing.tape import Tape, keep
+from amp.tracing.steps import keep
+from amp.tracing.tape import Tape
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.variables import as_cotangent, fresh_term
@@ -70,9 +72,11 @@ class custom_vjp:
         tape = max(tapes, key=lambda tape: tape.serial)
         region = next(tracer for tracer in tracers if tracer.term.open_tapes()).current_region
         inputs = [x.term.value if _is_on(x, tape) else None for x in leaves]
-        hidden = structure.unflatten([_off_tape(x, tape, region) for x in leaves])
-        inner = dict(enumerate(args)) | dict(zip(dynamic, hidden, strict=True))
+        recording = region.call.recording
+        start = len(recording.nodes) if recording else 0
         with setting(REGION, region):
+            hidden = structure.unflatten([_argument(x, tape, region) for x in leaves])
+            inner = dict(enumerate(args)) | dict(zip(dynamic, hidden, strict=True))
             pair = forward(*inner.values())
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise TypeError(f"the fwd of {self._name} must return (result, residuals)")
@@ -96,7 +100,10 @@ class custom_vjp:
                 return self._checked(backward(*static, saved, g), structure, inputs)
 
         step = CustomStep(self._name, inputs, outputs, pullback, {"residuals": kept}, caller())
-        tape.steps.append(step)
+        if recording is None:
+            tape.steps.append(step)
+        else:
+            recording.enclose(start, subgraphs.custom_vjp, {"tape": tape, "step": step})
         pairs = zip(terms, results, strict=True)
         return result_structure.unflatten([Tracer(t, region) if t else x for t, x in pairs])
 
@@ -149,6 +156,14 @@ def _off_tape(x: Any, tape: Tape, region: Region) -> Any:
     term.tapes = tuple(other for other in term.tapes if other is not tape)
     hidden = Tracer(term, region)
     hidden.lock = "it is an argument or a residual of a function with a custom_vjp"
+    return hidden
+
+
+def _argument(x: Any, tape: Tape, region: Region) -> Any:
+    """Return `x` for `fwd`. It is a new value, so it shares no cast with the code around it."""
+    hidden = _off_tape(x, tape, region)
+    if _is_on(x, tape):
+        hidden._term = fresh_term(hidden)
     return hidden
 
 

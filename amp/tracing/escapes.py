@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -11,9 +11,8 @@ from amp.base.devices import on_device
 from amp.base.errors import PrecisionWarning, TracingError
 from amp.base.formats import Array, is_inexact
 from amp.base.sites import caller
-
-if TYPE_CHECKING:
-    from amp.tracing.tracer import Tracer
+from amp.tracing.box import Box
+from amp.tracing.saved import detach
 
 _TO_ARRAY = "a traced array becomes a plain one here"
 _STAY_TRACED = (
@@ -43,14 +42,14 @@ class _Loan:
         self.__array_interface__["data"] = (self.__array_interface__["data"][0], True)
 
 
-def is_unknown(tracer: "Tracer") -> bool:
+def is_unknown(tracer: Box) -> bool:
     """Whether `compile` is recording, and this value depends on the arguments."""
     recording = tracer.current_region.call.recording
     return recording is not None and recording.is_unknown(tracer.term)
 
 
 def look(
-    tracer: "Tracer", problem: str = "a traced value becomes a Python number here", remedy: str = ""
+    tracer: Box, problem: str = "a traced value becomes a Python number here", remedy: str = ""
 ) -> Array:
     """The value, for code that goes on by itself with what it sees."""
     if is_unknown(tracer):
@@ -64,12 +63,7 @@ def refuse_compiling(problem: str, remedy: str = "") -> NoReturn:
     )
 
 
-def refuse_expired() -> NoReturn:
-    problem = "this array was made while amp.compile recorded a function, and has no value"
-    raise TracingError(caller().explain(problem, "Return it, or store it in an argument."))
-
-
-def to_array(tracer: "Tracer", dtype: Any, copy: bool | None) -> np.ndarray:
+def to_array(tracer: Box, dtype: Any, copy: bool | None) -> np.ndarray:
     """`np.asarray(tracer)`, and all that NumPy does through it."""
     look(tracer, _TO_ARRAY, _STAY_TRACED if is_inexact(tracer.dtype) else _GATHER)
     if on_device(tracer.term.data):
@@ -81,25 +75,25 @@ def to_array(tracer: "Tracer", dtype: Any, copy: bool | None) -> np.ndarray:
     return np.asarray(lend(tracer))
 
 
-def to_cupy(tracer: "Tracer") -> Array:
+def to_cupy(tracer: Box) -> Array:
     """What a CuPy function that amp does not follow is given."""
     look(tracer, _TO_ARRAY, _STAY_TRACED if is_inexact(tracer.dtype) else _GATHER)
     report(tracer, _TO_ARRAY, _STAY_TRACED)
     return sys.modules["cupy"].asarray(lend(tracer))
 
 
-def to_plain(tracer: "Tracer") -> Array:
+def to_plain(tracer: Box) -> Array:
     return to_cupy(tracer) if on_device(tracer.term.data) else np.asarray(tracer)
 
 
-def downloader(tracer: "Tracer") -> Callable[..., np.ndarray]:
+def downloader(tracer: Box) -> Callable[..., np.ndarray]:
     """CuPy's `.get`, which a NumPy array lacks."""
     if not on_device(tracer.term.data):
         raise AttributeError("'numpy.ndarray' object has no attribute 'get'")
     return lambda *args, **kwargs: to_cupy(tracer).get(*args, **kwargs)
 
 
-def to_python(tracer: "Tracer") -> Array:
+def to_python(tracer: Box) -> Array:
     """The value behind `float(tracer)`, `.item()` and `.tolist()`."""
     refuse_gradient(
         tracer,
@@ -110,7 +104,7 @@ def to_python(tracer: "Tracer") -> Array:
     return look(tracer)
 
 
-def lend(tracer: "Tracer") -> Array:
+def lend(tracer: Box) -> Array:
     """The value, in the dtype that the tracer reports.
 
     It is read-only, since a write to it could not reach the tracer, and while it lives the
@@ -123,7 +117,7 @@ def lend(tracer: "Tracer") -> Array:
     if on_device(data):
         tracer.term.derived = tracer.root.term.derived = None
         for tape in tracer.region.call.tapes:
-            tape.detach(data)
+            detach(tape, data)
         return data
     loan = _Loan(data.view(f"V{data.itemsize}"))
     root = tracer.root
@@ -131,13 +125,13 @@ def lend(tracer: "Tracer") -> Array:
     return np.asarray(loan).view(data.dtype)
 
 
-def report(tracer: "Tracer", problem: str, remedy: str) -> None:
+def report(tracer: Box, problem: str, remedy: str) -> None:
     """A float leaves the trace: an error under a gradient, and a warning under autocast."""
     refuse_gradient(tracer, problem, remedy)
     policy = tracer.current_region.scope.policy
     if policy is None or policy.dtype == "float32" or not tracer.region.call.running:
         return
-    if is_inexact(tracer.dtype) and tracer.ndim:
+    if is_inexact(tracer.dtype) and tracer.term.data.ndim:
         site = caller()
         tracer.region.call.escapes[site] = None
         if (site.file, site.line) not in _warned and not tracer.current_region.scope.imposed:
@@ -147,12 +141,12 @@ def report(tracer: "Tracer", problem: str, remedy: str) -> None:
             )
 
 
-def refuse_gradient(tracer: "Tracer", problem: str, remedy: str) -> None:
+def refuse_gradient(tracer: Box, problem: str, remedy: str) -> None:
     if tracer.term.open_tapes():
         problem += ", which would lose its gradient"
         raise TracingError(caller().explain(problem, f"{remedy} {_STOP}".lstrip()))
 
 
-def refuse_new_shape(tracer: "Tracer", shape: object) -> None:
+def refuse_new_shape(tracer: Box, shape: object) -> None:
     problem = "the shape of a traced array cannot be assigned to"
     raise TracingError(caller().explain(problem, "Write `x = x.reshape(...)`."))

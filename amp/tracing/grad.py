@@ -12,6 +12,8 @@ from amp.base.trees import Tree
 from amp.primitives import movement
 from amp.tracing.bind import bind
 from amp.tracing.boundary import Boundary, check_traceable, entering
+from amp.tracing.box import refuse_expired
+from amp.tracing.saved import detach
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.variables import Variables, as_cotangent
@@ -84,11 +86,14 @@ def vjp(fn: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[
             leaves, structure = trees.flatten(result)
             terms = [leaf.term if type(leaf) is Tracer else None for leaf in leaves]
         outputs = [term.identity() if term and tape in term.tapes else None for term in terms]
-        tape.detach(*boundary.region.call.arguments)
+        call = boundary.region.call
+        detach(tape, *call.arguments)
         steps, tape.steps = tape.steps, []
         result, aux = boundary.release((trees.map_leaves(_copied, result), aux))
 
     def pullback(cotangent: Tree) -> tuple[Tree, ...]:
+        if call.expired:
+            refuse_expired("this pullback")
         with Boundary() as boundary:
             given = trees.flatten_like(boundary.enter(cotangent), structure, "cotangent", "result")
             seeds = [

@@ -7,22 +7,24 @@ Only the arrays that the steps saved are dropped. The first one that is read bri
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from amp.base.arguments import flag
 from amp.base.devices import on_device
 from amp.base.formats import Array
-from amp.base.sites import caller
+from amp.base.sites import Site, caller
 from amp.ir.graph import Graph, Node, Value, asked_dtype
 from amp.passes.autodiff import CustomStep, Step
 from amp.passes.dead_code import remove_dead_code
 from amp.passes.fusible import barrier
-from amp.primitives import Kind
+from amp.primitives import Kind, subgraphs
 from amp.tracing.bind import bind_as
 from amp.tracing.boundary import check_traceable
 from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Call, Region, current_region, setting
-from amp.tracing.tape import keep, owner
+from amp.tracing.saved import owner, saved_by
+from amp.tracing.steps import keep
+from amp.tracing.tape import Tape
 from amp.tracing.term import Dropped, Term
 from amp.tracing.tracer import Tracer
 
@@ -54,15 +56,16 @@ def recompute(fn: Callable[P, R], *, offload: bool = False) -> Callable[P, R]:
         tapes = [tape for tape in call.tapes if tape.open]
         if not tapes:
             return fn(*args, **kwargs)
-        segment = _Segment()
-        for tape in tapes:
-            tape.steps.append(segment.holder)
-        starts = [len(tape.steps) for tape in tapes]
+        if recording := call.recording:
+            start = len(recording.nodes)
+            result = fn(*args, **kwargs)
+            recording.enclose(start, subgraphs.recompute, {})
+            return result
+        segment = Segment(tapes, caller())
         with setting(OBSERVERS, (*OBSERVERS.get(), segment.see)):
             result = fn(*args, **kwargs)
-        steps = [step for tape, at in zip(tapes, starts, strict=True) for step in tape.steps[at:]]
-        segment.drop(steps)
-        if offload and call.recording is None:
+        steps = segment.drop()
+        if offload:
             _offload([segment.holder, *steps], call)
         return result
 
@@ -73,17 +76,20 @@ class _Awaited(Dropped):
     __slots__ = ("__weakref__",)
 
 
-class _Segment:
-    """The ops of one call."""
+class Segment:
+    """A segment holds the ops of one call of a recomputed function, which it is shown in turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, tapes: Sequence[Tape], site: Site) -> None:
         self._nodes: list[Node] = []
         self._strides: dict[Value, tuple[int, ...]] = {}
-        """Of the values that can be made again."""
+        """The strides of each value that can be made again."""
         self._held: dict[Any, Any] = {}
-        self.holder = CustomStep("recompute", (), (), lambda _: (), self._held, caller())
-        """Has the held operands on the tape, where a write or an outer `recompute` finds them."""
+        self.holder = CustomStep("recompute", (), (), lambda _: (), self._held, site)
+        """This step has the held operands, where a write or an outer `recompute` finds them."""
         self._awaited: weakref.WeakValueDictionary[Value, Term] = weakref.WeakValueDictionary()
+        for tape in tapes:
+            tape.steps.append(self.holder)
+        self._starts = {tape: len(tape.steps) for tape in tapes}
 
     def see(self, node: Node, operands: Sequence[Term], out: Term) -> None:
         for term in operands:
@@ -95,8 +101,11 @@ class _Segment:
             self._nodes.append(node)
             self._strides[node.output] = out.data.strides
 
-    def drop(self, steps: Sequence[Step | CustomStep]) -> None:
-        for tracer in (tracer for step in steps for tracer in _saved_by(step)):
+    def drop(self) -> list[Step | CustomStep]:
+        """Let go of what the segment's steps saved and it can make again, and return the steps."""
+        steps = [step for tape, start in self._starts.items() for step in tape.steps[start:]]
+        self._starts.clear()
+        for tracer in saved_by(steps):
             term = tracer.term
             if not isinstance(term, Dropped) and self._can_make(term):
                 awaited = self._awaited.get(term.identity()) or _Awaited(term, self._restore)
@@ -104,6 +113,7 @@ class _Segment:
         needed = {x for node in self._needed() for x in node.inputs}
         for value in self._held.keys() - needed:
             del self._held[value]
+        return steps
 
     def _can_make(self, term: Term) -> bool:
         """A write may have laid a value out anew, and the order of a sum follows the layout."""
@@ -140,16 +150,16 @@ class _Segment:
 
 
 def _held(term: Term) -> Any:
-    """Without the casts that `term` has cached."""
+    """Return what is kept of an operand, without the casts that its term has cached."""
     kept = keep(term)
     return Tracer(kept.term.holding(kept.term.data), OUTSIDE) if type(kept) is Tracer else kept
 
 
 def _offload(steps: Sequence[Step | CustomStep], call: Call) -> None:
-    """The caller's own arrays, the weights among them, would stay on the GPU anyway."""
+    """Move saved arrays to the host, but not the caller's own, which stay on the GPU anyway."""
     callers = {id(owner(array)) for array in call.arguments}
     moved: dict[Value, Term] = {}
-    for tracer in (tracer for step in steps for tracer in _saved_by(step)):
+    for tracer in saved_by(steps):
         term = tracer.term
         if isinstance(term, Dropped) or not on_device(term.data) or id(owner(term.data)) in callers:
             continue
@@ -182,10 +192,8 @@ def _off_tape(x: Any, region: Region) -> Array:
 
 
 def _is_choice(node: Node) -> bool:
-    """Such as an argmax. It is small, and kept, since a GPU need not repeat a sum to the bit."""
+    """Return whether the node picks indices, as `argmax` does.
+
+    Its result is small, and is kept, because a GPU need not repeat a sum to the last bit.
+    """
     return node.op.discrete and node.op.kind is Kind.OTHER
-
-
-def _saved_by(step: Step | CustomStep) -> Iterator[Tracer]:
-    for item in step.saved.values():
-        yield from (x for x in (item if type(item) is tuple else (item,)) if type(x) is Tracer)

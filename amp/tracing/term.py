@@ -1,7 +1,7 @@
 """`Term`: an array at one moment, with what is being recorded about it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -9,9 +9,7 @@ from amp.base.devices import on_device
 from amp.base.formats import Array, is_inexact, is_numeric
 from amp.ir.graph import Value
 from amp.passes.decisions import describe
-
-if TYPE_CHECKING:
-    from amp.tracing.tape import Tape
+from amp.tracing.tape import Tape
 
 _NUMBER_DTYPES = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
 
@@ -42,7 +40,7 @@ class Term:
             self.value = Value(getattr(self.data, "shape", ()), self.dtype)
         return self.value
 
-    def open_tapes(self) -> list["Tape"]:
+    def open_tapes(self) -> list[Tape]:
         """The gradients that flow through this term, outermost first."""
         return [tape for tape in self.tapes if tape.open]
 

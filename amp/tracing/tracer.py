@@ -2,32 +2,18 @@
 
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
-from amp.base.formats import COMPLEX64, FLOAT32, Array, is_float
+from amp.base.formats import Array
 from amp.primitives import Primitive
 from amp.tracing import escapes
-from amp.tracing.context import REGION, Region, inherited_region
+from amp.tracing.box import Box
 from amp.tracing.term import Term, constant
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 """What runs in place of each NumPy function, array method and protocol."""
-
-
-@dataclass(slots=True)
-class Origin:
-    """How a view was taken, so that it can be taken again after a write, or written through."""
-
-    op: Primitive
-    parent: "Tracer"
-    indices: tuple[Array, ...]
-    attrs: dict[str, Any]
-    root: "Tracer"
-    seen: Term
-    """The root's term when the view was taken."""
 
 
 def _method(key: Any) -> Any:
@@ -76,52 +62,13 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Any, Any, Any]:
     return _binary(ufunc), _binary(ufunc, reflected=True), in_place
 
 
-class Tracer:
-    """Stands for an array in traced code, and as its value once the call has returned."""
+class Tracer(Box):
+    """A tracer stands for an array in traced code, and for its value once the call has returned."""
 
-    __slots__ = ("_term", "home", "loans", "lock", "origin", "region")
+    __slots__ = ()
 
-    __amp_bind__: ClassVar[Callable[..., Array]]
-    __cupy_override_elementwise_kernel__: ClassVar[Callable[..., Any]]
-
-    def __init__(self, term: Term, region: Region) -> None:
-        self._term = term
-        self.region = region
-        self.origin: Origin | None = None
-        self.home: np.ndarray | None = None
-        """The caller's array, which writes must reach."""
-        self.lock = ""
-        """Why it cannot be written to, if it cannot."""
-        self.loans: tuple[Any, ...] = ()
-        """Weak references to the plain arrays that were made of it."""
-
-    @property
-    def term(self) -> Term:
-        if self.region.call.expired:
-            escapes.refuse_expired()
-        origin = self.origin
-        if origin is not None and origin.seen is not origin.root._term:
-            view = origin.op(origin.parent, *origin.indices, **origin.attrs)
-            self._term = view._term if type(view) is Tracer else Term(view)
-            origin.seen = origin.root._term
-        return self._term
-
-    @property
-    def root(self) -> "Tracer":
-        """The tracer that this is a view of, or else itself."""
-        return self if self.origin is None else self.origin.root
-
-    @property
-    def current_region(self) -> Region:
-        return REGION.get() or inherited_region(self.region.call)
-
-    @property
-    def dtype(self) -> np.dtype:
-        """Under autocast every float reports float32, so no code can depend on the choice."""
-        dtype = self.term.data.dtype
-        if self.current_region.scope.policy is None:
-            return dtype
-        return FLOAT32 if is_float(dtype) else COMPLEX64 if dtype.kind == "c" else dtype
+    __amp_bind__ = property(lambda self: LOWERINGS[Primitive])
+    __cupy_override_elementwise_kernel__ = _method("cupy kernel")
 
     # `isinstance(x, np.ndarray)` must take the branch that it takes without amp.
     __class__ = property(lambda self: type(self._term.data))

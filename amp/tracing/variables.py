@@ -45,13 +45,17 @@ class Variables:
         ]
 
     def __enter__(self) -> "Variables":
-        current_region().call.tapes.append(self.tape)
+        call = current_region().call
+        call.tapes.append(self.tape)
+        self._start = len(call.recording.nodes) if call.recording else 0
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:
         self.tape.open = False
         if kind is not None:
             self.tape.steps.clear()
+        elif recording := current_region().call.recording:
+            recording.differentiate(self._start, self.tape)
         self._mirror.close()
         del self._mirror, self.tree
 
@@ -109,7 +113,10 @@ class Variables:
 def fresh_term(x: Array) -> Term:
     """A new term with the value of `x`, which outer gradients flow through."""
     if type(x) is not Tracer:
-        return Term(x.copy() if on_device(x) else np.array(x)[()])
+        term, region = Term(x.copy() if on_device(x) else np.array(x)[()]), current_region()
+        if region.call.recording is None:
+            return term
+        x = Tracer(term, region)  # a graph's constants have no gradient, but its nodes do
     return bind(movement.identity, x).term
 
 

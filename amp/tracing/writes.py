@@ -20,6 +20,7 @@ from amp.primitives.elementwise import cast
 from amp.primitives.movement import Index, fill, getitem, reshape, setitem, transpose
 from amp.tracing.bind import bind, bind_as, choose
 from amp.tracing.context import OBSERVERS, OUTSIDE
+from amp.tracing.saved import detach
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer, term_of
 
@@ -74,7 +75,7 @@ def _write(
         _replace(target, updated())
         if before is root.home:
             for tape in region.call.tapes:
-                tape.detach(*stores)
+                detach(tape, *stores)
     with np.errstate(over="ignore"):
         for store in stores:
             put(_same_view(target, store), index, data)
