@@ -23,8 +23,8 @@ Target = tuple[Backend, Device]
 class Executable:
     """It is built for the layouts of the first inputs that it is given."""
 
-    def __init__(self, graph: Graph, target: Target, unordered: Collection[Value] = ()) -> None:
-        self._graph, (self._backend, self._device), self._unordered = graph, target, unordered
+    def __init__(self, graph: Graph, target: Target, kept: int = 0) -> None:
+        self._graph, (self._backend, self._device), self._kept = graph, target, kept
         self._built: tuple[Any, list[Any]] | None = None
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
@@ -40,7 +40,7 @@ class Executable:
             orders, program = list(map(order_of, inputs)), self._backend.Program
             assert program is not None
             by_value = dict(zip(self._graph.inputs.values(), orders, strict=True))
-            plan = make_plan(self._graph, by_value, self._unordered, program.block_rows)
+            plan = make_plan(self._graph, by_value, self._kept, program.block_rows)
             self._built = program(plan), [None if list(x) == sorted(x) else x for x in orders]
         built, orders = self._built
         return built(list(map(self._dense, inputs, orders)))
@@ -84,9 +84,7 @@ class Halves:
         self.kept_arguments = [i for i, x in enumerate(arguments) if x in read]
         kept = [node.output for node in forward if node.output in read]
         self.forward = Executable(
-            _graph(arguments, forward, [*graph.outputs[:results], *kept]),
-            target,
-            set(kept) - set(graph.outputs[:results]),
+            _graph(arguments, forward, [*graph.outputs[:results], *kept]), target, len(kept)
         )
         inputs = [*(arguments[i] for i in self.kept_arguments), *kept, *seeds]
         self._backward, self._seeds = _graph(inputs, backward, graph.outputs[results:]), list(seeds)

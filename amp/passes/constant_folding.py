@@ -7,6 +7,7 @@ import numpy as np
 
 from amp.base.formats import Array
 from amp.ir.graph import Graph, Node, Value, asked_dtype
+from amp.passes.fusible import barrier
 from amp.passes.rewriting import Rewriter, rewrite
 from amp.primitives import Kind
 from amp.primitives.movement import broadcast_to
@@ -20,6 +21,8 @@ def fold_constants(graph: Graph, run: Callable[..., Array]) -> Graph:
         sources = [spread.get(x, x) for x in node.inputs]
         if any(x.constant is None for x in sources):
             return None
+        if node.op is barrier:  # what `recompute` runs again must be folded as it was at first
+            return node.inputs[0]
         if node.op is broadcast_to:
             spread[node.output] = sources[0]  # a kernel broadcasts for free
             return None

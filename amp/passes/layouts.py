@@ -4,7 +4,7 @@ What is left are matmuls, calls, and pieces: single ops that fusion will gather 
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,18 +50,22 @@ Unfused = Piece | Fence | Matmul | Call
 
 
 def lay_out(
-    graph: Graph, orders: Mapping[Value, Order], unordered: Collection[Value], block_rows: BlockRows
+    graph: Graph, orders: Mapping[Value, Order], kept: int, block_rows: BlockRows
 ) -> tuple[list[View], list[Unfused], list[View]]:
-    """The inputs, steps and outputs. Both ends are in C order, but for `orders` and `unordered`."""
+    """Return the inputs, steps and outputs. An input is in C order unless `orders` says otherwise.
+
+    So is an output, except for the last `kept`, which the backward pass reads. They stay in the
+    order that the forward pass read them in, so that a recomputed sum adds in the same order.
+    """
     layout = _Layout(block_rows)
     inputs = [dense(x, orders.get(x)) for x in graph.inputs.values()]
     layout.views |= {view.base: view for view in inputs}
     for node in graph.nodes:
         layout.views[node.output] = layout.place(node)
     taken, outputs = {view.base for view in inputs}, []
-    for value in graph.outputs:
+    for position, value in enumerate(graph.outputs):
         view = layout.view(value)
-        order = order_of(view) if value in unordered else None
+        order = order_of(view) if position >= len(graph.outputs) - kept else None
         is_whole = view.size == math.prod(view.base.shape) and view[1:] == dense(value, order)[1:]
         if not is_whole or view.base in taken or view.base.constant is not None:
             view = layout.copy(view, dense(Value(value.shape, value.dtype), order))

@@ -1,6 +1,6 @@
 """The passes of `amp.compile`, in order. Its casts are in the graph already: see `bind`."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 
 from amp.base.formats import Array
 from amp.ir.graph import Graph, Value
@@ -27,9 +27,9 @@ def optimise(graph: Graph, run: Callable[..., Array]) -> Graph:
 
 
 def make_plan(
-    graph: Graph, orders: Mapping[Value, Order], unordered: Collection[Value], block_rows: BlockRows
+    graph: Graph, orders: Mapping[Value, Order], kept: int, block_rows: BlockRows
 ) -> Plan:
     """The arguments are those of `lay_out`."""
-    inputs, pieces, outputs = lay_out(graph, orders, unordered, block_rows)
+    inputs, pieces, outputs = lay_out(graph, orders, kept, block_rows)
     steps = attach_epilogues(fuse(pieces, [view.base for view in outputs]))
     return reuse_buffers(Plan(inputs, steps, outputs))

@@ -62,3 +62,31 @@ def test_the_compiler_does_not_evaluate_a_library_function_itself(isa):
 def test_the_compiled_gradient_of_a_maximum_is_the_eager_one(backend, name):
     with backends.use(backend):
         assert_gradient_finds_the_maximum(LOSSES[name], (5, 33))
+
+
+def weighted_sums(w, h):
+    """Return a loss whose gradient is the recomputed column sums, and the forward ones negated."""
+    sums = h.sum(0)
+    return (w * sums).sum() + np.exp(0 * w).sum(), -sums
+
+
+def test_a_recomputed_sum_reads_a_returned_operand_in_the_forward_order():
+    def function(w, x):
+        h = np.cumsum(x, 0).T + np.cumsum(x, 1).T  # in Fortran order, but returned in C order
+        loss, sums = amp.recompute(weighted_sums)(w, h)
+        return loss, (sums, h)
+
+    gradient = amp.grad(amp.compile(function), has_aux=True)
+    recomputed, (sums, h) = gradient(np.ones(5, np.float32), WEIGHT.T.copy())
+    np.testing.assert_array_equal(recomputed, -sums)
+    assert h.flags.c_contiguous
+
+
+def test_a_sum_of_constants_is_folded_in_both_passes():
+    def function(w, x):
+        constant = np.zeros_like(x) + np.random.default_rng(0).random(x.shape, np.float32)
+        return amp.recompute(weighted_sums)(w, np.broadcast_to(constant, (300, 40, 5)))
+
+    gradient = amp.compile(amp.grad(function, has_aux=True))
+    recomputed, sums = gradient(np.ones((40, 5), np.float32), np.ones((300, 1, 5), np.float32))
+    np.testing.assert_array_equal(recomputed, -sums)
