@@ -73,7 +73,7 @@ def audit(
                 job = Job(target, dtype, level, policy, keep_io_types)
                 for destination in filter(None, written):
                     job.source.protect(destination)
-                report = job.audit(batches, shapes, rtol, headroom).report
+                report, _ = job.audit(batches, shapes, rtol, headroom)
             elif shape or not keep_io_types:
                 raise ValueError("--shape and --no-keep-io-types are for ONNX models")
             else:

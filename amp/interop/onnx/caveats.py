@@ -25,7 +25,7 @@ def of_model(planner: Planner, policy: Policy) -> list[str]:
     barred = Counter(
         node.op_type
         for node, tied in planner.ties.items()
-        if node.op_type in PRODUCTS and tensors.type_of(dtype) not in tied.halves
+        if node.op_type in PRODUCTS and tensors.type_of(dtype) not in tied.narrow_types
     )
     if (opset := model.opset_imports.get("", FIRST_OPSET)) < FIRST_OPSET:
         notes.append(f"Opset {opset} is older than {FIRST_OPSET}, so no node changes its type.")

@@ -14,12 +14,12 @@ from amp.base.formats import is_extension, parse_format
 from amp.base.trees import summary
 from amp.interop.onnx import caveats, writing
 from amp.interop.onnx.emulation import Emulator, Run
-from amp.interop.onnx.job import Audited, Job, Labelled
+from amp.interop.onnx.job import Job, Labelled
 from amp.interop.onnx.loading import load
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import TypePlan, is_cast
 from amp.interop.onnx.rewriting import rewrite
-from amp.interop.onnx.subject import comparable
+from amp.interop.onnx.subject import OnnxSubject, comparable
 from amp.interop.onnx.tensors import is_narrow
 from amp.policy import Policy
 
@@ -81,12 +81,12 @@ def convert(
         raise ValueError("a tolerance can be checked only on inputs, and none are given")
     notes = caveats.of_model(job.planner, policy)
     if inputs:
-        report, examples, unverified = audited = job.audit(inputs, {}, rtol, headroom)
+        report, subject = job.audit(inputs, {}, rtol, headroom)
         if report.policy is None:
             raise ConversionError(f"{report}\n\nDid not write {destination}.", report)
-        if not any(output.values.size for _, expected in examples for output in expected):
+        if not any(output.values.size for batch in subject.expected.values() for output in batch):
             raise ValueError("every output is empty on these inputs, so they can verify nothing")
-        policy, notes = report.policy, unverified + notes
+        policy, notes = report.policy, subject.unverified + notes
 
     PROGRESS.get()("writing", report.runs if report else 0)
     rewrite(source.model, job.planner.plan_to_write(policy))
@@ -96,7 +96,7 @@ def convert(
         notes += _check(draft, source.path)
         if report is not None:
             PROGRESS.get()("verifying the written file", report.runs + 1)
-            error = _error_of(draft, audited)
+            error = _error_of(draft, subject)
             if error > report.given.rtol:
                 problem = f"FAIL: the converted file has error {error:.2g}, unlike its plan."
                 raise ConversionError(f"{problem} Did not write {destination}.", report)
@@ -129,11 +129,11 @@ def _check(written: Path, source: Path) -> list[str]:
     return []
 
 
-def _error_of(path: Path, audited: Audited) -> float:
+def _error_of(path: Path, subject: OnnxSubject) -> float:
     """It knows nothing of the plan: only the types in the file say what is rounded."""
     emulator = Emulator(load(path).model)
     errors = []
-    for batch, (feeds, expected) in enumerate(audited.examples):
+    for batch, feeds in enumerate(subject.feeds):
         outputs = comparable(emulator.model.graph, Run(emulator, TypePlan())(feeds))
-        errors += compare(outputs, expected, batch)
+        errors += compare(outputs, subject.expected[batch], batch)
     return max(output.error for output in errors)

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from amp.base.formats import FLOAT32
 from amp.interop.onnx import schemas, tensors
 from amp.interop.onnx.control import Control, Item, control_flow
 from amp.interop.onnx.operators import Operator, captured
 from amp.interop.onnx.plan import TypePlan
-from amp.interop.onnx.tensors import FLOAT, is_narrow
+from amp.interop.onnx.tensors import is_narrow, rounded
 
 Results = Mapping[ir.Value, Any]
 
@@ -89,7 +88,7 @@ class Run:
         graph = self._emulator.model.graph
         for value in graph.inputs:
             if value.name in feeds:
-                data = _rounded(feeds[str(value.name)], self._plan.type_of(value))
+                data = rounded(feeds[str(value.name)], self._plan.type_of(value))
                 self._items[value] = self._entered(value, data)
         return self._call(graph, ())
 
@@ -124,7 +123,7 @@ class Run:
         operands = {i: self._read(x, plan.read_as(node, i, x)) for i, x in action.inputs.items()}
         computed = action([item.data for item in operands.values()], self._occurrences[node])
         made = {
-            value: _rounded(data, plan.type_of(value))
+            value: rounded(data, plan.type_of(value))
             for value, data in zip(step.outputs, computed, strict=True)
         }
         self._occurrences[node] += 1
@@ -134,13 +133,4 @@ class Run:
         rounding = dtype if is_narrow(dtype) and dtype != self._plan.type_of(value) else None
         if (item := self._items.get(value)) is None:
             return Item(self._emulator.weight(value, rounding))
-        return Item(_rounded(item.data, rounding), item.sources) if rounding else item
-
-
-def _rounded(data: Any, dtype: ir.DataType | None) -> Any:
-    if not is_narrow(dtype):
-        return data
-    if isinstance(data, list):
-        return [_rounded(element, dtype) for element in data]
-    is_wide = isinstance(data, np.ndarray) and data.dtype == FLOAT32
-    return tensors.rounded(data, dtype or FLOAT) if is_wide else data
+        return Item(rounded(item.data, rounding), item.sources) if rounding else item

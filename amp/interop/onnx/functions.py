@@ -34,7 +34,7 @@ def audit(
     model's signature and `shapes`, and the report says so.
     """
     job = Job(model, dtype, level, policy, keep_io_types)
-    return job.audit(_labelled(inputs), shapes or {}, rtol, headroom).report
+    return job.audit(_labelled(inputs), shapes or {}, rtol, headroom)[0]
 
 
 def convert(

@@ -1,11 +1,10 @@
 """`Job`: a model and the policy for it, which is where an audit and a conversion both begin."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from amp.auditor import procedure
 from amp.auditor.report import Report
-from amp.auditor.subject import Output
 from amp.base.arguments import flag
 from amp.base.files import FilePath
 from amp.base.trees import summary
@@ -19,14 +18,6 @@ from amp.policy.policy import chosen_policy
 
 Labelled = Sequence[tuple[str, Any]]
 """Batches of inputs, each with what an error should call it."""
-
-
-class Audited(NamedTuple):
-    report: Report
-    examples: list[tuple[Feeds, list[Output]]]
-    """Each batch's inputs, with its float32 outputs."""
-    unverified: list[str]
-    """Notes on what the batches prove nothing of. The report has them too."""
 
 
 class Job:
@@ -50,8 +41,8 @@ class Job:
 
     def audit(
         self, inputs: Labelled, shapes: Shapes, rtol: float | None, headroom: float
-    ) -> Audited:
-        graph, notes = self.source.model.graph, caveats.of_model(self.planner, self.policy)
+    ) -> tuple[Report, OnnxSubject]:
+        graph, planner, policy = self.source.model.graph, self.planner, self.policy
         if inputs and shapes:
             raise ValueError("shapes are for made-up inputs, so give them or real inputs, not both")
         made_up = {} if inputs else feeds.synthetic(graph, shapes)
@@ -64,15 +55,14 @@ class Job:
         described = summary([f"{k}={','.join(map(str, x.shape))}" for k, x in made_up.items()])
         warning = f"The inputs are SYNTHETIC ({described}), and real ones may reach other ranges."
 
-        subject = OnnxSubject(self.source.path.name, self.planner, batches, self.policy)
-        subject.notes += [warning] * bool(made_up) + notes
+        subject = OnnxSubject(self.source.path.name, planner, batches, policy)
+        subject.notes += [warning] * bool(made_up) + caveats.of_model(planner, policy)
         try:
-            report = procedure.audit(subject, self.policy, rtol, headroom)
+            report = procedure.audit(subject, policy, rtol, headroom)
         except NodeError as error:
             if made_up:
                 error.add_note(f"The inputs were made up ({described}): give shapes, or real ones.")
             raise
-        unverified = caveats.of_runs(self.planner, report.policy or self.policy, subject.reached)
-        report.notes += unverified
-        examples = [(x, subject.expected[i]) for i, x in enumerate(batches)]
-        return Audited(report, examples, unverified)
+        subject.unverified = caveats.of_runs(planner, report.policy or policy, subject.reached)
+        report.notes += subject.unverified
+        return report, subject

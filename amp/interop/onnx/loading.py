@@ -195,6 +195,6 @@ def _infer_types(model: ir.Model) -> None:
                 for value in group:
                     value.type = value.type or ir.TensorType(dtype)
         operands = (x.dtype or x.meta.get(ASSUMED_TYPE) for x in node.inputs if x is not None)
-        if half := next((dtype for dtype in operands if is_narrow(dtype)), None):
+        if low := next((dtype for dtype in operands if is_narrow(dtype)), None):
             for value in node.outputs:
-                value.meta[ASSUMED_TYPE] = half
+                value.meta[ASSUMED_TYPE] = low

@@ -52,7 +52,7 @@ class Planner:
             self._plan_edges(plan, policy, low)
         pinned = self.pinned(policy)
         for node, tied in self.ties.items():
-            if low not in tied.halves or node in pinned:
+            if low not in tied.narrow_types or node in pinned:
                 plan.assign(node, FLOAT)
             elif not tied.outputs:
                 plan.assign(node, low if self._loses_nothing(plan, node, low) else FLOAT)
@@ -71,7 +71,7 @@ class Planner:
             for node, tied in self.ties.items()
             if node.op_type in schemas.TYPED_BY_ATTRIBUTE
             or (node.op_type in MOVES and listing(policy, node.op_type).list == "follow")
-            if plan.precisions[node] == FLOAT and low in tied.halves and node not in pinned
+            if plan.precisions[node] == FLOAT and low in tied.narrow_types and node not in pinned
         ]
         economy.narrow(plan, exact, low)
         return plan
@@ -90,7 +90,7 @@ class Planner:
 
     def _plan_edges(self, plan: TypePlan, policy: Policy, low: ir.DataType) -> None:
         graph = self.model.graph
-        if not any(low in tied.halves for tied in self.ties.values()):
+        if not any(low in tied.narrow_types for tied in self.ties.values()):
             return
         for value in (*graph.inputs, *graph.outputs):
             if value.type != ir.TensorType(FLOAT) or value.is_initializer():

@@ -20,7 +20,7 @@ class Ties(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     dtype: ir.DataType
-    halves: frozenset[ir.DataType]
+    narrow_types: frozenset[ir.DataType]
     """The 16-bit formats that the schema takes for them."""
 
 
@@ -43,12 +43,9 @@ def ties(node: ir.Node, opsets: Mapping[str, int]) -> Ties | None:
     if others or dtype is None:
         return None
     taken = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
-    halves = [
-        half
-        for half in NARROW_TYPES
-        if all(f"tensor({half.name.lower()})" in taken.get(name, ()) for name in tied)
-    ]
-    return Ties(tuple(ins), tuple(outs), dtype, frozenset(halves))
+    allowed = set.intersection(*(set(taken.get(name, ())) for name in tied))
+    narrow_types = frozenset(x for x in NARROW_TYPES if f"tensor({x.name.lower()})" in allowed)
+    return Ties(tuple(ins), tuple(outs), dtype, narrow_types)
 
 
 def alike(node: ir.Node, opsets: Mapping[str, int]) -> list[list[ir.Value]]:

@@ -35,18 +35,18 @@ class OnnxSubject:
         """Each batch's outputs in float32."""
         self.reached: set[ir.Graph] = set()
         """The graph, and the branches and loop bodies that a batch enters in float32."""
-        self._planner, self._batches = planner, batches
+        self.unverified: list[str] = []
+        """The notes on 16-bit nodes that these batches prove nothing about."""
+        self._planner, self.feeds = planner, batches
         self._emulator = Emulator(planner.model)
-        self._sites = {
-            node: _NodeFacts(node, planner, given) for node in planner.model.graph.all_nodes()
-        }
+        self._facts = {x: _NodeFacts(x, planner, given) for x in planner.model.graph.all_nodes()}
         self._plan_for = functools.lru_cache(maxsize=1)(planner.plan)
         self._limits: dict[int, float] = {}
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
         plan, limit = self._plan_for(policy), self._limits.get(batch, math.inf)
-        run = _ObservedRun(self._emulator, plan, limit, self._sites, observer)
-        outputs = comparable(self._planner.model.graph, run(self._batches[batch]))
+        run = _ObservedRun(self._emulator, plan, limit, self._facts, observer)
+        outputs = comparable(self._planner.model.graph, run(self.feeds[batch]))
         if not outputs:
             raise ValueError(f"{self.name} gives no tensor to compare")
         if policy.dtype == "float32":
@@ -97,10 +97,10 @@ class _ObservedRun(Run):
     """Reports a run's values as events, but not those of nodes that only move data or shapes."""
 
     def __init__(
-        self, emulator: Emulator, plan: TypePlan, limit: float, sites: _Facts, observer: Observer
+        self, emulator: Emulator, plan: TypePlan, limit: float, facts: _Facts, observer: Observer
     ) -> None:
         super().__init__(emulator, plan, limit)
-        self._sites, self._observer = sites, observer
+        self._facts, self._observer = facts, observer
 
     def __call__(self, feeds: Feeds) -> list[Item]:
         return list(map(self._left, self._emulator.model.graph.outputs, super().__call__(feeds)))
@@ -117,23 +117,23 @@ class _ObservedRun(Run):
         if not _is_float(item.data):
             return item
         key, place = (side, value.name), Place(name=str(value.name))
-        low = _half(after) if after != before else None
+        low = _narrow_dtype(after) if after != before else None
         event = Event(key, f"the {side}", "forward", "result", place, low, item.sources, ())
         self._observer.see(event, item.data)
         return Item(item.data, (key,))
 
     def _ran(self, node: ir.Node, operands: dict[int, Item], results: Results) -> list[Item]:
-        site, plan, op = self._sites[node], self._plan, node.op_type
-        occurrence = self._occurrences[node]
+        facts, plan, op = self._facts[node], self._plan, node.op_type
+        occurrence, place, entries = self._occurrences[node], facts.place, facts.entries
         if op in ("Shape", "Size"):
             return super()._ran(node, operands, results)
         upstream = {i: item.sources for i, item in operands.items()}
-        for i in site.narrows:
+        for i in facts.narrows:
             value = node.inputs[i]
             assert value is not None
             dtype, key = plan.read_as(node, i, value), (node.name, occurrence, "operand", i)
-            low = _half(dtype) if dtype != plan.type_of(value) else None
-            event = Event(key, op, "forward", "operand", site.place, low, upstream[i], site.entries)
+            low = _narrow_dtype(dtype) if dtype != plan.type_of(value) else None
+            event = Event(key, op, "forward", "operand", place, low, upstream[i], entries)
             self._observer.see(event, operands[i].data)
             upstream[i] = (key,)
 
@@ -141,12 +141,12 @@ class _ObservedRun(Run):
         made = []
         for value, data in results.items():
             is_discrete = sources and isinstance(data, np.ndarray) and data.dtype.kind in "biu"
-            if site.only_moves or not (is_discrete or _is_float(data)):
+            if facts.only_moves or not (is_discrete or _is_float(data)):
                 made.append(Item(data, sources))
                 continue
-            name, low = (value.name, occurrence), _half(plan.type_of(value))
-            event = Event(name, op, "forward", "result", site.place, low, sources, site.entries)
-            event.fill = site.fill
+            name, low = (value.name, occurrence), _narrow_dtype(plan.type_of(value))
+            event = Event(name, op, "forward", "result", place, low, sources, entries)
+            event.fill = facts.fill
             if op in PRODUCTS and not node.domain and not made:
                 event.flops = _flops(node, [item.data for item in operands.values()], data)
                 event.low_flops = low is not None
@@ -155,7 +155,7 @@ class _ObservedRun(Run):
         return made
 
 
-def _half(dtype: Any) -> np.dtype | None:
+def _narrow_dtype(dtype: Any) -> np.dtype | None:
     return dtype.numpy() if is_narrow(dtype) else None
 
 

@@ -78,7 +78,7 @@ def read(tensor: ir.TensorProtocol, rounding: ir.DataType | None = None) -> np.n
     for piece in pieces(tensor):
         if is_narrow(tensor.dtype):
             piece = cast_to(piece, FLOAT32)
-        whole[start : start + piece.size] = rounded(piece, rounding) if rounding else piece
+        whole[start : start + piece.size] = rounded(piece, rounding)
         start += piece.size
     return whole.reshape(tensor.shape.numpy())
 
@@ -95,9 +95,14 @@ def largest(tensor: ir.TensorProtocol) -> float:
     return found
 
 
-def rounded(values: np.ndarray, to: ir.DataType) -> np.ndarray:
-    """float32 values, after a trip through a 16-bit format."""
-    return cast_to(cast_to(values, to.numpy()), FLOAT32)
+def rounded(data: Any, to: ir.DataType | None) -> Any:
+    """Round float32 data to `to` and back, if that is a 16-bit type. Other data is unchanged."""
+    if not is_narrow(to):
+        return data
+    if isinstance(data, list):
+        return [rounded(element, to) for element in data]
+    is_wide = isinstance(data, np.ndarray) and data.dtype == FLOAT32
+    return cast_to(cast_to(data, to.numpy()), FLOAT32) if is_wide else data
 
 
 def as_declared(data: Any, dtype: ir.DataType | None) -> Any:

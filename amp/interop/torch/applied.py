@@ -11,7 +11,7 @@ import torch
 
 from amp.base.errors import PrecisionWarning, unknown_name
 from amp.base.files import FilePath
-from amp.interop.torch.mode import AppliedPolicy, PolicyMode, Scope
+from amp.interop.torch.mode import AppliedPolicy, PolicyMode, RunningModule
 from amp.policy.policy import Policy, resolve
 from amp.policy.site_entry import ROOT, SiteEntry, covers_module
 
@@ -111,7 +111,7 @@ class _Forward:
         mode = _MODE.get()
         if mode is None or mode.plan is not self.plan:
             return self._outermost(self.plan, args, kwargs)
-        mode.scopes.append(Scope(self.path, self.entries, sys._getframe()))
+        mode.scopes.append(RunningModule(self.path, self.entries, sys._getframe()))
         try:
             return self.__wrapped__(*args, **kwargs)
         finally:

@@ -13,7 +13,7 @@ from amp.policy.policy import Policy, listing
 
 LISTED = listed_ops("torch")
 
-_CHOOSABLE = {*NARROW_DTYPES, torch.float32}  # as in torch.autocast, float64 is never touched
+CASTABLE = {*NARROW_DTYPES, torch.float32}  # as in torch.autocast, float64 is never touched
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 _CAST_BY_AUTOCAST = ("bmm", "conv1d", "conv2d", "conv3d", "linear", "matmul")
 """On every device. Left to it, their weights are cast once per `torch.autocast` block."""
@@ -52,26 +52,9 @@ def chosen_dtype(policy: Policy, call: TorchCall, device: str, pinned: bool) -> 
         return None if is_cudnns else torch.get_autocast_dtype(device)
     if not _is_promoted(policy, call.op):
         return None
-    floats = [x for x in call.operands() if x.dtype in _CHOOSABLE]
+    floats = [x for x in call.operands() if x.dtype in CASTABLE]
     dtypes = {x.dtype for x in [x for x in floats if x.ndim] or floats}
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
-
-
-class Caster:
-    """Casts operands for one call of a model. A weight is cast once, however often it is used."""
-
-    def __init__(self) -> None:
-        self._weights: dict[tuple[Any, ...], torch.Tensor] = {}
-
-    def cast(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        if x.dtype == dtype or x.dtype not in _CHOOSABLE:
-            return x
-        if not (isinstance(x, torch.nn.Parameter) and x.requires_grad and torch.is_grad_enabled()):
-            return x.to(dtype)
-        key = (id(x), x._version, dtype)  # the cast's graph keeps `x`, and so its id, alive
-        if key not in self._weights:
-            self._weights[key] = x.to(dtype)
-        return self._weights[key]
 
 
 def run_as_cast(cast: TorchCall, original: TorchCall, device: str) -> Any:

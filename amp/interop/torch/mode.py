@@ -40,7 +40,7 @@ Plan = AppliedPolicy
 """Modules that release 0.1 pickled with their policy name the class so. Nothing else may."""
 
 
-class Scope(NamedTuple):
+class RunningModule(NamedTuple):
     """A module that is running."""
 
     path: str
@@ -53,8 +53,9 @@ class PolicyMode(TorchFunctionMode):
 
     def __init__(self, plan: AppliedPolicy) -> None:
         super().__init__()
-        self.plan, self.caster = plan, casting.Caster()
-        self.scopes: list[Scope] = []
+        self.plan = plan
+        self._cast_weights: dict[tuple[Any, ...], torch.Tensor] = {}
+        self.scopes: list[RunningModule] = []
         self._departures = casting.departures(plan.policy)
 
     def __torch_function__(
@@ -72,7 +73,18 @@ class PolicyMode(TorchFunctionMode):
         device, dtype = self.choose(call)
         if device is None or dtype is None:
             return call.run()
-        return casting.run_as_cast(call.mapped(lambda x: self.caster.cast(x, dtype)), call, device)
+        return casting.run_as_cast(call.mapped(lambda x: self.cast(x, dtype)), call, device)
+
+    def cast(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Cast an operand. A weight is cast once in a model's call, however often it is used."""
+        if x.dtype == dtype or x.dtype not in casting.CASTABLE:
+            return x
+        if not (isinstance(x, torch.nn.Parameter) and x.requires_grad and torch.is_grad_enabled()):
+            return x.to(dtype)
+        key = (id(x), x._version, dtype)  # The cast's graph keeps `x`, and so its id, alive.
+        if key not in self._cast_weights:
+            self._cast_weights[key] = x.to(dtype)
+        return self._cast_weights[key]
 
     def choose(self, call: TorchCall) -> tuple[str | None, torch.dtype | None]:
         """The device on which the policy governs this call, and the dtype that it imposes."""

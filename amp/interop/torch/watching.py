@@ -122,7 +122,7 @@ class _WatchingMode(PolicyMode):
             entries = (_entry(scope.path, op, site_below(scope.frame)),)
         event = Event(key, op, "forward", "result", _place(scope.path, site), None, (), entries)
 
-        cast = call if dtype is None else call.mapped(lambda x: self.caster.cast(x, dtype))
+        cast = call if dtype is None else call.mapped(lambda x: self.cast(x, dtype))
         listed = None if call.in_place else listing(watch.policy, op).list
         if listed == "allow":
             cast = self._with_seen_operands(cast, given, event)
