@@ -1,1 +1,1 @@
-"""Transformations of recorded graphs, one to a file."""
+"""Each module here transforms a recorded graph, or the plan that is made from it."""

@@ -1,4 +1,7 @@
-"""Reverse-mode differentiation of recorded ops.
+"""Differentiate recorded ops in reverse mode.
+
+    y = multiply(x, w)    ->    dy = multiply(dz, z)
+    z = exp(y)                  dx = multiply(dy, w);  dw = multiply(dy, x)
 
 The ops were recorded after their casts, so each gradient has its forward op's precision. The
 rules are made of primitives, so running them under another tape gives higher derivatives.
@@ -20,11 +23,11 @@ from amp.primitives.reductions import sum_
 
 @dataclass(slots=True, eq=False)
 class Step:
-    """A primitive that ran, with what its gradient rules asked to keep."""
+    """A step records a primitive that ran, with what its gradient rules asked to keep."""
 
     op: Primitive
     inputs: Sequence[Value | None]
-    """None for an operand that needs no gradient."""
+    """An operand that needs no gradient is None here."""
     output: Value
     saved: dict[str, Any]
     site: Site
@@ -32,7 +35,7 @@ class Step:
 
 @dataclass(slots=True, eq=False)
 class CustomStep:
-    """A function whose gradient the user wrote."""
+    """A custom step records a call of a function whose gradient the user wrote."""
 
     op: str
     inputs: Sequence[Value | None]
@@ -48,7 +51,7 @@ class Emitter(Protocol):
 
 
 Watcher = Callable[[Step, int, Value, Array], None]
-"""Is shown each step's part of the gradient of its operand at a position."""
+"""A watcher is called with a step, an operand's position and value, and its gradient there."""
 
 
 def backward(
@@ -58,7 +61,7 @@ def backward(
     emit_in: Emitter,
     watch: Watcher | None = None,
 ) -> list[Array | None]:
-    """The cotangents of `wanted`, or None for one that is zero. `steps` come last first."""
+    """Return the cotangents of `wanted`, with None for a zero. `steps` are in reverse order."""
     cotangents = _Cotangents(emit_in)
     for seeded, seed in seeds:
         cotangents.add(seeded, seed, None)
@@ -108,7 +111,7 @@ def _unbroadcast(x: Array, shape: tuple[int, ...]) -> Array:
 
 
 class _Cotangents:
-    """Sums each value's cotangents in float32, and rounds the total once.
+    """This sums each value's cotangents in float32, and rounds the total once.
 
     The latest part is held back, so that the last addition can write the value's own dtype.
     """

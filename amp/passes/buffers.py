@@ -1,4 +1,12 @@
-"""Buffer reuse: what is made and used up within a run shares one block of memory, by liveness."""
+"""Pack a plan's intermediate arrays into one block of memory, the arena, by liveness.
+
+    a = x @ w          a at offset 0
+    b = a @ w    ->    b at offset 1024
+    c = b @ w          c at offset 0, since nothing reads a any more
+    return c @ w
+
+The plan's outputs, and the results of eager calls, have memory of their own.
+"""
 
 import bisect
 import dataclasses
@@ -28,10 +36,10 @@ class _Arena:
     def __init__(self) -> None:
         self.size = 0
         self._gaps: list[tuple[int, int]] = []
-        """Starts and ends, in order."""
+        """The start and end of each free range, in order."""
 
     def take(self, size: int) -> int:
-        """From the smallest gap that is large enough, or else at the end."""
+        """Allocate from the smallest gap that is large enough, or else at the end."""
         fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
         at_end = [gap for gap in self._gaps[-1:] if gap[1] == self.size]
         if not (fitting or at_end):

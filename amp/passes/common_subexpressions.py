@@ -1,4 +1,11 @@
-"""Common subexpressions: compute each thing once, and hold equal constants once."""
+"""Compute each repeated expression once, and hold equal constants once.
+
+    a = exp(x)            a = exp(x)
+    b = exp(x)      ->
+    c = add(a, b)         c = add(a, a)
+
+Two nodes are the same if their ops, inputs, attributes and result dtypes are.
+"""
 
 import dataclasses
 import hashlib
@@ -32,7 +39,7 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
 
 
 def _frozen(x: Any) -> Any:
-    """Equal only for what is the same to the bit: 1 is not 1.0, nor 0.0 -0.0."""
+    """Return a key that is equal only for the same bits: 1 is not 1.0, and 0.0 is not -0.0."""
     if isinstance(x, tuple | list):
         return type(x), *map(_frozen, x)
     if isinstance(x, slice):

@@ -1,4 +1,10 @@
-"""Constant folding: compute now what does not depend on the inputs, unless it would grow."""
+"""Compute now what does not depend on the inputs, unless the constant would grow.
+
+    a = sqrt(4.0)
+    y = multiply(x, a)    ->    y = multiply(x, 2.0)
+
+A result whose elements are all equal becomes a broadcast scalar.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,7 +20,7 @@ from amp.primitives.movement import broadcast_to
 
 
 def fold_constants(graph: Graph, run: Callable[..., Array]) -> Graph:
-    """`run` is a backend's."""
+    """Fold the constants of `graph`, computing them with a backend's `run` function."""
     spread: dict[Value, Value] = {}
 
     def visit(node: Node, graph: Rewriter) -> Value | None:

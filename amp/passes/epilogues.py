@@ -1,4 +1,10 @@
-"""Epilogues: run the elementwise kernel that follows a matmul on each part while it is in cache."""
+"""Attach to a matmul the elementwise kernel that follows it, as its epilogue.
+
+    p = Matmul(x, w)
+    y = Kernel(tanh(p + b))    ->    p, y = Matmul(x, w, epilogue=Kernel(tanh(p + b)))
+
+A backend can then run the kernel on each part of the product while that part is in cache.
+"""
 
 import dataclasses
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Which nodes a generated kernel can compute, and which only look at memory in another way."""
+"""These tests say which nodes a generated kernel can compute, and which are only views."""
 
 import math
 
@@ -9,10 +9,8 @@ from amp.ir.graph import Node, Value
 from amp.primitives import Kind, Primitive, movement
 from amp.primitives.windows import windows
 
-BOOL = np.dtype(np.bool_)
-
 barrier = Primitive("barrier", Kind.MOVEMENT, lambda x, serial: x, ("x",), ())
-"""Its operand, in memory. No pass looks through it, so what follows it is computed afresh."""
+"""This op returns its operand from memory. No pass merges or fuses the ops on its two sides."""
 
 _VIEWS = {
     barrier,
@@ -25,12 +23,12 @@ _VIEWS = {
 
 
 def is_storable(value: Value) -> bool:
-    """Whether kernels, which compute in float32, can read and write it."""
+    """Return whether kernels, which compute in float32, can read and write the value."""
     return value.dtype in KERNEL_CODES and math.prod(value.shape) > 0
 
 
 def is_view(node: Node) -> bool:
-    """A reshape counts, though it has to copy some layouts first."""
+    """Return whether the node only changes strides. A reshape counts, though it may copy."""
     if node.op is movement.getitem:
         return len(node.inputs) == 1 and not any(
             isinstance(item, bool | np.bool_) for item in node.attrs["index"]
@@ -39,6 +37,7 @@ def is_view(node: Node) -> bool:
 
 
 def is_fusible(node: Node) -> bool:
+    """Return whether the node is an elementwise op or a reduction that a kernel can compute."""
     if node.op.scalar is None or not is_storable(node.output):
         return False
     if node.op.kind is Kind.REDUCTION:

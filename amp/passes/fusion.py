@@ -1,8 +1,12 @@
-"""Fusion: gather elementwise ops and the reductions among them into kernels.
+"""Fuse elementwise ops, and the reductions among them, into kernels.
 
-A kernel counts through a matrix. Its values have one element for each place or one for each row,
-so an op can join it if it reads them in the order in which they are made, or spreads a row's value
-along that row. Nothing else is asked of it: a softmax fuses however it is spelt.
+    e = exp(x)                   Kernel: for each row of x:
+    s = sum(e, axis=-1)    ->        load x; e = exp(x); s = fold(e); store e / s
+    y = divide(e, s)
+
+A kernel loops over a matrix. Each of its values has one number for each element or one for each
+row. An op can join it if it reads those values in the order in which they are made, or broadcasts
+a row's value along that row. That is the only condition, so a softmax fuses however it is spelt.
 
 Pieces are taken in order, and each joins the kernels that make its operands. A kernel that nothing
 has read yet may move down to meet it. One that has been read stays where it is, and takes only
@@ -21,24 +25,27 @@ from amp.passes.layouts import LONGEST_ROW, Fence, Piece, Unfused
 
 _MOST_PIECES = 64  # beyond this a kernel is slow to compile, and gains nothing
 _MOST_READS = 6
-"""Of arrays as large as the kernel's matrix. They all live until it runs, as would every term of
-the sum that is a shared weight's gradient."""
+"""A kernel reads at most this many arrays as large as its matrix, since all must live until it
+runs. Without a limit, every term of a shared weight's gradient would be kept for one long sum."""
 
 
 @dataclass(eq=False)
 class _Group:
+    """A group is one step of the plan: a matmul, a call, or the pieces of one kernel."""
+
     position: float
     step: Matmul | Call | None = None
     pieces: list[tuple[int, Piece]] = field(default_factory=list)
     sizes: set[int] = field(default_factory=set)
     matrix: tuple[int, int] | None = None
-    """Its size and its columns, once a reduction or a row's value has fixed them."""
+    """The matrix's size and row length, once a reduction or a row's broadcast has fixed them."""
     reads: set[Value] = field(default_factory=set)
-    """What it takes from memory."""
+    """The values that the group loads from memory."""
     is_read: bool = False
 
 
 def fuse(steps: Iterable[Unfused], outputs: Collection[Value]) -> list[Step]:
+    """Return the steps with their pieces fused. `outputs` are the values that must be stored."""
     groups = _Grouping().of(steps)
     stored = {*outputs, *(value for group in groups for value in group.reads)}
     return [group.step or _kernel(group, stored) for group in groups]
@@ -49,7 +56,7 @@ class _Grouping:
         self._groups: dict[_Group, None] = {}
         self._makers: defaultdict[Value, list[_Group]] = defaultdict(list)
         self._in_register: set[Value] = set()
-        """Made whole by one piece, and so to be had inside its kernel."""
+        """The values that one piece makes entirely, so that its kernel need not load them."""
         self._last_reader: dict[Value, _Group] = {}
 
     def of(self, steps: Iterable[Unfused]) -> list[_Group]:
@@ -79,7 +86,7 @@ class _Grouping:
         group.reads = {x.base for x in accesses}
         near = [maker for x in accesses for maker in self._makers[x.base]]
         if not any(maker.pieces and maker.sizes & group.sizes for maker in near):
-            # It may at least share a load.
+            # No producer can take the piece, so try the kernels that load the same operands.
             near += [self._last_reader[x.base] for x in accesses if x.base in self._last_reader]
         for other in sorted(dict.fromkeys(near), key=lambda other: -other.position):
             if other.pieces and other in self._groups:
@@ -89,7 +96,7 @@ class _Grouping:
         self._enter(group, [piece.out.base])
 
     def _merged(self, group: _Group, other: _Group) -> _Group | None:
-        """`other` with `group` in it, if they can be one kernel. `group` holds the newest piece."""
+        """Merge `group`, which has the newest piece, into `other` if they can be one kernel."""
         if len(group.pieces) + len(other.pieces) > _MOST_PIECES:
             return None
         matrices = {matrix for matrix in (group.matrix, other.matrix) if matrix}
@@ -129,13 +136,13 @@ class _Grouping:
 
 
 def _is_whole(access: Access) -> bool:
-    """It meets all of its base, from first to last."""
+    """Return whether the access visits every element of its base once, in memory order."""
     size = math.prod(access.base.shape)
     return access.offset == 0 and access.axes == (((size, 1),) if size > 1 else ())
 
 
 def _spread_along(access: Access) -> int | None:
-    """The length of the rows, if it gives each of them one element of its base, in order."""
+    """Return the row length, if the access broadcasts one element of its base along each row."""
     if not access.axes or access.axes[-1][1] or access.axes[-1][0] > LONGEST_ROW:
         return None
     rows = access._replace(axes=access.axes[:-1])
@@ -176,6 +183,6 @@ def _kernel(group: _Group, stored: Collection[Value]) -> Kernel:
 
 
 def _longest_run(pieces: Sequence[Piece]) -> int:
-    """The longest row along which every operand is evenly spaced."""
+    """Return the length of the longest row along which every operand is evenly spaced."""
     accesses = itertools.chain.from_iterable((piece.out, *piece.operands) for piece in pieces)
     return math.gcd(*(x.axes[-1][0] if x.axes else 1 for x in accesses if isinstance(x, Access)))

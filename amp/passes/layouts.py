@@ -1,6 +1,10 @@
-"""Layouts: give each result an order in memory, and turn views into strides.
+"""Give each result an order in memory, and turn views into strides.
 
-What is left are matmuls, calls, and pieces: single ops that fusion will gather into kernels.
+    t = transpose(x: [2,3])
+    e = exp(t)                 ->    Piece(exp, reads x, writes e with strides (1, 3))
+    y = matmul(e, w)                 Matmul(e with strides (1, 3), w)
+
+What is left are matmuls, calls to eager kernels, and pieces, which `fusion` gathers into kernels.
 """
 
 import math
@@ -10,10 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amp.base.devices import phantom
-from amp.base.formats import FLOAT32
+from amp.base.formats import BOOL, FLOAT32
 from amp.ir.graph import Graph, Node, Value
 from amp.ir.plan import Access, Action, Call, Matmul, View
-from amp.passes.fusible import BOOL, barrier, is_fusible, is_storable, is_view
+from amp.passes.fusible import barrier, is_fusible, is_storable, is_view
 from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions
 from amp.primitives.elementwise import cast
 
@@ -21,27 +25,27 @@ LONGEST_ROW = 1 << 16
 """A fused row is computed by one thread or block, and its intermediate values stay in cache."""
 
 Order = Sequence[int]
-"""Axes as they lie in memory, outermost first."""
+"""An order lists the axes as they lie in memory, outermost first."""
 BlockRows = Callable[[int, int], int]
-"""Given rows and columns, how many rows a target sums at a time on its way down the columns."""
-
-_CHANNELS_LAST = {convolution.conv, convolution.conv_transpose}
+"""Given a matrix's rows and columns, this says how many rows a column sum adds in one block."""
 
 
 class Piece(NamedTuple):
+    """A piece is one elementwise op or reduction, with the way it walks through memory."""
+
     action: Action
     op: Primitive
     operands: Sequence[Access | float]
     out: Access
     size: int
-    """How many elements it counts through."""
+    """The number of elements that it loops over."""
     columns: int = 0
     """For a fold or a tally, the length of a row."""
     block: int = 0
 
 
 class Fence(NamedTuple):
-    """What reads `value` from here on must not fuse with what made it or has read it."""
+    """A fence keeps later readers of `value` from fusing with its producer or earlier readers."""
 
     value: Value
 
@@ -75,6 +79,7 @@ def lay_out(
 
 
 def dense(value: Value, order: Order | None = None) -> View:
+    """Return a view of all of `value` with no gaps, in `order` or else in C order."""
     strides, stride = [0] * len(value.shape), 1
     for axis in reversed(order or range(len(strides))):
         strides[axis] = stride if value.shape[axis] > 1 else 0
@@ -83,7 +88,7 @@ def dense(value: Value, order: Order | None = None) -> View:
 
 
 def order_of(x: Any) -> Order:
-    """Of a view or an array. One that repeats its elements has none of its own."""
+    """Return the memory order of a view or an array. A broadcast one counts as C order."""
     axes = range(len(x.shape))
     if any(n > 1 and not stride for n, stride in zip(x.shape, x.strides, strict=True)):
         return tuple(axes)
@@ -92,7 +97,7 @@ def order_of(x: Any) -> Order:
 
 
 def _access(view: View, shape: tuple[int, ...], order: Order) -> Access:
-    """How `view`, broadcast to `shape`, is met when counting in `order`."""
+    """Return how a loop over `shape`, with its axes in `order`, walks through `view`."""
     strides = (0,) * (len(shape) - len(view.shape)) + view.strides
     axes: list[tuple[int, int]] = []
     for length, stride in ((shape[i], strides[i]) for i in order if shape[i] > 1):
@@ -119,7 +124,8 @@ class _Layout:
         if is_view(node) and 0 not in out.shape:
             return self._look(node, views[0])
         if is_fusible(node) and node.op.kind is Kind.ELEMENTWISE:
-            # C order is the least, and gives way: any other is there because some op wants it.
+            # Prefer an operand's non-C order: it was chosen for a consumer, while C order is only
+            # the default. C order sorts first, so `max` finds any other.
             orders = [order_of(x) for x in views if x.shape == out.shape]
             return self._map(node.op, views, dense(out, max(orders, key=tuple, default=None)))
         if is_fusible(node) and (reduced := self._reduce(node, views[0])):
@@ -130,9 +136,8 @@ class _Layout:
                 return dense(out)
             if node.op is movement.concatenate:
                 return self._concatenate(views, dense(out), node.attrs["axis"])
-        result = dense(
-            out, (0, *range(2, len(out.shape)), 1) if node.op.plain in _CHANNELS_LAST else None
-        )
+        is_conv = node.op.plain in (convolution.conv, convolution.conv_transpose)
+        result = dense(out, convolution.channels_last(len(out.shape)) if is_conv else None)
         operands = [
             x.constant if x.constant is not None and not x.shape else view
             for x, view in zip(node.inputs, views, strict=True)
@@ -147,7 +152,7 @@ class _Layout:
         return target
 
     def _look(self, node: Node, view: View) -> View:
-        """NumPy works out the strides, on an array of bytes that is never read."""
+        """Return the view that `node` takes. NumPy finds its strides, on an array never read."""
         fake = phantom(view.shape, view.strides)
         if node.op is movement.reshape:
             try:
@@ -177,7 +182,7 @@ class _Layout:
         return out
 
     def _reduce(self, node: Node, view: View) -> View | None:
-        """If the reduced axes are the innermost in memory, or for a sum the outermost."""
+        """Add a reduction over the innermost axes, or a sum over the outermost. Decline others."""
         axis, out = node.attrs["axis"], node.output
         order = [i for i in order_of(view) if view.shape[i] > 1]
         reduced, kept = [i for i in order if i in axis], [i for i in order if i not in axis]
@@ -198,7 +203,7 @@ class _Layout:
     def _fold(
         self, op: Primitive, source: Access, lengths: list[int], size: int, out: Value
     ) -> bool:
-        """Where there is a single row or it is too long, the last axis is folded first."""
+        """Reduce each row, if it fits. A long row is reduced in two steps, last axis first."""
         columns, last = math.prod(lengths), lengths[-1]
         too_long = columns > (LONGEST_ROW if size > columns else LONGEST_ROW // 8)
         if too_long and 16 <= last < columns and max(last, columns // last) <= LONGEST_ROW:
@@ -211,7 +216,7 @@ class _Layout:
         return True
 
     def _tally(self, source: Access, rows: int, columns: int, out: Value) -> None:
-        """Blocks of rows are summed in parallel, and then the blocks."""
+        """Sum down the columns: blocks of rows in parallel, and then the blocks' sums."""
         while rows > 1:
             block, size = self._block_rows(rows, columns), rows * columns
             rows = -(-rows // block)

@@ -1,4 +1,7 @@
-"""The passes of `amp.compile`, in order. Its casts are in the graph already: see `bind`."""
+"""Run the passes of `amp.compile` in order, on a graph that has its casts and its gradient.
+
+`optimise` goes from graph to graph, and `make_plan` from a graph to the plan that a backend runs.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -19,7 +22,7 @@ from amp.passes.slice_gradients import join_slice_gradients
 
 
 def optimise(graph: Graph, run: Callable[..., Array]) -> Graph:
-    """A graph that rounds where this one does. `run` computes an op on constants."""
+    """Return a simpler graph that rounds where this one does. `run` computes ops on constants."""
     graph = fold_constants(remove_dead_code(graph), run)
     graph = remove_redundant_casts(join_slice_gradients(canonicalise(graph)))
     graph = merge_common_subexpressions(remove_dead_code(graph))
@@ -29,7 +32,7 @@ def optimise(graph: Graph, run: Callable[..., Array]) -> Graph:
 def make_plan(
     graph: Graph, orders: Mapping[Value, Order], kept: int, block_rows: BlockRows
 ) -> Plan:
-    """The arguments are those of `lay_out`."""
+    """Lay out, fuse and allocate a graph. The arguments are those of `lay_out`."""
     inputs, pieces, outputs = lay_out(graph, orders, kept, block_rows)
     steps = attach_epilogues(fuse(pieces, [view.base for view in outputs]))
     return reuse_buffers(Plan(inputs, steps, outputs))

@@ -1,36 +1,46 @@
-"""Redundant casts and copies: those whose removal changes no bit."""
+"""Remove the casts and copies whose removal changes no bit.
+
+    w: f32 = cast(x: f16)
+    y: f16 = cast(copy(w))
+    p: f32 = matmul(y, y)
+    z: f16 = cast(p)          ->    z: f16 = matmul(x, x)
+
+The nodes that this leaves unread are dropped by `dead_code`.
+"""
 
 from collections import Counter
 
 from amp.base.formats import FLOAT32, is_narrow
 from amp.ir.graph import Graph, Node, Value
-from amp.passes.rewriting import Rewriter, rewrite
-from amp.primitives import movement
+from amp.passes.patterns import Pattern, Rules, anything, apply_rules
+from amp.passes.rewriting import Rewriter
 from amp.primitives.elementwise import cast
 from amp.primitives.linalg import matmul
-
-_ALIASES = {movement.identity, movement.stop_gradient, movement.copy}
+from amp.primitives.movement import copy, identity, stop_gradient
 
 
 def remove_redundant_casts(graph: Graph) -> Graph:
     readers = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
+    widening = Pattern(cast, _is_narrow, gives=lambda x: x.dtype == FLOAT32)
+    product = Pattern(
+        matmul, anything, anything, gives=lambda x: x.dtype == FLOAT32 and readers[x] == 1
+    )
+    rules: Rules = {
+        # Nothing in a graph is written to, or differentiated again.
+        **{Pattern(op, anything): lambda new, node, x: x for op in (copy, identity, stop_gradient)},
+        # Widening is exact, so a later cast may read the narrow value.
+        Pattern(cast, widening): _if_same_dtype,
+        Pattern(cast, widening): cast,
+        Pattern(cast, anything): _if_same_dtype,
+        # A matmul accumulates in float32, and rounds as it writes.
+        Pattern(cast, product, gives=_is_narrow): matmul,
+    }
+    return apply_rules(graph, rules)
 
-    def visit(node: Node, graph: Rewriter) -> Value | None:
-        if node.op in _ALIASES:  # nothing in a graph is written to, or differentiated again
-            return node.inputs[0]
-        if node.op is not cast:
-            return None
-        (source,), dtype = node.inputs, node.output.dtype
-        earlier = graph.made_by(source, cast)
-        if earlier and source.dtype == FLOAT32 and is_narrow(earlier.inputs[0].dtype):
-            source = earlier.inputs[0]  # widening is exact
-        if source.dtype == dtype and source.constant is None:
-            return source
-        product = graph.made_by(source, matmul)
-        if product and source.dtype == FLOAT32 and is_narrow(dtype) and readers[source] == 1:
-            return graph.emit(
-                node, matmul, *product.inputs, **product.attrs
-            )  # it rounds as it writes
-        return None if source is node.inputs[0] else graph.emit(node, cast, source)
 
-    return rewrite(graph, visit)
+def _is_narrow(x: Value) -> bool:
+    return is_narrow(x.dtype)
+
+
+def _if_same_dtype(new: Rewriter, node: Node, x: Value) -> Value | None:
+    return x if x.dtype == node.output.dtype and x.constant is None else None

@@ -1,4 +1,8 @@
-"""Rematerialisation: save the fewest bytes for the backward pass, and recompute the rest there.
+"""Save the fewest bytes for the backward pass, and recompute the rest there.
+
+    forward     w: f32 = cast(p: f16)    ->    w = cast(p)
+                y = sin(w)                     y = sin(w)
+    backward    c = cos(w)                     c = cos(cast(barrier(p)))    # p is half of w's size
 
 An elementwise op costs almost nothing inside a kernel that runs anyway. So every path from a value
 that is costly to compute to one that the backward pass reads has to be cut somewhere, and the
@@ -20,7 +24,7 @@ Vertex = tuple[Value, int]
 
 
 def split_phases(graph: Graph) -> tuple[list[Node], list[Node]]:
-    """The forward nodes, and those that belong to a gradient or follow from one."""
+    """Return the forward nodes, and those that belong to a gradient or depend on one."""
     late: set[Value] = set()
     phases: tuple[list[Node], list[Node]] = ([], [])
     for node in graph.nodes:
@@ -31,7 +35,7 @@ def split_phases(graph: Graph) -> tuple[list[Node], list[Node]]:
 
 
 def rematerialise(graph: Graph) -> Graph:
-    """The forward nodes come first, and the backward ones read them only through barriers."""
+    """Return a graph whose backward nodes come last, and read forward values through barriers."""
     forward, backward = split_phases(graph)
     makers = {node.output: node for node in forward}
     cheap = _cheap_nodes(forward)
@@ -71,9 +75,10 @@ def rematerialise(graph: Graph) -> Graph:
 
 
 def _cheap_nodes(forward: list[Node]) -> dict[Value, Node]:
-    """Views and elementwise ops, but for those whose result is carried past a costly op.
+    """Return the views and elementwise ops that may be recomputed, by their results.
 
-    A residual stream is such a one: recomputing it would go back through every layer.
+    A result that is carried past a costly op, as a residual stream is, does not count: recomputing
+    it would go back through every layer.
     """
     depth: defaultdict[Value, int] = defaultdict(int)
     cheap: dict[Value, Node] = {}
@@ -93,7 +98,7 @@ def _cheap_nodes(forward: list[Node]) -> dict[Value, Node]:
 def _beyond_cut(
     needed: Iterable[Value], cheap: dict[Value, Node], cost: Callable[[Value], float]
 ) -> set[Value]:
-    """The values between the minimum cut and `needed`. Of equal cuts, that with the fewest.
+    """Return the values between the minimum cut and `needed`. A tie goes to the smaller set.
 
     Flow goes from each needed value back through the cheap nodes, and drains at the others. A value
     is two vertices, (value, 0) and (value, 1), and the edge between them has its cost.

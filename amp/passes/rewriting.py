@@ -1,4 +1,4 @@
-"""The loop that the passes from graph to graph share."""
+"""Build a new graph from an old one, node by node. The passes from graph to graph share this."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from amp.primitives import Primitive
 
 
 class Rewriter:
-    """Collects the nodes of the new graph."""
+    """A rewriter collects the nodes of the new graph, and knows which one makes each value."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -31,20 +31,16 @@ class Rewriter:
         dtype: np.dtype | None = None,
         **attrs: Any,
     ) -> Value:
-        """A new node in place of `origin`, whose result's shape and dtype are the default."""
+        """Add a node that has the site of `origin`, and by default its shape and dtype."""
         old = origin.output
         output = Value(old.shape if shape is None else shape, dtype or old.dtype)
         return self.keep(
             dataclasses.replace(origin, op=op, inputs=inputs, attrs=attrs, outputs=(output,))
         )
 
-    def made_by(self, value: Value, op: Primitive) -> Node | None:
-        node = self.makers.get(value)
-        return node if node is not None and node.op is op else None
-
 
 def rewrite(graph: Graph, visit: Callable[[Node, Rewriter], Value | None]) -> Graph:
-    """`visit` returns the value that replaces a node's, or None to keep the node."""
+    """Replace each node's result by the value that `visit` returns. None keeps the node."""
     rewriter = Rewriter()
     renamed: dict[Value, Value] = {}
     for node in graph.nodes:

@@ -1,9 +1,14 @@
-"""Zero cotangents: take out of a backward pass what follows only from results that nobody used.
+"""Remove from a backward pass what follows only from the cotangents of unused results.
 
-Multiplying by their zeros would waste time, and would turn an unused infinity into NaN.
+With `h` known to be zero:
+
+    a = multiply(g, x)    ->    a = multiply(g, x)
+    b = multiply(h, y)          b = broadcast_to(0)
+    d = add(a, b)               d = add(a, b)
+
+Multiplying by the zeros would waste time, and would turn an unused infinity into NaN.
 """
 
-import dataclasses
 from collections.abc import Collection
 
 from amp.base.sites import caller
@@ -13,26 +18,19 @@ from amp.primitives.movement import broadcast_to
 
 
 def without_cotangents(graph: Graph, seeds: Collection[Value], zero: Collection[Value]) -> Graph:
-    """`zero` are those of the `seeds` that are no longer inputs."""
-    live, dead = set(seeds) - set(zero), set(zero)
-    nodes: list[Node] = []
+    """Return `graph` without the inputs `zero`, which are some of its cotangents, `seeds`."""
+    live, dead, site = set(seeds) - set(zero), set(zero), caller()
 
-    def zeros(value: Value) -> Value:
-        if value not in dead:
-            return value
-        scalar = Value((), value.dtype, value.dtype.type(0))
-        output, attrs = Value(value.shape, value.dtype), {"to": value.shape}
-        nodes.append(Node(broadcast_to, (scalar,), attrs, (output,), caller()))
-        return output
+    def zeros(x: Value) -> Node:
+        scalar = Value((), x.dtype, x.dtype.type(0))
+        return Node(broadcast_to, (scalar,), {"to": x.shape}, (x,), site)
 
+    nodes = [zeros(x) for x in seeds if x in dead]
     for node in graph.nodes:
         if not live.isdisjoint(node.inputs):
-            live.add(node.output)
+            live.update(node.outputs)
         elif not dead.isdisjoint(node.inputs):  # a gradient is linear in its cotangents
-            dead.add(node.output)
-            continue
-        inputs = tuple(map(zeros, node.inputs))
-        nodes.append(dataclasses.replace(node, inputs=inputs))
-    outputs = list(map(zeros, graph.outputs))
-    inputs_left = {name: x for name, x in graph.inputs.items() if x not in zero}
-    return remove_dead_code(Graph(inputs_left, nodes, outputs))
+            dead.update(node.outputs)
+        nodes += map(zeros, node.outputs) if node.outputs[0] in dead else [node]
+    inputs = {name: x for name, x in graph.inputs.items() if x not in zero}
+    return remove_dead_code(Graph(inputs, nodes, graph.outputs))

@@ -1,4 +1,4 @@
-"""One declaration for each op, by family. Importing this package fills `PRIMITIVES`."""
+"""Each op has one declaration here, by family. Importing this package fills `PRIMITIVES`."""
 
 from amp.primitives import (  # noqa: F401
     accumulation,

@@ -10,7 +10,7 @@ from amp.base.formats import Array
 from amp.primitives import im2col
 from amp.primitives.declaration import Primitive, declare, single_op
 from amp.primitives.im2col import Geometry
-from amp.primitives.shapes import Result, Shape, match
+from amp.primitives.shapes import Result, Shape, require_equal
 
 
 def channels_last(rank: int) -> Shape:
@@ -19,12 +19,12 @@ def channels_last(rank: int) -> Shape:
 
 
 def _conv_shape(x: Array, weight: Array, bias: Array, geometry: Geometry, to: Shape) -> Result:
-    match(x.shape[1], weight.shape[1] * geometry.groups)
+    require_equal(x.shape[1], weight.shape[1] * geometry.groups)
     return Result((len(x), len(weight), *to), channels_last(x.ndim))
 
 
 def _transpose_shape(y: Array, weight: Array, bias: Array, geometry: Geometry, to: Shape) -> Result:
-    match(y.shape[1], len(weight))
+    require_equal(y.shape[1], len(weight))
     return Result((len(y), weight.shape[1] * geometry.groups, *to), channels_last(y.ndim))
 
 

@@ -32,7 +32,7 @@ class Geometry(NamedTuple):
 
 
 class Convolver:
-    """Runs the convolutions in NumPy. A backend overrides the first four methods with kernels."""
+    """A convolver runs convolutions in NumPy. A backend overrides its first four methods."""
 
     tile_factor = 1
     """How many times `TILE_BYTES` a tile may take."""

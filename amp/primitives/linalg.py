@@ -30,7 +30,7 @@ matmul = declare(
 
 
 def _solve_shape(x: Array, y: Array) -> shapes.Result:
-    shapes.match(*x.shape[-2:])
+    shapes.require_equal(*x.shape[-2:])
     return shapes.product(x, y)
 
 

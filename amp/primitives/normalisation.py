@@ -64,7 +64,7 @@ def _row_losses_vjp(g: Array, x: Array, targets: Array, counted: Array) -> Array
 
 
 def _loss_shape(x: Array, targets: Array, counted: Array, reduction: str = "none") -> shapes.Result:
-    shapes.match(shapes.extremum(x, (x.ndim - 1,), keepdims=False).shape, targets.shape)
+    shapes.require_equal(shapes.extremum(x, (x.ndim - 1,), False).shape, targets.shape)
     return shapes.broadcast(targets, counted) if reduction == "none" else shapes.Result(())
 
 

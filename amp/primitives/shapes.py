@@ -84,12 +84,12 @@ def extremum(x: Array, axis: Shape, keepdims: bool) -> Result:
 
 def product(x: Array, y: Array, **attrs: Any) -> Result:
     """Describe a matrix product, whose leading axes broadcast."""
-    match(x.shape[-1], y.shape[-2])
+    require_equal(x.shape[-1], y.shape[-2])
     shape = (*np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), x.shape[-2], y.shape[-1])
     return Result(shape, memory_order(miniature(x) @ miniature(y)))
 
 
-def match(found: int | Shape, expected: int | Shape) -> None:
+def require_equal(found: int | Shape, expected: int | Shape) -> None:
     """Raise unless two lengths, or two shapes, are equal."""
     if found != expected:
         raise ValueError(f"the sizes {found} and {expected} must match")

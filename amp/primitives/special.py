@@ -1,4 +1,4 @@
-"""The `scipy.special` ufuncs that models use. SciPy is imported only when one of them runs."""
+"""These ops are the `scipy.special` ufuncs that models use. SciPy is imported when one runs."""
 
 import math
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def _polygamma(x: Array, order: int) -> Array:
 
 
 def _quotient(x: Array, y: Array) -> Array:
-    """x / y, and zero where both are."""
+    """Return x / y, or zero where both are zero."""
     return x / (y + ((x == 0) & (y == 0)))
 
 

@@ -1,4 +1,4 @@
-"""The products, as they are in TF32: float32 whose factors keep 10 bits of their 23."""
+"""These are the TF32 variants of the products: float32 whose factors keep 10 bits of their 23."""
 
 import dataclasses
 from typing import Any
@@ -11,7 +11,7 @@ from amp.primitives.declaration import Kind, Primitive
 
 
 def rounded(x: Array) -> Array:
-    """To nearest, with ties away from zero, as the GPU's conversion instruction rounds."""
+    """Round to the nearest TF32 value, with ties away from zero, as the GPU's instruction does."""
     x = np.asarray(x, FLOAT32)
     return np.where(np.isnan(x), x, ((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(FLOAT32))
 

@@ -13,7 +13,7 @@ from amp.primitives.shapes import Result, Shape, memory_order
 
 
 class Window(NamedTuple):
-    """Describes how a window slides along one axis."""
+    """This describes how a window slides along one axis."""
 
     axis: int
     size: int
@@ -30,7 +30,7 @@ class Window(NamedTuple):
 
 
 def _windows(x: np.ndarray, along: tuple[Window, ...]) -> np.ndarray:
-    """Each axis in `along` counts places, and a new last axis runs through the window."""
+    """Return a view with the window's positions on each axis of `along`, and its taps last."""
     shape, strides = list(x.shape), list(x.strides)
     for window in along:
         if (count := window.count(x.shape[window.axis])) < 1:
