@@ -1,4 +1,4 @@
-"""`audit`. It imports its machinery when it is called, so that `import amp` stays quick."""
+"""Define `audit`, which imports its machinery only when called so that `import amp` stays quick."""
 
 import inspect
 import os
@@ -34,12 +34,27 @@ def audit(
     grad: bool = False,
     keep_fp32: Sequence[str] = (),
 ) -> "Report":
-    """Is `fn(*args)` safe in 16 bits? If not, name the lines at fault and find the least fix.
+    """Check whether `fn(*args)` is safe in 16 bits. If not, name the lines at fault and find a fix.
 
-    `batches` are further arguments, as tuples or by name. `dtype` and `level` default to those of
-    `policy`, then of the decorator, and else to float16 and O1. With `grad`, the gradient of the
-    first argument is checked too, and it is stored as `MixedPrecision` would with `keep_fp32`.
-    A `torch.nn.Module` is audited under `torch.autocast`, and `grad` checks its parameters'.
+    Args:
+        fn: A NumPy or CuPy function, or a `torch.nn.Module`, which is run under `torch.autocast`.
+        args: The arguments of one call.
+        batches: The arguments of further calls, each as a tuple or as a dict by name.
+        dtype: The format to test. It defaults to that of `policy`, then of the decorator, and
+            else to float16.
+        level: "OD", "O1" or "O2". It defaults in the same way, and else to O1.
+        policy: A `Policy` to start from, or the path of one.
+        rtol: The relative L2 error to allow. Each format has a default.
+        headroom: A 16-bit value within this factor of overflow fails the audit.
+        grad: Whether to check the gradient of the first argument, or of a module's parameters.
+        keep_fp32: With `grad`, globs of the parameters to store in float32, as in `MixedPrecision`.
+
+    Returns:
+        A report with the verdict, the findings and a verified policy. Print it to read it.
+
+    Raises:
+        TypeError: `fn` cannot be audited, or this was called from traced code.
+        ValueError: An option is invalid, or `fn` returns nothing to compare.
 
     >>> import numpy as np
     >>> report = audit(lambda x: np.sqrt(x @ x), np.array([[300.0]]))

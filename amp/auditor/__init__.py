@@ -1,1 +1,1 @@
-"""The precision audit. `procedure.py` has its steps; a front end only runs the model."""
+"""Audit a model's precision. `procedure.py` has the steps; a front end only runs the model."""

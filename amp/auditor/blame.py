@@ -1,4 +1,4 @@
-"""Findings: the ops that cause a failure, and not those that only pass it on."""
+"""Find the ops that cause a failure, as opposed to those that only pass its error on."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ _LONG_CHAIN = 16
 
 @dataclass(frozen=True)
 class Finding:
-    """One line or node that is at fault, however many times it ran."""
+    """Describes one line or node that is at fault, however many times it ran."""
 
     kind: str
     phase: Phase
@@ -28,7 +28,7 @@ class Finding:
     place: Place
     message: str
     entries: tuple[SiteEntry, ...] = ()
-    """Those of the policy's entries that it calls for."""
+    """The site entries of the fix that this finding explains."""
     count: int = 1
     severity: tuple[int, float] = (0, 0.0)
 
@@ -38,7 +38,7 @@ class Finding:
 
     @property
     def name(self) -> str:
-        """Its ONNX node or its PyTorch module; empty in a NumPy function."""
+        """The ONNX node's name or the PyTorch module's path. It is empty for a NumPy function."""
         return self.place.name
 
     def __str__(self) -> str:
@@ -46,7 +46,10 @@ class Finding:
 
 
 def findings(given: Trial, search: Search, headroom: float) -> list[Finding]:
-    """Worst first. A forward overflow always counts; anything else only if the fix needs it."""
+    """Return the findings, worst first.
+
+    A forward overflow is always reported, and anything else only if the fix needs an entry for it.
+    """
     needed = search.entries
     found = list(_range_findings(given, headroom, needed, ("overflow", "headroom")))
     evidence = search.evidence
@@ -102,7 +105,7 @@ def _range_findings(
 def _clusters(
     readings: dict[Key, Reading], headroom: float, kinds: tuple[str, ...]
 ) -> dict[Key, list[Reading]]:
-    """The values with these hazards, under the first of each chain of them."""
+    """Group the values that have these hazards by the first such value upstream of them."""
     roots: dict[Key, Key] = {}
     clusters: dict[Key, list[Reading]] = {}
     for key, reading in readings.items():
@@ -115,7 +118,7 @@ def _clusters(
         if suspects.hazard(reading, headroom) in kinds:
             roots[key] = upstream[0] if upstream else key
             clusters.setdefault(roots[key], []).append(reading)
-        elif upstream and event.rounded_to is None:  # float32 carries the same value on
+        elif upstream and event.rounded_to is None:  # A float32 op passes the value on.
             first = readings[upstream[0]]
             as_small = reading.largest <= first.largest
             as_large = reading.largest >= min(first.largest, first.event.limit)
@@ -147,7 +150,7 @@ def _range_message(kind: str, reading: Reading, trial: Trial, headroom: float) -
 
 
 def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: float) -> Finding:
-    """For an entry whose values all fit: find where their rounding comes to matter."""
+    """Explain an entry whose values are all in range, by finding where their rounding matters."""
     trial = evidence if _rounded_by(entry, evidence) else given
     own = _rounded_by(entry, trial)
     forward = [(batch, r) for batch, r in own if r.event.phase == "forward"] or own
@@ -182,7 +185,7 @@ def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: f
 def _spread_finding(
     evidence: Trial, given: Trial, entry: SiteEntry, needed: list[SiteEntry]
 ) -> Finding:
-    """The search has put the entries in order, and blame has proved a poor guide."""
+    """Explain an entry as one of many small errors, ranked by the search and not by blame."""
     event = (_rounded_by(entry, evidence) or _rounded_by(entry, given))[-1][1].event
     message = f"{_rounds(event)}, as one of many whose errors add up"
     severity = (1, -needed.index(entry))
@@ -197,7 +200,7 @@ def _rounded_by(entry: SiteEntry, trial: Trial) -> list[tuple[int, Reading]]:
 def _amplifier(
     readings: dict[Key, Reading], start: set[Key], flow: dict[Key, float]
 ) -> Reading | None:
-    """The op, downstream of `start` and upstream of a failing output, that most magnifies error."""
+    """Return the op between `start` and a failing output that magnifies the error most."""
     reached, best, largest_gain = set(start), None, 4.0
     for key, reading in readings.items():
         if reached.isdisjoint(reading.event.sources):

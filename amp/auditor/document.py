@@ -53,7 +53,7 @@ def _document(report: Outcome) -> dict[str, Any]:
 
 
 def op_rows(trial: Trial) -> list[dict[str, Any]]:
-    """One row for each op of the source, with the worst of all the times that it ran."""
+    """Return one row for each op of the source, with the worst of all the times that it ran."""
     groups: dict[Any, list[Reading]] = {}
     for reading in trial.all_readings():
         event = reading.event

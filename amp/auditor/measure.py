@@ -1,4 +1,4 @@
-"""Measuring each value of a 16-bit run against the same value in float32.
+"""Measure each value of a 16-bit run against the same value in float32.
 
 A value's range is exact. Its errors and its histogram come from the same sample of its elements in
 both runs, which keeps the audit's memory far below the model's. Of a float array on a GPU, only the
@@ -27,7 +27,7 @@ MASK = -1e8
 
 @dataclass(slots=True)
 class Baseline:
-    """What is kept of a value of the float32 run."""
+    """Summarises one value of the float32 run by its range and a sample of its elements."""
 
     shape: tuple[int, ...]
     sample: np.ndarray
@@ -36,7 +36,7 @@ class Baseline:
     mask: float = 0.0
     """The magnitude of its finite mask, if it has one."""
     broken: bool = False
-    """It holds a NaN or +inf."""
+    """Whether the value holds a NaN or +inf."""
 
 
 @dataclass(slots=True)
@@ -44,28 +44,28 @@ class Reading:
     event: Event
     size: int
     largest: float = 0.0
-    """In float32, masks aside. For a gradient, times the loss scale."""
+    """The largest magnitude in the float32 run, without masks. A gradient's is loss-scaled."""
     mask: float = 0.0
     exponents: np.ndarray | None = None
-    """floor(log2) of the sample's nonzero magnitudes."""
+    """The binary exponents of the sample's nonzero magnitudes."""
     overflow: float = 0.0
     underflow: float = 0.0
     """The share of the nonzero elements that lose most of their bits for being small."""
     own_error: float = 0.0
     error: float = 0.0
-    """Relative L2. For a discrete value, the share of its elements that differ."""
+    """The relative L2 error, or for a discrete value the share of its elements that differ."""
     changed: int | None = None
     """For a discrete value, how many elements differ."""
 
     @property
     def inherited_error(self) -> float:
-        if math.isinf(self.own_error):  # it hides whatever came in
+        if math.isinf(self.own_error):  # An overflow hides the incoming error.
             return math.nan
         return math.sqrt(max(self.error**2 - self.own_error**2, 0))
 
 
 def baseline(values: np.ndarray, floor: float) -> Baseline:
-    """Values below `floor` are masks."""
+    """Summarise a value of the float32 run. Elements below `floor` count as masks."""
     if not is_inexact(values.dtype):
         return Baseline(values.shape, to_host(values).copy())
     record = Baseline(values.shape, _sample(values), floor)
@@ -85,7 +85,10 @@ def baseline(values: np.ndarray, floor: float) -> Baseline:
 
 
 def reading(event: Event, values: np.ndarray, expected: Baseline | None, scale: float) -> Reading:
-    """`expected` is None for an op that float32 did not run, as after a branch went another way."""
+    """Measure a value against its float32 baseline.
+
+    `expected` is None if the float32 run never computed the value, as when it took another branch.
+    """
     result = Reading(event, values.size)
     if expected is None or expected.shape != values.shape:
         result.error = math.inf
@@ -114,7 +117,7 @@ def reading(event: Event, values: np.ndarray, expected: Baseline | None, scale: 
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """Relative L2, of float64 or complex128 vectors. It is infinite where that is undefined."""
+    """Return the relative L2 error of a float64 or complex128 vector, or inf if it is undefined."""
     difference = actual - expected
     squared, size = np.vdot(difference, difference).real, np.vdot(expected, expected).real
     if squared == 0:
@@ -123,7 +126,10 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _rounded(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Only a product in TF32 is said to round to float32. Its factors err as its result would."""
+    """Round values to `dtype` and back, where float32 stands for TF32.
+
+    Rounding a product's result to TF32 estimates the error of rounding its factors.
+    """
     return (tf32.rounded(values) if dtype == FLOAT32 else values.astype(dtype)).astype(float)
 
 
@@ -134,6 +140,6 @@ def _sample(values: np.ndarray) -> np.ndarray:
 
 @functools.lru_cache(maxsize=256)
 def _places(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-    """At random, since a regular stride would meet the same column of every row."""
+    """Choose the elements to sample, at random: a fixed stride could meet only one column."""
     flat = np.random.default_rng(0).choice(math.prod(shape), SAMPLE, replace=False)
     return np.unravel_index(np.sort(flat), shape)

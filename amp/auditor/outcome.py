@@ -14,7 +14,7 @@ class Outcome:
 
     name: str
     status: str
-    """"passed", "failed", "unfixable", "float32_nonfinite" or "not_repeatable"."""
+    """One of "passed", "failed", "unfixable", "float32_nonfinite" and "not_repeatable"."""
     given: Trial
     headroom: float
     fixed: Trial | None
@@ -24,7 +24,7 @@ class Outcome:
 
     @property
     def passed(self) -> bool:
-        """For the model as given, and not with the fix."""
+        """Whether the model is safe as it was given, without the fix."""
         return self.status == "passed"
 
     @property
@@ -45,5 +45,5 @@ class Outcome:
 
     @property
     def low_precision_share(self) -> float:
-        """Of the FLOPs of matmuls and convolutions."""
+        """The share of the matmul and convolution FLOPs that run in 16 bits."""
         return self.given.low_share

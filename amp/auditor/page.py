@@ -1,4 +1,4 @@
-"""The report as one HTML page, with no script and nothing to fetch."""
+"""Render an audit as one HTML page, with no script and nothing to fetch."""
 
 import linecache
 import math
@@ -47,7 +47,7 @@ def render(report: Outcome) -> str:
 
 
 def _label(row: dict[str, Any]) -> str:
-    """A node's name may have slashes, and is shown whole."""
+    """Return a row's label. A file's folder is dropped, but slashes in a node's name are kept."""
     if row["site"] == row["name"]:
         return row["name"]
     return f"{row['name']} {os.path.basename(row['site'])}".strip()
@@ -58,18 +58,21 @@ def _figure(x: float | None) -> str:
 
 
 def _across(exponent: float) -> float:
-    """A position on a range bar, in percent."""
+    """Return an exponent's position on a range bar, in percent."""
     return round(100 * min(max(exponent - _EXPONENTS.start, 0) / len(_EXPONENTS), 1), 2)
 
 
 def _down(error: float) -> float:
-    """A height on the chart of errors, in percent from the top."""
+    """Return an error's height on the chart, in percent from the top."""
     decade = min(max(math.log10(error or 1e-99), _DECADES[0]), _DECADES[-1])
     return round(4 + 92 * (_DECADES[-1] - decade) / (len(_DECADES) - 1), 2)
 
 
 def _bars(row: dict[str, Any]) -> list[tuple[float, float, bool]]:
-    """Position, height, and whether the format loses it. The largest value always has a bar."""
+    """Return each histogram bar's position and height, and whether it is out of range.
+
+    The largest value always gets a bar, even if the sample missed it.
+    """
     counts = {int(exponent): count for exponent, count in row["exponents"].items()}
     if 0 < row["largest"] < math.inf:
         counts.setdefault(math.floor(math.log2(row["largest"])), 0)
@@ -86,7 +89,7 @@ def _bars(row: dict[str, Any]) -> list[tuple[float, float, bool]]:
 
 
 def _curve(report: Outcome) -> list[dict[str, Any]]:
-    """The error of each value, in order, for the worst batch. A long run keeps its peaks."""
+    """Return the error of each value, in order, for the worst batch. A long run keeps its peaks."""
     given = report.given
     if not given.readings:
         return []
@@ -104,7 +107,7 @@ def _curve(report: Outcome) -> list[dict[str, Any]]:
 def _annotated_source(
     report: Outcome, rows: list[dict[str, Any]]
 ) -> dict[str, list[dict[str, Any]]]:
-    """For each file, the lines that ran ops, with two lines around each."""
+    """Return, for each file, the lines that ran ops and the two lines around each."""
     by_site: dict[str, list[dict[str, Any]]] = {}
     for row in rows:
         by_site.setdefault(row["site"], []).append(row)

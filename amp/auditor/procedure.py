@@ -1,4 +1,4 @@
-"""An audit, step by step."""
+"""Run an audit: check float32, measure in 16 bits, search for a fix, and explain it."""
 
 import dataclasses
 import math
@@ -52,7 +52,7 @@ def audit(subject: Subject, policy: Policy, rtol: float | None, headroom: float)
 
 
 def _check_float32(bench: Bench, blank: Trial) -> Report | None:
-    """A report that says why float32 cannot serve as the reference, if it cannot."""
+    """Return a report that says why float32 cannot serve as the reference, if it cannot."""
     name = bench.subject.name
     for batch, reference in enumerate(bench.references):
         if broken := next(filter(_is_broken, reference.outputs), None):
@@ -75,7 +75,7 @@ def _check_float32(bench: Bench, blank: Trial) -> Report | None:
 
 
 def _is_broken(output: Output) -> bool:
-    """-inf beside finite values is a mask."""
+    """Return whether an output is inf or NaN. A -inf beside finite values counts as a mask."""
     values = output.values.real
     return not (values < math.inf).all() or bool(values.size and (values == -math.inf).all())
 

@@ -1,4 +1,4 @@
-"""The search for the least that must stay in float32."""
+"""Search for the smallest set of ops that must stay in float32."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from amp.auditor.trials import Bench, Trial
 from amp.policy.site_entry import SiteEntry
 
 _FEW = 16
-"""Blame that has not found the cause among this many entries is not to be trusted further."""
+"""If the cause is not among this many of the most blamed entries, the search runs a survey."""
 _MANY = 64
 """It takes too long to add and drop more entries than this one by one."""
 
@@ -18,13 +18,13 @@ _MANY = 64
 @dataclass
 class Search:
     entries: list[SiteEntry] | None
-    """Passes; and fails without any one of them, unless `spread`. None if no set passes."""
+    """The entries of the fix, or None if no set passes. Unless `spread`, each one is needed."""
     verified: Trial
-    """The run of those entries, or else of all of them."""
+    """The trial of those entries, or of all candidates if no set passes."""
     evidence: Trial
     """A measured run in which no overflow hides the other errors."""
     spread: bool = False
-    """No few ops are the cause, so whole stretches are kept."""
+    """Whether the error comes from many ops, so that whole stretches are kept in float32."""
 
 
 class _Trials:
@@ -80,7 +80,7 @@ def _without_the_needless(trial: _Trials, chosen: list[SiteEntry]) -> list[SiteE
 
 
 def _surveyed(trial: _Trials, certain: list[SiteEntry], evidence: Trial) -> list[SiteEntry]:
-    """Entries that pass, given that all of them do.
+    """Choose entries that pass by a survey. The caller has checked that all of them together do.
 
     Many small errors add up differently on each input, so a set that only just passes would fail
     on the next one. This aims at half the tolerance.
@@ -106,7 +106,10 @@ def _surveyed(trial: _Trials, certain: list[SiteEntry], evidence: Trial) -> list
 
 
 def _out_of_range(trial: Trial, headroom: float) -> list[SiteEntry]:
-    """In the order of the forward pass, since an early entry widens the ops that follow it."""
+    """Return the entries of the values that overflow or come close, in forward order.
+
+    The order matters because an early entry widens the ops that follow it.
+    """
     readings, kinds = list(trial.all_readings()), ("overflow", "headroom")
     too_large = (reading for reading in readings if suspects.hazard(reading, headroom) in kinds)
     flagged = {entry for reading in too_large for entry in reading.event.entries}

@@ -1,4 +1,4 @@
-"""What the audit needs of a model, whatever it is written in."""
+"""Define the interface between the audit and a model of any framework."""
 
 import os
 from collections.abc import Hashable, Sequence
@@ -19,7 +19,7 @@ Phase = Literal["forward", "backward"]
 
 @dataclass(frozen=True)
 class Place:
-    """Where an op is: a line of source, a name, or both."""
+    """Locates an op by a line of source, by a name, or by both."""
 
     file: str = ""
     line: int = 0
@@ -45,7 +45,7 @@ class Place:
 
 @dataclass(slots=True)
 class Event:
-    """One value that a run computed: an op's result, an operand that it narrows, or a gradient."""
+    """Describes one value of a run: an op's result, an operand that it narrows, or a gradient."""
 
     key: Key
     op: str
@@ -58,7 +58,7 @@ class Event:
     entries: tuple[SiteEntry, ...]
     """The policy entries that bear on its precision."""
     flops: float = 0
-    """For a matmul or a convolution."""
+    """The op's FLOPs, if it is a matmul or a convolution."""
     low_flops: bool = False
     fill: float = 0.0
     """The constant that it fills in, if it is a masking op."""
@@ -78,10 +78,10 @@ class Output(NamedTuple):
 
 class Observer(Protocol):
     def see(self, event: Event, values: np.ndarray) -> None:
-        """`values` must not be kept. Gradients carry the loss scale."""
+        """Observe one value, without keeping `values`. Gradients carry the loss scale."""
 
     def loss_scale(self, low_gradients: Sequence[Key], low_loss: bool) -> float:
-        """Asked between the passes, given the gradients that will be stored in 16 bits."""
+        """Return the loss scale for the backward pass, given which gradients will be 16-bit."""
 
 
 class Subject(Protocol):

@@ -1,4 +1,4 @@
-"""Finding by experiment which stretches of a model an error comes from.
+"""Find by experiment which stretches of a model an error comes from.
 
 Blame follows the size of each value's error, and cannot see its direction. In a vocoder, a small
 error in the pitch becomes a drift of phase that dwarfs all the larger errors after it.
@@ -26,10 +26,12 @@ def survey(
     costs: Mapping[SiteEntry, float],
     error_with: Callable[[Sequence[SiteEntry]], float],
 ) -> list[SurveyedStretch]:
-    """Divide `entries`, which are in order of execution, into stretches; the best to keep first.
+    """Divide `entries` into stretches, and return first those most worth keeping in float32.
 
-    `error_with` runs the model with the given entries in float32. Keeping one stretch would change
-    every rounding after it, which drowns its effect; so all the others are kept.
+    `entries` are in order of execution.
+
+    `error_with` runs the model with the given entries in float32. A stretch is measured with all
+    the others in float32, since any change reshuffles the later roundings and drowns its effect.
     """
     floor = error_with(entries) ** 2
 

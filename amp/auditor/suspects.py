@@ -1,4 +1,4 @@
-"""What the readings say of each op before any search: hazards, and shares of the error."""
+"""Derive from one measured trial each op's range hazards and its share of the error."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ _UNDERFLOWING_SHARE = 0.1
 
 
 def hazard(reading: Reading, headroom: float) -> str | None:
-    """How a value fails to fit its format, if it does. That need not harm any output."""
+    """Return how a value fails to fit its format, if it does. That need not harm any output."""
     if reading.event.rounded_to is None:
         return None
     if reading.largest > reading.event.limit:
@@ -23,7 +23,7 @@ def hazard(reading: Reading, headroom: float) -> str | None:
 
 
 def shares(trial: Trial) -> list[dict[Key, float]]:
-    """For each batch, how much of the failing outputs' error flows through each value.
+    """Return, for each batch, how much of the failing outputs' error flows through each value.
 
     Blame starts at those outputs and goes back through the graph. Each op keeps the part that its
     own rounding explains, and hands the rest to its sources by the squares of their errors.
@@ -42,9 +42,10 @@ def shares(trial: Trial) -> list[dict[Key, float]]:
 
 
 def own_part(reading: Reading, readings: dict[Key, Reading]) -> float:
-    """The part of a value's squared error that its own rounding explains.
+    """Return the part of a value's squared error that its own rounding explains.
 
-    Roundings mostly add as squares. In a running total they all lean one way, and add as they are.
+    Independent rounding errors add in quadrature. In a running total they are biased, and add
+    linearly.
     """
     if math.isinf(reading.own_error):
         return 1.0
@@ -61,7 +62,7 @@ def incoming_error(reading: Reading, readings: dict[Key, Reading]) -> float:
 
 
 def blame_by_entry(trial: Trial) -> dict[SiteEntry, float]:
-    """Every entry that would change something, with the share of the error that it rounds in."""
+    """Return each entry that would prevent a rounding, with the share of the error it removes."""
     blame: dict[SiteEntry, float] = {}
     for readings, flow in zip(trial.readings, shares(trial), strict=True):
         for key, reading in readings.items():
@@ -71,7 +72,7 @@ def blame_by_entry(trial: Trial) -> dict[SiteEntry, float]:
 
 
 def costs(trial: Trial) -> dict[SiteEntry, float]:
-    """Roughly the time of each entry's ops: a processor does 50 FLOPs as it moves a value."""
+    """Estimate the time of each entry's ops, taking 50 FLOPs to cost as much as moving a value."""
     cost: defaultdict[SiteEntry, float] = defaultdict(lambda: 1.0)
     for reading in trial.all_readings():
         for entry in reading.event.entries if reading.event.phase == "forward" else ():

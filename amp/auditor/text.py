@@ -1,4 +1,4 @@
-"""The report as text: the verdict first, then the lines at fault, then the fix."""
+"""Render an audit as text: the verdict first, then the lines at fault, then the fix."""
 
 import math
 
@@ -89,7 +89,7 @@ def fix(report: Outcome) -> list[str]:
 
 
 def policy_text(report: Outcome) -> str:
-    """The verified policy as a file, with the reason for each entry."""
+    """Return the verified policy as a file, with the reason for each entry."""
     assert report.fixed is not None
     header = (
         f"For {report.name}, written by `amp audit`. "

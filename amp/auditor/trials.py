@@ -1,4 +1,4 @@
-"""Running the model: in float32 for reference, and then under one policy after another."""
+"""Run the model in float32 for reference, and then under one policy after another."""
 
 import dataclasses
 import math
@@ -23,19 +23,19 @@ PROGRESS: ContextVar[Callable[[str, int], None]] = ContextVar("progress", defaul
 
 @dataclass
 class Trial:
-    """How one policy did, over all the batches."""
+    """Records how one policy did, over all the batches."""
 
     policy: Policy
     rtol: float
     errors: list[OutputError] = field(default_factory=list)
     crowded: bool = False
-    """A 16-bit forward value is within the headroom of overflow, or past it."""
+    """Whether a 16-bit forward value overflows, or comes within the headroom of overflowing."""
     scale: float = math.inf
     flops: float = 0
     low_flops: float = 0
     exception: str = ""
     readings: list[dict[Key, Reading]] = field(default_factory=list)
-    """For each batch, in the order of execution. Empty unless the trial was measured."""
+    """Each batch's readings in order of execution. They are empty unless it was measured."""
 
     @property
     def error(self) -> float:
@@ -54,7 +54,7 @@ class Trial:
 
 
 class Reference:
-    """The float32 run of one batch."""
+    """Records the float32 run of one batch."""
 
     def __init__(self, scale: float = 1.0, *, recording: bool = True) -> None:
         self.values: dict[Key, Baseline] = {}
@@ -69,7 +69,11 @@ class Reference:
                 self.first_broken = event
 
     def _floor(self, event: Event) -> float:
-        """A mask that was chosen to fit float16 is known by its fill, for as long as it lasts."""
+        """Return the threshold below which this value's elements count as masks.
+
+        A fill such as -65504 was chosen to fit float16, and so lies above the usual threshold. Its
+        threshold passes to the values downstream for as long as they hold masked elements.
+        """
         floors = [measure.MASK, *[0.9 * event.fill] * (event.fill < -3e4)]
         for source in filter(None, map(self.values.get, event.sources)):
             if source.floor > measure.MASK and (source.mask or np.isinf(source.sample).any()):
@@ -99,7 +103,7 @@ class Bench:
                 raise
 
     def repeat_float32(self) -> tuple[list[OutputError], list[str]]:
-        """The errors of float32's outputs against themselves, and the gradients that are noise.
+        """Repeat the float32 run, and return its errors and the gradients that are only noise.
 
         A gradient that is zero in exact arithmetic, as of a bias under a softmax, has no relative
         error. Scaling the loss by 3 changes every rounding and so exposes it. It is then left out.
@@ -110,7 +114,7 @@ class Bench:
             rescaled = list(zip(outputs, self._repeated(batch, 3.0), strict=True))
             noisy = [output.name for output, e in rescaled if output.is_gradient and e.error > 0.05]
             errors += [error for output, error in rescaled if not output.is_gradient]
-            if noisy:  # or else random
+            if noisy:  # They may differ because the model is random, which this run shows.
                 errors += self._repeated(batch, 1.0)
             reference.outputs = [output for output in outputs if output.name not in noisy]
             noise += noisy
@@ -134,7 +138,7 @@ class Bench:
         return trial
 
     def _run(self, trial: Trial, batch: int, measured: bool, backoff: float) -> bool:
-        """Returns whether gradients, and only they, overflowed."""
+        """Add one batch to `trial`, and return whether gradients overflowed while no output did."""
         watcher, expected = _Watcher(self, trial, batch, measured, backoff), self.references[batch]
         try:
             outputs = self.subject.run(trial.policy, batch, watcher)
@@ -144,7 +148,7 @@ class Bench:
         trial.errors += errors
         trial.readings.append(watcher.readings)
         if any(math.isinf(error.error) for error in errors):
-            for reading in watcher.readings.values():  # a mask may be to blame after all
+            for reading in watcher.readings.values():  # An overflowing mask may be the cause.
                 if reading.event.phase == "forward":
                     reading.largest = max(reading.largest, reading.mask)
         pairs = zip(expected.outputs, errors, strict=True)
@@ -175,7 +179,7 @@ class _Watcher:
             self.readings[event.key] = measure.reading(event, values, expected, self._scale)
 
     def loss_scale(self, low_gradients: Sequence[Key], low_loss: bool) -> float:
-        """Where a dynamic scaler settles: the largest power of two at which no batch overflows."""
+        """Return the largest power of two at which no batch overflows, like a dynamic scaler."""
         if (low := format_named(self._trial.policy.dtype)).needs_loss_scaling:
             references = self._bench.references
             known = [batch.values.get(key) for batch in references for key in low_gradients]

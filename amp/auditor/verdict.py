@@ -1,4 +1,4 @@
-"""Comparing a run's outputs and gradients, in full, with float32's."""
+"""Compare a run's outputs and gradients, in full, with those of the float32 run."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ class OutputError:
     name: str
     batch: int
     error: float = math.inf
-    """Relative L2; for integers and booleans, the share that differ. Infinite for inf or NaN."""
+    """The relative L2 error, or the share of discrete values that differ. It is inf for a NaN."""
     worst_row: tuple[int, ...] = ()
     worst_row_error: float = math.inf
     sources: tuple[Key, ...] = ()
@@ -25,7 +25,10 @@ class OutputError:
 
 
 def compare(actual: Sequence[Output], expected: Sequence[Output], batch: int) -> list[OutputError]:
-    """An output that is missing, or has changed its shape, has an infinite error."""
+    """Return the error of each expected output.
+
+    It is infinite if the output is missing or has changed its shape.
+    """
     by_name = {output.name: output for output in actual}
     return [_compared(by_name.get(wanted.name), wanted, batch) for wanted in expected]
 
@@ -38,7 +41,7 @@ def _compared(got: Output | None, wanted: Output, batch: int) -> OutputError:
 
 
 def _errors(actual: np.ndarray, expected: np.ndarray) -> tuple[float, tuple[int, ...], float]:
-    """The error of the whole, and the place and error of the worst row along the last axis."""
+    """Return the overall error, and the index and error of the worst row along the last axis."""
     if not expected.size:
         return 0.0, (), 0.0
     actual, expected = np.atleast_1d(actual, expected)
@@ -47,7 +50,8 @@ def _errors(actual: np.ndarray, expected: np.ndarray) -> tuple[float, tuple[int,
             wide = complex if expected.dtype.kind == "c" else float
             expected = expected.astype(wide)
             difference = actual.astype(wide) - expected
-            masks = _masks(expected.real)  # they are right if they are there, and add no size
+            # A masked element only has to stay masked, and does not count towards the norm.
+            masks = _masks(expected.real)
             difference[masks] = np.where(actual[masks].real < MASK, 0, np.inf)
             expected[masks] = 0
             wrong, sizes = (np.vecdot(x, x).real for x in (difference, expected))
@@ -62,7 +66,7 @@ def _errors(actual: np.ndarray, expected: np.ndarray) -> tuple[float, tuple[int,
 
 
 def _masks(x: np.ndarray) -> np.ndarray:
-    """Where `x` is masked: far below a rest that is of ordinary size."""
+    """Return where `x` is masked: -inf, or far below other elements of ordinary size."""
     low = x < MASK
     stands_out = low.any() and not low.all() and np.abs(x[~low]).max() < -MASK / 100
     return low if stands_out else x == -np.inf

@@ -1,1 +1,1 @@
-"""What every other layer uses: formats, trees, source sites, errors, files and devices."""
+"""Provide what every layer uses: formats, trees, source sites, errors, files and devices."""

@@ -1,4 +1,4 @@
-"""Checks on numbers that users pass, with errors that name the argument."""
+"""Check the values that users pass, with errors that name the argument."""
 
 import math
 import numbers
@@ -21,7 +21,7 @@ def real(
     at_most: float = math.inf,
     below: float = math.inf,
 ) -> float:
-    """`value` as a finite float within the bounds."""
+    """Return `value` as a finite float within the bounds."""
     if isinstance(value, bool) or not (
         isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
     ):

@@ -1,4 +1,4 @@
-"""What can hold an array, what it holds, and how to make another like it.
+"""Take apart and rebuild the Python containers that can hold arrays.
 
 Parameter trees and traced arguments both go by this one definition.
 """
@@ -21,7 +21,7 @@ _ARRAY_PROTOCOLS = ("__array__", "__array_ufunc__", "__array_priority__", "__dlp
 
 
 class Attribute(NamedTuple):
-    """The key of an attribute, as opposed to an item."""
+    """Marks a child's key as the name of an attribute, as opposed to an item's key."""
 
     name: str
 
@@ -30,7 +30,7 @@ class Attribute(NamedTuple):
 
 
 class Shell(NamedTuple):
-    """A mutable container without its children."""
+    """Describes a mutable container without its children."""
 
     cls: Any
     setting: Any
@@ -43,7 +43,7 @@ class Shell(NamedTuple):
         return cls(type(x), isinstance(x, dict) and _own_dict(x) is x)
 
     def build(self, children: Iterable[tuple[Any, Any]] = ()) -> Any:
-        """A new container. Its `__init__` does not run, and frozen classes work."""
+        """Make a new container without running its `__init__`. Frozen classes work too."""
         x = self.cls.__new__(self.cls)
         if isinstance(x, deque):
             deque.__init__(x, (), self.setting)
@@ -57,7 +57,7 @@ class Shell(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def is_mutable_container(cls: Any) -> bool:
-    """Whether an instance is no more than its items and attributes, and so can be rebuilt."""
+    """Return whether instances hold only items and attributes, and so can be rebuilt."""
     if issubclass(cls, _COLLECTIONS) or cls in (SimpleNamespace, UserDict, UserList):
         return True
     # make_dataclass gives its classes the module "types".
@@ -67,7 +67,7 @@ def is_mutable_container(cls: Any) -> bool:
 
 
 def children_of(x: Any) -> dict[Any, Any] | None:
-    """What a mutable container holds, by key, index or `Attribute`. None for anything else."""
+    """Return a mutable container's children by key, index or `Attribute`, and else None."""
     cls: Any = type(x)
     if not is_mutable_container(cls):
         return None
@@ -81,7 +81,7 @@ def children_of(x: Any) -> dict[Any, Any] | None:
 
 
 def attributes(x: Any) -> dict[str, Any]:
-    """Whether they live in `__dict__` or in slots."""
+    """Return an object's attributes, from its `__dict__` and from its slots."""
     found = {} if (own := _own_dict(x)) is x else dict(own)
     for cls in type(x).__mro__:
         for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
@@ -107,7 +107,7 @@ def store(x: Any, children: dict[Any, Any], unwanted: Iterable[Any] = ()) -> Non
 
 
 def changed(old: dict[Any, Any], new: dict[Any, Any]) -> dict[Any, Any]:
-    """The children that are new, or are other objects than they were."""
+    """Return the children that are new, or are other objects than they were."""
     return {key: child for key, child in new.items() if key not in old or old[key] is not child}
 
 
@@ -116,7 +116,7 @@ def removed(old: dict[Any, Any], new: dict[Any, Any]) -> list[Any]:
 
 
 def parts(x: Any) -> Iterable[tuple[Any, Any]]:
-    """The children of any container, mutable or not, with their keys."""
+    """Return the children of any container, mutable or not, with their keys."""
     if isinstance(x, tuple):
         return zip(getattr(x, "_fields", range(len(x))), x, strict=True)
     if isinstance(x, MethodType):
@@ -127,7 +127,7 @@ def parts(x: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def rebuilt(x: Any, visit: Callable[[Any], Any]) -> Any:
-    """An immutable container with `visit` applied to its parts; `x` itself if none changes."""
+    """Apply `visit` to the parts of an immutable container. If none changes, return `x` itself."""
     old = [part for _, part in parts(x)]
     new = list(map(visit, old))
     if all(a is b for a, b in zip(old, new, strict=True)):
@@ -142,7 +142,7 @@ def rebuilt(x: Any, visit: Callable[[Any], Any]) -> Any:
 
 
 def reachable(root: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """All but the atoms that can be reached from `root`, depth first, each with its path."""
+    """Yield each object reachable from `root` with its path, depth first, leaving out `ATOMS`."""
     seen = {id(root)}
     yield (), root
     pending: list[tuple[tuple[Any, ...], Iterator[tuple[Any, Any]]]] = [((), iter(parts(root)))]
@@ -163,7 +163,10 @@ def _own_dict(x: Any) -> Any:
 
 
 def _is_library(module: str) -> bool:
-    """Loggers, queues, generators and their like have state that a copy would split."""
+    """Return whether a module belongs to a library whose objects must not be rebuilt.
+
+    Loggers, queues, generators and the like have state that a copy would split.
+    """
     package = module.partition(".")[0]
     if package in ("amp", "cupy", "numpy", "scipy", "torch"):
         return True

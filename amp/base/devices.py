@@ -1,4 +1,4 @@
-"""Where a plain array lives: on the host, as NumPy's, or on a GPU, as CuPy's.
+"""Find and change where an array lives: on the host with NumPy, or on a GPU with CuPy.
 
 Nothing here imports CuPy. Whoever has one of its arrays has imported it already.
 """
@@ -17,22 +17,22 @@ Device: TypeAlias = Any
 
 
 def device_type() -> Any:
-    """`cupy.ndarray`, or None if CuPy has not been imported."""
+    """Return `cupy.ndarray`, or None if CuPy has not been imported."""
     return getattr(sys.modules.get("cupy"), "ndarray", None)
 
 
 def on_device(x: object) -> bool:
-    """Whether `x` is a CuPy array. A tracer is not, whatever it stands for."""
+    """Return whether `x` is a CuPy array. A tracer is not, whatever it stands for."""
     return type(x) is device_type()
 
 
 def is_array(x: object) -> bool:
-    """Whether `x` is a NumPy or CuPy array, or a tracer of one."""
+    """Return whether `x` is a NumPy or CuPy array, or a tracer of one."""
     return isinstance(x, (np.ndarray, device_type() or ()))
 
 
 def array_module(x: object) -> Any:
-    """`cupy` or `numpy`, whichever makes arrays like `x`."""
+    """Return `cupy` or `numpy`, whichever makes arrays like `x`."""
     return sys.modules["cupy"] if on_device(x) else np
 
 
@@ -41,7 +41,7 @@ def device_of(x: Array) -> Device:
 
 
 def common_device(arrays: Iterable[Array]) -> Device:
-    """The GPU that all the CuPy arrays among `arrays` are on, or None if there are none."""
+    """Return the GPU that all the CuPy arrays among `arrays` are on, or None if there are none."""
     kind = device_type()
     found: Array = None
     for x in arrays:
@@ -57,14 +57,17 @@ def common_device(arrays: Iterable[Array]) -> Device:
 
 
 def may_share_memory(x: Array, y: Array) -> bool:
-    """Whether their spans of memory overlap."""
+    """Return whether the address ranges of two arrays overlap."""
     if type(x) is type(y) is np.ndarray:
         return np.may_share_memory(x, y)
     return on_device(x) == on_device(y) and np.may_share_memory(x, y)
 
 
 def phantom(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
-    """A host array with these strides in elements, to ask NumPy about. It must not be read."""
+    """Return a host array that has only a layout, to ask NumPy about views.
+
+    `strides` are in elements. The array has no memory behind it, and must not be read.
+    """
     return np.lib.stride_tricks.as_strided(np.empty(1, np.uint8), shape, strides, writeable=False)
 
 
@@ -83,7 +86,7 @@ def zeros(shape: tuple[int, ...], dtype: Any, device: Device) -> Array:
 
 
 def to_device(x: Array, device: Device) -> Array:
-    """`x` on `device`; itself if it is there. An upload is queued, and a download waits."""
+    """Return `x` on `device`, copying only if needed. An upload is queued; a download waits."""
     if device is None:
         return to_host(x)
     with device:
@@ -91,5 +94,5 @@ def to_device(x: Array, device: Device) -> Array:
 
 
 def to_host(x: Array) -> Array:
-    """`x`, or a NumPy copy of it if it is on a GPU, for which this waits."""
+    """Return `x` on the host. Copying it from a GPU waits for that GPU."""
     return x.get() if on_device(x) else x

@@ -1,4 +1,4 @@
-"""The errors and warnings that amp raises, and the wording they share."""
+"""Define the errors and warnings that amp raises, and the wording they share."""
 
 from collections.abc import Iterable
 
@@ -22,7 +22,7 @@ class PrecisionWarning(UserWarning):
 def unknown_name(
     what: str, name: object, valid: Iterable[str], most_listed: int = 10
 ) -> ValueError:
-    """The error for a name that is not among `valid`. It suggests the nearest one."""
+    """Make the error for a name that is not among `valid`. It suggests the nearest one."""
     import difflib
 
     names = {candidate.lower(): candidate for candidate in valid}
@@ -35,5 +35,5 @@ def unknown_name(
 
 
 def printable(text: str) -> str:
-    """Users' names and source must stay text: control characters, newlines aside, become spaces."""
+    """Replace control characters other than newlines with spaces, so that text is safe to print."""
     return "".join(c if c.isprintable() or c == "\n" else " " for c in text)

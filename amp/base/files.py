@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees the old contents or the new, never a part."""
+"""Write files so that a reader sees the old contents or the new, never a part."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ def write_atomically(path: FilePath, contents: bytes) -> None:
 
 @contextlib.contextmanager
 def replacing(path: FilePath) -> Iterator[Path]:
-    """A file for the block to write, which takes the place of `path` if the block succeeds."""
+    """Yield a scratch file, which replaces `path` if the block succeeds."""
     target = Path(path).resolve()
     scratch = target.with_name(f".{target.name}.{os.urandom(4).hex()}.tmp")
     try:

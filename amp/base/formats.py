@@ -73,7 +73,7 @@ NARROW_NAMES = " or ".join(f.name for f in NARROW_FORMATS)
 """The phrase that messages and help texts offer, such as "float16 or bfloat16"."""
 
 NARROW = frozenset(f.dtype for f in NARROW_FORMATS)
-"""The dtypes of `NARROW_FORMATS`, for paths where even a call of `is_narrow` shows."""
+"""The dtypes of `NARROW_FORMATS`, for hot paths that cannot afford a call of `is_narrow`."""
 
 KERNEL_CODES = {f.dtype: f.code for f in _DECLARED} | {BOOL: len(_DECLARED)}
 """The dtypes that elementwise kernels read and write, with their values in `amp::Format`."""

@@ -1,4 +1,4 @@
-"""Where `kernels/` and `lists/` are: inside the package in a wheel, beside it in a checkout."""
+"""Locate `kernels/` and `lists/`: inside the package in a wheel, and beside it in a checkout."""
 
 from pathlib import Path
 

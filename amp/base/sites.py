@@ -1,4 +1,4 @@
-"""Where in the user's source an op was written."""
+"""Find where in the user's source an op was written."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ _HIDDEN_SCOPES = re.compile(r"\.<(locals|listcomp|dictcomp|setcomp|genexpr)>")
 
 
 class Site:
-    """One instruction of the user's code. Its line and text are looked up only when asked for."""
+    """Points to one instruction of user code. Its line and text are looked up on demand."""
 
     __slots__ = ("code", "offset")
 
@@ -59,7 +59,7 @@ class Site:
 
     @property
     def expression(self) -> str:
-        """The op's own source text, on one line. Empty where the source is not to be had."""
+        """The op's own source text on one line, or "" if the source is not available."""
         first, last, start, end = self._span()
         lines = [linecache.getline(self.file, n).encode() for n in range(first, last + 1)]
         lines[-1] = lines[-1][:end]
@@ -68,7 +68,7 @@ class Site:
 
     @property
     def columns(self) -> tuple[int, int]:
-        """The op's part of `line_text`."""
+        """The start and end of the op's expression within `line_text`."""
         first, last, start, end = self._span()
         raw = linecache.getline(self.file, first).rstrip().encode()
         before = len(raw[: start or 0].decode(errors="replace").lstrip())
@@ -77,14 +77,14 @@ class Site:
         )
 
     def explain(self, problem: str, remedy: str) -> str:
-        """A message that names this site, underlines the op, and gives the way out."""
+        """Return a message that names this site, underlines the op, and gives the way out."""
         return "\n".join([f"{self}: {problem}", *underlined(self.line_text, self.columns), remedy])
 
     def warn(self, message: str, category: type[Warning]) -> None:
         warnings.warn_explicit(message, category, self.file, self.line, registry=_WARNED)
 
     def _span(self) -> tuple[int, int, int | None, int | None]:
-        """First and last line, and the byte offsets in them."""
+        """Return the first and last line of the expression, and its byte offsets in them."""
         positions = itertools.islice(self.code.co_positions(), self.offset // 2, None)
         first, last, start, end = next(positions)
         first = first or self.code.co_firstlineno
@@ -92,7 +92,7 @@ class Site:
 
 
 def caller() -> Site:
-    """The innermost frame that belongs to none of amp, CuPy, NumPy and SciPy."""
+    """Return the site of the innermost frame outside amp, CuPy, NumPy and SciPy."""
     frame = sys._getframe(1)
     while frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS) and frame.f_back is not None:
         frame = frame.f_back
@@ -100,7 +100,7 @@ def caller() -> Site:
 
 
 def call_path(outermost: Callable[..., Any]) -> tuple[str, ...]:
-    """The user's functions that are running below `outermost`, each named once."""
+    """Return the user's functions that are running below `outermost`, each named once."""
     names = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not outermost.__code__:
@@ -124,6 +124,6 @@ def is_standard_library(file: str) -> bool:
 
 
 def underlined(text: str, columns: tuple[int, int]) -> list[str]:
-    """A line of source with carets under a part of it; nothing if there is no source."""
+    """Return a line of source and a line of carets under `columns`, or nothing without source."""
     start, end = columns
     return [f"    {text}", "    " + " " * start + "^" * (end - start)] if text else []

@@ -1,4 +1,4 @@
-"""Nested parameters: dicts, lists, tuples, namedtuples, dataclasses and plain objects."""
+"""Flatten and check trees of dicts, lists, tuples, namedtuples, dataclasses and plain objects."""
 
 import contextlib
 import gc
@@ -23,7 +23,7 @@ _NAMESPACE = "amp"
 
 
 def flatten(tree: Tree) -> tuple[list[Any], Structure]:
-    """The leaves, and a structure whose `unflatten` puts them back. `None` is a leaf."""
+    """Return the leaves, and a structure whose `unflatten` puts them back. `None` is a leaf."""
     while True:
         try:
             leaves, structure = optree.tree_flatten(tree, none_is_leaf=True, namespace=_NAMESPACE)
@@ -43,7 +43,10 @@ def flatten(tree: Tree) -> tuple[list[Any], Structure]:
 
 
 def flatten_like(tree: Tree, structure: Structure, name: str, model: str) -> list[Any]:
-    """The leaves of `tree`, which must have `structure`. The error calls the two by these names."""
+    """Return the leaves of `tree` in the order of `structure`, which it must match.
+
+    The error calls the tree `name`, and the owner of the structure `model`.
+    """
     leaves, found = flatten(tree)
     if found == structure:
         return leaves
@@ -73,7 +76,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
 
 
 def paths(structure: Structure) -> list[str]:
-    """Each leaf's dotted path, such as "blocks.0.qkv". A bare leaf has the empty path."""
+    """Return each leaf's dotted path, such as "blocks.0.qkv". A bare leaf has the empty path."""
     return [".".join(map(str, path)) for path in keys(structure)]
 
 

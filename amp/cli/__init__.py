@@ -1,4 +1,4 @@
-"""The `amp` command. Exit 0: fine. 1: the model misses the tolerance. 2: bad input."""
+"""Define the `amp` command. It exits with 1 if the model misses the tolerance, 2 on bad input."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`amp audit`."""
+"""Implement `amp audit`."""
 
 import inspect
 import os
@@ -99,7 +99,7 @@ def audit(
 
 
 def _load(target: str, inputs: list[str]) -> tuple[Any, list[inspect.BoundArguments]]:
-    """The model, and the arguments of each batch."""
+    """Load the model, and bind the arguments of each batch to its signature."""
     model, example = load_model(target)
     signature = api.signature_of(model)
     if inputs:
@@ -122,7 +122,7 @@ def _shape(text: str) -> tuple[str, list[int]]:
 
 
 def check_destinations(destinations: list[Path | None], sources: list[str]) -> None:
-    """Before the audit, which may be long."""
+    """Refuse output paths that cannot be written or are in use, before a long audit starts."""
     taken = {
         Path(part).resolve() for source in sources for part in (source, source.rpartition(":")[0])
     }

@@ -1,4 +1,4 @@
-"""`amp convert`."""
+"""Implement `amp convert`."""
 
 import contextlib
 import signal
@@ -52,7 +52,7 @@ def convert(
 
 @contextlib.contextmanager
 def _unwinding_when_terminated() -> Iterator[None]:
-    """As for Ctrl-C, so that the draft, which may be gigabytes, is removed."""
+    """Treat SIGTERM like Ctrl-C, so that the draft file, which may be gigabytes, is removed."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield

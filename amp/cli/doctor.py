@@ -1,4 +1,4 @@
-"""`amp doctor`."""
+"""Implement `amp doctor`."""
 
 import platform
 import re

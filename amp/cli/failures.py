@@ -1,4 +1,4 @@
-"""Turning an exception into one message and exit status 2."""
+"""Turn an exception into one message and exit status 2."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Reading one `--inputs` as the arguments of a call."""
+"""Read one `--inputs` option as the arguments of a call."""
 
 import inspect
 import re
@@ -24,7 +24,11 @@ def load_call(source: str, signature: inspect.Signature) -> inspect.BoundArgumen
 
 
 def as_call(made: Any, source: str, signature: inspect.Signature) -> inspect.BoundArguments:
-    """A tuple or a list is the arguments, and so is a dict of their names. Anything else is one."""
+    """Bind what a user's function returned to the model's signature.
+
+    A tuple or a list is taken as positional arguments, a dict of parameter names as keyword
+    arguments, and anything else as the only argument.
+    """
     by_name = isinstance(made, Mapping) and not signature.parameters.keys().isdisjoint(made)
     return _bound(made if by_name or type(made) in (tuple, list) else (made,), source, signature)
 
@@ -39,7 +43,7 @@ def _bound(given: Any, source: str, signature: inspect.Signature) -> inspect.Bou
 
 
 def load_batch(source: str) -> Any:
-    """A file's arrays, by name or in order, or whatever a function returns."""
+    """Return a file's arrays, by name or in order, or whatever a function returns."""
     suffix = Path(source).suffix.lower()
     if suffix in _READERS:
         return _read(source, suffix)
@@ -91,12 +95,12 @@ def _arguments(path: str, arrays: Any) -> Any:
 
 
 def _argument(value: Any) -> Any:
-    """A file can hold a number only as an array of rank 0."""
+    """Turn an array of rank 0 into a Python number, since a file has no other way to hold one."""
     return value.item() if isinstance(value, np.ndarray) and not value.ndim else value
 
 
 def _nested(path: str, arrays: Mapping[str, np.ndarray]) -> Any:
-    """Dotted names as dicts, or as lists where the keys count from 0."""
+    """Nest arrays by their dotted names, in dicts, or in lists where the keys count from 0."""
     groups: dict[str, dict[str, np.ndarray]] = {}
     for name, array in arrays.items():
         head, _, rest = name.partition(".")

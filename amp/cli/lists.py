@@ -1,4 +1,4 @@
-"""`amp lists`."""
+"""Implement `amp lists`."""
 
 import textwrap
 from collections.abc import Mapping

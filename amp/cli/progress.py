@@ -1,4 +1,4 @@
-"""The bar that a long command shows on a terminal."""
+"""Show an audit's progress as a bar on the terminal."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""Finding the function that `FILE.py:NAME` or `package.module:NAME` names."""
+"""Find the function that `FILE.py:NAME` or `package.module:NAME` names."""
 
 import functools
 import importlib
@@ -15,7 +15,11 @@ from amp.base.errors import unknown_name
 
 
 def load_model(target: str) -> tuple[Any, Any]:
-    """The function, or the PyTorch module that it makes; and the arguments made with it, if any."""
+    """Return the model that `target` names, and its example arguments or None.
+
+    If the target is a factory of a PyTorch module, it is called, and may return example arguments
+    too.
+    """
     found = _named(target)
     if _may_be_factory(found):
         made = found()
@@ -30,7 +34,11 @@ def load_function(target: str) -> Callable[..., Any]:
 
 
 def _may_be_factory(found: Any) -> bool:
-    """It takes no arguments; or needs none, and its file has imported PyTorch."""
+    """Return whether to call `found` to see if it makes a PyTorch module.
+
+    A function qualifies if it has no parameters, or if all are optional and PyTorch has been
+    imported.
+    """
     torch = sys.modules.get("torch")
     if isinstance(found, type):
         return bool(torch and issubclass(found, torch.nn.Module))
@@ -61,7 +69,7 @@ def _named(target: str) -> Any:
 
 @functools.cache
 def _from_file(path: Path) -> ModuleType:
-    """As `python FILE` would run it, beside its neighbours, but not as `__main__`."""
+    """Import a file with its folder on the path, as `python FILE` would, but not as `__main__`."""
     path.read_bytes()  # for the error, if it cannot be read
     known = sys.modules.get(path.stem)
     if known is not None and getattr(known, "__file__", None) == str(path):

@@ -1,4 +1,4 @@
-"""Training across processes. docs/distributed.md is the guide."""
+"""Train across processes. docs/distributed.md is the guide."""
 
 from amp.distributed.pipeline import Pipeline
 

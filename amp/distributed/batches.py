@@ -1,4 +1,4 @@
-"""Cutting a call's positional arguments into micro-batches."""
+"""Cut a call's positional arguments into micro-batches."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ from amp.tracing.mirror import copy_with
 class MicroBatch(NamedTuple):
     args: tuple[Any, ...]
     share: float
-    """Of the batch's rows, and so of its mean loss."""
+    """The fraction of the batch's rows that it holds, which is its weight in the mean loss."""
 
 
 def rows_of(args: tuple[Any, ...]) -> int | None:
-    """None if there is no array to cut."""
+    """Return the common length of the arrays in `args`, or None if there is no array."""
     lengths = sorted({len(x) for x in trees.flatten(args)[0] if _has_rows(x)})
     if len(lengths) > 1:
         raise ValueError(
@@ -32,7 +32,7 @@ def rows_of(args: tuple[Any, ...]) -> int | None:
 
 
 def cut(args: tuple[Any, ...], rows_by_stage: Sequence[int | None], most: int) -> list[MicroBatch]:
-    """As nearly equal as they can be, and none empty."""
+    """Cut `args` into at most `most` micro-batches of nearly equal size, none of them empty."""
     known = {rows for rows in rows_by_stage if rows is not None}
     if len(known) > 1:
         raise ValueError(f"the stages were given batches of different lengths: {rows_by_stage}")
@@ -46,5 +46,5 @@ def cut(args: tuple[Any, ...], rows_by_stage: Sequence[int | None], most: int) -
 
 
 def _has_rows(x: Any) -> bool:
-    """Of any dtype: an array of names that was left whole would not line up with its batch."""
+    """Return whether `x` is an array to cut. Strings count too, to stay aligned with the batch."""
     return (isinstance(x, np.ndarray) or on_device(x)) and x.ndim > 0

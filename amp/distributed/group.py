@@ -1,7 +1,7 @@
-"""`RankGroup`: the ranks of a communicator, kept in step.
+"""Keep the ranks of a communicator in step.
 
-No array moves until all have met, and compared 8 bytes that stand for what each is about to do. So
-a rank that has failed, left or gone another way is an error on every rank, and not a hang.
+No array moves until all have met, and compared a hash of what each is about to do. So a rank that
+has failed, exited or made another call raises an error on every rank, instead of causing a hang.
 """
 
 import atexit
@@ -23,7 +23,7 @@ from amp.base.errors import NonFiniteError
 from amp.distributed.links import Mpi, RankLink, patiently
 
 FAILURES = (Exception, SystemExit)
-"""What the other ranks are told of. An interrupt is not held up."""
+"""The exceptions that are reported to the other ranks. A Ctrl-C propagates at once."""
 
 _RELAYED = {
     kind.__name__: kind for kind in (NonFiniteError, MemoryError, OSError, TypeError, ValueError)
@@ -36,7 +36,7 @@ _groups: list["RankGroup"] = []
 
 
 def group_of(comm: Any) -> "RankGroup":
-    """All the ranks of `comm` must ask. Its group is made once, and kept until the job ends."""
+    """Return the group of a communicator, which is made once. All of its ranks must call this."""
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi is None or not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
         raise TypeError(
@@ -51,7 +51,7 @@ def group_of(comm: Any) -> "RankGroup":
 
 
 def together(group: "RankGroup | None", call: str) -> AbstractContextManager[dict[str, Any]]:
-    """`RankGroup.together`, for a process that may be alone."""
+    """Enter `RankGroup.together`, or do nothing if there is no group."""
     return contextlib.nullcontext({}) if group is None else group.together(call)
 
 
@@ -59,7 +59,7 @@ def together(group: "RankGroup | None", call: str) -> AbstractContextManager[dic
 def throughout(
     replicas: "RankGroup | None", stages: "RankGroup | None", call: str
 ) -> Iterator[dict[str, Any]]:
-    """`together`, for every stage of every replica. The facts are compared between replicas.
+    """Enter `together` on every stage of every replica, and compare the facts between replicas.
 
     The stages meet again at the end, since the replicas of only one of them may have differed.
     """
@@ -79,7 +79,7 @@ class RankGroup:
 
     @contextlib.contextmanager
     def together(self, call: str) -> Iterator[dict[str, Any]]:
-        """A block that succeeds on every rank, or raises on every rank.
+        """Run a block that succeeds on every rank, or raises on every rank.
 
         All must be in the same `call`, and leave the same facts in the dict that this yields.
         """
@@ -98,7 +98,7 @@ class RankGroup:
         _compare(records)
 
     def share(self, value: Any) -> list[Any]:
-        """Every rank's `value`, which travels as JSON. They must have just met."""
+        """Return every rank's `value`, sent as JSON. The ranks must have just left `together`."""
         text = np.frombuffer(json.dumps(value).encode(), np.uint8)
         sizes = np.full(self.size, text.size)
         self._links[None].all_gather(sizes)
@@ -107,7 +107,7 @@ class RankGroup:
         return [json.loads(part.tobytes()) for part in np.split(texts, sizes.cumsum()[:-1])]
 
     def link(self, device: Device) -> RankLink:
-        """The first call for a GPU connects the ranks, which must all make it."""
+        """Return the link for a device. All ranks must make the first call for a GPU together."""
         key = None if device is None else device.id
         if key not in self._links:
             from amp.distributed import nccl
@@ -120,7 +120,7 @@ class RankGroup:
         return self._links[key]
 
     def _meet(self, record: dict[str, Any]) -> list[Any]:
-        """Each rank's record; or none, if they are all the same or a rank has gone."""
+        """Wait for all ranks, and return their records if they differ and no rank has exited."""
         if self._gone is not None:
             return []
         digest = hashlib.blake2b(json.dumps(record, sort_keys=True).encode(), digest_size=8)
@@ -162,7 +162,10 @@ def _compare(records: Sequence[dict[str, Any]]) -> None:
 
 @functools.cache
 def _start(mpi: Any) -> int:
-    """See to it that this process's end does not leave others waiting. Returns an attribute key."""
+    """Install hooks so that this process cannot exit while others wait for it.
+
+    It returns the MPI attribute key under which a communicator keeps its group.
+    """
     pid, report = os.getpid(), sys.excepthook
 
     def has_peers() -> bool:

@@ -1,4 +1,4 @@
-"""What moves arrays between ranks, and the link for NumPy's arrays, which is MPI."""
+"""Define the interface that moves arrays between ranks, and implement it with MPI."""
 
 import os
 import time
@@ -15,21 +15,24 @@ _give_way = getattr(os, "sched_yield", lambda: None)
 
 
 class RankLink(Protocol):
-    """Arrays are C-contiguous. Those that are summed are float32 or float64."""
+    """Moves C-contiguous arrays between ranks. Arrays that are summed are float32 or float64."""
 
     def all_reduce(self, x: Array) -> None:
         """Replace `x` with its sum over the ranks."""
 
     def reduce_scatter(self, parts: Array, total: Array) -> None:
-        """`total` gets the sum of the rows that are for this rank. `parts` is used up."""
+        """Sum into `total` the row of each rank's `parts` that is for this rank.
+
+        `parts` is overwritten.
+        """
 
     def all_gather(self, parts: Array) -> None:
-        """Each rank has filled in its own equal part, and gets the others'."""
+        """Fill in the other ranks' equal parts of `parts`. Each rank has written its own."""
 
     def broadcast(self, x: Array, root: int) -> None: ...
 
     def exchange(self, peer: int, sent: Sequence[Array], received: Sequence[Array]) -> None:
-        """Both ways at once, so that neither of two ranks has to go first."""
+        """Send to and receive from `peer` at once, so that neither rank has to go first."""
 
 
 class Mpi:
@@ -43,7 +46,7 @@ class Mpi:
 
     @np.errstate(all="ignore")
     def reduce_scatter(self, parts: np.ndarray, total: np.ndarray) -> None:
-        """In pairs, since MPICH's own allocates and copies a scratch buffer in every call."""
+        """Reduce by pairwise sends, since MPICH's own version copies a scratch buffer each call."""
         comm, own = self._comm, parts[self._comm.rank]
         for distance in range(1, comm.size):
             target, source = (comm.rank + distance) % comm.size, (comm.rank - distance) % comm.size
@@ -67,7 +70,7 @@ class Mpi:
 
 
 def patiently(poll: Callable[[], Any]) -> Any:
-    """The first true result of `poll`, which waits for another rank to finish its work.
+    """Call `poll` until it returns a true value, sleeping in between, and return that value.
 
     MPI's own waits spin, on a core that the awaited rank may need, and are deaf to Ctrl-C.
     """
@@ -81,12 +84,12 @@ def patiently(poll: Callable[[], Any]) -> Any:
 
 
 def _complete(*requests: Any) -> None:
-    """Without naps, since data moves only while it is polled."""
+    """Poll requests until they finish, without sleeping, since MPI moves data only when polled."""
     for request in requests:
         while not request.Test():
             _give_way()
 
 
 def _bytes(x: np.ndarray) -> np.ndarray:
-    """MPI has no 16-bit floats."""
+    """View an array as bytes, since MPI has no 16-bit floats."""
     return x.reshape(-1).view(np.uint8)

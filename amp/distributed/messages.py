@@ -1,4 +1,4 @@
-"""What stages send each other: a header in JSON, and then each array's bytes as they are."""
+"""Send trees between pipeline stages, as a JSON header followed by each array's raw bytes."""
 
 import json
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""The link for CuPy's arrays. Each call is queued on the current stream, and nothing waits."""
+"""Move CuPy arrays between ranks with NCCL. Calls are queued on the current stream."""
 
 import importlib
 from collections.abc import Sequence
@@ -12,7 +12,10 @@ from amp.base.formats import FORMATS, Array
 
 
 def library() -> ModuleType:
-    """CuPy's low-level binding. `cupyx.distributed` would refuse bfloat16, and split ranks."""
+    """Return CuPy's low-level NCCL binding.
+
+    `cupyx.distributed` would refuse bfloat16, and split ranks.
+    """
     nccl = importlib.import_module("cupy.cuda.nccl")
     if not nccl.available:
         raise DeviceError(f"CuPy arrays need NCCL to move between ranks. {driver.INSTALL}")

@@ -1,4 +1,4 @@
-"""`Pipeline`: a model in stages, one on each rank."""
+"""Run a model in stages, one on each rank."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -28,14 +28,22 @@ from amp.tracing.tracer import Tracer
 
 
 class Pipeline:
-    """A loss whose stages are on the ranks of `comm`, in order. `stage` is this rank's.
-
-    It is called as `stage(params, received, *args, **kwargs)`, where `received` is what the stage
-    before it returned, or None for the first. The last returns the mean loss of its micro-batch.
-    Arrays in `args` are cut along their first axis into `micro_batches`; `kwargs` are not.
+    """Computes a loss whose stages are on the ranks of `comm`, in order.
 
     To train, each rank gives this to the `minimize` of an optimizer of its stage's parameters.
     Called directly, as `pipeline(params, *args)`, it returns the loss on every rank.
+
+    Args:
+        stage: This rank's function, called as `stage(params, received, *args, **kwargs)`.
+            `received` is what the stage before it returned, or None for the first. The last
+            returns the mean loss of its micro-batch.
+        comm: A communicator of mpi4py.
+        micro_batches: The number of parts into which arrays in `args` are cut along their first
+            axis. `kwargs` are not cut.
+
+    Raises:
+        TypeError: `comm` is not a communicator, or `stage` cannot be traced.
+        ValueError: `micro_batches` is below 1, or differs between the ranks.
     """
 
     def __init__(self, stage: Callable[..., Any], comm: Any, *, micro_batches: int) -> None:
@@ -79,7 +87,7 @@ class Pipeline:
         kwargs: dict[str, Any],
         has_aux: bool,
     ) -> tuple[list[Array], Array, Any]:
-        """The batch's scaled float32 gradients, its loss, and on the last stage each `aux`."""
+        """Return the scaled float32 gradients, the loss, and on the last stage each `aux`."""
         group, device = self._group, common_device(weights)
         parts = self._prepare(args, device)
         sums = [kernels.empty(x.shape, FLOAT32) for x in weights]

@@ -1,4 +1,4 @@
-"""The order in which a stage works, and what it sends and receives in between."""
+"""Order a stage's forward and backward passes, and the messages between them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,18 +8,18 @@ from amp.distributed.group import FAILURES, RankGroup
 from amp.distributed.messages import FAILED, Message, exchange, pack
 
 FORWARD, BACKWARD = 1, -1
-"""Each is the way that its result travels along the ranks."""
+"""The directions of a pass, as the offset of the rank that receives its result."""
 
 
 class Task(NamedTuple):
     direction: int
     micro_batch: int
     crosses: bool = False
-    """Its input passes the last task's result on the way, so both must be moved at once."""
+    """Whether its input comes from the rank that awaits the last result, so both move at once."""
 
 
 def one_forward_one_backward(stage: int, stages: int, count: int) -> list[Task]:
-    """Enough forward passes to fill the later stages, and then one of each in turn.
+    """Return the 1F1B schedule: forward passes to fill the later stages, then one of each in turn.
 
     So a stage holds the activations of at most `stages - stage` micro-batches.
     """

@@ -1,4 +1,4 @@
-"""`Shards`: each rank's part of a list of arrays, and the traffic that follows from that.
+"""Split a list of arrays over the ranks, and reduce and gather the parts.
 
 Arrays of one dtype are laid end to end in a strip, which is cut into equal shares. So a rank has
 one run of each array, which may be empty, and a table of runs lines up with the table of arrays.
@@ -19,7 +19,7 @@ BUCKET = 1 << 22
 """The most elements in one reduction, which bounds the memory that it needs."""
 
 _ALIGNMENT = 64
-"""In elements, of each array and each share."""
+"""The alignment of each array and each share, in elements."""
 
 Shape = tuple[int, ...]
 
@@ -39,7 +39,7 @@ class _Strip:
         return {i: memory[start:end].reshape(self._shapes[i]) for i, start, end in self._arrays}
 
     def runs(self, begin: int, length: int) -> Iterator[tuple[int, slice, slice]]:
-        """The arrays that meet a stretch: which of their elements, and where in it those lie."""
+        """Yield each array that overlaps a range, with the overlap as a slice of both."""
         first = max(bisect.bisect_right(self._starts, begin) - 1, 0)
         for i, start, end in self._arrays[first : bisect.bisect_left(self._starts, begin + length)]:
             low, high = max(start, begin), min(end, begin + length)
@@ -64,7 +64,7 @@ class Shards:
         self._memory: list[Array] = []
 
     def allocate(self, kernels: MultiTensor) -> list[Array]:
-        """The arrays themselves, zeroed, laid out so that `publish` needs no copy."""
+        """Allocate the whole arrays, zeroed, and laid out so that `publish` needs no copy."""
         self._memory = [kernels.allocate([(s.length,)], s.dtype)[0] for s in self._strips]
         return self._views(self._memory)
 
@@ -74,7 +74,7 @@ class Shards:
             self._link.all_gather(memory)
 
     def mean(self, kernels: MultiTensor, arrays: Sequence[Array], scale: Array) -> list[Array]:
-        """This rank's runs of the mean of `arrays / scale` over the ranks.
+        """Return this rank's runs of the mean of `arrays / scale` over the ranks.
 
         Each term is widened to float32, where no 16-bit value underflows, and is divided before
         it is added, so that the sum is no larger than its largest term.
@@ -99,7 +99,7 @@ class Shards:
         return runs
 
     def whole(self, kernels: MultiTensor, runs: Sequence[Array]) -> list[Array]:
-        """New float32 arrays, from every rank's runs of them."""
+        """Gather every rank's runs into new float32 arrays."""
         memories = [kernels.empty((strip.length,), FLOAT32) for strip in self._strips]
         arrays = self._views(memories)
         targets = [x.reshape(-1)[span] for x, span in zip(arrays, self.spans, strict=True)]

@@ -1,4 +1,4 @@
-"""One micro-batch's way through one stage: forward now, and backward some time later."""
+"""Run one micro-batch forward through one stage, and backward some time later."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from amp.tracing.variables import Variables, as_cotangent
 
 
 class StagePass:
-    """Like `vjp`, but it copies no weight, and lets go of activations as it uses them."""
+    """Works like `vjp`, but copies no weight, and frees each activation once it has been used."""
 
     def __init__(
         self,
@@ -25,9 +25,9 @@ class StagePass:
         received: Tree,
         others: Sequence["StagePass"],
     ) -> None:
-        """`model(received, *arguments)` returns what gets a cotangent, and anything else.
+        """Run `model(received, *arguments)`, which returns `(result to differentiate, extra)`.
 
-        `others` have yet to go backward.
+        `others` are the earlier passes that have not gone backward yet.
         """
         leaves, structure = trees.flatten(received)
         self._floats = [
@@ -35,7 +35,7 @@ class StagePass:
         ]
         self._leaf_count = len(leaves)
         with Boundary() as boundary:
-            # A write to the model's state must first save it for their sake too.
+            # Before the model writes to its state, the earlier passes must save the old value.
             boundary.region.call.tapes += [other._tape for other in others]
             watched = boundary.enter([*weights, *(leaves[i] for i in self._floats)])
             with Variables(watched, in_place=True) as self._variables:
@@ -48,7 +48,7 @@ class StagePass:
             self.result, self.extra = boundary.release((result, extra))
 
     def backward(self, cotangents: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        """Takes one for each leaf of the result. Returns the weights' and the received leaves'."""
+        """Take a cotangent for each result leaf, and return those of the weights and the inputs."""
         with Boundary() as boundary:
             seeds = [
                 (output, as_cotangent(g, output, "the cotangent"))

@@ -1,1 +1,1 @@
-"""Other frameworks' models. Each subpackage needs the extra of its name."""
+"""Work with other frameworks' models. Each subpackage needs the extra of its name."""

@@ -1,4 +1,4 @@
-"""What NumPy lacks. Each op works on plain arrays and in traced code, and rounds once."""
+"""Provide the ops that NumPy lacks. Each takes plain or traced arrays, and rounds once."""
 
 from amp.ops.activations import dropout, gelu, log_softmax, prelu, silu, softmax
 from amp.ops.aliases import (

@@ -1,4 +1,4 @@
-"""Activations and dropout."""
+"""Define activations and dropout."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from amp.tracing.lowerings.reductions import axes
 
 
 def softmax(x: Array, *, axis: int | Sequence[int] = -1) -> Array:
-    """`exp(x) / sum(exp(x))` along `axis`, safe for large `x`.
+    """Return `exp(x) / sum(exp(x))` along `axis`, without overflow for large `x`.
 
     >>> softmax(np.array([1000.0, 1000.0], np.float16))
     array([0.5, 0.5], dtype=float16)
@@ -23,7 +23,7 @@ def softmax(x: Array, *, axis: int | Sequence[int] = -1) -> Array:
 
 
 def log_softmax(x: Array, *, axis: int | Sequence[int] = -1) -> Array:
-    """The logarithm of `softmax`, finite even where that underflows.
+    """Return the logarithm of `softmax`, which stays finite even where that underflows.
 
     >>> log_softmax(np.array([0.0, -1000.0]))
     array([    0., -1000.])
@@ -33,7 +33,7 @@ def log_softmax(x: Array, *, axis: int | Sequence[int] = -1) -> Array:
 
 
 def gelu(x: Array, *, approximate: bool | str = False) -> Array:
-    """`x` times the normal distribution function of `x`; or its tanh form, as in GPT-2.
+    """Return `x` times the normal distribution function of `x`, or its tanh form, as in GPT-2.
 
     `approximate` is a boolean, or PyTorch's "none" or "tanh".
 
@@ -48,7 +48,7 @@ def gelu(x: Array, *, approximate: bool | str = False) -> Array:
 
 
 def silu(x: Array) -> Array:
-    """`x * sigmoid(x)`.
+    """Return `x * sigmoid(x)`.
 
     >>> silu(np.array([0.0, 1.0])).round(4)
     array([0.    , 0.7311])
@@ -58,7 +58,7 @@ def silu(x: Array) -> Array:
 
 @on_tracers
 def prelu(x: Array, weight: Array, *, data_format: str = "NCHW") -> Array:
-    """`x` where it is positive, else `weight * x`. There is one weight, or one for each channel.
+    """Return `x` where it is positive, else `weight * x`. There is one weight, or one per channel.
 
     >>> prelu(np.array([[-2.0, 3.0]]), np.array([0.25]))
     array([[-0.5,  3. ]])

@@ -1,4 +1,4 @@
-"""What the ops share: how they take their arrays, and how they read their arguments."""
+"""Convert and check the arrays and arguments that several ops take."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def on_tracers(op: Callable[P, R]) -> Callable[P, R]:
 
 
 def floats(x: Array, name: str = "x") -> Array:
-    """`x` as real floats. Integers are converted, since the op's arithmetic would wrap in them."""
+    """Return `x` as real floats. Integers are converted, since their arithmetic would wrap."""
     x = array(x)
     if x.dtype.kind == "c":
         raise TypeError(f"{name} must be real, not {x.dtype}")
@@ -57,14 +57,14 @@ def channel_axis(data_format: str, rank: int) -> int:
 
 
 def per_channel(vector: Array, name: str, rows: Array) -> Array:
-    """`vector`, which must have an entry for each place on the last axis of `rows`."""
+    """Return `vector`, after checking that it is as long as the last axis of `rows`."""
     if np.shape(vector) != rows.shape[-1:]:
         raise ValueError(f"{name} has shape {np.shape(vector)}, for {rows.shape[-1]} channels")
     return vector
 
 
 def per_axis(value: Any, name: str, rank: int, *, at_least: int = 1) -> tuple[int, ...]:
-    """One integer for each spatial axis, from one for all or one for each."""
+    """Return one integer for each spatial axis, given one for all or one for each."""
     try:
         numbers = integers(value)
     except TypeError:
@@ -82,7 +82,7 @@ def check_rank(x: Array, name: str, rank: int) -> None:
 
 
 def integer_array(index: Any, name: str = "index") -> Array:
-    """An array of integers. A boolean one would be taken for a mask."""
+    """Return `index` as an integer array. Booleans are refused, as they would act as a mask."""
     index = array(index)
     if index.dtype.kind not in "iu":
         raise IndexError(f"{name} must hold integers, but has dtype {index.dtype}")
@@ -96,7 +96,7 @@ def generator(rng: Any) -> np.random.Generator:
 
 
 def move_towards(average: Array, value: Array, rate: Array) -> None:
-    """One step of a moving average, in place. An inf or a NaN would stay in it for ever."""
+    """Update a moving average in place. An inf or a NaN is skipped, as it would stay for ever."""
     if not is_float(average.dtype):
         raise TypeError(f"a running statistic must be a float array, not one of {average.dtype}")
     old, value = average.astype(widened(average.dtype)), stop_gradient(value)

@@ -1,4 +1,4 @@
-"""Convolutions. They are cross-correlations, as in every framework."""
+"""Define the convolutions. They are cross-correlations, as in every framework."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ def conv1d(
     groups: int = 1,
     data_format: str = "NCL",
 ) -> Array:
-    """`conv2d` with one spatial axis.
+    """Convolve along one spatial axis. The arguments are as in `conv2d`.
 
     >>> conv1d(np.array([[[1.0, 2, 4]]]), np.array([[[-1.0, 1]]]))
     array([[[1., 2.]]])
@@ -66,7 +66,7 @@ def conv3d(
     groups: int = 1,
     data_format: str = "NCDHW",
 ) -> Array:
-    """`conv2d` with three spatial axes.
+    """Convolve along three spatial axes. The arguments are as in `conv2d`.
 
     >>> conv3d(np.ones((1, 1, 2, 2, 2)), np.ones((1, 1, 2, 2, 2))).item()
     8.0
@@ -85,7 +85,7 @@ def conv2d_transpose(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Array:
-    """The transpose of `conv2d`, for `weight` of shape (inputs, outputs / groups, *kernel).
+    """Apply the transpose of `conv2d`, for `weight` of shape (inputs, outputs / groups, *kernel).
 
     `padding` crops the result, and `output_padding` then lengthens its far end.
 
@@ -106,7 +106,7 @@ def conv3d_transpose(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Array:
-    """`conv2d_transpose` with three spatial axes.
+    """Apply the transpose of `conv3d`. The arguments are as in `conv2d_transpose`.
 
     >>> conv3d_transpose(np.ones((1, 1, 1, 1, 1)), np.ones((1, 1, 2, 2, 2))).shape
     (1, 1, 2, 2, 2)

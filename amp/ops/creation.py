@@ -1,4 +1,4 @@
-"""Making and filling arrays. None of these has a gradient."""
+"""Make and fill arrays. None of these ops has a gradient."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from amp.tracing.tracer import term_of
 def logspace(
     start: float, stop: float, num: int, *, base: float = 10.0, dtype: Any = "float32"
 ) -> np.ndarray:
-    """`base ** linspace(start, stop, num)`, computed in float64.
+    """Return `base ** linspace(start, stop, num)`, computed in float64.
 
     >>> logspace(0, 3, 4, base=2, dtype="float16")
     array([1., 2., 4., 8.], dtype=float16)
@@ -26,7 +26,7 @@ def logspace(
 
 
 def randperm(n: int, *, rng: np.random.Generator, dtype: Any = "int64") -> np.ndarray:
-    """The numbers below `n` in a random order. `dtype` must hold each of them exactly.
+    """Return the numbers below `n` in a random order. `dtype` must hold each of them exactly.
 
     >>> np.sort(randperm(3, rng=np.random.default_rng(0), dtype="bfloat16"))
     array([0, 1, 2], dtype=bfloat16)

@@ -1,4 +1,4 @@
-"""Gathering and scattering. A negative index counts from the end, as in NumPy."""
+"""Gather and scatter. A negative index counts from the end, as in NumPy."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ _COMBINE = {
 
 @on_tracers
 def gather(x: Array, index: Array, *, axis: int = 0) -> Array:
-    """`np.take` along one axis.
+    """Take the slices of `x` at `index` along one axis, like `np.take`.
 
     >>> gather(np.array([10, 20]), np.array([1, 1, 0]))
     array([20, 20, 10])
@@ -31,7 +31,7 @@ def gather(x: Array, index: Array, *, axis: int = 0) -> Array:
 
 @on_tracers
 def embedding(indices: Array, weight: Array) -> Array:
-    """The rows of `weight` that `indices` name. A negative index is an error here.
+    """Return the rows of `weight` that `indices` name. A negative index is an error here.
 
     >>> embedding(np.array([[1]]), np.eye(2))
     array([[[0., 1.]]])
@@ -45,7 +45,7 @@ def embedding(indices: Array, weight: Array) -> Array:
 
 @on_tracers
 def take_along_axis(arr: Array, indices: Array, axis: int) -> Array:
-    """`np.take_along_axis`.
+    """Pick the elements of `arr` at `indices` along one axis, like `np.take_along_axis`.
 
     >>> take_along_axis(np.array([[10, 20]]), np.array([[1]]), axis=1)
     array([[20]])
@@ -54,7 +54,7 @@ def take_along_axis(arr: Array, indices: Array, axis: int) -> Array:
 
 
 def index_sample(x: Array, index: Array) -> Array:
-    """`out[i, j] = x[i, index[i, j]]`.
+    """Pick elements from each row, so that `out[i, j] = x[i, index[i, j]]`.
 
     >>> index_sample(np.array([[10, 20], [30, 40]]), np.array([[1], [0]])).tolist()
     [[20], [30]]
@@ -67,7 +67,7 @@ def index_sample(x: Array, index: Array) -> Array:
 def put_along_axis(
     arr: Array, indices: Array, values: Any, axis: int, *, reduce: str = "assign"
 ) -> Array:
-    """A copy of `arr` with `values` assigned, added or multiplied ("mul") in at `indices`.
+    """Copy `arr`, with `values` assigned, added or multiplied ("mul") in at `indices`.
 
     Of several assignments to one place, the last wins and alone gets a gradient.
 
@@ -85,7 +85,7 @@ def put_along_axis(
 
 @on_tracers
 def index_add(x: Array, index: Array, value: Array, axis: int) -> Array:
-    """A copy of `x` with the slices of `value` added at `index`. Duplicates accumulate.
+    """Return a copy of `x` with the slices of `value` added at `index`. Duplicates accumulate.
 
     >>> index_add(np.zeros(2), np.array([1, 1]), np.array([3.0, 4.0]), axis=0)
     array([0., 7.])
@@ -101,7 +101,7 @@ def index_add(x: Array, index: Array, value: Array, axis: int) -> Array:
 
 @on_tracers
 def topk(x: Array, k: int, *, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
-    """The `k` largest or smallest values, in order, and their indices. The first of a tie wins.
+    """Return the `k` largest or smallest values, sorted, and their indices. The first tie wins.
 
     >>> topk(np.array([1.0, 5.0, 3.0]), 2)
     (array([5., 3.]), array([1, 2]))

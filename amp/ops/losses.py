@@ -1,4 +1,4 @@
-"""Losses."""
+"""Define the loss functions."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from amp.tracing.lowerings.dispatch import array
 def cross_entropy(
     logits: Array, targets: Array, *, reduction: str = "mean", ignore_index: int | None = None
 ) -> Array:
-    """The negative log-likelihood of integer `targets`; the classes are on the last axis.
+    """Return the negative log-likelihood of integer `targets`, with classes on the last axis.
 
     `reduction` is "mean", "sum" or "none". A target equal to `ignore_index` has no loss, and does
     not count towards the mean, which is zero if every target is ignored.

@@ -1,4 +1,4 @@
-"""Pooling and `unfold`. Channels are on axis 1."""
+"""Define pooling and `unfold`. Channels are on axis 1."""
 
 import math
 
@@ -17,7 +17,7 @@ Sides = list[tuple[int, int]]
 def unfold(
     x: Array, kernel_sizes: Sizes, *, strides: Sizes = 1, paddings: Sizes = 0, dilations: Sizes = 1
 ) -> Array:
-    """The patches of (N, C, H, W) as columns: (N, C * kH * kW, places).
+    """Return the patches of (N, C, H, W) as columns: (N, C * kH * kW, places).
 
     `paddings` is one number, `[h, w]` or `[top, left, bottom, right]`.
 
@@ -39,7 +39,7 @@ def unfold(
 def avg_pool2d(
     x: Array, kernel_size: Sizes, *, stride: Sizes | None = None, padding: Sizes = 0
 ) -> Array:
-    """The mean of each window. The zeros of the padding count, as they do in PyTorch.
+    """Return the mean of each window. The zeros of the padding count, as they do in PyTorch.
 
     >>> avg_pool2d(np.arange(4.0).reshape(1, 1, 2, 2), 2).item()
     1.5
@@ -56,7 +56,7 @@ def max_pool2d_with_index(
     padding: Sizes = 0,
     ceil_mode: bool = False,
 ) -> tuple[Array, Array]:
-    """The largest value of each window, and its int32 position in the flattened plane.
+    """Return the largest value of each window, and its int32 position in the flattened plane.
 
     `stride` defaults to the kernel. The first of a tie wins, and padding never does.
 
@@ -70,7 +70,7 @@ def max_pool2d_with_index(
 def max_pool3d_with_index(
     x: Array, kernel_size: Sizes, *, stride: Sizes | None = None, padding: Sizes = 0
 ) -> tuple[Array, Array]:
-    """`max_pool2d_with_index` with three spatial axes.
+    """Pool over three spatial axes. The arguments and results are as in `max_pool2d_with_index`.
 
     >>> [x.item() for x in max_pool3d_with_index(np.arange(8.0).reshape(1, 1, 2, 2, 2), 2)]
     [7.0, 7]
@@ -96,7 +96,7 @@ def _pooling(
 
 
 def _patches(x: Array, along: tuple[Window, ...], sides: Sides) -> Array:
-    """(N, C, *places, *window)."""
+    """Pad `x`, and return its windows with the shape (N, C, *places, *window)."""
     if any(map(any, sides)):
         x = np.pad(x, [(0, 0), (0, 0), *sides])
     return windows(x, along=along)

@@ -1,4 +1,4 @@
-"""Matrix products with something added, and attention."""
+"""Define attention and the matrix products that NumPy lacks."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from amp.tracing.lowerings.dispatch import array
 
 @on_tracers
 def addmm(input: Array, x: Array, y: Array, *, beta: float = 1.0, alpha: float = 1.0) -> Array:
-    """`beta * input + alpha * (x @ y)`, for matrices. `input` broadcasts.
+    """Return `beta * input + alpha * (x @ y)`, for matrices. `input` broadcasts.
 
     >>> addmm(np.ones(2), np.eye(2), np.eye(2), alpha=2).tolist()
     [[3.0, 1.0], [1.0, 3.0]]
@@ -28,7 +28,7 @@ def addmm(input: Array, x: Array, y: Array, *, beta: float = 1.0, alpha: float =
 
 @on_tracers
 def multi_dot(x: Sequence[Array]) -> Array:
-    """The product of matrices, in the cheapest order. The first and last may be vectors.
+    """Multiply matrices in the cheapest order. The first and last may be vectors.
 
     >>> float(multi_dot([np.ones(2), np.ones((2, 3)), np.ones(3)]))
     6.0
@@ -50,7 +50,7 @@ def multi_dot(x: Sequence[Array]) -> Array:
 def matmul_with_flatten(
     x: Array, y: Array, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1
 ) -> Array:
-    """The product of `x` and `y` as matrices, whose rows are their first `*_num_col_dims` axes.
+    """Multiply `x` and `y` as matrices, whose rows are their first `*_num_col_dims` axes.
 
     >>> matmul_with_flatten(np.ones((5, 2, 3)), np.ones((6, 4))).shape
     (5, 4)
@@ -77,7 +77,7 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
 ) -> Array:
-    """`softmax(q @ k.mT * scale + mask) @ v`, for arrays of (..., positions, features).
+    """Return `softmax(q @ k.mT * scale + mask) @ v`, for arrays of (..., positions, features).
 
     `scale` defaults to `features ** -0.5`. A boolean `mask` is true where a query may attend, and
     a float one is added. With `causal`, the queries are the last of the keys' positions, as when

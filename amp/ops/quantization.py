@@ -1,4 +1,4 @@
-"""Simulated integer quantisation."""
+"""Simulate integer quantisation."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Update rules, for `amp.MixedPrecision` to apply."""
+"""Provide update rules, for `amp.MixedPrecision` to apply."""
 
 from amp.optim.rules import SGD, Adam, AdamW, Lamb, Lookahead, ModelAverage
 

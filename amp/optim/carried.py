@@ -1,4 +1,4 @@
-"""The arrays of a parameter tree that are not trained: frozen floats, and integers.
+"""Track the arrays of a parameter tree that are not trained: frozen floats, and integers.
 
 The model may write to them, or put others in their places, so they are known by their paths.
 """
@@ -17,7 +17,7 @@ from amp.tracing.term import is_plain_array
 
 class Carried:
     def __init__(self, tree: Tree, trained: Collection[int]) -> None:
-        """`trained` has the positions, among the leaves, of the parameters."""
+        """Find the arrays of `tree` whose positions among its leaves are not in `trained`."""
         leaves, structure = trees.flatten(tree)
         paths, keys = trees.paths(structure), trees.keys(structure)
         carried = [i for i, x in enumerate(leaves) if i not in trained and is_plain_array(x)]
@@ -27,7 +27,7 @@ class Carried:
         """Unlike the keys of `originals`, this list shows a path that two arrays share."""
 
     def current(self) -> dict[str, Any]:
-        """What is now at each path; None where there is nothing."""
+        """Return what is now at each path, or None where there is nothing."""
         return {path: _find(self._tree, keys) for path, keys in self._keys.items()}
 
     def frozen(self) -> dict[str, Any]:
@@ -45,7 +45,7 @@ class Carried:
 
 
 def as_array(x: Any) -> Array:
-    """Arithmetic on an array of rank 0 leaves a scalar in its place."""
+    """Return `x` as an array, since arithmetic on an array of rank 0 leaves a scalar behind."""
     return x if is_plain_array(x) else np.asarray(x)
 
 
@@ -56,7 +56,7 @@ def _find(node: Any, keys: Sequence[Any]) -> Any:
 
 
 def _put(node: Any, keys: Sequence[Any], value: Array) -> Any:
-    """`node` with `value` at the end of `keys`. Only tuples are made anew."""
+    """Set `value` at the path `keys`, and return `node`. A tuple on the way is rebuilt."""
     if not keys:
         return value
     parts = dict(containers.parts(node))

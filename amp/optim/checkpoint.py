@@ -1,4 +1,4 @@
-"""An optimizer's whole state as one safetensors file. docs/training.md gives the format.
+"""Save and load an optimizer's state as one safetensors file. docs/training.md has the format.
 
 Every tensor has its parameter's shape and name, and every weight is its float32 value. So the
 file says nothing of how the state was laid out, of where it was held, or by how many ranks.
@@ -37,7 +37,7 @@ _RECORD_CHECKSUM = "record_crc32"
 def save(
     path: FilePath, stepper: Stepper, identity: Mapping[str, Any], stages: RankGroup | None
 ) -> None:
-    """`identity` has the settings that an optimizer must share to load the file."""
+    """Write a checkpoint. `identity` has the settings that an optimizer must share to load it."""
     parameters, replicas = stepper.parameters, stepper.parameters.store.replicas
     with throughout(replicas, stages, "save") as facts:
         parameters.check_intact()
@@ -65,7 +65,7 @@ def save(
 def load(
     path: FilePath, stepper: Stepper, identity: Mapping[str, Any], stages: RankGroup | None
 ) -> None:
-    """Reads the file twice, a tensor at a time: first to check all of it, and then to take it."""
+    """Load a checkpoint, a tensor at a time. All of it is checked before any is copied."""
     parameters, store = stepper.parameters, stepper.parameters.store
     with contextlib.ExitStack() as stack:
         with throughout(store.replicas, stages, "load") as facts:
@@ -117,7 +117,7 @@ def _carried(parameters: Parameters) -> dict[str, Array]:
 
 
 def _whole_columns(stepper: Stepper, kernels: MultiTensor) -> Iterator[tuple[str, list[Array]]]:
-    """One kind of tensor at a time, so that a rank never holds all of the sharded state."""
+    """Yield one kind of tensor at a time, so that no rank holds all of the sharded state."""
     store = stepper.parameters.store
     values = store.values(kernels)
     (squares,) = kernels.fetch(kernels.squared_norms(values)).get()
@@ -134,7 +134,7 @@ def _whole_columns(stepper: Stepper, kernels: MultiTensor) -> Iterator[tuple[str
 def _writing(
     path: FilePath, tensors: dict[str, np.ndarray], stepper: Stepper, identity: Mapping[str, Any]
 ) -> Generator[None, None, None]:
-    """Pauses when a scratch file is on the disk. Resume it to replace `path`, or else close it."""
+    """Write a scratch file and pause. Resume the generator to replace `path`, or close it."""
     scaler = stepper.scaler
     record = {
         "version": VERSION,
@@ -158,7 +158,7 @@ def _writing(
 
 
 def _expected(stepper: Stepper, pending: int) -> dict[str, Array]:
-    """An array with the shape of each tensor that the file must have."""
+    """Return, for each tensor that the file must have, an array of its shape."""
     parameters = stepper.parameters
     fields = ["value", *parameters.store.fields, *(["gradient_sum"] if pending else [])]
     named = list(zip(_names(parameters), parameters.weights.working, strict=True))
@@ -188,7 +188,7 @@ def _take(file: Any, stepper: Stepper, kernels: MultiTensor, pending: int) -> No
 
 @contextlib.contextmanager
 def _refusing(path: FilePath) -> Iterator[None]:
-    """What the block finds wrong with the file is raised under its name."""
+    """Turn the errors of reading a checkpoint into a `ValueError` that names the file."""
     refusal = f"cannot load {os.fspath(path)}"
     try:
         yield
@@ -201,7 +201,7 @@ def _refusing(path: FilePath) -> Iterator[None]:
 
 
 def _check_settings(record: dict[str, Any], identity: Mapping[str, Any], accumulate: int) -> int:
-    """Returns the count of gradients in the file's sums."""
+    """Check that the file's settings match, and return how many gradients it has accumulated."""
     for setting, ours in identity.items():
         if (theirs := record[setting]) != ours:
             raise ValueError(f"its {setting} is {theirs!r}, but this optimizer's is {ours!r}")
@@ -254,7 +254,7 @@ def _checksum(x: np.ndarray) -> int:
 
 
 def _as_os_error(error: Exception) -> OSError:
-    """safetensors gives a failed write's number only in its text."""
+    """Recover the `OSError` of a failed write, whose errno safetensors gives only as text."""
     number = str(error).rpartition("(os error ")[2].partition(")")[0]
     if number.isdecimal():
         return OSError(int(number), os.strerror(int(number)))

@@ -1,4 +1,4 @@
-"""The optimizer's own copy of a parameter tree, and gradients laid out to match it."""
+"""Hold the optimizer's own copy of a parameter tree, and lay out gradients to match it."""
 
 import fnmatch
 import itertools
@@ -33,7 +33,7 @@ from amp.tracing.term import is_plain_array
 
 
 class Parameters:
-    """Each distinct float array of a tree is one parameter, however often it appears there."""
+    """Treats each distinct float array of a tree as one parameter, however often it appears."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Parameters:
         return device_of(self.weights.working[0])
 
     def tree_of(self, values: Sequence[Array]) -> Tree:
-        """A copy of the tree with these for the parameters, and frozen arrays in float32."""
+        """Copy the tree, with `values` for the parameters and with frozen arrays in float32."""
         replacements = dict(zip(map(id, self.weights.working), values, strict=True))
         for x in self.carried.current().values():
             if is_plain_array(x) and is_narrow(x.dtype):
@@ -107,18 +107,18 @@ class Parameters:
         return tuple(self._paths[place] for i in chosen for place in self._places[i])
 
     def names(self) -> list[str]:
-        """The first path of each parameter."""
+        """Return the first path of each parameter."""
         return [self._paths[places[0]] for places in self._places]
 
     def treatment(self) -> dict[str, str]:
-        """What the globs have made of each parameter, for ranks to compare."""
+        """Describe each parameter's dtype and weight decay, for the ranks to compare."""
         return {
             f"the trained {name!r}": f"{w.working.dtype} with{'' if w.decays else 'out'} decay"
             for name, w in zip(self.names(), self.weights.rows, strict=True)
         }
 
     def check_intact(self) -> None:
-        """An array that took a parameter's place in the working tree would never be trained."""
+        """Raise if a parameter was replaced in the working tree, where it would not be trained."""
         leaves, structure = trees.flatten(self.tree)
         if structure == self._structure and all(map(operator.is_, leaves, self._leaves)):
             return
@@ -147,7 +147,7 @@ class Parameters:
             )
 
     def strays(self) -> list[str]:
-        """The paths that have come to hold an array since the start, which no checkpoint has."""
+        """Return the paths that have gained an array since the start, which checkpoints omit."""
         leaves, structure = trees.flatten(self.tree)
         before = dict(zip(self._paths, self._leaves, strict=True))
         return [
@@ -158,7 +158,7 @@ class Parameters:
         ]
 
     def gradients(self, grads: Tree, kernels: MultiTensor) -> list[Array]:
-        """One gradient for each parameter: the sum over its places, and zero for None."""
+        """Return one gradient for each parameter: the sum over its places, and zero for None."""
         leaves = trees.flatten_like(grads, self._structure, "gradients", "parameters")
         device = self.device
         gathered: list[Array] = []
@@ -196,7 +196,7 @@ class Parameters:
         return g
 
     def first_nonfinite(self, squares: np.ndarray, values: Sequence[Array] = ()) -> str | None:
-        """What is wrong with the first working array whose squared norm is not finite, if any."""
+        """Describe the first working array whose squared norm is not finite, or return None."""
         for i in np.flatnonzero(~np.isfinite(squares)).tolist():
             path, row = self.names()[i], self.weights.rows[i]
             with kernels_for([row.working]) as kernels:
@@ -213,7 +213,7 @@ class Parameters:
 
 
 def _matching(argument: str, patterns: Sequence[str], owners: list[tuple[str, int]]) -> set[int]:
-    """The owners of the paths that match a glob, or that lie under one that does."""
+    """Return the owners of the paths that match a glob, or that lie under one that does."""
     found: set[int] = set()
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):

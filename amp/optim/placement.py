@@ -1,4 +1,4 @@
-"""Where an optimizer's arrays live, and so whose kernels it runs."""
+"""Pick the optimizer's kernels by the device that its arrays are on."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -12,13 +12,13 @@ from amp.base.formats import Array
 
 @contextlib.contextmanager
 def kernels_for(arrays: Sequence[Array]) -> Iterator[MultiTensor]:
-    """The `multi_tensor` module of the backend that holds these, with their GPU made current."""
+    """Yield the `multi_tensor` kernels for these arrays, with their GPU made current."""
     with common_device(arrays) or contextlib.nullcontext():
         yield backends.of(arrays).multi_tensor
 
 
 def check_on(device: Device, x: Array, what: str, others: str) -> None:
-    """Only a number may be on the host while the others are on a GPU."""
+    """Raise `DeviceError` unless `x` is on `device`, or is a scalar on the host."""
     if (found := device_of(x)) != device and (x.ndim or found is not None):
         raise DeviceError(
             f"{what} is on {_name(found)}, but {others} are on {_name(device)}. "

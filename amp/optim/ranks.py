@@ -1,4 +1,4 @@
-"""What replicas of an optimizer must have in common at the start."""
+"""Make the replicas of an optimizer start from the same parameters."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from amp.tracing.term import is_plain_array
 
 
 def outline(params: Tree) -> dict[str, Any]:
-    """All about the arrays of a tree but their values, for ranks to compare."""
+    """Describe the shapes, dtypes, ties and order of a tree's arrays, for the ranks to compare."""
     trees.check_parameters(params)
     leaves, paths, firsts = _survey(copy_with(params, is_inexact_number, np.asarray))
     facts: dict[str, Any] = {}
@@ -27,7 +27,7 @@ def outline(params: Tree) -> dict[str, Any]:
 
 
 def of_first_rank(params: Tree, group: RankGroup) -> Tree:
-    """A copy of the tree with rank 0's values. The ranks have the same `outline`."""
+    """Return a copy of the tree with rank 0's values. The ranks must have the same `outline`."""
     params = copy_with(params, is_inexact_number, np.asarray)
     leaves, _, firsts = _survey(params)
     copies: dict[int, Array] = {}
@@ -42,7 +42,7 @@ def of_first_rank(params: Tree, group: RankGroup) -> Tree:
 
 
 def _survey(params: Tree) -> tuple[list[Any], list[str], dict[int, int]]:
-    """The leaves, their paths, and for each array the position at which it first appears."""
+    """Return the leaves, their paths, and the position at which each array first appears."""
     leaves, structure = trees.flatten(params)
     paths = trees.paths(structure)
     firsts = {i: i for i, x in enumerate(leaves) if is_plain_array(x)}

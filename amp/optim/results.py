@@ -1,4 +1,4 @@
-"""What a step did. A device reports that later, so nothing here waits unless it is asked to."""
+"""Report what a step did. A GPU reports later, so nothing here waits until a result is read."""
 
 import functools
 from collections import deque
@@ -20,10 +20,10 @@ HOPELESS_SKIPS = 50
 
 @dataclass(frozen=True, kw_only=True)
 class StepResult:
-    """What one call of `minimize` or `step` did."""
+    """Describes what one call of `minimize` or `step` did."""
 
     loss: float | None
-    """Unscaled. None from `step`."""
+    """The unscaled loss, or None from `step`."""
     aux: Any
     applied: bool
     skipped: bool
@@ -37,7 +37,7 @@ class StepResult:
 
 
 class _PendingResult(StepResult):
-    """A result that waits for its step when any attribute but `aux` is first read."""
+    """Waits for its step when any attribute but `aux` is first read."""
 
     def __init__(self, aux: Any, wait: Callable[[], StepResult]) -> None:
         vars(self).update(aux=aux, _wait=wait)
@@ -114,7 +114,7 @@ class StepReader:
             )
 
     def _inspect(self, kernels: MultiTensor) -> None:
-        """After a skip, look for damage that no later step could mend."""
+        """Queue a check for non-finite weights and frozen arrays, which skipping cannot repair."""
         frozen = {p: x for p, x in self._parameters.carried.frozen().items() if x is not None}
         arrays = [*self._parameters.weights.working, *map(kernels.conform, frozen.values())]
         self._inspections.append(kernels.fetch(kernels.squared_norms(arrays), list(frozen)))

@@ -1,4 +1,4 @@
-"""The optimizers. Each is only its hyperparameters: `MixedPrecision` holds all the state."""
+"""Define the optimizers. Each is only hyperparameters: `MixedPrecision` holds all the state."""
 
 import abc
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class Optimizer(abc.ABC):
 
     @property
     def _name(self) -> str:
-        """What a checkpoint must have been saved by."""
+        """The name that a checkpoint records, and that must match when it is loaded."""
         return type(self).__name__
 
 
@@ -44,7 +44,13 @@ class Descent(Optimizer):
 
 @dataclass(frozen=True, kw_only=True)
 class SGD(Descent):
-    """Gradient descent, with momentum as PyTorch has it. Weight decay is added to the gradient.
+    """Applies gradient descent, with momentum as in PyTorch.
+
+    Args:
+        lr: The learning rate, or a function of the count of steps applied so far.
+        weight_decay: The multiple of each weight that is added to its gradient.
+        momentum: The decay of the running sum of gradients.
+        nesterov: Whether to use Nesterov's momentum, which needs a `momentum` above 0.
 
     >>> SGD(0.1, momentum=0.9, nesterov=True)
     SGD(lr=0.1, weight_decay=0.0, momentum=0.9, nesterov=True)
@@ -68,7 +74,11 @@ class SGD(Descent):
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(Descent):
-    """Adam. Weight decay is added to the gradient.
+    """Applies Adam. `lr` and `weight_decay` are as in `SGD`.
+
+    Args:
+        betas: The decay rates of the gradient's first and second moments.
+        eps: The term added to the denominator.
 
     >>> Adam(lambda step: 1e-3 * min(1, (step + 1) / 100)).betas
     (0.9, 0.999)
@@ -95,7 +105,7 @@ class Adam(Descent):
 
 @dataclass(frozen=True, kw_only=True)
 class AdamW(Adam):
-    """Adam with decoupled weight decay, which shrinks each weight by `lr * weight_decay`.
+    """Applies Adam with decoupled weight decay, which shrinks weights by `lr * weight_decay`.
 
     >>> AdamW(3e-4).weight_decay
     0.01
@@ -110,7 +120,7 @@ class AdamW(Adam):
 
 @dataclass(frozen=True, kw_only=True)
 class Lamb(AdamW):
-    """AdamW whose step, for each array, has the length `lr * norm(weights)`.
+    """Applies AdamW with each array's step scaled to the length `lr * norm(weights)`.
 
     An array of zeros takes Adam's own step. So does one without decay, unless `always_adapt`.
 
@@ -153,7 +163,7 @@ class Wrapping(Optimizer):
 
 @dataclass(frozen=True, kw_only=True)
 class Lookahead(Wrapping):
-    """Every `k` steps of `inner`, go back to a point `alpha` of the way along them.
+    """Moves the weights back, every `k` steps of `inner`, to `alpha` of the way along them.
 
     The first such stretch starts from the weights after step 1.
 

@@ -1,4 +1,4 @@
-"""Dynamic loss scaling: two pure functions, and the state around them.
+"""Implement dynamic loss scaling, as two pure functions and a class that holds their state.
 
 A float16 gradient under 6e-8 is zero. So the loss is multiplied by a large scale before the
 backward pass, and the gradients are divided by it in float32. The scale falls when they overflow,
@@ -30,6 +30,13 @@ def check_finite_and_unscale(grads: Tree, scale: Array) -> tuple[Tree, Array]:
 
     16-bit gradients come back as float32, since unscaling them in 16 bits would undo the scaling.
     For CuPy gradients nothing waits: the flag is an array on their GPU, as `scale` may be.
+
+    Args:
+        grads: A tree of float arrays, in which None is passed through.
+        scale: The loss scale that they carry.
+
+    Raises:
+        TypeError: A gradient is not a float array.
 
     >>> check_finite_and_unscale({"w": np.array([512, 1], np.float16)}, 1024)
     ({'w': array([0.5       , 0.00097656], dtype=float32)}, False)
@@ -79,6 +86,15 @@ def update_loss_scaling(
     `min_scale`, and does not rise if it would overflow. `stop_update` keeps all three as they are.
     If any of the first four arguments is on a GPU, so are the results, and nothing waits.
 
+    Args:
+        found_inf: Whether this step's gradients held an inf or a NaN.
+        incr_every_n_steps: After this many good steps, the scale is multiplied by `incr_ratio`.
+        decr_every_n_nan_or_inf: After this many bad steps, it is multiplied by `decr_ratio`.
+
+    Raises:
+        ValueError: A number is out of its range.
+        TypeError: A gradient that must be zeroed is not a writable array.
+
     >>> update_loss_scaling(True, 1024, 7, 0, incr_every_n_steps=2000,
     ...                     decr_every_n_nan_or_inf=1, incr_ratio=2, decr_ratio=0.5)
     (512.0, 0, 0)
@@ -113,7 +129,7 @@ def _advance(rule: ScalingRule, found_inf: Array, state: Scaling, grads: Tree = 
 
 
 def _entry(name: str) -> Any:
-    """A number of a scaler's state. Reading one that is on a device waits for it."""
+    """Make a property for one number of a scaler's state. Reading it from a GPU waits."""
 
     def read(scaler: "LossScaler") -> Any:
         return at_each_call(lambda: getattr(scaler._state, name).item())
@@ -127,7 +143,10 @@ def _entry(name: str) -> Any:
 
 @dataclass(eq=False)
 class LossScaler(Live):
-    """A loss scale and its counters. With `dynamic=False` the scale never changes.
+    """Holds a loss scale and its counters. With `dynamic=False` the scale never changes.
+
+    The scale starts at `init_scale`. The other arguments are those of `update_loss_scaling`, and
+    one that is out of its range raises `ValueError`.
 
     Give it to `MixedPrecision`, or use it in a loop of your own:
 
@@ -159,17 +178,17 @@ class LossScaler(Live):
         return copy.deepcopy(self)  # a shallow copy would share the state
 
     def unscale(self, grads: Tree) -> tuple[Tree, Array]:
-        """`check_finite_and_unscale` at the current scale."""
+        """Call `check_finite_and_unscale` at the current scale."""
         refuse_recording("unscale")
         return check_finite_and_unscale(grads, self._state.scale)
 
     def update(self, found_inf: Array) -> None:
-        """Move on by one step."""
+        """Advance the scale and the counters by one step, given whether it overflowed."""
         refuse_recording("update")
         _advance(self._rule(), found_inf, self._on(device_of(found_inf)))
 
     def _on(self, device: Device) -> Scaling:
-        """The state, which is first moved to `device` if it is elsewhere."""
+        """Move the state to `device` if it is elsewhere, and return it."""
         if device_of(self._state.scale) != device:
             self._state = Scaling(*(to_device(x, device) for x in self._state))
         return self._state
@@ -222,7 +241,7 @@ def new_scaling(
 
 
 def _number(name: str, x: Array, dtype: np.dtype, device: Device) -> Array:
-    """A new array of rank 0 on `device`. Its range is checked, unless that would mean waiting."""
+    """Copy `x` to a scalar array on `device`. Its range is checked unless that would wait."""
     if device is None or not on_device(x):
         x = to_host(x)
         if dtype.kind != "b":

@@ -1,4 +1,4 @@
-"""From gradients to new weights: accumulate, check, decide, update.
+"""Turn gradients into new weights: accumulate, check, decide, update.
 
 The state is all in the backend's arrays, and no result is read here, so the same lines drive a
 processor and queue work on a device.
@@ -46,7 +46,7 @@ class Stepper:
         return kernels_for(self.parameters.weights.working[:1])
 
     def scaling(self) -> Scaling:
-        """The scaler's state, moved to the parameters' device if it is not there."""
+        """Return the scaler's state, moved to the parameters' device if it is not there."""
         return self.scaler._on(self.parameters.device)
 
     def restart(self, counters: Counters, pending: int) -> None:
@@ -59,11 +59,11 @@ class Stepper:
             self._counters = kernels.upload(np.array(counters, np.int64))
 
     def counters(self) -> Counters:
-        """Waits for the last step, and for nothing that was queued since."""
+        """Return the counters after the last step, waiting for it but not for later work."""
         return Counters(*self._latest.get()[0].tolist())
 
     def common_ground(self) -> dict[str, Any]:
-        """What ranks must share if they are to decide alike. A GPU is not asked at every step."""
+        """Return what ranks must share to decide alike. A GPU's state is read only at the start."""
         facts = {
             "the use of a GPU": self.parameters.device is not None,
             "accumulate": self.accumulate,
@@ -87,7 +87,7 @@ class Stepper:
         *,
         scaled: bool,
     ) -> StepResult:
-        """`stages` are the ranks that have the other parts of the model, and step with this one."""
+        """Take one step. `stages` are the ranks that hold the rest of the model, and step too."""
         scaling, scaling_rule, store = self.scaling(), self.scaler._rule(), self._store
         is_last, rate = self.pending + 1 == self.accumulate, self._rate
         if is_last and (self.accumulate > 1 or store.replicas or stages):
@@ -120,7 +120,7 @@ class Stepper:
         return self._reader.result(self._latest, aux)
 
     def averages(self, kernels: MultiTensor) -> list[Array]:
-        """The mean of each weight over both windows; before any step, its value."""
+        """Return each weight's mean over both windows, or its value if no step has been taken."""
         weights, counters = self._store.own, self.counters()
         means = kernels.values(weights)
         if steps := counters.closed_window + counters.open_window:
@@ -131,14 +131,14 @@ class Stepper:
         return self._store.whole(kernels, means)
 
     def _over_stages(self, kernels: MultiTensor, squares: Array, stages: RankGroup) -> Array:
-        """The squared norm of the whole model's gradient, and a multiple of the loss's square."""
+        """Sum over the stages the squared norm of the gradient, and the square of the loss."""
         totals = kernels.empty((2,), squares.dtype)
         totals[0], totals[1] = squares[:-1].sum(), squares[-1]
         stages.link(self.parameters.device).all_reduce(totals)
         return totals
 
     def _settled_rate(self, stages: RankGroup | None) -> Callable[[], float]:
-        """Asked for early, so that if the schedule raises, nothing has changed on any rank."""
+        """Compute the learning rate early, so that a schedule that raises changes no rank."""
         with throughout(self._store.replicas, stages, "a step") as facts:
             rate = facts["the learning rate"] = self._rate()
         return lambda: rate

@@ -1,4 +1,4 @@
-"""`Store`: the arrays that an optimizer keeps, and which of them are this rank's to update."""
+"""Hold the arrays that an optimizer keeps, and track which of them this rank updates."""
 
 import itertools
 import math
@@ -52,7 +52,7 @@ class Store:
         narrow = list(map(is_narrow, dtypes))
         for x in itertools.compress(working, narrow):
             if isinstance(x, np.ndarray):
-                x.flags.writeable = False  # it may be only a copy, or a part, of the value
+                x.flags.writeable = False  # A write would bypass the master or the residual.
 
         parts = [self.own_part(i, x) for i, x in enumerate(working)]
         own_shapes = [x.shape for x in parts]
@@ -73,7 +73,7 @@ class Store:
         )
         """For each parameter, the elements that this rank updates, with their state."""
         self.weights = self.own
-        """Each whole parameter. If sharded it has no state, so its value is its working array."""
+        """The whole parameters. In a sharded store these have only their working arrays."""
         if self._sharded:
             kinds = [Storage.STOCHASTIC if low else Storage.FLOAT32 for low in narrow]
             rows = zip(working, kinds, decays, strict=True)
@@ -81,16 +81,16 @@ class Store:
         kernels.assign(self.own, [self.own_part(i, x) for i, x in enumerate(sources)])
 
     def own_part(self, i: int, x: Array) -> Array:
-        """This rank's elements of an array that has the shape of parameter `i`."""
+        """Return this rank's elements of an array that has the shape of parameter `i`."""
         return x.reshape(-1)[self._shards.spans[i]] if self._sharded else x
 
     def meet(self, call: str) -> None:
-        """Comes before `whole` or `values`, which every rank of a sharded store must call."""
+        """Wait for all ranks of a sharded store, before they call `whole` or `values` together."""
         with together(self.replicas if self._sharded else None, call):
             pass
 
     def whole(self, kernels: MultiTensor, parts: list[Array]) -> list[Array]:
-        """The inverse of `own_part`, for a float32 array of each parameter."""
+        """Gather each parameter's float32 array from the ranks' parts. This undoes `own_part`."""
         return self._shards.whole(kernels, parts) if self._sharded else parts
 
     def values(self, kernels: MultiTensor) -> list[Array]:
@@ -109,7 +109,7 @@ class Store:
             self._shards.publish()
 
     def mean_number(self, kernels: MultiTensor, x: Array) -> Array:
-        """Over the replicas, as are the two below."""
+        """Return the mean of a scalar over the data-parallel replicas."""
         assert self.replicas is not None
         mean = kernels.empty((), FLOAT32)
         kernels.accumulate([mean], [x], 1 / self.replicas.size, first=True)
@@ -124,7 +124,9 @@ class Store:
     def mean_gradients(
         self, kernels: MultiTensor, terms: list[Array], scale: Array
     ) -> tuple[list[Array], Array]:
-        """From the gradients and the loss: those for `update`, unscaled, and the squared norms.
+        """Average the gradients over the replicas, and return them unscaled with squared norms.
+
+        `terms` holds the gradients and then the loss.
 
         Each rank measures a part and all get the same totals, so they cannot decide differently.
         """

@@ -1,4 +1,4 @@
-"""Which leaves of a tree are one array."""
+"""Find tied weights: the leaves of a tree that are the same array."""
 
 import operator
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from amp.tracing.term import is_plain_array
 
 
 def places_of_floats(leaves: Sequence[Any], paths: Sequence[str]) -> list[list[int]]:
-    """For each distinct float array, its positions among the leaves."""
+    """Return the positions among the leaves of each distinct float array."""
     places: dict[Any, list[int]] = {}
     for place, x in enumerate(leaves):
         if is_plain_array(x) and is_inexact(x.dtype):
@@ -25,7 +25,7 @@ def places_of_floats(leaves: Sequence[Any], paths: Sequence[str]) -> list[list[i
 
 
 def _footprint(x: Any) -> np.ndarray:
-    """A NumPy array with the addresses of `x`. If `x` is on a GPU, it must never be read."""
+    """Return a NumPy array with the addresses of `x`. If `x` is on a GPU, it must not be read."""
     if not on_device(x):
         return x
     layout = {"shape": x.shape, "strides": x.strides, "typestr": f"|V{x.itemsize}", "version": 3}
@@ -35,7 +35,7 @@ def _footprint(x: Any) -> np.ndarray:
 
 
 def _check_disjoint(named: Sequence[tuple[Any, str]]) -> None:
-    """Copying a weight and its transpose apart would untie them in silence."""
+    """Refuse overlapping views, such as a weight and its transpose, which copying would untie."""
     spans = [(*byte_bounds(x), x, path) for x, path in named]
     spans.sort(key=operator.itemgetter(0))
     for i, (_, end, x, path) in enumerate(spans):

@@ -1,4 +1,4 @@
-"""`MixedPrecision`: scale, backward, check, unscale, clip, update, cast."""
+"""Define `MixedPrecision`, which scales the loss, checks and clips gradients, and updates."""
 
 import math
 import zlib
@@ -34,15 +34,29 @@ _STAGE = "the pipeline's stage (an optimizer's comm may join only copies of one 
 class MixedPrecision(Live):
     """Trains a copy of `params` with `optimizer`, in 16 bits over float32 master weights.
 
-    `weights="kahan"` and `"stochastic"` do without the masters; `seed` is for the latter. Arrays
-    of rank below 2, and those whose dotted path matches a glob in `keep_fp32`, stay float32; with
-    `weights="float32"` all do. Those in `frozen` are not trained, and the model may change them.
-    Those in `no_decay` get no weight decay. `scaler` is a `LossScaler`, None, or "auto": dynamic
-    for float16, else none. Each `accumulate` calls make one step, on their mean gradient. A step
-    with a non-finite loss or gradient changes nothing but the scale.
+    A step with a non-finite loss or gradient changes nothing but the loss scale. Arrays of rank
+    below 2 always stay float32.
 
-    With `comm`, a communicator of mpi4py, its ranks start from rank 0's `params` and step together
-    on their mean gradient. `shard` splits the masters and moments over them.
+    Args:
+        optimizer: An update rule from `amp.optim`.
+        params: A tree of arrays, which is copied.
+        dtype: The format that the model computes in.
+        weights: "master" keeps float32 masters, "kahan" and "stochastic" do without them, and
+            "float32" keeps no 16-bit weights.
+        scaler: A `LossScaler`, None, or "auto": dynamic for float16, and else none.
+        clip_norm: The largest global L2 norm of the unscaled gradients.
+        accumulate: The number of calls that make one step, on their mean gradient.
+        keep_fp32: Globs over dotted paths, for the parameters to store in float32.
+        frozen: Globs for the arrays that are not trained. The model may change them.
+        no_decay: Globs for the parameters that get no weight decay.
+        seed: The seed of stochastic rounding.
+        comm: A communicator of mpi4py. Its ranks start from rank 0's `params`, and step together
+            on their mean gradient.
+        shard: Whether to split the masters and moments over the ranks of `comm`.
+
+    Raises:
+        TypeError: An argument has the wrong type, or a parameter cannot be trained.
+        ValueError: An option is invalid, a glob matches nothing, or a weight does not fit `dtype`.
 
     >>> import amp, numpy as np
     >>> opt = MixedPrecision(amp.optim.SGD(0.25), {"w": np.zeros((1, 1))}, dtype="bfloat16")
@@ -71,7 +85,7 @@ class MixedPrecision(Live):
         group = None if comm is None else group_of(comm)
         self._replicas = replicas = group if group and group.size > 1 else None
         self._stages: RankGroup | None = None
-        """Those of the last pipeline that this has trained."""
+        """The ranks of the last pipeline that this optimizer trained."""
         with together(replicas, "MixedPrecision") as facts:
             check_optimizer(optimizer)
             storage = _STORAGE[choice("weights", weights, _STORAGE)]
@@ -110,7 +124,7 @@ class MixedPrecision(Live):
 
     @property
     def master(self) -> Tree:
-        """A copy of the tree with each parameter's float32 value. If sharded, all ranks ask."""
+        """A copy of the tree with the float32 values. If sharded, every rank must read it."""
         return self._copy("master", self._parameters.store.values)
 
     @property
@@ -132,11 +146,18 @@ class MixedPrecision(Live):
 
         If `fn` is not decorated it runs under `autocast` with this optimizer's dtype. With
         `has_aux` it returns `(loss, aux)`. It may be an `amp.distributed.Pipeline`.
+
+        Returns:
+            The loss, `aux`, and whether the step was applied.
+
+        Raises:
+            NonFiniteError: Training has diverged, or a lower scale cannot stop the skips.
         """
         refuse_recording("minimize")
         stages = fn._group if isinstance(fn, Pipeline) else None
         differentiate = self._in_one_process if stages is None else self._in_stages
-        again = stages if self._replicas else None  # as in `throughout`; `_in_stages` meets first
+        # This nests as `throughout` does, except that `_in_stages` holds the innermost meeting.
+        again = stages if self._replicas else None
         with together(again, "a step"), together(self._replicas, "a step") as facts:
             grads, loss, aux = differentiate(fn, args, kwargs, has_aux)
             facts |= {_STAGE: stages.rank} if stages else {}
@@ -148,6 +169,8 @@ class MixedPrecision(Live):
         """Take one step with gradients from any source, in the tree of `params`.
 
         While there is a scaler, `scaled` must say whether they are of the loss times `self.scale`.
+
+        It returns and raises as `minimize` does. A gradient of None counts as zero.
         """
         refuse_recording("step")
         with self._stepper.kernels() as kernels:
@@ -190,7 +213,7 @@ class MixedPrecision(Live):
     def _in_one_process(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], has_aux: bool
     ) -> tuple[list[Array], Array, Any]:
-        """The scaled gradients, the loss and `aux`."""
+        """Return the scaled gradients, the loss and `aux`."""
         self._parameters.check_intact()
         scale = self._stepper.scaling().scale
         with Boundary() as boundary:
@@ -224,11 +247,11 @@ class MixedPrecision(Live):
         return found
 
     def _described(self) -> dict[str, str]:
-        """What a checkpoint and the optimizer that loads it must have in common."""
+        """Return the settings that a checkpoint and the optimizer that loads it must share."""
         kind = "dynamic" if self._stepper.scaler.dynamic else "static"
         return self._identity | {"scaler": kind if self._has_scaler else "none"}
 
 
 def _folded(seed: int) -> int:
-    """The 32 bits that key a run's random rounding."""
+    """Hash a seed to the 32-bit key of stochastic rounding."""
     return zlib.crc32(str(seed).encode())

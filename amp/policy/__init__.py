@@ -1,4 +1,4 @@
-"""Which ops run in 16 bits: the lists, policy files, and the one rule that reads them."""
+"""Decide which ops run in 16 bits, from the lists and policy files, by one rule."""
 
 from amp.policy.policy import Policy
 

@@ -1,4 +1,4 @@
-"""Reading the YAML of lists and policies as plain text, mappings and lists."""
+"""Read the YAML of lists and policies as plain strings, mappings and lists."""
 
 from typing import TypeAlias
 
@@ -10,7 +10,7 @@ Document: TypeAlias = "str | list[Document] | dict[str, Document] | None"
 
 
 def parse(raw: bytes) -> dict[str, Document]:
-    """The top-level mapping, without its version.
+    """Return the top-level mapping of a file, after checking and removing its version.
 
     Every scalar stays a string, so `source: 1e3` and `function: on` mean what they say, and no
     tag can construct an object.

@@ -1,4 +1,4 @@
-"""The built-in allow, deny and follow lists, and the op names that a user may write."""
+"""Load the built-in allow, deny and follow lists, and the op names that a user may write."""
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -11,7 +11,7 @@ from amp.policy import document
 
 LIST_NAMES = ("allow", "deny", "follow")
 FRAMEWORKS = ("numpy", "onnx", "torch")
-"""Each has its own op names and its own lists."""
+"""The frameworks that a policy can be for. Each has its own op names and lists."""
 
 _ANY_FORMAT = NARROW_FORMATS[0].name
 
@@ -70,7 +70,7 @@ def group(framework: str, list_name: str, key: str) -> frozenset[str]:
 
 
 def op_name(spelling: object, framework: str = "numpy") -> str:
-    """The name under which an op is listed."""
+    """Return the name under which an op is listed."""
     name = str(getattr(spelling, "__name__", spelling)).strip().lower().rpartition(".")[2]
     if (listed := _spellings(framework).get(name)) is None:
         error = unknown_name("op", spelling, listed_ops(framework))
@@ -81,7 +81,7 @@ def op_name(spelling: object, framework: str = "numpy") -> str:
 
 
 def op_names(listed: object, framework: str = "numpy") -> tuple[str, ...]:
-    """The ops in a list, which may also be one name, or groups of names under their reasons."""
+    """Return the listed names of one op, a list of ops, or groups of ops under their reasons."""
     return tuple(sorted({op_name(name, framework) for name in _names(listed)}))
 
 

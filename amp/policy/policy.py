@@ -1,4 +1,4 @@
-"""`Policy`: all that the precision rule is told, and its file format."""
+"""Define `Policy`, which configures the precision rule, and read and write policy files."""
 
 import dataclasses
 import functools
@@ -22,7 +22,21 @@ LEVELS = ("OD", "O1", "O2")
 
 @dataclass(frozen=True)
 class Policy:
-    """A format, a level, changes to the built-in lists, and sites to keep in float32.
+    """Holds a format, a level, changes to the built-in lists, and sites to keep in float32.
+
+    Args:
+        dtype: The format in which allowed ops run.
+        level: "OD" narrows only allowed ops, "O1" also the ops that follow them, and "O2" also
+            the arguments of rank 2 and more.
+        allow: Ops to run in `dtype`.
+        deny: Ops to run in float32.
+        follow: Ops to run in the precision of their widest operand.
+        sites: Mappings that each name a `function`, `node` or `module` to keep in float32, and
+            may narrow that down with `op` and `source`.
+        framework: "numpy", "onnx" or "torch". It defaults to that of the sites, and else NumPy.
+
+    Raises:
+        ValueError: A name is unknown, an op is in two lists, or a site is of another framework.
 
     >>> policy = Policy("bf16", deny=["tanh"], sites=[{"function": "rotary", "op": "matmul"}])
     >>> policy.dtype, policy.deny
@@ -37,7 +51,7 @@ class Policy:
     follow: Any = ()
     sites: Any = ()
     framework: Any = None
-    """Whose ops it names: "numpy", "onnx" or "torch". By default its sites tell, else NumPy."""
+    """The framework whose op names the lists and sites use."""
 
     def __post_init__(self) -> None:
         level = str(self.level).strip().upper()
@@ -70,12 +84,12 @@ class Policy:
         return _load(path, None)
 
     def save(self, path: FilePath) -> None:
-        """Write a policy file, atomically."""
+        """Write a policy file, atomically. It raises `OSError` if the file cannot be written."""
         write_atomically(path, dump(self).encode())
 
 
 def resolve(policy: Policy | FilePath | None, framework: str = "numpy") -> Policy | None:
-    """The policy that an argument gives, itself or by its path, for a model of `framework`.
+    """Return the policy that a `policy=` argument gives, for a model of `framework`.
 
     A site or an op that such a model cannot have is an error.
     """
@@ -89,7 +103,7 @@ def resolve(policy: Policy | FilePath | None, framework: str = "numpy") -> Polic
 def _for(policy: Policy, framework: str) -> Policy:
     if policy.framework == framework:
         return policy
-    if policy.framework != "numpy":  # which is also what a policy says by default
+    if policy.framework != "numpy":  # "numpy" is also the default, so it may be unset.
         raise ValueError(f"the policy is for {policy.framework} models, not {framework} ones")
     return dataclasses.replace(policy, framework=framework)
 
@@ -111,7 +125,7 @@ def _load(path: FilePath, framework: str | None) -> Policy:
 
 
 def dump(policy: Policy, header: str = "", reasons: Mapping[SiteEntry, str] | None = None) -> str:
-    """The text of a policy file, with comments at its top and above its site entries."""
+    """Return the text of a policy file, with comments at its top and above its site entries."""
     import yaml
 
     def text(value: Any) -> list[str]:
@@ -134,7 +148,11 @@ def dump(policy: Policy, header: str = "", reasons: Mapping[SiteEntry, str] | No
 
 @functools.lru_cache(maxsize=256)
 def laid_over(base: Policy, top: Policy, inherited: tuple[str, ...]) -> Policy:
-    """`top`, with the sites of `base`, its `inherited` fields, and its lists for other ops."""
+    """Merge two policies, where `top` wins.
+
+    The result has the sites of both, and the lists of `base` for the ops that `top` does not move.
+    The fields named in `inherited` come from `base`.
+    """
     moved = {op for name in LIST_NAMES for op in getattr(top, name)}
     fields = {name: getattr(base, name) for name in ("framework", *inherited)}
     fields |= {
@@ -146,7 +164,7 @@ def laid_over(base: Policy, top: Policy, inherited: tuple[str, ...]) -> Policy:
 def chosen_policy(
     framework: str, declared: Policy | None, policy: Any, dtype: Any, level: str | None
 ) -> Policy:
-    """`dtype` and `level` over `policy`, over what the model is decorated with."""
+    """Return the policy to audit: `dtype` and `level` over `policy`, over `declared`."""
     given = resolve(policy, framework)
     if declared is not None and declared.dtype == "float32":
         declared = dataclasses.replace(declared, dtype="float16")
@@ -161,7 +179,7 @@ def chosen_policy(
 
 
 def listing(policy: Policy, op: str) -> Listing:
-    """The list that `op` is in. An op that is in none follows, but in ONNX it stays in float32."""
+    """Return the list that `op` is in. An unlisted op follows, but in ONNX it stays in float32."""
     for name in LIST_NAMES:
         if op in getattr(policy, name):
             return Listing(name, "your list")
@@ -172,5 +190,5 @@ def listing(policy: Policy, op: str) -> Listing:
 def entries_at(
     policy: Policy, op: str, site: Site | None = None, name: str = ""
 ) -> list[SiteEntry]:
-    """The site entries that keep this op in float32. `name` is its node's, or its module's path."""
+    """Return the site entries that keep an op in float32. `name` is as in `matches`."""
     return [entry for entry in policy.sites if matches(entry, op, site, name)]

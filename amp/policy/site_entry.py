@@ -1,4 +1,4 @@
-"""A policy's entry for particular places in the user's model."""
+"""Define the policy entries that keep particular places of a model in float32."""
 
 import fnmatch
 import functools
@@ -31,7 +31,7 @@ class SiteEntry:
     node: str | None = None
     """The name of an ONNX node, in which `*` stands for any text."""
     module: str | None = None
-    """The path of a PyTorch module, likewise. It covers the modules inside that one."""
+    """The path of a PyTorch module, with `*` as in `node`. It covers the submodules too."""
 
     @classmethod
     def parse(cls, entry: object) -> "SiteEntry":
@@ -67,7 +67,7 @@ class SiteEntry:
 
 @functools.lru_cache(maxsize=1 << 16)
 def matches(entry: SiteEntry, op: str, site: Site | None, name: str = "") -> bool:
-    """`name` is that of the op's node, or the path of its module."""
+    """Return whether `entry` covers an op. `name` is the op's ONNX node or PyTorch module path."""
     if entry.op not in (None, op):
         return False
     if entry.node is not None:
@@ -82,14 +82,14 @@ def matches(entry: SiteEntry, op: str, site: Site | None, name: str = "") -> boo
 
 
 def covers_module(entry: SiteEntry, path: str) -> bool:
-    """Whether that is the entry's module, or one inside it."""
+    """Return whether `path` is the entry's module, or a module inside it."""
     if entry.module is None or "*" not in entry.module:
         return entry.module == ROOT or f"{path}.".startswith(f"{entry.module}.")
     return _fits(entry.module, path) or _fits(f"{entry.module}.*", path)
 
 
 def _fits(pattern: str, name: str) -> bool:
-    """Only `*` is special, since exporters put brackets and question marks in names."""
+    """Match a glob in which only `*` is special, since exporters put `[` and `?` in names."""
     if "*" not in pattern:
         return pattern == name
     return fnmatch.fnmatchcase(name, re.sub(r"[\[?]", r"[\g<0>]", pattern))

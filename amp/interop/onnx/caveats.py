@@ -1,4 +1,4 @@
-"""What the user must be told beside a verdict: what it leaves out, and what stays as it was."""
+"""Write the notes that tell a user what a verdict does not cover and what was not converted."""
 
 from collections import Counter
 from collections.abc import Set
@@ -38,7 +38,10 @@ def of_model(planner: Planner, policy: Policy) -> list[str]:
 
 
 def of_runs(planner: Planner, policy: Policy, reached: Set[ir.Graph]) -> list[str]:
-    """The 16-bit nodes of which runs that entered the graphs `reached` prove nothing."""
+    """Return notes on the 16-bit nodes that the runs did not verify.
+
+    `reached` holds the graphs that some batch entered.
+    """
     precisions, notes = planner.plan(policy).precisions, []
     low = [node for node, dtype in precisions.items() if tensors.is_narrow(dtype)]
     rounding = (node for node in low if planner.ties[node].outputs and node.op_type not in MOVES)

@@ -1,4 +1,4 @@
-"""If, Loop, Scan and SequenceMap, run here so that the values inside them are rounded and seen."""
+"""Run If, Loop, Scan and SequenceMap in Python, so that values inside are rounded and observed."""
 
 import itertools
 from collections.abc import Callable, Hashable, Sequence
@@ -11,7 +11,7 @@ from amp.interop.onnx.tensors import FLOAT, FLOATS
 
 
 class Item(NamedTuple):
-    """A value in a run, and the observed values that it came from."""
+    """Holds a value of a run, and the keys of the observed values that it came from."""
 
     data: Any
     sources: tuple[Hashable, ...] = ()
@@ -19,11 +19,11 @@ class Item(NamedTuple):
 
 RunGraph = Callable[[ir.Graph, Sequence[Item]], list[Item]]
 Control = Callable[[ir.Node, Sequence[Item], RunGraph], list[Item]]
-"""An input that is left out has None for its data."""
+"""Runs one control-flow node. An omitted input is an item whose data is None."""
 
 
 def control_flow(node: ir.Node, opset: int) -> Control | None:
-    if node.domain or (node.op_type == "Scan" and opset < 9):  # that Scan also had a batch axis
+    if node.domain or (node.op_type == "Scan" and opset < 9):  # The old Scan had a batch axis.
         return None
     return {"If": _if, "Loop": _loop, "Scan": _scan, "SequenceMap": _map}.get(node.op_type)
 

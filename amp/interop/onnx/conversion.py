@@ -1,4 +1,4 @@
-"""A conversion, step by step: search, rewrite, write, verify, and only then publish."""
+"""Convert a model: search for a policy, rewrite, write a draft, verify it, and then publish it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,20 +36,20 @@ class ConversionError(ArithmeticError):
 
 @dataclass(frozen=True, repr=False)
 class Conversion:
-    """What `convert` wrote. Print it to read it."""
+    """Describes what `convert` wrote. Print it to read it."""
 
     path: Path
     policy: Policy
-    """What was applied, with the entries that the search added."""
+    """The policy that was applied, with the entries that the search added."""
     error: float | None
-    """Of the written file under true rounding. None without inputs, as is `report`."""
+    """The written file's error under true rounding. It and `report` are None without inputs."""
     report: Report | None
     low_products: int
     """How many of the matmuls and convolutions, `products`, are in 16 bits."""
     products: int
     casts: int
     size: int
-    """In bytes, with the external data; and so is `source_size`."""
+    """The written model's bytes, with its external data. `source_size` is counted likewise."""
     source_size: int
     notes: tuple[str, ...]
 
@@ -115,7 +115,10 @@ def census(model: ir.Model) -> tuple[int, int, int]:
 
 
 def _check(written: Path, source: Path) -> list[str]:
-    """Models that onnxruntime has optimised fail the checker, and are not the worse for it."""
+    """Run ONNX's checker on the written file, and return a note if the source fails it too.
+
+    Models that onnxruntime has optimised fail the checker, although they run.
+    """
     try:
         onnx.checker.check_model(written, full_check=True)
     except _CHECKER_ERRORS as error:
@@ -130,7 +133,7 @@ def _check(written: Path, source: Path) -> list[str]:
 
 
 def _error_of(path: Path, subject: OnnxSubject) -> float:
-    """It knows nothing of the plan: only the types in the file say what is rounded."""
+    """Return the written file's error, rounding by the types in the file and not by the plan."""
     emulator = Emulator(load(path).model)
     errors = []
     for batch, feeds in enumerate(subject.feeds):

@@ -1,4 +1,8 @@
-"""Moving the borders between the two precisions to where they need fewer casts."""
+"""Move the borders between the two precisions to where they need fewer casts.
+
+y: f16 = Relu(a: f16)                ->    y: f32 = Relu(a32)
+z: f32 = Pow(Cast(a), Cast(y))             z: f32 = Pow(a32, y)    with a32 = Cast(a)
+"""
 
 from collections.abc import Iterable
 
@@ -15,7 +19,7 @@ def widen(plan: TypePlan, followers: Iterable[ir.Node]) -> None:
 
 
 def narrow(plan: TypePlan, exact: Iterable[ir.Node], low: ir.DataType) -> None:
-    """Round before the `exact` nodes what would be rounded after them, and store weights so."""
+    """Move casts from after the `exact` nodes to before them, and store weights narrowed."""
     _absorb(plan, exact, low)
     for weight in {x for node in plan.ties for x in node.inputs if x and tensors.weight(x)}:
         if weight.dtype == FLOAT and {dtype for _, dtype in plan.demands(weight)} == {low}:

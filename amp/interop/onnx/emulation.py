@@ -1,4 +1,4 @@
-"""Running a model with true rounding: each node in float32, and each 16-bit value rounded.
+"""Run a model with true rounding: compute each node in float32, and round each 16-bit value.
 
 onnxruntime's CPU provider runs most float16 nodes in float32 and drops the casts between them, so
 its own run of a converted model hides overflow.
@@ -21,7 +21,7 @@ from amp.interop.onnx.tensors import is_narrow, rounded
 Results = Mapping[ir.Value, Any]
 
 _KEPT_WEIGHTS = 1 << 30
-"""Bytes. The weights beyond that are read again in each run."""
+"""The bytes of weights to cache. The rest are read from the file again in each run."""
 
 
 class _ScheduledNode(NamedTuple):
@@ -29,7 +29,7 @@ class _ScheduledNode(NamedTuple):
     action: Operator | Control
     outputs: list[ir.Value]
     dead: list[ir.Value]
-    """What no later step needs."""
+    """The values that can be freed after this node."""
 
 
 class Emulator:
@@ -73,16 +73,16 @@ class Emulator:
 
 
 class Run:
-    """One run. Floats of 16 and 32 bits are all held as float32."""
+    """Runs a model once under a type plan. It holds both 16-bit and 32-bit floats as float32."""
 
     def __init__(self, emulator: Emulator, plan: TypePlan, limit: float = math.inf) -> None:
-        """It gives up on a loop after `limit` nodes: in 16 bits, a counter can stall for ever."""
+        """Set up a run that raises after `limit` nodes, since a 16-bit loop counter can stall."""
         self._emulator, self._plan, self._limit = emulator, plan, limit
         self._items: dict[ir.Value, Item] = {}
         self._occurrences: Counter[ir.Node] = Counter()
         self.nodes = 0
         self.graphs: set[ir.Graph] = set()
-        """Those that it has entered."""
+        """The graphs that this run has entered."""
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Item]:
         graph = self._emulator.model.graph

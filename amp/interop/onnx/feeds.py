@@ -1,4 +1,4 @@
-"""A model's inputs: checking those that are given, and making some up where none are."""
+"""Check a model's inputs, and make some up where none are given."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ _BATCH, _OTHER_AXES = 1, 64
 
 
 def checked(graph: ir.Graph, given: Any) -> dict[str, Any]:
-    """One batch, by name or in order, as the emulator takes it."""
+    """Check one batch, given by name or in order, and convert it for the emulator."""
     inputs, required = {str(x.name): x for x in graph.inputs}, _required(graph)
     takes = f"the model takes {', '.join(map(_described, required)) or 'no input'}"
     if not isinstance(given, Mapping):
@@ -37,7 +37,7 @@ def checked(graph: ir.Graph, given: Any) -> dict[str, Any]:
 
 
 def synthetic(graph: ir.Graph, shapes: Shapes) -> dict[str, np.ndarray]:
-    """Normal floats, any row of a table that is looked up, and otherwise ones."""
+    """Make up inputs: normal floats, random indices for table lookups, and otherwise ones."""
     inputs = {str(x.name): x for x in _required(graph)}
     named_axes: dict[Any, int] = {}
     for name, shape in shapes.items():
@@ -111,7 +111,7 @@ def _fits(shape: tuple[int, ...], declared: ir.Shape | None) -> bool:
 
 
 def _rows_looked_up(indices: ir.Value) -> int:
-    """The rows of the smallest table that `indices` choose from; 0 if there is none."""
+    """Return the rows of the smallest table that `indices` select from, or 0 if there is none."""
     rows = []
     for node, position in indices.uses():
         if node.op_type in ("Cast", "Identity", "Reshape") and position == 0:

@@ -1,4 +1,4 @@
-"""The public functions."""
+"""Define the public functions for ONNX models."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,11 +27,24 @@ def audit(
     headroom: float = 2,
     keep_io_types: bool = True,
 ) -> Report:
-    """Is the model safe in 16 bits? If not, name the nodes at fault and find the least fix.
+    """Check whether a model is safe in 16 bits. If not, name the nodes at fault and find a fix.
 
-    A float32 model is judged as `convert` would write it, and a 16-bit one as it stands. `inputs`
-    is a dict of arrays by name, or a list of such batches. Without any, they are made up from the
-    model's signature and `shapes`, and the report says so.
+    A float32 model is judged as `convert` would write it, and a 16-bit one as it stands.
+
+    Args:
+        model: The path of the model.
+        inputs: A dict of arrays by name, or a list of such batches. Without any, they are made up
+            from the model's signature, and the report says so.
+        shapes: The shapes of made-up inputs, by name.
+        dtype: The format to test. It, `level`, `policy`, `rtol` and `headroom` are as in
+            `amp.audit`.
+        keep_io_types: Whether the model's inputs and outputs stay float32.
+
+    Returns:
+        The same report as `amp.audit`.
+
+    Raises:
+        ValueError: The file is not a valid model, or the inputs or options do not fit it.
     """
     job = Job(model, dtype, level, policy, keep_io_types)
     return job.audit(_labelled(inputs), shapes or {}, rtol, headroom)[0]
@@ -50,16 +63,37 @@ def convert(
 ) -> conversion.Conversion:
     """Write a 16-bit copy of a model.
 
-    With `inputs`, what would break stays in float32, and the file is verified under true rounding.
-    If that cannot be done, nothing is written and `ConversionError` is raised. Without `inputs`,
-    the lists and `policy` are applied, and nothing is verified.
+    Args:
+        source: The path of the model, which is only read.
+        destination: The path to write.
+        inputs: Batches as in `audit`, like the remaining arguments. With them, what would break
+            stays in float32, and the file is verified under true rounding. Without them, the lists
+            and `policy` are applied, and nothing is verified.
+
+    Returns:
+        A `Conversion`, which describes the written file.
+
+    Raises:
+        ConversionError: No conversion meets the tolerance. Nothing is written.
+        ValueError: The file is not a valid model, or the inputs or options do not fit it.
     """
     job = Job(source, dtype, None, policy, keep_io_types)
     return conversion.convert(job, Path(destination), _labelled(inputs), rtol, headroom)
 
 
 def run(model: FilePath, inputs: Feeds) -> dict[str, Any]:
-    """The model's outputs by name, with every 16-bit value really rounded."""
+    """Run a model with every 16-bit value really rounded.
+
+    Args:
+        model: The path of the model.
+        inputs: One batch, as a dict of arrays by name.
+
+    Returns:
+        The outputs by name, in the types that the model declares.
+
+    Raises:
+        ValueError: The file is not a valid model, or the inputs do not fit it.
+    """
     loaded = load(model).model
     items = Run(Emulator(loaded), TypePlan())(feeds.checked(loaded.graph, inputs))
     return {

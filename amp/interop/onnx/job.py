@@ -1,4 +1,4 @@
-"""`Job`: a model and the policy for it, which is where an audit and a conversion both begin."""
+"""Define `Job`, the loaded model and policy from which an audit or a conversion starts."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Reading a model: checked, with functions inlined, names unique and types known."""
+"""Read and check a model, inline its functions, make its names unique and infer its types."""
 
 import logging
 import os
@@ -17,7 +17,7 @@ from amp.interop.onnx import schemas
 from amp.interop.onnx.tensors import FLOATS, is_narrow
 
 ASSUMED_TYPE = "amp.assumed_type"
-"""In `Value.meta`: what an unknown op makes of 16-bit operands is taken to be 16-bit too."""
+"""The `Value.meta` key for a guessed type: an unknown op on 16-bit operands gives 16 bits."""
 
 # What onnx-ir warns of is an error here, and Python would print it too if it had no handler.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
@@ -40,7 +40,7 @@ class LoadedModel:
 
 
 def load(path: FilePath) -> LoadedModel:
-    """A file that is not a sound model raises `ValueError`, with its path and the cause."""
+    """Load a model. An invalid file raises `ValueError`, with its path and the cause."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"expected the path of an ONNX model, not {type(path).__name__}")
     path = Path(path)
@@ -56,7 +56,7 @@ def load(path: FilePath) -> LoadedModel:
 
 
 def stored(model: ir.Model) -> Iterator[ir.TensorProtocol]:
-    """Every tensor, in initializers and in attributes."""
+    """Yield every tensor, in initializers and in attributes."""
     for top in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in (top, *top.subgraphs()):
             yield from (x.const_value for x in graph.initializers.values() if x.const_value)
@@ -101,7 +101,11 @@ def _root_cause(error: BaseException) -> BaseException:
 
 
 def _locate(tensor: ir.ExternalTensor, model: Path) -> Path:
-    """A cache of downloads may link both the model and its data to one other folder."""
+    """Check a tensor's external data file, and return its resolved path.
+
+    The file may also lie beside the model's link target, since a download cache links both to one
+    folder.
+    """
     name = os.fspath(tensor.location)
     file = (model.parent / name).resolve()
     folders = (model.parent.resolve(), model.resolve().parent)
@@ -158,7 +162,7 @@ def _normalise(model: ir.Model) -> None:
 
 
 def _make_names_unique(model: ir.Model) -> None:
-    """Across subgraphs too, since a policy knows a node only by its name."""
+    """Give each node and value a name unique across subgraphs, as policies go by name alone."""
     everything: list[list[ir.Node] | list[ir.Value]] = [
         list(model.graph.all_nodes()),
         list(values(model)),  # the main graph's come first, and so keep theirs
@@ -177,7 +181,7 @@ def _make_names_unique(model: ir.Model) -> None:
 
 
 def _infer_types(model: ir.Model) -> None:
-    """Shapes are left as they were declared."""
+    """Infer the type of each value, and leave the shapes as they were declared."""
     shapes = {value: value.shape for value in values(model)}
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
     for value, shape in shapes.items():

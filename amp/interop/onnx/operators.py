@@ -1,4 +1,4 @@
-"""Running one node in onnxruntime, in float32.
+"""Run one node in onnxruntime, in float32.
 
 No graph is left for onnxruntime to optimise, so no rounding can be fused away. Weights are fed
 like any other operand, so the nodes that do the same thing share a session.
@@ -30,7 +30,7 @@ _TYPE_ATTRIBUTES = frozenset(
 )
 _MOST_THREADS = 8
 _FATAL = 4
-"""onnxruntime's log level. What it would log, it also raises."""
+"""The log level that silences onnxruntime, which raises every error that it would log."""
 
 
 class NodeError(ValueError):
@@ -38,12 +38,12 @@ class NodeError(ValueError):
 
 
 def is_plain(dtype: ir.DataType | None) -> bool:
-    """Whether NumPy can carry it to onnxruntime. It cannot carry 4-bit integers or 8-bit floats."""
+    """Return whether NumPy can pass this type to onnxruntime, unlike int4 or float8."""
     return dtype is None or is_narrow(dtype) or dtype.numpy().isbuiltin == 1
 
 
 class Operator:
-    """A node, made ready to run. `inputs` are the values that it must be given, by position."""
+    """Runs one node. `inputs` maps positions to the values that it must be given."""
 
     def __init__(self, node: ir.Node, model: ir.Model, sessions: dict[Any, Any]) -> None:
         self._node, self._model, self._sessions = node, model, sessions
@@ -64,7 +64,7 @@ class Operator:
         self._is_random = node.op_type in _RANDOM and not node.domain and not is_inference
 
     def __call__(self, operands: Sequence[Any], occurrence: int) -> list[Any]:
-        """A result for each output that has a name. Its draws depend only on `occurrence`."""
+        """Return a result for each named output. Random draws depend only on `occurrence`."""
         try:
             if self._is_random:
                 session = self._start(self._seeded(occurrence), operands)
@@ -81,7 +81,10 @@ class Operator:
             ) from None
 
     def _shared(self, operands: Sequence[Any]) -> "_Session":
-        """For all sizes, except that some ops are spelt out or checked by their operands' sizes."""
+        """Return a cached session for this op and these operand types.
+
+        One session serves all sizes, unless onnxruntime needs the sizes to expand or check the op.
+        """
         key = (self._key, *map(_signature, self.inputs.values(), operands))
         if key not in self._sessions:
             self._sessions[key] = None
@@ -149,7 +152,7 @@ class _Session:
 
 
 def captured(node: ir.Node) -> list[ir.Value]:
-    """The values from outside that the node's subgraphs use."""
+    """Return the values from outside that the node's subgraphs use."""
     inside = [g for graph in schemas.subgraphs(node) for g in (graph, *graph.subgraphs())]
     used = (x for graph in inside for inner in graph for x in inner.inputs)
     return list(dict.fromkeys(x for x in used if x is not None and x.graph not in inside))
@@ -160,7 +163,7 @@ def _is_plain_name(type_: str) -> bool:
 
 
 def _widened(node: ir.Node) -> onnx.NodeProto:
-    """The node without its name and notes, and with float32 where an attribute says 16 bits."""
+    """Serialise a node without its name and metadata, and with float32 for 16-bit attributes."""
     proto = onnx.NodeProto(
         op_type=node.op_type,
         domain=node.domain,
@@ -186,7 +189,7 @@ def _signature(value: ir.Value, operand: Any) -> Any:
 
 
 def _type(value: ir.Value, operand: Any, sized: bool) -> onnx.TypeProto:
-    """The type of an operand as it is fed."""
+    """Return the ONNX type in which an operand is fed to the session."""
     helper, declared = onnx.helper, value.dtype or FLOAT
     if isinstance(operand, np.ndarray):
         shape = operand.shape if sized else [None] * operand.ndim

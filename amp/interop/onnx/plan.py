@@ -12,7 +12,7 @@ from amp.interop.onnx.tensors import FLOATS
 
 @dataclass
 class TypePlan:
-    """What it does not mention is as the model declares it, so `TypePlan()` is the model itself."""
+    """Overrides the types that a model declares. An empty plan runs the model as it is."""
 
     ties: Mapping[ir.Node, Ties] = field(default_factory=dict)
     precisions: dict[ir.Node, ir.DataType] = field(default_factory=dict)
@@ -21,7 +21,7 @@ class TypePlan:
     edges: dict[ir.Value, ir.DataType] = field(default_factory=dict)
     """The types in which the model takes its inputs and gives its outputs."""
     swapped: Mapping[ir.DataType, ir.DataType] = field(default_factory=dict)
-    """Stands in for a format throughout: float32 in a converted model's reference run."""
+    """Replaces a declared type everywhere, as float32 does in a 16-bit model's reference run."""
 
     def assign(self, node: ir.Node, dtype: ir.DataType) -> None:
         self.precisions[node] = dtype
@@ -36,17 +36,17 @@ class TypePlan:
         return self.types.get(value) or self.declared(value)
 
     def at_edge(self, value: ir.Value) -> ir.DataType | None:
-        """The type of a graph's input or output. Those of subgraphs never change."""
+        """Return the type of a graph's input or output. Those of subgraphs never change."""
         return self.edges.get(value) or self.declared(value)
 
     def read_as(self, node: ir.Node, position: int, value: ir.Value) -> ir.DataType | None:
-        """The type that `node` needs of `value`, its input at `position`."""
+        """Return the type in which `node` reads `value`, its input at `position`."""
         if node in self.precisions and position in self.ties[node].inputs:
             return self.precisions[node]
         return self.type_of(value) if is_cast(node) else self.declared(value)
 
     def demands(self, value: ir.Value) -> Iterator[tuple[ir.Node | None, ir.DataType | None]]:
-        """Each type that is needed of `value`, with the node if that follows its precision."""
+        """Yield each type that `value` is read as, with the reader if its precision sets it."""
         if value.is_graph_output():
             yield None, self.at_edge(value)
         for node, position in value.uses():

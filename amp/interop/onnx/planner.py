@@ -1,4 +1,4 @@
-"""From a policy to a plan: the precision rule, asked once for each node."""
+"""Turn a policy into a type plan, by asking the precision rule once for each node."""
 
 import functools
 from collections import Counter
@@ -21,11 +21,11 @@ from amp.policy.site_entry import SiteEntry, matches
 MOVES = group("onnx", "follow", "moves_values")
 _LOOKUPS = frozenset({"Gather", "GatherElements", "GatherND"})
 FIRST_OPSET = 7
-"""Before it, Cast had another signature, and onnxruntime promises nothing."""
+"""The oldest opset to convert. Cast had another signature before it."""
 
 
 class Planner:
-    """Knows what does not depend on the policy: the types that are tied, and the constants."""
+    """Makes plans for one model, and caches what no policy changes: tied types and constants."""
 
     def __init__(self, model: ir.Model, *, keep_io_types: bool = True) -> None:
         self.model, self._keep_io_types = model, keep_io_types
@@ -64,7 +64,7 @@ class Planner:
         return plan
 
     def plan_to_write(self, policy: Policy) -> TypePlan:
-        """The same values as `plan` gives, with weights and casts where they cost least."""
+        """Return a plan that computes what `plan` does, with fewer casts and narrower weights."""
         plan, low, pinned = self.plan(policy), tensors.type_of(policy.dtype), self.pinned(policy)
         exact = [
             node
@@ -112,7 +112,7 @@ class Planner:
         def follows(*operands: Operand) -> np.dtype | None:
             return decide(_following(policy.dtype), "Add", operands, FLOAT32).dtype
 
-        if self.converted:  # the lists had their say; a node leaves 16 bits only with an operand
+        if self.converted:  # Its lists were applied, so only a float32 operand widens a node.
             stays = op in PRODUCTS or follows(in_16_bits, *computed) != FLOAT32
             return low if stays else FLOAT
         if op in schemas.TYPED_BY_ATTRIBUTE or follows(in_16_bits, *constants) == FLOAT32:
@@ -126,13 +126,13 @@ class Planner:
         return tensors.type_of(decide(policy, op, [*computed, *constants], FLOAT32).dtype)
 
     def _operands(self, plan: TypePlan, node: ir.Node) -> tuple[list[Operand], list[Operand]]:
-        """The computed ones, and the constants, each of which counts as its largest element."""
+        """Return the computed and the constant operands. A constant is its largest element."""
         computed, constants = [], []
         for position in self.ties[node].inputs:
             value = node.inputs[position]
             assert value is not None
             if (largest := self._constants.get(value)) is None:
-                # An op's operands have one type here, so this one chooses whatever its rank.
+                # ONNX gives tied operands one type, so even a scalar counts as a matrix.
                 computed.append(Operand((plan.type_of(value) or FLOAT).numpy(), 2))
             else:
                 # A bias that is too small to matter is no reason to widen a whole product.
@@ -141,7 +141,7 @@ class Planner:
         return computed, constants
 
     def _loses_nothing(self, plan: TypePlan, node: ir.Node, low: ir.DataType) -> bool:
-        """For a node whose result is not a float, such as a comparison."""
+        """Return whether an op with no float result, such as Less, can read 16 bits exactly."""
 
         def fits(x: ir.Value | None) -> bool:
             if x is None or plan.type_of(x) == low:
@@ -185,7 +185,7 @@ def is_lookup(node: ir.Node) -> bool:
 
 
 def keeps_a_total(node: ir.Node) -> bool:
-    """A scatter that adds or multiplies does so in its output, which is rounded at each update."""
+    """Return whether a node is a scatter that accumulates, and so rounds at each update."""
     is_scatter = node.op_type in ("ScatterElements", "ScatterND")
     return is_scatter and node.attributes.get_string("reduction") in ("add", "mul")
 
@@ -196,7 +196,7 @@ def _following(dtype: str) -> Policy:
 
 
 def _reachable(graph: ir.Graph, opset: int) -> list[ir.Node]:
-    """In order. The subgraphs of other ops than these are left alone, as those ops are."""
+    """Return the nodes in order, with those of the subgraphs that the emulator runs itself."""
     nodes = []
     for node in graph:
         nodes.append(node)
@@ -207,7 +207,11 @@ def _reachable(graph: ir.Graph, opset: int) -> list[ir.Node]:
 
 
 def _format_of(ties: dict[ir.Node, Ties]) -> ir.DataType | None:
-    """Matmuls and convolutions tell. A float32 model may well have a cast or a 16-bit table."""
+    """Return the 16-bit format that a model is already in, or None.
+
+    Its matmuls and convolutions decide, since a float32 model may well have a cast or a 16-bit
+    table.
+    """
     products = [tied.dtype for node, tied in ties.items() if node.op_type in PRODUCTS]
     telling = products or [tied.dtype for node, tied in ties.items() if not is_cast(node)]
     formats = Counter(dtype for dtype in telling if is_narrow(dtype))

@@ -1,4 +1,8 @@
-"""Making a model say what a plan says: new types, and a cast wherever two of them meet."""
+"""Apply a type plan to a model: set the new types, and insert a cast wherever two meet.
+
+y: f32 = MatMul(x: f32, w: f32)    ->    y: f16 = MatMul(Cast(x, f16), w: f16)
+z: f32 = Exp(y)                          z: f32 = Exp(Cast(y, f32))
+"""
 
 import onnx_ir as ir
 
@@ -8,7 +12,7 @@ from amp.interop.onnx.tensors import FLOAT, FLOATS, SMALL, is_narrow
 
 
 def rewrite(model: ir.Model, plan: TypePlan) -> None:
-    """In place. A weight gets its new type here, and its new bytes when it is written."""
+    """Rewrite `model` in place. A weight gets its type here, and its bytes when it is written."""
     nodes = list(model.graph.all_nodes())
     reads = {
         (node, position): plan.read_as(node, position, value)
@@ -56,7 +60,7 @@ def _copy(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
 
 
 class _Casts:
-    """At most one for each value and type, next to the value, and so outside any loop."""
+    """Inserts one cast for each value and type, next to the value and so outside any loop."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -78,7 +82,7 @@ class _Casts:
         return self._made[value, dtype]
 
     def take_over(self, cast: ir.Node) -> None:
-        """One of the model's own casts between floats may now be needless, or there twice."""
+        """Reroute the users of one of the model's own casts, which may now be redundant."""
         (source,), (result,) = cast.inputs, cast.outputs
         if source and source.dtype in FLOATS and result.dtype and result.dtype in FLOATS:
             if not result.is_graph_output():
@@ -88,7 +92,7 @@ class _Casts:
                 cast.attributes.clear()
 
     def give(self, graph: ir.Graph, position: int, dtype: ir.DataType) -> None:
-        """The cast takes the place of an output, and its name."""
+        """Make a graph's output a cast of the old output, under the old name."""
         value = graph.outputs[position]
         made = self._made.get((value, dtype))
         if made is None or made.producer() is None:
@@ -100,7 +104,7 @@ class _Casts:
         graph.outputs[position] = made
 
     def drop_unused(self) -> None:
-        """What lost its last user here: casts, and constants that were stored anew."""
+        """Remove the casts and the re-stored constants that the rewrite left without a user."""
         for node in reversed(list(self._model.graph.all_nodes())):
             if is_cast(node) and _is_unused(node.outputs[0]) and node.graph is not None:
                 node.graph.remove(node, safe=True)

@@ -1,4 +1,4 @@
-"""What ONNX's schemas say of a node's types."""
+"""Read from ONNX's schemas which of a node's types must agree, and which can be 16-bit."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,7 @@ TYPED_BY_ATTRIBUTE = frozenset({"Cast", "ConstantOfShape"})
 
 
 class Ties(NamedTuple):
-    """The inputs and outputs of a node that have one float type, and can change it together."""
+    """Lists the inputs and outputs of a node that share a float type, and change it together."""
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -25,7 +25,7 @@ class Ties(NamedTuple):
 
 
 def ties(node: ir.Node, opsets: Mapping[str, int]) -> Ties | None:
-    """None if the node has no schema, or has no float type that it is free to change."""
+    """Return a node's ties, or None if it has no schema or no float type that can change."""
     schema = _schema(node.op_type, node.domain, opsets.get(node.domain, 0))
     if schema is None or subgraphs(node):
         return None
@@ -49,7 +49,7 @@ def ties(node: ir.Node, opsets: Mapping[str, int]) -> Ties | None:
 
 
 def alike(node: ir.Node, opsets: Mapping[str, int]) -> list[list[ir.Value]]:
-    """Groups of the node's inputs and outputs that must have the same type."""
+    """Return groups of the node's inputs and outputs that must have the same type."""
     schema = _schema(node.op_type, node.domain, opsets.get(node.domain, 0))
     groups: dict[str, list[ir.Value]] = {}
     if schema is not None:
@@ -78,7 +78,7 @@ def _schema(op: str, domain: str, version: int) -> onnx.defs.OpSchema | None:
 def _bound(
     values: Sequence[ir.Value | None], formals: Sequence[onnx.defs.OpSchema.FormalParameter]
 ) -> Iterator[tuple[int, ir.Value, str]]:
-    """Each value that is present, with its position and the name of its type in the schema."""
+    """Yield each value that is present, with its position and its type's name in the schema."""
     for position, value in enumerate(values if formals else ()):
         formal = formals[min(position, len(formals) - 1)]  # the last may be variadic
         if value is not None and value.name and formal.is_homogeneous:

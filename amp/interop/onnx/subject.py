@@ -1,4 +1,4 @@
-"""The audit's front end for ONNX: it turns the emulator's runs into events."""
+"""Let the audit run ONNX models, by turning the emulator's runs into events."""
 
 import functools
 import math
@@ -56,7 +56,7 @@ class OnnxSubject:
 
 
 def comparable(graph: ir.Graph, items: Sequence[Item]) -> list[Output]:
-    """The outputs of a run as arrays of numbers, whether they are sequences, maps or strings."""
+    """Return a run's outputs as numeric arrays, also where they are sequences, maps or strings."""
 
     def arrays(name: str, data: Any) -> Iterator[tuple[str, np.ndarray]]:
         if isinstance(data, list):
@@ -80,7 +80,7 @@ def comparable(graph: ir.Graph, items: Sequence[Item]) -> list[Output]:
 
 
 class _NodeFacts:
-    """What the events of a node say under every policy."""
+    """Holds the parts of a node's events that are the same under every policy."""
 
     def __init__(self, node: ir.Node, planner: Planner, given: Policy) -> None:
         tied, op = planner.ties.get(node), node.op_type
@@ -164,7 +164,7 @@ def _is_float(data: Any) -> bool:
 
 
 def _module(node: ir.Node) -> tuple[str, ...]:
-    """PyTorch's exporter notes the module and the op that a node came from."""
+    """Return the module and the op that PyTorch's exporter recorded as a node's origin."""
     scopes = re.findall(r"'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
     return tuple(filter(None, scopes[-2:]))
 

@@ -1,4 +1,4 @@
-"""Reading a model's stored tensors, a piece at a time, and rounding arrays."""
+"""Read a model's stored tensors a piece at a time, and round arrays."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
@@ -32,14 +32,14 @@ def type_of(dtype: Any) -> ir.DataType:
 
 
 def weight(value: ir.Value | None) -> ir.TensorProtocol | None:
-    """The tensor of an initializer that no caller can replace."""
+    """Return the tensor of an initializer that no caller can override, and else None."""
     if value is None or not value.is_initializer() or value.is_graph_input():
         return None
     return value.const_value
 
 
 def raw_pieces(tensor: ir.TensorProtocol) -> Iterator[bytes]:
-    """External data is read and not mapped, since mapped pages would stay in memory."""
+    """Yield a tensor's bytes. External data is read, since mapped pages would stay in memory."""
     if not isinstance(tensor, ir.ExternalTensor):
         yield tensor.tobytes()
         return
@@ -50,7 +50,7 @@ def raw_pieces(tensor: ir.TensorProtocol) -> Iterator[bytes]:
 
 
 def pieces(tensor: ir.TensorProtocol) -> Iterator[np.ndarray]:
-    """The elements of a tensor whose type takes whole bytes, in flat arrays."""
+    """Yield a tensor's elements in flat arrays. Its type must take whole bytes."""
     return (np.frombuffer(piece, tensor.dtype.numpy()) for piece in raw_pieces(tensor))
 
 
@@ -69,7 +69,7 @@ def from_bytes(
 
 
 def read(tensor: ir.TensorProtocol, rounding: ir.DataType | None = None) -> np.ndarray:
-    """The tensor as the emulator holds it."""
+    """Read a tensor as the emulator holds it: floats as float32, after an optional `rounding`."""
     if tensor.dtype == ir.DataType.STRING:
         texts = [text.decode() for text in ir.serde.serialize_tensor(tensor).string_data]
         return np.array(texts, object).reshape(tensor.shape.numpy())
@@ -84,7 +84,7 @@ def read(tensor: ir.TensorProtocol, rounding: ir.DataType | None = None) -> np.n
 
 
 def largest(tensor: ir.TensorProtocol) -> float:
-    """The largest finite magnitude."""
+    """Return the largest finite magnitude in a tensor."""
     found = 0.0
     for piece in pieces(tensor):
         piece = np.asarray(piece, FLOAT32)
@@ -106,7 +106,7 @@ def rounded(data: Any, to: ir.DataType | None) -> Any:
 
 
 def as_declared(data: Any, dtype: ir.DataType | None) -> Any:
-    """What the emulator holds, in its own type."""
+    """Convert a value that the emulator holds as float32 to its declared type."""
     if isinstance(data, list):
         return [as_declared(element, dtype) for element in data]
     return cast_to(data, dtype.numpy()) if is_narrow(dtype) and data is not None else data

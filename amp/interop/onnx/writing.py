@@ -1,4 +1,4 @@
-"""Writing a model, with its weights narrowed a piece at a time, all or not at all."""
+"""Write a model atomically, narrowing its weights a piece at a time."""
 
 import contextlib
 import os
@@ -31,7 +31,7 @@ def check_destination(destination: Path, source: LoadedModel) -> None:
 
 @contextlib.contextmanager
 def draft(destination: Path) -> Iterator[Path]:
-    """A path of the same name in a hidden folder beside `destination`, removed afterwards."""
+    """Yield a path of the same name in a temporary hidden folder beside `destination`."""
     try:
         with tempfile.TemporaryDirectory(".tmp", ".amp-", destination.parent) as folder:
             yield Path(folder, destination.name)
@@ -51,7 +51,7 @@ def publish(written: Path, destination: Path) -> None:
 
 
 def write(model: ir.Model, path: Path, *, external: bool) -> None:
-    """Each initializer is stored in the type of its value. This uses the model up."""
+    """Write a model with each initializer in its value's type. The model is unusable afterwards."""
     with contextlib.ExitStack() as stack:
         data = stack.enter_context(_durably(data_file(path))) if external else None
         for graph in model.graphs():

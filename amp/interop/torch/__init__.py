@@ -1,4 +1,4 @@
-"""PyTorch: apply an audit's policy under `torch.autocast`, and train a 16-bit model."""
+"""Apply an audit's policy under `torch.autocast`, and train a 16-bit PyTorch model."""
 
 import importlib.util
 

@@ -1,4 +1,4 @@
-"""`apply_policy`: each module's `forward` tells the mode which module is running."""
+"""Implement `apply_policy`, which wraps each `forward` to track the running module."""
 
 import sys
 import warnings
@@ -28,6 +28,14 @@ def apply_policy(module: M, policy: Policy | FilePath | None) -> M:
     It is changed in place, but its parameters and its `state_dict` are not, nor what it computes
     outside `torch.autocast`. A second policy replaces the first, and None removes it.
 
+    Args:
+        module: The model, as it was before `torch.jit` or `torch.compile`.
+        policy: A `Policy` of level O1, the path of one, or None.
+
+    Raises:
+        TypeError: `module` is not a module, or is scripted or compiled.
+        ValueError: The policy does not fit, or a part of `module` follows another model's policy.
+
     >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
     >>> model = apply_policy(model, Policy("float16", sites=[{"module": "1"}]))
     >>> with torch.autocast("cpu", torch.float16):
@@ -47,7 +55,7 @@ def applied_policy(module: torch.nn.Module) -> Policy | None:
 
 
 def install(root: torch.nn.Module, plan: AppliedPolicy | None) -> None:
-    """Checks everything before it changes anything."""
+    """Wrap the `forward` of every module, or with None unwrap it. On error nothing changes."""
     modules = {path or ROOT: module for path, module in root.named_modules()}
     entries = plan.policy.sites if plan else ()
     _check(modules, plan)
@@ -95,13 +103,17 @@ class _Forward:
     own: Callable[..., Any] | None
     """A `forward` that the instance had of its own, which removing this one must put back."""
     plan: AppliedPolicy | None
-    """None once it is removed."""
+    """The policy's shared state, or None once the policy has been removed."""
     path: str
     entries: tuple[SiteEntry, ...]
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        """Not stored: a method is pickled by its function's name, which may not be `forward`."""
+        """The original `forward`.
+
+        It is looked up each time because a stored method would be pickled by its function's name,
+        which may not be `forward`.
+        """
         module = self.module
         return self.own or _class_forward(type(module)).__get__(module)
 

@@ -1,4 +1,4 @@
-"""Between tensors and NumPy arrays, bfloat16 included."""
+"""Convert between tensors and NumPy arrays, bfloat16 included."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -28,7 +28,7 @@ def widen(x: torch.Tensor) -> torch.Tensor:
 
 
 def is_measurable(x: torch.Tensor) -> bool:
-    """Whether it has plain memory to read, unlike a sparse tensor or one inside `torch.vmap`."""
+    """Return whether NumPy can read a tensor, unlike a sparse one or one inside `torch.vmap`."""
     is_dense = x.layout == torch.strided and not (x.is_nested or x.is_meta)
     return (
         is_dense and x.dtype in _IN_NUMPY and not torch._C._functorch.is_functorch_wrapped_tensor(x)
@@ -36,7 +36,7 @@ def is_measurable(x: torch.Tensor) -> bool:
 
 
 def to_numpy(x: torch.Tensor) -> np.ndarray:
-    """On the CPU it shares the tensor's memory."""
+    """Convert a tensor to an array. On the CPU the two share memory."""
     if is_narrow(x.dtype) and is_extension(dtype := NARROW_DTYPES[x.dtype]):
         bits = getattr(torch, f"int{8 * dtype.itemsize}")
         return x.detach().view(bits).numpy(force=True).view(dtype)
@@ -44,7 +44,7 @@ def to_numpy(x: torch.Tensor) -> np.ndarray:
 
 
 def from_numpy(x: np.ndarray) -> torch.Tensor:
-    """A copy. float64, which is NumPy's default, becomes float32, which is PyTorch's."""
+    """Copy an array to a tensor. NumPy's default of float64 becomes PyTorch's float32."""
     if is_extension(x.dtype):
         return torch.from_numpy(x.view(f"i{x.itemsize}").copy()).view(getattr(torch, x.dtype.name))
     dtype = x.dtype.newbyteorder("=")
@@ -52,7 +52,7 @@ def from_numpy(x: np.ndarray) -> torch.Tensor:
 
 
 def named_numbers(x: Any, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The tensors and numbers in any container, by their dotted paths. Arrays become tensors."""
+    """Yield the tensors and numbers in a container with their paths. Arrays become tensors."""
     if isinstance(x, torch.Tensor | float | int):
         yield name, x
     elif isinstance(x, np.ndarray | np.generic):

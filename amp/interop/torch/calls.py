@@ -1,4 +1,4 @@
-"""One call of a PyTorch function: its listed name, its tensors, and where it was written."""
+"""Describe a call of a PyTorch function: its listed name, its tensors and its source line."""
 
 import functools
 import os
@@ -47,12 +47,12 @@ class TorchCall:
 
     @property
     def op(self) -> str:
-        """The same for a function, its method, its operator and its in-place form."""
+        """The listed name, which a function shares with its method, operator and in-place form."""
         return parse_name(self.function)[0]
 
     @property
     def in_place(self) -> bool:
-        """It writes to an operand, whose dtype no policy can then change."""
+        """Whether the call writes to an operand, whose dtype no policy can then change."""
         by_name = parse_name(self.function)[1]
         return by_name or bool(self.kwargs.get("inplace")) or self.kwargs.get("out") is not None
 
@@ -60,7 +60,7 @@ class TorchCall:
         return list(tensors_in((*self.args, *self.kwargs.values())))
 
     def mapped(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "TorchCall":
-        """The call with each of its `operands` changed, in their order."""
+        """Return the call with each of its `operands` changed, in their order."""
         args = map_tensors(change, self.args)
         kwargs = {name: map_tensors(change, x) for name, x in self.kwargs.items()}
         return TorchCall(self.function, args, kwargs)
@@ -87,7 +87,7 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], x: Any) -> Any:
 
 
 def site_below(top: FrameType) -> Site | None:
-    """The innermost line that is neither PyTorch's nor amp's, among those that `top` has called."""
+    """Return the innermost line outside PyTorch and amp, among the frames that `top` called."""
     for frame in _frames_below(top):
         file = frame.f_code.co_filename
         if not (file.startswith(_TORCH_FOLDER) or is_library(file)):
@@ -96,7 +96,7 @@ def site_below(top: FrameType) -> Site | None:
 
 
 def is_checkpointed_below(top: FrameType) -> bool:
-    """Whether `torch.utils.checkpoint` stands between `top` and here."""
+    """Return whether `torch.utils.checkpoint` is on the stack between `top` and the caller."""
     return any(frame.f_code.co_filename == _CHECKPOINT_FILE for frame in _frames_below(top))
 
 
@@ -108,7 +108,7 @@ def _frames_below(top: FrameType) -> Iterator[FrameType]:
 
 
 def parse_name(function: Any) -> tuple[str, bool]:
-    """The op that a function's name stands for, and whether it works in place."""
+    """Return the op that a function's name stands for, and whether it works in place."""
     return _parsed(getattr(function, "__name__", ""))
 
 

@@ -1,4 +1,4 @@
-"""What a policy does to one call under `torch.autocast`."""
+"""Decide what a policy does to one call under `torch.autocast`."""
 
 import functools
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ LISTED = listed_ops("torch")
 CASTABLE = {*NARROW_DTYPES, torch.float32}  # as in torch.autocast, float64 is never touched
 _UPDATE_STATISTICS = ("batch_norm", "instance_norm")
 _CAST_BY_AUTOCAST = ("bmm", "conv1d", "conv2d", "conv3d", "linear", "matmul")
-"""On every device. Left to it, their weights are cast once per `torch.autocast` block."""
+"""Autocast narrows these on every device, and caches their weights' casts, so amp need not."""
 _NEED_ONE_DTYPE = group("torch", "follow", "needs_one_dtype")
 _RECURRENT = ("gru", "lstm", "rnn_relu", "rnn_tanh")
 _has_autocast = functools.cache(torch.amp.is_autocast_available)
@@ -24,7 +24,7 @@ _has_autocast = functools.cache(torch.amp.is_autocast_available)
 
 @functools.lru_cache(maxsize=64)
 def departures(policy: Policy) -> frozenset[str]:
-    """The ops for which `torch.autocast` alone may not do what the lists say."""
+    """Return the ops for which `torch.autocast` alone may not do what the lists say."""
 
     def departs(op: str) -> bool:
         listed = listing(policy, op)
@@ -36,13 +36,13 @@ def departures(policy: Policy) -> frozenset[str]:
 
 
 def autocast_device(operands: Iterable[torch.Tensor]) -> str | None:
-    """The type of device that an op runs on, if autocast is on there."""
+    """Return the type of device that an op runs on, if autocast is on there."""
     device = next((x.device.type for x in operands if not x.is_cpu), "cpu")
     return device if _has_autocast(device) and torch.is_autocast_enabled(device) else None
 
 
 def chosen_dtype(policy: Policy, call: TorchCall, device: str, pinned: bool) -> torch.dtype | None:
-    """What to cast a listed op's operands to. None leaves the op to PyTorch."""
+    """Return the dtype to cast a listed op's operands to, or None to leave the op to PyTorch."""
     listed = listing(policy, call.op)
     if pinned or policy.dtype == "float32" or listed.list == "deny":
         return torch.float32

@@ -1,4 +1,4 @@
-"""The audit's 16-bit kernels: widen, compute in float32, round once.
+"""Emulate 16-bit kernels for the audit: widen, compute in float32, and round once.
 
 Tensors really have the dtypes that autocast gives them, so promotion, `finfo` and branches on a
 dtype are PyTorch's own. Only the products are replaced, since on most processors its float16 matmul
@@ -26,7 +26,7 @@ class Emulation(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0.0
-        """Of all matmuls and convolutions so far."""
+        """The FLOPs of all matmuls and convolutions so far."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -1,4 +1,4 @@
-"""The mode that sees each call of a PyTorch function, and casts it as the policy says."""
+"""Intercept each call of a PyTorch function, and cast its operands as the policy says."""
 
 import functools
 import types
@@ -23,25 +23,25 @@ CHECKPOINTED = (
 
 @dataclass(eq=False)
 class AppliedPolicy:
-    """What the modules of one model share."""
+    """Holds a policy and the state that the modules of one model share."""
 
     policy: Policy
     matched: set[SiteEntry] = field(default_factory=set)
     checkpointed: bool = False
-    """An op that the policy would have cast is in a checkpointed function."""
+    """Whether an op that the policy would have cast was in a checkpointed function."""
     checked: bool = False
-    """The user has been told of the entries that match no op."""
+    """Whether the user has been warned of the entries that match no op."""
 
     def mode(self) -> "PolicyMode":
         return PolicyMode(self)
 
 
 Plan = AppliedPolicy
-"""Modules that release 0.1 pickled with their policy name the class so. Nothing else may."""
+"""The name under which release 0.1 pickled this class. It exists only to load those files."""
 
 
 class RunningModule(NamedTuple):
-    """A module that is running."""
+    """Describes a module whose `forward` is on the stack."""
 
     path: str
     entries: tuple[SiteEntry, ...]
@@ -49,7 +49,7 @@ class RunningModule(NamedTuple):
 
 
 class PolicyMode(TorchFunctionMode):
-    """It lasts for one call of the model."""
+    """Applies a policy to the PyTorch calls made during one call of the model."""
 
     def __init__(self, plan: AppliedPolicy) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class PolicyMode(TorchFunctionMode):
         return self._cast_weights[key]
 
     def choose(self, call: TorchCall) -> tuple[str | None, torch.dtype | None]:
-        """The device on which the policy governs this call, and the dtype that it imposes."""
+        """Return the device on which the policy governs a call, and the dtype that it imposes."""
         op, scope = call.op, self.scopes[-1]
         if op not in casting.LISTED or call.in_place:
             return None, None
@@ -108,7 +108,7 @@ class PolicyMode(TorchFunctionMode):
 
 @functools.cache
 def _opened(function: Any) -> Any:
-    """A copy that does not hand itself to the mode as a whole, so that its ops are seen."""
+    """Copy a function without its `__torch_function__` check, so that the mode sees its ops."""
     scope = function.__globals__ | {"has_torch_function": lambda tensors: False}
     opened = types.FunctionType(function.__code__, scope, None, function.__defaults__)
     opened.__kwdefaults__ = function.__kwdefaults__

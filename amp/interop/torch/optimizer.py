@@ -1,4 +1,4 @@
-"""`wrap_optimizer`: float32 master weights and loss scaling for any PyTorch optimizer."""
+"""Give any PyTorch optimizer float32 master weights and loss scaling."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -24,10 +24,18 @@ def wrap_optimizer(
     scaler: LossScaler | str | None = "auto",
     clip_norm: float | None = None,
 ) -> "MasterWeights":
-    """An optimizer that steps float32 copies of the 16-bit parameters, and scales the loss.
+    """Return an optimizer that steps float32 copies of 16-bit parameters, and scales the loss.
 
-    Call its `backward(loss)` in place of `loss.backward()`. `scaler="auto"` is a dynamic
-    `LossScaler` if a parameter is float16, and else none. `optimizer` itself is taken over.
+    Call its `backward(loss)` in place of `loss.backward()`.
+
+    Args:
+        optimizer: The optimizer to wrap. It is taken over, and must not be stepped directly.
+        scaler: A `LossScaler`, None, or "auto": dynamic if a parameter is float16, and else none.
+        clip_norm: The largest global L2 norm of the unscaled gradients.
+
+    Raises:
+        TypeError: `optimizer` or `scaler` has the wrong type.
+        ValueError: The optimizer is wrapped already, or `clip_norm` is not positive.
 
     >>> w = torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
     >>> opt = wrap_optimizer(torch.optim.SGD([w], lr=0.001))
@@ -49,16 +57,16 @@ def wrap_optimizer(
 
 
 class MasterWeights(torch.optim.Optimizer):
-    """Its groups, state and hooks are those of the inner optimizer, which holds the masters."""
+    """Wraps an optimizer that holds the masters, and shares its groups, state and hooks."""
 
     def __init__(
         self, inner: torch.optim.Optimizer, scaler: LossScaler | None, clip_norm: float | None
     ) -> None:
         self.inner, self.scaler, self.clip_norm = inner, scaler, clip_norm
         self.skipped = False
-        """The last step found an inf or a NaN, and changed nothing."""
+        """Whether the last step found an inf or a NaN, and so changed nothing."""
         self.grad_norm = math.nan
-        """Of the last step, unscaled and before clipping."""
+        """The last step's global gradient norm, unscaled and before clipping."""
         self._working: dict[torch.Tensor, torch.Tensor] = {}  # by master
         self._losses: list[torch.Tensor] = []
         self._carried = 1.0  # the scale of those losses; another optimizer may move the scaler's
@@ -73,7 +81,7 @@ class MasterWeights(torch.optim.Optimizer):
         return getattr(self.inner, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name != "step"}  # a scheduler's patch
+        return {name: x for name, x in vars(self).items() if name != "step"}  # A scheduler sets it.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -87,7 +95,7 @@ class MasterWeights(torch.optim.Optimizer):
         return self.scaler.scale if self.scaler else 1.0
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
-        """`loss.backward(**options)` at the loss scale. Several calls accumulate."""
+        """Call `loss.backward(**options)` at the loss scale. Several calls accumulate."""
         if not self._losses:
             self._carried = self.scale
         (widen(loss) * self._carried).backward(**options)
@@ -100,7 +108,7 @@ class MasterWeights(torch.optim.Optimizer):
         scale, since an optimizer that asks for them cannot be told to skip.
         """
         self._follow_model()
-        self.inner._opt_called = True  # or its scheduler takes a skip for a call out of order
+        self.inner._opt_called = True  # Otherwise a scheduler warns after a skipped step.
         try:
             if closure is not None:
                 result = self.inner.step(lambda: self._evaluate(closure))
@@ -133,7 +141,7 @@ class MasterWeights(torch.optim.Optimizer):
         self._adopt(group)
 
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's, with the masters and the loss scale under the key "amp"."""
+        """Return the inner optimizer's state, with the masters and the loss scale under "amp"."""
         self._follow_model()
         scaler = self.scaler and {name: getattr(self.scaler, name) for name in _SCALER_STATE}
         masters = {i: p.detach() for i, p in enumerate(self._stepped()) if p in self._working}
@@ -141,7 +149,7 @@ class MasterWeights(torch.optim.Optimizer):
         return self.inner.state_dict() | {"amp": own | {"futile_skips": self._futile_skips}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also writes the masters to the model. The state of a plain optimizer loads too."""
+        """Load a state, and write its masters to the model. A plain optimizer's state loads too."""
         own = state_dict.get("amp")
         masters = {i: p for i, p in enumerate(self._stepped()) if p in self._working}
         if own is not None:
@@ -175,7 +183,7 @@ class MasterWeights(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _follow_model(self) -> None:
-        """A weight that was written since the last step, as by loading, replaces its master."""
+        """Copy to the masters any weights that were written since the last step, as by loading."""
         for master, parameter in self._working.items():
             master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
 
@@ -249,7 +257,7 @@ def _norm(gradient: torch.Tensor) -> torch.Tensor:
 
 
 def _floats(scalars: list[torch.Tensor]) -> list[float]:
-    """With one wait for the device, and not one for each."""
+    """Read scalar tensors as floats, with a single wait for the device."""
     return torch.stack([x.to(scalars[0].device) for x in scalars]).tolist() if scalars else []
 
 

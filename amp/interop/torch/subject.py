@@ -1,4 +1,4 @@
-"""The audit's front end for PyTorch modules."""
+"""Let the audit run PyTorch modules."""
 
 import contextlib
 import copy
@@ -82,7 +82,7 @@ class TorchSubject:
 
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[None]:
-        """From the caller's random state and gradient mode, and they from it."""
+        """Run a block with its own seed and gradient mode, and then restore the caller's."""
         kind = self._device.type
         count = 0 if kind == "cpu" else torch.get_device_module(kind).device_count()
         with (
@@ -96,7 +96,10 @@ class TorchSubject:
             yield
 
     def _fresh(self, batch: Arguments, *, widened: bool) -> tuple[torch.nn.Module, Arguments]:
-        """Copies. Tensors are made here, since `deepcopy` refuses one that has a history."""
+        """Copy the module and a batch.
+
+        Tensors are cloned first, since `deepcopy` refuses one that has a history.
+        """
         copies: dict[int, Any] = {}
         for _, x in reachable(batch):
             if isinstance(x, np.ndarray):
@@ -145,7 +148,7 @@ class TorchSubject:
         return outputs
 
     def _loss(self, numbers: dict[str, Any]) -> tuple[torch.Tensor, bool]:
-        """The loss in at least float32, and whether the model gave it in 16 bits."""
+        """Return the loss in at least float32, and whether the model gave it in 16 bits."""
         found = {name: x for name, x in numbers.items() if getattr(x, "requires_grad", False)}
         if not found:
             raise ValueError(f"no output of {self.name} depends on a parameter")

@@ -1,4 +1,4 @@
-"""Turning the calls of one run, and their gradients, into the audit's events.
+"""Turn the calls of one run, and their gradients, into the audit's events.
 
 An event is a call of a PyTorch function, and not an aten op: that is where autocast decides, and
 the calls are the same under every policy, while the aten ops below them are not.
@@ -35,18 +35,18 @@ _FILLS = ("clamp", "clamp_min", "full", "full_like", "masked_fill", "setitem", "
 
 
 class Provenance(NamedTuple):
-    """What is known of a tensor."""
+    """Records which observed values a tensor came from."""
 
     sources: tuple[Key, ...] = ()
     entries: tuple[SiteEntry, ...] = ()
-    """Those that would make it float32, if it is not."""
+    """The site entries that would make the tensor float32, if it is 16-bit."""
 
 
 class Watch(AppliedPolicy):
-    """The plan of one run of the audit, and what that run has seen."""
+    """Holds the policy of one run of the audit, and what that run has observed."""
 
     def __init__(self, policy: Policy, observer: Observer, known: set[Key], learning: bool) -> None:
-        """`known` holds the calls of the float32 run, which is `learning` them."""
+        """Start a run. `known` holds the float32 run's calls; a `learning` run adds to it."""
         super().__init__(policy, checked=True)
         self.observer, self.emulation = observer, Emulation()
         self.known, self.learning = known, learning
@@ -57,7 +57,7 @@ class Watch(AppliedPolicy):
         self.refusal: Exception | None = None
         """The first error of an op that runs in float32, but not in 16 bits."""
         self.beyond_autocast = False
-        """The lists widened an op that `torch.autocast` alone may run in 16 bits, or refuse."""
+        """Whether amp widened an op that `torch.autocast` alone may run in 16 bits, or refuse."""
         self.occurrences: Counter[Key] = Counter()
         self.origins = WeakIdKeyDictionary()
         self._users: defaultdict[Key, list[Key]] = defaultdict(list)
@@ -67,7 +67,7 @@ class Watch(AppliedPolicy):
         return PolicyMode(self) if self.backward else _WatchingMode(self)
 
     def origin(self, tensors: Iterable[torch.Tensor]) -> Provenance:
-        """Of a value that is made of these."""
+        """Return the provenance of a value that is computed from `tensors`."""
         found = [(x, self.origins[x]) for x in tensors if x in self.origins]
         return Provenance(
             tuple(dict.fromkeys(key for _, origin in found for key in origin.sources)),
@@ -149,7 +149,7 @@ class _WatchingMode(PolicyMode):
     def _with_seen_operands(
         self, cast: TorchCall, given: list[torch.Tensor], of: Event
     ) -> TorchCall:
-        """Each operand gets an alias, whose gradient is what this op alone gives it."""
+        """Report each operand through an alias, whose gradient comes from this op alone."""
         originals = enumerate(given)
 
         def seen(x: torch.Tensor) -> torch.Tensor:
@@ -170,7 +170,10 @@ class _WatchingMode(PolicyMode):
     def _run(
         self, cast: TorchCall, call: TorchCall, device: str | None, dtype: torch.dtype | None
     ) -> Any:
-        """If the op refuses 16 bits, as `masked_fill` does -1e9, go on and find the next fault."""
+        """Run a call, and retry in float32 if it refuses 16 bits, as `masked_fill` does with -1e9.
+
+        The refusal is raised at the end of the run, so that later faults are found too.
+        """
         try:
             return casting.run_as_cast(cast, call, device) if device and dtype else cast.run()
         except RuntimeError as error:
