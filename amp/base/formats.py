@@ -75,6 +75,9 @@ NARROW_NAMES = " or ".join(f.name for f in NARROW_FORMATS)
 NARROW = frozenset(f.dtype for f in NARROW_FORMATS)
 """The dtypes of `NARROW_FORMATS`, for hot paths that cannot afford a call of `is_narrow`."""
 
+EXTENSIONS = frozenset(dtype for dtype in NARROW if not issubclass(dtype.type, np.floating))
+"""The dtypes for which `is_extension` holds."""
+
 KERNEL_CODES = {f.dtype: f.code for f in _DECLARED} | {BOOL: len(_DECLARED)}
 """The dtypes that elementwise kernels read and write, with their values in `amp::Format`."""
 
@@ -106,7 +109,7 @@ def is_narrow(dtype: np.dtype | None) -> bool:
 
 def is_extension(dtype: np.dtype) -> bool:
     """Return whether `dtype` is a format that ml_dtypes adds to NumPy, such as bfloat16."""
-    return dtype in NARROW and not issubclass(dtype.type, np.floating)
+    return dtype in EXTENSIONS
 
 
 def is_float(dtype: np.dtype) -> bool:

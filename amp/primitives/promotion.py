@@ -5,16 +5,16 @@ Each function takes stand-ins for the operands: an array of each one's dtype, or
 
 import numpy as np
 
-from amp.base.formats import BFLOAT16, FLOAT32, Array, widened
+from amp.base.formats import BOOL, EXTENSIONS, FLOAT32, Array, widened
 
 
 def common(*operands: Array) -> np.dtype:
-    """Promote as NumPy does, and also bfloat16, which it cannot pair with float16 or integers."""
+    """Promote as NumPy does, and also formats like bfloat16, which it cannot pair with others."""
     dtypes = {x.dtype for x in operands if hasattr(x, "dtype")}
-    if BFLOAT16 not in dtypes:
+    if EXTENSIONS.isdisjoint(dtypes):
         return np.result_type(*operands)
-    if dtypes <= {BFLOAT16, np.dtype(bool)} and complex not in map(type, operands):
-        return BFLOAT16
+    if len(numeric := dtypes - {BOOL}) == 1 and complex not in map(type, operands):
+        return numeric.pop()
     return np.result_type(
         FLOAT32, *(widened(x.dtype) if hasattr(x, "dtype") else x for x in operands)
     )
