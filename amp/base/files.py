@@ -14,6 +14,12 @@ def write_atomically(path: FilePath, contents: bytes) -> None:
         scratch.write_bytes(contents)
 
 
+def sync(path: Path) -> None:
+    """Wait until a file that was written and closed is on the disk."""
+    with open(path, "r+b") as file:
+        os.fsync(file.fileno())
+
+
 @contextlib.contextmanager
 def replacing(path: FilePath) -> Iterator[Path]:
     """Yield a scratch file, which replaces `path` if the block succeeds."""
@@ -24,8 +30,7 @@ def replacing(path: FilePath) -> Iterator[Path]:
         try:
             mode = (target if target.exists() else scratch).stat().st_mode
             yield scratch
-            with open(scratch, "r+b") as file:
-                os.fsync(file.fileno())
+            sync(scratch)
             scratch.chmod(mode)
             scratch.replace(target)
         finally:

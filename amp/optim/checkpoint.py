@@ -20,7 +20,7 @@ from amp.backends.updates import Counters, MultiTensor, Weights
 from amp.base import trees
 from amp.base.arguments import count
 from amp.base.errors import NonFiniteError
-from amp.base.files import FilePath, replacing
+from amp.base.files import FilePath, replacing, sync
 from amp.base.formats import FLOAT32, Array, is_numeric
 from amp.base.sites import caller
 from amp.distributed.group import RankGroup, throughout
@@ -152,8 +152,7 @@ def _writing(
             safetensors.numpy.save_file(tensors, scratch, {_KEY: json.dumps(record)})
         except SafetensorError as error:
             raise _as_os_error(error) from None
-        with open(scratch, "r+b") as file:
-            os.fsync(file.fileno())
+        sync(scratch)
         yield
 
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import onnx_ir as ir
 
+from amp.base.files import sync
 from amp.interop.onnx import tensors
 from amp.interop.onnx.loading import LoadedModel
 
@@ -42,6 +43,8 @@ def draft(destination: Path) -> Iterator[Path]:
 
 
 def publish(written: Path, destination: Path) -> None:
+    for file in written.parent.iterdir():
+        sync(file)
     if destination.exists():
         shutil.copymode(destination, written)
     if data_file(written).exists():
@@ -52,8 +55,7 @@ def publish(written: Path, destination: Path) -> None:
 
 def write(model: ir.Model, path: Path, *, external: bool) -> None:
     """Write a model with each initializer in its value's type. The model is unusable afterwards."""
-    with contextlib.ExitStack() as stack:
-        data = stack.enter_context(_durably(data_file(path))) if external else None
+    with open(data_file(path), "xb") if external else contextlib.nullcontext() as data:
         for graph in model.graphs():
             for weight in graph.initializers.values():
                 weight.const_value = _stored(weight, data)
@@ -63,8 +65,7 @@ def write(model: ir.Model, path: Path, *, external: bool) -> None:
                 if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref():
                     tensor = tensors.in_memory(attribute.as_tensor())
                     node.attributes[name] = ir.AttrTensor(name, tensor)
-    with _durably(path) as file:
-        file.write(ir.serde.serialize_model(model).SerializeToString())
+    path.write_bytes(ir.serde.serialize_model(model).SerializeToString())
 
 
 def _stored(weight: ir.Value, data: BinaryIO | None) -> ir.TensorProtocol:
@@ -86,11 +87,3 @@ def _stored(weight: ir.Value, data: BinaryIO | None) -> ir.TensorProtocol:
     if dtype == tensor.dtype:
         return tensors.in_memory(tensor)
     return tensors.from_bytes(weight.name, dtype, tensor.shape.numpy(), b"".join(pieces))
-
-
-@contextlib.contextmanager
-def _durably(path: Path) -> Iterator[BinaryIO]:
-    with open(path, "xb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
