@@ -139,16 +139,17 @@ class Bench:
 
     def _run(self, trial: Trial, batch: int, measured: bool, backoff: float) -> bool:
         """Add one batch to `trial`, and return whether gradients overflowed while no output did."""
-        watcher, expected = _Watcher(self, trial, batch, measured, backoff), self.references[batch]
+        observer = _TrialObserver(self, trial, batch, measured, backoff)
+        expected = self.references[batch]
         try:
-            outputs = self.subject.run(trial.policy, batch, watcher)
+            outputs = self.subject.run(trial.policy, batch, observer)
         except Exception as error:  # it ran in float32, so this is what 16 bits did to it
             outputs, trial.exception = [], f"{type(error).__name__}: {error}"
         errors = compare(outputs, expected.outputs, batch)
         trial.errors += errors
-        trial.readings.append(watcher.readings)
+        trial.readings.append(observer.readings)
         if any(math.isinf(error.error) for error in errors):
-            for reading in watcher.readings.values():  # An overflowing mask may be the cause.
+            for reading in observer.readings.values():  # An overflowing mask may be the cause.
                 if reading.event.phase == "forward":
                     reading.largest = max(reading.largest, reading.mask)
         pairs = zip(expected.outputs, errors, strict=True)
@@ -159,7 +160,7 @@ class Bench:
         PROGRESS.get()(self.doing, self.runs)
 
 
-class _Watcher:
+class _TrialObserver:
     """Observes one batch of a trial."""
 
     def __init__(

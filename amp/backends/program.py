@@ -8,7 +8,7 @@ import numpy as np
 
 from amp.base.formats import Array
 from amp.ir.graph import Value, asked_dtype
-from amp.ir.plan import Access, Call, Plan, Step, View
+from amp.ir.plan import Access, EagerCall, Plan, Step, View
 
 BYTE = np.dtype(np.uint8)
 
@@ -43,11 +43,11 @@ class Program(abc.ABC):
         """Return an array over the elements of `view`, without copying them."""
 
     @abc.abstractmethod
-    def _run(self, call: Call, operands: list[Array], dtype: np.dtype | None) -> Array:
+    def _run(self, call: EagerCall, operands: list[Array], dtype: np.dtype | None) -> Array:
         """Compute a call's op with the backend's eager kernel."""
 
     @abc.abstractmethod
-    def _keep(self, call: Call, operands: list[Array], result: Array, memory: Memory) -> None:
+    def _keep(self, call: EagerCall, operands: list[Array], result: Array, memory: Memory) -> None:
         """Put a call's result where later steps will read it, copying it only if need be."""
 
     def _locate(self, x: View | Access) -> tuple[Value, int]:
@@ -63,7 +63,7 @@ class Program(abc.ABC):
             released[last_use[x]].append(x)
         return released
 
-    def _call(self, call: Call, memory: Memory) -> None:
+    def _call(self, call: EagerCall, memory: Memory) -> None:
         operands = [self._array(x, memory) if isinstance(x, View) else x for x in call.operands]
         try:
             result = self._run(call, operands, asked_dtype(call.op, call.out.base))

@@ -114,7 +114,7 @@ class Matmul:
 
 
 @dataclass(eq=False)
-class Call:
+class EagerCall:
     """A call runs one op with the backend's eager kernel, which allocates its own result."""
 
     out: View
@@ -133,7 +133,7 @@ class Call:
         return [self.out.base]
 
 
-Step = Kernel | Matmul | Call
+Step = Kernel | Matmul | EagerCall
 
 
 @dataclass(eq=False)

@@ -26,7 +26,7 @@ from amp.base.sites import caller
 from amp.base.trees import Tree
 from amp.optim.carried import Carried
 from amp.optim.placement import check_on, kernels_for
-from amp.optim.store import StateLayout, Store
+from amp.optim.store import StateLayout, WeightStore
 from amp.optim.ties import places_of_floats
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import is_plain_array
@@ -74,7 +74,7 @@ class Parameters:
             sources = [kernels.conform(leaves[i]) for i in firsts]
             dtypes = [dtype if leaves[i].ndim > 1 and i not in kept else FLOAT32 for i in firsts]
             decays = [i not in undecayed for i in firsts]
-            self.store = Store(kernels, sources, dtypes, decays, layout)
+            self.store = WeightStore(kernels, sources, dtypes, decays, layout)
             self.weights = self.store.weights
             (squares,) = kernels.fetch(kernels.squared_norms(self.store.own.working)).get()
             if problem := self.first_nonfinite(squares, sources):

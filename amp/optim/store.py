@@ -26,7 +26,7 @@ class StateLayout(NamedTuple):
     shard: bool = False
 
 
-class Store:
+class WeightStore:
     """Holds `sources` as working arrays of `dtypes`, with a zeroed float32 array for each field.
 
     A sharded store has only this rank's part of them until `publish` is called.

@@ -20,7 +20,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from amp.ir.graph import Value
-from amp.ir.plan import Access, Action, Call, Instruction, Kernel, Matmul, Step
+from amp.ir.plan import Access, Action, EagerCall, Instruction, Kernel, Matmul, Step
 from amp.passes.layouts import LONGEST_ROW, Fence, Piece, Unfused
 
 _MOST_PIECES = 64  # beyond this a kernel is slow to compile, and gains nothing
@@ -34,7 +34,7 @@ class _Group:
     """A group is one step of the plan: a matmul, a call, or the pieces of one kernel."""
 
     position: float
-    step: Matmul | Call | None = None
+    step: Matmul | EagerCall | None = None
     pieces: list[tuple[int, Piece]] = field(default_factory=list)
     sizes: set[int] = field(default_factory=set)
     matrix: tuple[int, int] | None = None

@@ -15,12 +15,12 @@ from amp.primitives.shapes import Result, Shape, hollow, memory_order, miniature
 Index = tuple[Any, ...]
 
 
-class _Operand:
+class _IndexPlaceholder:
     def __repr__(self) -> str:
         return "array"
 
 
-OPERAND = _Operand()
+OPERAND = _IndexPlaceholder()
 """In an `index` attribute, this stands for the op's next index operand."""
 
 

@@ -14,7 +14,7 @@ from amp.backends.fused_source import op_definitions
 from amp.backends.program import Memory, Program
 from amp.base.formats import KERNEL_CODES, Array
 from amp.ir.graph import Value
-from amp.ir.plan import Access, Action, Call, Kernel, Matmul, Plan, Step, View
+from amp.ir.plan import Access, Action, EagerCall, Kernel, Matmul, Plan, Step, View
 from amp.primitives import Kind
 
 _MOST_RANK, _MOST_OPERANDS = 16, 512  # kMaxRank, kMaxOperands
@@ -23,7 +23,7 @@ _TASK_INSTRUCTIONS = 1 << 17
 
 
 class _Stretch(NamedTuple):
-    work: Call | np.ndarray
+    work: EagerCall | np.ndarray
     """A call, or the words of some kernels and matmuls."""
     allocated: list[Value]
     used: list[Value]
@@ -49,7 +49,7 @@ class CpuProgram(Program):
         for work, allocated, used, released in self._stretches:
             for x in allocated:
                 memory[x] = empty((math.prod(x.shape),), x.dtype)
-            if isinstance(work, Call):
+            if isinstance(work, EagerCall):
                 self._call(work, memory)
             else:
                 core.amp_run_steps(work.ctypes.data, tuple([memory[x] for x in used]))
@@ -60,14 +60,14 @@ class CpuProgram(Program):
     def _cut(self, steps: Sequence[Step]) -> Iterator[_Stretch]:
         runs: list[list[Step]] = []
         for step in steps:
-            if not runs or isinstance(step, Call) or isinstance(runs[-1][0], Call):
+            if not runs or isinstance(step, EagerCall) or isinstance(runs[-1][0], EagerCall):
                 runs.append([])
             runs[-1].append(step)
         present = {*self._inputs, *self._constants}
         for run, released in zip(runs, self._released(runs), strict=True):
             values = dict.fromkeys(x for step in run for x in step.reads + step.writes)
             used = [self._arena, *(x for x in values if x not in self._places)]
-            if isinstance(run[0], Call):
+            if isinstance(run[0], EagerCall):
                 yield _Stretch(run[0], [], used, released)
             else:
                 words = self._words(run, {x: i for i, x in enumerate(used)})
@@ -109,10 +109,10 @@ class CpuProgram(Program):
         strides = [s * dtype.itemsize for s in view.strides]
         return np.ndarray(view.shape, dtype, memory[buffer].ravel("K"), start, strides)
 
-    def _run(self, call: Call, operands: list[Array], dtype: np.dtype | None) -> Array:
+    def _run(self, call: EagerCall, operands: list[Array], dtype: np.dtype | None) -> Array:
         return np.asarray(dispatch.run(call.op, operands, call.attrs, dtype))
 
-    def _keep(self, call: Call, operands: list[Array], result: Array, memory: Memory) -> None:
+    def _keep(self, call: EagerCall, operands: list[Array], result: Array, memory: Memory) -> None:
         out = call.out
         if out.base not in self._places:
             is_view = call.op.kind is Kind.MOVEMENT and np.may_share_memory(result, operands[0])
@@ -131,7 +131,7 @@ def _runnable(step: Step) -> Iterable[Step]:
         return [step]
     if core.amp_has_matmul() and len(step.out.shape) <= _MOST_RANK and not step.op.tf32:
         return [step]
-    call = Call(step.out, step.op, [step.left, step.right], {}, None)
+    call = EagerCall(step.out, step.op, [step.left, step.right], {}, None)
     return [call, step.epilogue] if step.epilogue else [call]
 
 

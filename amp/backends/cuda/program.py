@@ -17,7 +17,7 @@ from amp.backends.cuda import dispatch, driver, elementwise, fusion, matmul
 from amp.backends.program import BYTE, Memory, Program
 from amp.base.formats import Array
 from amp.ir.graph import Value
-from amp.ir.plan import Action, Call, Matmul, Plan, View, kernel_of, nbytes, padded
+from amp.ir.plan import Action, EagerCall, Matmul, Plan, View, kernel_of, nbytes, padded
 from amp.primitives import Kind
 from amp.primitives.tf32 import IN_TF32
 
@@ -43,7 +43,7 @@ class CudaProgram(Program):
         self._uploaded = driver.cupy.cuda.get_current_stream().record()
         self._blocks = list(self._pack_outputs())
         self._freed = self._released([[step] for step in plan.steps])
-        self._can_capture = all(_can_capture(x) for x in plan.steps if isinstance(x, Call))
+        self._can_capture = all(_can_capture(x) for x in plan.steps if isinstance(x, EagerCall))
         self._lock = threading.Lock()
         self._homes: list[int] | None = None
         """The inputs' addresses in the first run, which loads the kernels and starts cuBLAS."""
@@ -67,7 +67,7 @@ class CudaProgram(Program):
         """Queue each step. `buffers` holds the arena and the blocks of outputs."""
         memory = self._constants | dict(zip(self._inputs, inputs, strict=True)) | buffers
         for step, freed in zip(self._plan.steps, self._freed, strict=True):
-            if isinstance(step, Call):
+            if isinstance(step, EagerCall):
                 self._call(step, memory)
             elif isinstance(step, Matmul):
                 views = (step.left, step.right, step.out)
@@ -95,12 +95,12 @@ class CudaProgram(Program):
         strides = [s * dtype.itemsize for s in view.strides]
         return driver.cupy.ndarray(view.shape, dtype, memory[buffer].data + start, strides)
 
-    def _run(self, call: Call, operands: list[Array], dtype: np.dtype | None) -> Array:
+    def _run(self, call: EagerCall, operands: list[Array], dtype: np.dtype | None) -> Array:
         if not call.reads:
             operands[0] = elementwise.full((), operands[0], np.result_type(operands[0]))
         return dispatch.run(call.op, operands, call.attrs, dtype)
 
-    def _keep(self, call: Call, operands: list[Array], result: Array, memory: Memory) -> None:
+    def _keep(self, call: EagerCall, operands: list[Array], result: Array, memory: Memory) -> None:
         out = call.out
         if out.base not in self._places:
             if call.op.kind is not Kind.MOVEMENT and out.is_layout_of(result):
@@ -157,7 +157,7 @@ class _CudaGraph:
             self._finished.synchronize()
 
 
-def _can_capture(call: Call) -> bool:
+def _can_capture(call: EagerCall) -> bool:
     if call.op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION):
         return isinstance(call.op.reference, np.ufunc) or call.op.scalar is not None
     masks = (x for x in call.operands[1:] if isinstance(x, View) and x.base.dtype == np.bool_)

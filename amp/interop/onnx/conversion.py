@@ -14,7 +14,7 @@ from amp.base.formats import is_extension, parse_format
 from amp.base.trees import summary
 from amp.interop.onnx import caveats, writing
 from amp.interop.onnx.emulation import Emulator, Run
-from amp.interop.onnx.job import Job, Labelled
+from amp.interop.onnx.job import Job, LabelledBatches
 from amp.interop.onnx.loading import load
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import TypePlan, is_cast
@@ -71,7 +71,7 @@ class Conversion:
 
 
 def convert(
-    job: Job, destination: Path, inputs: Labelled, rtol: float | None, headroom: float
+    job: Job, destination: Path, inputs: LabelledBatches, rtol: float | None, headroom: float
 ) -> Conversion:
     source, policy, report, error = job.source, job.policy, None, None
     writing.check_destination(destination, source)

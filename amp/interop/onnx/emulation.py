@@ -18,7 +18,7 @@ from amp.interop.onnx.operators import Operator, captured
 from amp.interop.onnx.plan import TypePlan
 from amp.interop.onnx.tensors import is_narrow, rounded
 
-Results = Mapping[ir.Value, Any]
+NodeResults = Mapping[ir.Value, Any]
 
 _KEPT_WEIGHTS = 1 << 30
 """The bytes of weights to cache. The rest are read from the file again in each run."""
@@ -96,7 +96,7 @@ class Run:
         """Wrap an input of the model. The audit overrides this to observe it."""
         return Item(data)
 
-    def _ran(self, node: ir.Node, operands: dict[int, Item], results: Results) -> list[Item]:
+    def _ran(self, node: ir.Node, operands: dict[int, Item], results: NodeResults) -> list[Item]:
         """Wrap a node's results. The audit overrides this to observe them, and the operands."""
         return list(map(Item, results.values()))
 

@@ -16,7 +16,7 @@ from amp.interop.onnx.planner import Planner
 from amp.interop.onnx.subject import Feeds, OnnxSubject
 from amp.policy.policy import chosen_policy
 
-Labelled = Sequence[tuple[str, Any]]
+LabelledBatches = Sequence[tuple[str, Any]]
 """Batches of inputs, each with what an error should call it."""
 
 
@@ -40,7 +40,7 @@ class Job:
             self.policy = chosen_policy("onnx", None, self.policy, converted.numpy(), None)
 
     def audit(
-        self, inputs: Labelled, shapes: Shapes, rtol: float | None, headroom: float
+        self, inputs: LabelledBatches, shapes: Shapes, rtol: float | None, headroom: float
     ) -> tuple[Report, OnnxSubject]:
         graph, planner, policy = self.source.model.graph, self.planner, self.policy
         if inputs and shapes:

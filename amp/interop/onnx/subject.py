@@ -13,7 +13,7 @@ import onnx_ir as ir
 from amp.auditor.subject import Event, Observer, Output, Place
 from amp.interop.onnx import tensors
 from amp.interop.onnx.control import Item
-from amp.interop.onnx.emulation import Emulator, Results, Run
+from amp.interop.onnx.emulation import Emulator, NodeResults, Run
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import TypePlan
 from amp.interop.onnx.planner import MOVES, Planner, is_lookup
@@ -122,7 +122,7 @@ class _ObservedRun(Run):
         self._observer.see(event, item.data)
         return Item(item.data, (key,))
 
-    def _ran(self, node: ir.Node, operands: dict[int, Item], results: Results) -> list[Item]:
+    def _ran(self, node: ir.Node, operands: dict[int, Item], results: NodeResults) -> list[Item]:
         facts, plan, op = self._facts[node], self._plan, node.op_type
         occurrence, place, entries = self._occurrences[node], facts.place, facts.entries
         if op in ("Shape", "Size"):
