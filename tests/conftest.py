@@ -8,6 +8,7 @@ from amp import backends
 from amp.ir.check import check
 from amp.ir.graph import Graph
 from amp.passes import pipeline, zero_cotangents
+from amp.passes.insert_casts import CastInserter
 
 settings.register_profile(
     "seeded",
@@ -31,6 +32,10 @@ def _check_the_graph_after_every_pass():
 
         return wrapper
 
+    def insert_casts(self, nodes, seen=None, run=CastInserter.run):
+        check(Graph.around(made := run(self, nodes, seen)))
+        return made
+
     passes = [
         x
         for x in (*vars(pipeline).values(), zero_cotangents.without_cotangents)
@@ -38,6 +43,7 @@ def _check_the_graph_after_every_pass():
     ]
     callers = [pipeline, *(m for n, m in sys.modules.items() if n.startswith("amp.compiling."))]
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(CastInserter, "run", insert_casts)
         for module in callers:
             for apply in passes:
                 if getattr(module, apply.__name__, None) is apply:

@@ -62,8 +62,8 @@ index_add: Primitive = _declare_at(
     single_op(lambda g: g),
     single_op(lambda g, indices, index: getitem(g, *indices, index=index)),
 )
-index_maximum = _declare_at("index_maximum", np.maximum, *_extremum_vjps())
-index_minimum = _declare_at("index_minimum", np.minimum, *_extremum_vjps())
+_declare_at("index_maximum", np.maximum, *_extremum_vjps())
+_declare_at("index_minimum", np.minimum, *_extremum_vjps())
 index_multiply: Primitive = _declare_at(
     "index_multiply",
     np.multiply,

@@ -19,7 +19,8 @@ def _log_softmax(x: Array, axis: Axes) -> Array:
 
 
 def _softmax_shape(x: Array, axis: Axes) -> shapes.Result:
-    return shapes.extremum(x, axis, keepdims=True)._replace(shape=x.shape)
+    shapes.extremum(x, axis, keepdims=True)  # it raises for an empty row
+    return shapes.broadcast(x)
 
 
 softmax_vjp = fused(
@@ -65,7 +66,9 @@ def _row_losses_vjp(g: Array, x: Array, targets: Array, counted: Array) -> Array
 
 def _loss_shape(x: Array, targets: Array, counted: Array, reduction: str = "none") -> shapes.Result:
     shapes.require_equal(shapes.extremum(x, (x.ndim - 1,), False).shape, targets.shape)
-    return shapes.broadcast(targets, counted) if reduction == "none" else shapes.Result(())
+    return (
+        shapes.selected(x[..., 0], targets, counted) if reduction == "none" else shapes.Result(())
+    )
 
 
 row_losses = fused("row_losses", _row_losses, shape_rule=_loss_shape)

@@ -58,12 +58,15 @@ def layout(x):
 def assert_described(op, operands, attrs, dtype, real):
     (result,) = op.results(operands, attrs, dtype)
     assert (result.shape, result.dtype) == (real.shape, real.dtype), op
-    # A fused op is laid out by its decomposition, and a view is taken for real.
-    if op.kind is not Kind.FUSED and (op.kind is not Kind.MOVEMENT or result.copies):
+    if op.kind is not Kind.MOVEMENT or result.copies:  # a view is taken for real
         made = placeholders.like_result(op, list(operands), attrs, dtype)
         assert type(made) is type(real), op
-        # Its reference is several NumPy calls. Only gradients use it, and none is written to.
-        assert layout(made) == layout(real) or op.name == "if_greater", op
+        # These references are several NumPy calls, which settle a conflict of layouts in pairs.
+        # The rule settles it among all operands at once, as the kernels and `np.clip` do.
+        in_pairs = op.name in ("batch_norm", "clip", "fake_quantize", "if_greater")
+        may_conflict = in_pairs and sum(np.ndim(x) > 1 for x in operands) > 1
+        # Only decompositions and gradient rules use the parts, and they write to no view.
+        assert layout(made) == layout(real) or may_conflict or op in PARTS, op
     if (
         op.kind is Kind.MOVEMENT
         and operands[0].ndim
@@ -81,7 +84,7 @@ def test_the_rule_gives_the_shape_dtype_and_layout_of_the_real_result(name):
         assert op.kind is Kind.ELEMENTWISE, f"add a case for {name}"
     floats = ["float32", "float64", "float16", "bfloat16"]
     takes_any = op.kind is not Kind.FUSED and not op.tf32
-    for dtype in 3 * [*floats, *takes_any * ["int32", "uint8", "bool", "complex64"]]:
+    for dtype in 5 * [*floats, *takes_any * ["int32", "uint8", "bool", "complex64"]]:
         choices = [CUBE, CUBE, (3, 4), (2, 1, 4), (3, 1), (), ()]
         shapes, indices, attrs = CASES.get(op.plain.name) or (
             [choices[i] for i in rng.integers(len(choices), size=len(op.operands))],
@@ -123,6 +126,16 @@ def test_so_it_does_for_each_op_that_a_numpy_function_and_its_gradient_run(expre
     assert calls
     for call in calls:
         assert_described(*call)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum"])
+@pytest.mark.parametrize("rows", [(), (3,), (2, 3)])
+def test_so_it_does_for_each_reduction_of_a_loss(rows, reduction):
+    rng, op = np.random.default_rng(0), PRIMITIVES["cross_entropy"]
+    for _ in range(10):
+        x, targets = scrambled(rng, (*rows, 8), "float32"), scrambled(rng, rows, int)
+        call = op, [x, targets, targets > 2], {"reduction": reduction}, x.dtype
+        assert_described(*call, reference.run(*call))
 
 
 def test_so_it_does_for_random_gathers():
