@@ -34,17 +34,11 @@ class Gradient:
     - `shape` and `position`, of the operand being differentiated, and `shapes`, of them all.
 
     The rule runs in float32 and its result is rounded once. Broadcasting is undone for it.
-    A fused op with no indices can be a rule, and its decomposition then names the parameters.
     """
 
     def __init__(self, function: Callable[..., Array], *, single_op: bool = False) -> None:
         self.function = function
-        spelled = function.reference if isinstance(function, Primitive) else function
-        self.needs = tuple(inspect.signature(spelled).parameters)[1:]
-        if isinstance(function, Primitive):
-            count = len(function.operands)
-            attrs = self.needs[count - 1 :]
-            self.function = lambda *xs: function(*xs[:count], **dict(zip(attrs, xs[count:])))  # noqa: B905
+        self.needs = tuple(inspect.signature(function).parameters)[1:]
         self.single_op = single_op
 
 

@@ -33,8 +33,18 @@ log_softmax_vjp = fused(
     lambda g, x, axis: g - softmax(x, axis=axis) * g.sum(axis, keepdims=True),
     operands="g x",
 )
-softmax: Primitive = fused("softmax", _softmax, vjp=softmax_vjp, shape_rule=_softmax_shape)
-log_softmax = fused("log_softmax", _log_softmax, vjp=log_softmax_vjp, shape_rule=_softmax_shape)
+softmax: Primitive = fused(
+    "softmax",
+    _softmax,
+    vjp=lambda g, out, axis: softmax_vjp(g, out, axis=axis),
+    shape_rule=_softmax_shape,
+)
+log_softmax = fused(
+    "log_softmax",
+    _log_softmax,
+    vjp=lambda g, x, axis: log_softmax_vjp(g, x, axis=axis),
+    shape_rule=_softmax_shape,
+)
 
 
 def _logsumexp(x: Array, axis: Axes, keepdims: bool) -> Array:
@@ -139,7 +149,10 @@ rms_norm = fused(
     "rms_norm",
     lambda x, weight, axis, epsilon: _unit_rms(x, axis, epsilon)[0] * weight,
     operands="x weight",
-    vjp=(rms_norm_vjp, rms_norm_weight_vjp),
+    vjp=(
+        lambda g, x, weight, axis, epsilon: rms_norm_vjp(g, x, weight, axis=axis, epsilon=epsilon),
+        lambda g, x, axis, epsilon: rms_norm_weight_vjp(g, x, axis=axis, epsilon=epsilon),
+    ),
 )
 layer_norm = fused(
     "layer_norm",
@@ -147,5 +160,11 @@ layer_norm = fused(
         _unit_rms(_centred(x, axis), axis, epsilon)[0] * weight + bias
     ),
     operands="x weight bias",
-    vjp=(layer_norm_vjp, layer_norm_weight_vjp, single_op(lambda g: g)),
+    vjp=(
+        lambda g, x, weight, axis, epsilon: layer_norm_vjp(
+            g, x, weight, axis=axis, epsilon=epsilon
+        ),
+        lambda g, x, axis, epsilon: layer_norm_weight_vjp(g, x, axis=axis, epsilon=epsilon),
+        single_op(lambda g: g),
+    ),
 )
