@@ -1,17 +1,25 @@
-"""What a call returned, stored and wrote, with slots where a replay puts its own arrays."""
+"""Note what a call returned, stored and wrote, so that it can be done again with other arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from amp.base.containers import changed, children_of, reachable, removed, store
+from amp.base.devices import on_device, to_host
+from amp.base.errors import TracingError
+from amp.base.formats import Array
+from amp.base.sites import caller
 from amp.compiling.signature import Path, Signature
+from amp.tracing import escapes
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import Term, is_plain_array
 from amp.tracing.tracer import Tracer, term_of
+from amp.tracing.writes import overlap, overwrite, put
 
 
 class Slot:
-    """Stands, in what a call returned or stored, for one of a replay's arrays or containers."""
+    """A slot stands, in what a call returned or stored, for an array or a container."""
 
     __slots__ = ("index", "kind")
 
@@ -28,34 +36,26 @@ class Effects(NamedTuple):
 
 
 class Results:
-    """Finds the arrays in what a call returned and stored, and leaves slots in their places."""
+    """This finds the arrays in what a call returned and stored, and puts slots in their place."""
 
-    def __init__(self, signature: Signature, tracers: list[Tracer], generators: list[Any]) -> None:
+    def __init__(self, signature: Signature, stand_ins: Mapping[int, Any]) -> None:
+        """`stand_ins` has, by the id of an argument, another object that counts as it."""
         self.terms: list[Term] = []
         self.stored: set[Path] = set()
-        self._signature, self._tracers = signature, tracers
-        groups = {
-            "arrays": (signature.arrays, tracers),
-            "generators": (signature.generators, generators),
-            "containers": ([container for container, _ in signature.containers],),
-        }
+        self._signature = signature
         self._slots = {
             id(x): Slot(kind, i)
-            for kind, lists in groups.items()
-            for items in lists
-            for i, x in enumerate(items)
+            for kind, items in _arguments(signature).items()
+            for i, argument in enumerate(items)
+            for x in (argument, stand_ins.get(id(argument), argument))
         }
 
-    def effects(self, result: Any, before: Sequence[Term]) -> Effects:
+    def effects(self, result: Any, tracers: Sequence[Tracer], before: Sequence[Term]) -> Effects:
+        """`tracers` stood for the arrays among the arguments, and began with the terms `before`."""
         stores = [
             (container, list(changes[0].items()), changes[1])
             for container, children in self._signature.containers
             if any(changes := _changes(children, children_of(container) or {}))
-        ]
-        writes = [
-            (Slot("arrays", i), self._output(tracer.term))
-            for i, tracer in enumerate(self._tracers)
-            if tracer.term is not before[i]
         ]
         self.stored = {
             (*self._signature.path_of(container), key)
@@ -64,6 +64,11 @@ class Results:
             if any(type(x) is Tracer for _, x in reachable(child))
         }
         result, stores = copy_with((result, stores), self._is_data, self._slot)
+        writes = [
+            (Slot("arrays", i), self._output(tracer.term))
+            for i, tracer in enumerate(tracers)
+            if tracer.term is not before[i]
+        ]
         return Effects(result, stores, writes)
 
     def _is_data(self, x: Any) -> bool:
@@ -79,10 +84,54 @@ class Results:
         return Slot("results", len(self.terms) - 1)
 
 
+def form_of(x: Array) -> Callable[[Array], Array]:
+    """Return a function that makes an output what `x` is: a scalar, or a NumPy or CuPy array."""
+    if isinstance(x, np.generic):
+        return lambda output: to_host(output)[()]
+    return (lambda output: output) if on_device(x) else lambda output: np.asarray(to_host(output))
+
+
+def replay_effects(effects: Effects, signature: Signature, results: Sequence[Array]) -> Any:
+    """Write to and store in these arguments what the recorded call did, and return its result."""
+    data = signature.data() if effects.writes else []
+    for i in (slot.index for slot, _ in effects.writes):
+        if any(j != i and overlap(data[i], x) for j, x in enumerate(data)):
+            problem = "the function writes to an argument that shares memory with another"
+            raise TracingError(caller().explain(problem, "Pass a copy of one of them."))
+    filling = {"results": results, **_arguments(signature)}
+    result, stores, writes = copy_with(
+        effects, lambda x: type(x) is Slot, lambda slot: filling[slot.kind][slot.index]
+    )
+    for target, value in writes:
+        _write(target, value)
+    for container, items, unwanted in stores:
+        store(container, dict(items), unwanted)
+    return result
+
+
 def undo_stores(signature: Signature) -> None:
     """Give each of the call's containers what it held before."""
     for container, children in signature.containers:
         store(container, *_changes(children_of(container) or {}, children))
+
+
+def _arguments(signature: Signature) -> dict[str, Sequence[Any]]:
+    containers = [container for container, _ in signature.containers]
+    return {
+        "arrays": signature.arrays,
+        "generators": signature.generators,
+        "containers": containers,
+    }
+
+
+def _write(target: Any, value: Any) -> None:
+    if type(target) is Tracer:
+        overwrite(target, value)
+        return
+    if type(value) is Tracer:
+        escapes.refuse_gradient(value, "a traced array is written into a plain one here", "")
+    with np.errstate(over="ignore"):
+        put(target, ..., value.term.data if type(value) is Tracer else value)
 
 
 def _changes(old: dict[Any, Any], new: dict[Any, Any]) -> tuple[dict[Any, Any], list[Any]]:

@@ -28,8 +28,8 @@ class Executable:
         self._built: tuple[Any, list[Any]] | None = None
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        if self._backend.Program is None:
-            return self._interpret(inputs)
+        if self._backend.Program is None:  # it generates no code, so it runs op by op
+            return [np.array(x, order="C") for x in self._graph.evaluate(inputs, self._compute)]
         if self._device is None:
             return self._run(inputs)
         with self._device:
@@ -55,20 +55,8 @@ class Executable:
             return x
         return np.array(x, x.dtype.newbyteorder("="), order="C")
 
-    def _interpret(self, inputs: Sequence[Array]) -> list[Array]:
-        """Op by op, for a backend that generates no code."""
-        graph = self._graph
-        held = dict(zip(graph.inputs.values(), inputs, strict=True))
-        last_reader = {x: node for node in graph.nodes for x in node.inputs}
-        outputs = set(graph.outputs)
-        for node in graph.nodes:
-            operands = [held.get(x, x.constant) for x in node.inputs]
-            dtype = asked_dtype(node.op, node.output)
-            held[node.output] = self._backend.run(node.op, operands, node.attrs, dtype)
-            for x in node.inputs:
-                if last_reader[x] is node and x not in outputs:
-                    held.pop(x, None)
-        return [np.array(held.get(x, x.constant), order="C") for x in graph.outputs]
+    def _compute(self, node: Node, operands: Sequence[Array]) -> Array:
+        return self._backend.run(node.op, operands, node.attrs, asked_dtype(node.op, node.output))
 
 
 class Halves:

@@ -1,28 +1,33 @@
-"""Sources of values that differ from call to call, and that a recording would freeze."""
+"""Find the sources of values that differ from call to call, which a graph would freeze."""
 
 import contextlib
 import inspect
 import io
+import random
 import sys
 import threading
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from amp.base.errors import TracingError
-from amp.base.sites import caller
+from amp.base.sites import Site, caller, is_library, is_standard_library
 from amp.base.trees import flatten
 from amp.compiling.reach import Reach
+from amp.tracing.context import GraphNotes
 
 _GLOBAL = (("np.random", "numpy.random.mtrand", "_rand"), ("random", "random", "_inst"))
+_DRAWN = "random numbers are drawn here"
+_ENTROPY = random.SystemRandom.getrandbits.__code__
+"""This is what seeds a generator that is given no seed."""
 
 
 @contextlib.contextmanager
 def refusing_frozen_draws(reach: Reach) -> Iterator[None]:
     """Raise if the block uses a generator or an iterator that the function reaches."""
-    names = {id(x): link.name for _, link, x in reach.links}
-    named = [(names.get(key, type(x).__name__), x) for key, x in reach.found.items()]
+    named = _named(reach)
     for name, x in named if "next" in reach.names else ():
         if hasattr(type(x), "__next__") and not isinstance(x, io.IOBase):
             problem = f"with {name}, each call of a compiled function would repeat its first item"
@@ -44,8 +49,52 @@ def refusing_frozen_draws(reach: Reach) -> Iterator[None]:
             _refuse(name)
 
 
+@contextlib.contextmanager
+def noting_draws(reach: Reach, notes: GraphNotes) -> Iterator[None]:
+    """Note the first line of the block that draws random numbers.
+
+    NumPy's generators have no hook, so their states are compared after each line of the user's
+    code. Under a debugger, which needs Python's trace function, only the call can be named.
+    """
+    reached = [x for _, x in _named(reach) if _state(x) is not None]
+    generators = [*reached, *(x for _, x in _global_generators(reach))]
+    states, latest = list(map(_state, generators)), caller()
+
+    def check(site: Site) -> None:
+        if not notes.why_not_callable and list(map(_state, generators)) != states:
+            notes.forbid_calls(_DRAWN, site)
+
+    def on_line(frame: FrameType, event: str, _: object) -> Any:
+        nonlocal latest
+        check(latest)
+        at = frame.f_back or frame if event == "return" else frame
+        latest = latest if is_library(at.f_code.co_filename) else Site(at.f_code, at.f_lasti)
+        return None if notes.why_not_callable else on_line
+
+    def on_call(frame: FrameType, event: str, _: object) -> Any:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        if code is _ENTROPY or module.startswith("cupy.random"):  # these have no state to compare
+            notes.forbid_calls(_DRAWN, latest)
+        is_users = not (is_library(code.co_filename) or is_standard_library(code.co_filename))
+        return on_line if is_users else None
+
+    if sys.gettrace() is None and (reached or reach.names & {"random", "default_rng"}):
+        sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        if sys.gettrace() is on_call:
+            sys.settrace(None)
+    check(latest)
+
+
+def _named(reach: Reach) -> list[tuple[str, Any]]:
+    names = {id(x): link.name for _, link, x in reach.links}
+    return [(names.get(key, type(x).__name__), x) for key, x in reach.found.items()]
+
+
 def _global_generators(reach: Reach) -> Iterator[tuple[str, Any]]:
-    """Another thread may draw from them too. With one running, only if the code names them."""
+    """Yield the global generators, unless another thread may draw and the code names none."""
     owners = {
         id(getattr(x, "__self__", None)) for x in reach.found.values() if inspect.isroutine(x)
     }
@@ -57,7 +106,7 @@ def _global_generators(reach: Reach) -> Iterator[tuple[str, Any]]:
 
 
 def _state(x: Any) -> object:
-    """None for what is no generator."""
+    """Return the state of a generator, or None for any other object."""
     package = str(type(x).__module__)
     if package.startswith("cupy.random"):
         return object()  # it cannot be read, so it is taken to have changed

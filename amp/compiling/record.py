@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from amp.base.devices import device_of, on_device, to_host, zeros
+from amp.base.devices import device_of, on_device, zeros
 from amp.base.formats import Array
 from amp.compiling.captures import Captures
 from amp.compiling.draws import RecordedGenerator
-from amp.compiling.effects import Effects, Results, undo_stores
+from amp.compiling.effects import Effects, Results, form_of, undo_stores
 from amp.compiling.randomness import refusing_frozen_draws
 from amp.compiling.reach import Reach
 from amp.compiling.recording import Recording
@@ -65,7 +63,7 @@ def record(
     invocation: Invocation, signature: Signature, outer: Region | None
 ) -> tuple[Record, Guard]:
     """Run the function on unknown values. Its arguments are left as they were."""
-    reach = Reach([*signature.others, *{type(x) for x, _ in signature.containers}])
+    reach = Reach([*signature.others, *signature.container_types()])
     captures, call = Captures(reach), Call()
     call.recording = recording = Recording(call)
     region = dataclasses.replace(outer or Region(call), call=call, backward_of=None)
@@ -95,7 +93,7 @@ def _trace(
     originals = map(id, (*arrays, *signature.generators))
     call.stand_ins |= zip(originals, (*tracers, *generators), strict=True)
     varied = [i for i, x in enumerate(arrays) if type(x) is Tracer and x.term.open_tapes()]
-    results = Results(signature, tracers, generators)
+    results = Results(signature, call.stand_ins)
 
     with Boundary() as boundary:
         with Variables([tracers[i] for i in varied], in_place=True) as variables:
@@ -104,7 +102,7 @@ def _trace(
             function, args, kwargs = entered = boundary.enter(invocation)
             result = boundary.release(function(*args, **kwargs))
             boundary.release(entered)
-            effects = results.effects(result, terms)
+            effects = results.effects(result, tracers, terms)
             outputs = list(map(recording.value, results.terms))
         nodes = [dataclasses.replace(node, backward_of=None) for node in recording.take()]
         seeds, gradients = _trace_backward(recording, variables, results.terms, region)
@@ -116,7 +114,7 @@ def _trace(
     fed = (value for feed in recording.feeds for value in feed.values)
     inputs = [*(term.identity() for term in terms), *fed, *seeds.values()]
     graph = Graph({str(i): x for i, x in enumerate(inputs)}, nodes, outputs + gradients)
-    forms = [_form_of(term.data) for term in results.terms]
+    forms = [form_of(term.data) for term in results.terms]
     return Record(graph, effects, results.stored, recording.feeds, forms, varied, seeds, call)
 
 
@@ -142,9 +140,3 @@ def _lock_of(x: Any) -> str:
     if type(x) is Tracer:
         return x.root.lock
     return "it is read-only" if is_read_only(x) else ""
-
-
-def _form_of(x: Array) -> Callable[[Array], Array]:
-    if isinstance(x, np.generic):
-        return lambda output: to_host(output)[()]
-    return (lambda output: output) if on_device(x) else to_host

@@ -3,25 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from amp.base.containers import store
 from amp.base.errors import TracingError
 from amp.base.formats import Array
 from amp.base.sites import caller
-from amp.compiling.effects import Slot
+from amp.compiling.effects import replay_effects
 from amp.compiling.executable import Halves, Target
 from amp.compiling.record import Record
 from amp.compiling.signature import Signature
 from amp.passes.autodiff import CustomStep
 from amp.tracing import escapes
 from amp.tracing.context import OUTSIDE, Region, current_region
-from amp.tracing.mirror import copy_with
 from amp.tracing.steps import keep
 from amp.tracing.tape import Tape
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer
-from amp.tracing.writes import overlap, overwrite, put
 
 
 class Replay:
@@ -31,7 +26,6 @@ class Replay:
 
     def __call__(self, signature: Signature, region: Region | None, tape: Tape | None) -> Any:
         record = self.record
-        _check_unshared(signature.data(), [slot.index for slot, _ in record.effects.writes])
         terms = [x.term if type(x) is Tracer else Term(x, borrowed=True) for x in signature.arrays]
         terms += [
             Term(x, borrowed=True)
@@ -48,21 +42,7 @@ class Replay:
             kept = [keep(terms[i]) for i in self._halves.kept_arguments]
             kept += [Tracer(Term(x), OUTSIDE) for x in outputs[len(results) :]]
             self._put_on(tape, terms, [results[i].term for i in record.seeds], kept)
-
-        filling = {
-            "results": results,
-            "arrays": signature.arrays,
-            "generators": signature.generators,
-            "containers": [container for container, _ in signature.containers],
-        }
-        result, stores, writes = copy_with(
-            record.effects, lambda x: type(x) is Slot, lambda slot: filling[slot.kind][slot.index]
-        )
-        for target, value in writes:
-            _write(target, value)
-        for container, changed, removed in stores:
-            store(container, dict(changed), removed)
-        return result
+        return replay_effects(record.effects, signature, results)
 
     def _put_on(
         self, tape: Tape, terms: Sequence[Term], results: Sequence[Term], kept: list[Tracer]
@@ -84,20 +64,3 @@ class Replay:
         outputs = [term.identity() for term in results]
         saved = {"kept": tuple(kept)}
         tape.steps.append(CustomStep("compile", inputs, outputs, pullback, saved, caller()))
-
-
-def _write(target: Any, value: Any) -> None:
-    if type(target) is Tracer:
-        overwrite(target, value)
-        return
-    if type(value) is Tracer:
-        escapes.refuse_gradient(value, "a traced array is written into a plain one here", "")
-    with np.errstate(over="ignore"):
-        put(target, ..., value.term.data if type(value) is Tracer else value)
-
-
-def _check_unshared(data: Sequence[Any], written: Sequence[int]) -> None:
-    for i in written:
-        if any(j != i and overlap(data[i], x) for j, x in enumerate(data)):
-            problem = "the compiled function writes to an argument that shares memory with another"
-            raise TracingError(caller().explain(problem, "Pass a copy of one of them."))

@@ -36,6 +36,9 @@ class Signature:
         """The arrays, with each tracer's value in its place."""
         return [x.term.data if type(x) is Tracer else x for x in self.arrays]
 
+    def container_types(self) -> set[type]:
+        return {type(container) for container, _ in self.containers}
+
     def path_of(self, container: Any) -> Path:
         return self._paths[id(container)]
 
@@ -75,16 +78,35 @@ class Signature:
             entries.append((path, _by_value(x, path)))
 
 
+class Arguments(Signature):
+    """This is the looser signature of a graph, which runs op by op on arrays of any layout."""
+
+    def __init__(self, named: dict[Any, Any]) -> None:
+        self.paths: list[Path] = []
+        """Where each of `arrays` is. An array that is passed twice is listed twice."""
+        super().__init__(named)
+
+    def _visit(self, path: Path, x: Any) -> None:
+        if type(x) is Tracer or is_plain_array(x):
+            self.arrays.append(x)
+            self.paths.append(path)
+            dtype = x.term.dtype if type(x) is Tracer else x.dtype
+            self._entries.append((path, f"{dtype.name}[{','.join(map(str, x.shape))}]"))
+            return
+        try:
+            super()._visit(path, x)
+        except TypeError:  # it has no value to compare, so it must be the same object
+            self._entries.append((path, f"the {type(x).__name__} at {id(x):#x}"))
+
+
 def difference(old: tuple[Any, ...], new: tuple[Any, ...]) -> str | None:
-    """The first way in which two keys differ."""
+    """Return the first way in which two keys differ, or None if they are equal."""
     for (path, before), (other, after) in zip(old, new, strict=False):
         if path != other:
-            return f"{_dotted(other)} took the place of {_dotted(path)}"
+            return f"{dotted(other)} took the place of {dotted(path)}"
         if before != after:
-            return f"{_dotted(path)} changed from {_shown(before)} to {_shown(after)}"
-    return (
-        None if len(old) == len(new) else f"{_dotted(max(old, new, key=len)[-1][0])} came or went"
-    )
+            return f"{dotted(path)} changed from {_shown(before)} to {_shown(after)}"
+    return None if len(old) == len(new) else f"{dotted(max(old, new, key=len)[-1][0])} came or went"
 
 
 def is_read_only(x: Any) -> bool:
@@ -114,13 +136,13 @@ def _by_value(x: Any, path: Path) -> Any:
         return type(x), frozenset(x) if isinstance(x, set) else repr(x)
     if not isinstance(x, type) and (type(x).__hash__ is None or hasattr(x, "__array__")):
         raise TypeError(
-            f"amp.compile could not tell if {_dotted(path)}, a {type(x).__name__}, had changed. "
+            f"amp.compile could not tell if {dotted(path)}, a {type(x).__name__}, had changed. "
             "Pass plain arrays, in lists, dicts or objects, and values that can be hashed."
         )
     return type(x), x
 
 
-def _dotted(path: Path) -> str:
+def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 

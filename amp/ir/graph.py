@@ -1,6 +1,6 @@
 """A graph is a recorded computation: values, and the nodes that compute them in order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,8 @@ class Node:
     """The op or `custom_vjp` function whose gradient the node is part of. `site` is that op's."""
     body: "Graph | None" = None
     """The subgraph that the node runs. Its inputs and outputs are the node's own values."""
+    like: Value | None = None
+    """For a cast to the dtype of another value, as in `zeros_like`, this is that value."""
 
     @property
     def output(self) -> Value:
@@ -70,7 +72,7 @@ class Node:
     def explicit(self) -> bool:
         """Whether the dtype is the program's choice, as in `astype`, and not a policy's."""
         is_unmanaged = self.scope.policy is None and self.op.kind is not Kind.MOVEMENT
-        return is_unmanaged or self.reason is Reason.EXPLICIT
+        return is_unmanaged or self.reason in (Reason.EXPLICIT, Reason.WRITE)
 
     @property
     def explanation(self) -> str:
@@ -100,6 +102,20 @@ class Graph:
         """Yield the nodes in order, with the nodes of each subgraph in its place."""
         for node in self.nodes:
             yield from (node,) if node.body is None else node.body.leaves()
+
+    def evaluate(
+        self, inputs: Sequence[Array], run: Callable[[Node, Sequence[Array]], Array]
+    ) -> list[Array]:
+        """Return the outputs. `run(node, operands)` computes a node, and no dead array is kept."""
+        held = dict(zip(self.inputs.values(), inputs, strict=True))
+        last_reader = {x: node for node in self.leaves() for x in node.inputs}
+        outputs = set(self.outputs)
+        for node in self.leaves():
+            held[node.output] = run(node, [held.get(x, x.constant) for x in node.inputs])
+            for x in node.inputs:
+                if last_reader[x] is node and x not in outputs:
+                    held.pop(x, None)
+        return [held.get(x, x.constant) for x in self.outputs]
 
     def __str__(self) -> str:
         names = {value: f"%{name}" for name, value in self.inputs.items()}

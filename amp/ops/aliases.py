@@ -131,4 +131,5 @@ def _in_common_dtype(ufunc: np.ufunc, *operands: Array) -> Array:
     if type(result) is not Tracer or result.current_region.scope.policy is not None:
         return result
     stand_ins = (np.empty(0, x.dtype) if hasattr(x, "dtype") else x for x in operands)
-    return result.astype(promotion.common(*stand_ins), copy=False)
+    dtype = promotion.common(*stand_ins)
+    return result if result.dtype == dtype else result.astype(dtype)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -109,7 +110,7 @@ def batch_norm(
             raise ValueError(
                 f"training needs more than one value for each channel, but x is {x.shape}"
             )
-        over = {"axis": tuple(range(x.ndim - 1)), "keepdims": False}
+        over: dict[str, Any] = {"axis": tuple(range(x.ndim - 1)), "keepdims": False}
         mean = bind_as(wide, reductions.mean, rows, **over)
         var = bind_as(wide, reductions.var, rows, ddof=0, **over)
         if running_mean is not None:

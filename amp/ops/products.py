@@ -10,6 +10,7 @@ from amp.ops.activations import softmax
 from amp.ops.conventions import check_rank, floats, on_tracers
 from amp.primitives import linalg
 from amp.tracing.bind import bind
+from amp.tracing.conversions import cast_like
 from amp.tracing.lowerings.dispatch import array
 
 
@@ -96,7 +97,7 @@ def attention(
     allowed = mask
     if mask is not None and is_float(mask.dtype):
         allowed = mask != -np.inf
-        scores = scores + np.where(allowed, mask, 0).astype(scores.dtype)
+        scores = scores + cast_like(np.where(allowed, mask, 0), scores)
     elif mask is not None and mask.dtype != bool:
         raise TypeError(f"mask must be boolean, or floats to add, but has dtype {mask.dtype}")
     if causal:
@@ -106,5 +107,5 @@ def attention(
         attends = allowed.any(-1, keepdims=True)
         scores = np.where(allowed | ~attends, scores, -np.inf)
 
-    out = bind(linalg.attention_values, softmax(scores).astype(v.dtype, copy=False), v)
+    out = bind(linalg.attention_values, cast_like(softmax(scores), v), v)
     return out if allowed is None else np.where(attends, out, 0)

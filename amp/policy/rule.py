@@ -52,13 +52,15 @@ class Reason(enum.StrEnum):
     NO_AUTOCAST = "no autocast"
     BACKWARD = "backward"
     EXPLICIT = "explicit"
+    WRITE = "write"
+    """The op stores a value in an array, and has the dtype that the array then holds."""
     OPERAND = "for"
     """The op is a cast that `Node.consumer` needs."""
 
     @property
     def is_fixed(self) -> bool:
         """Whether the dtype was asked for, so that the rule has no say in it."""
-        return self in (Reason.EXPLICIT, Reason.LEVEL_O2, Reason.OPERAND)
+        return self in (Reason.EXPLICIT, Reason.WRITE, Reason.LEVEL_O2, Reason.OPERAND)
 
 
 class Decision(NamedTuple):

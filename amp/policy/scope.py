@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from amp.base.formats import COMPLEX64, FLOAT32, is_float
 from amp.policy.policy import Policy, laid_over
 
 
@@ -44,6 +45,12 @@ class Scope:
     keep_fp32: bool = False
     fixed: np.dtype | None = None
     """Inside a gradient rule or a decomposition, this is the dtype of every float result."""
+
+    def reported(self, dtype: np.dtype) -> np.dtype:
+        """Return what `.dtype` reports here. Under autocast, it hides which format was chosen."""
+        if self.policy is None:
+            return dtype
+        return FLOAT32 if is_float(dtype) else COMPLEX64 if dtype.kind == "c" else dtype
 
 
 PLAIN = Scope()

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from amp.base.arguments import flag
 from amp.base.errors import PrecisionWarning, TracingError
+from amp.base.formats import FLOAT32, is_float
 from amp.base.sites import caller
 from amp.policy import scope as scopes
 from amp.policy.policy import Policy, laid_over, resolve
@@ -17,6 +18,7 @@ from amp.policy.scope import Request
 from amp.tracing.bind import convert
 from amp.tracing.boundary import Boundary, check_traceable, entering
 from amp.tracing.context import KEEPING_FP32, REGION, Call, Region, current_region, move_to
+from amp.tracing.conversions import needless_cast
 from amp.tracing.tracer import Tracer
 
 P = ParamSpec("P")
@@ -212,7 +214,10 @@ def _cast_on_entry(tracer: Tracer) -> Tracer:
     for dtype in entry_casts(region.scope.policy, Operand(*term.operand)):
         term = convert(term, dtype, region, Reason.LEVEL_O2)
     if term is tracer.term:
-        return tracer
+        is_cast = entry_casts(region.scope.policy, Operand(FLOAT32, tracer.ndim))
+        return (
+            needless_cast(tracer, Reason.LEVEL_O2) if is_cast and is_float(term.dtype) else tracer
+        )
     narrowed = Tracer(term, region)
     narrowed.lock = "level O2 made it a 16-bit copy of the argument (level O1 does not)"
     return narrowed

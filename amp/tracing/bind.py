@@ -49,11 +49,17 @@ def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
 LOWERINGS[Primitive] = bind
 
 
-def bind_as(dtype: np.dtype | None, op: Primitive, *operands: Array, **attrs: Any) -> Array:
+def bind_as(
+    dtype: np.dtype | None,
+    op: Primitive,
+    *operands: Array,
+    reason: Reason = Reason.EXPLICIT,
+    **attrs: Any,
+) -> Array:
     """Run `op` with a result dtype that was asked for, whatever the policy says."""
     region = REGION.get() or _inherited_region(operands)
     terms = list(map(term_of, operands))
-    term = _execute(op, terms, attrs, Decision(dtype, (), Reason.EXPLICIT), region)
+    term = _execute(op, terms, attrs, Decision(dtype, (), reason), region)
     return term.data if region is OUTSIDE else Tracer(term, region)
 
 

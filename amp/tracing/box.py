@@ -6,7 +6,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from amp.base.errors import TracingError
-from amp.base.formats import COMPLEX64, FLOAT32, Array, is_float
+from amp.base.formats import Array
 from amp.base.sites import caller
 from amp.primitives import Primitive
 from amp.tracing.context import REGION, Region, inherited_region
@@ -68,13 +68,7 @@ class Box:
     @property
     def dtype(self) -> np.dtype:
         """Under autocast every float reports float32, so no code can depend on the choice."""
-        dtype = self.term.data.dtype
-        return dtype if self.current_region.scope.policy is None else reported(dtype)
-
-
-def reported(dtype: np.dtype) -> np.dtype:
-    """Return the dtype that an array of this dtype reports under autocast."""
-    return FLOAT32 if is_float(dtype) else COMPLEX64 if dtype.kind == "c" else dtype
+        return self.current_region.scope.reported(self.term.data.dtype)
 
 
 def refuse_expired(what: str) -> NoReturn:

@@ -61,6 +61,25 @@ class Recorder(Protocol):
 
 
 @dataclass(slots=True, eq=False)
+class GraphNotes:
+    """This holds what `make_graph` must know of a call besides its ops."""
+
+    variable: set[Value]
+    """The values that depend on the arguments."""
+    models: dict[Value, Term] = field(default_factory=dict)
+    """For the result of each cast to the dtype of another array, this has that array."""
+    why_not_callable: str = ""
+    why_not_differentiable: str = ""
+
+    def forbid_calls(self, problem: str, site: Site | None = None) -> None:
+        """Note that the ops hold only for this one call, if nothing has said so before."""
+        self.why_not_callable = self.why_not_callable or (site or caller()).explain(
+            f"{problem}, so the graph holds only for the call that made it",
+            "Move this out of the function and pass in the result, or use amp.autocast.",
+        )
+
+
+@dataclass(slots=True, eq=False)
 class Call:
     """A call holds the state of the outermost traced call, which those nested in it share."""
 
@@ -81,6 +100,8 @@ class Call:
     audited: Policy | None = None
     """In an audit, this is the policy that the audited function is decorated with."""
     recording: Recorder | None = None
+    notes: GraphNotes | None = None
+    """It is set while `make_graph` watches the call."""
     stand_ins: dict[int, Any] = field(default_factory=dict)
     """While a graph is made, this has what a boundary gives for each argument, by its id."""
     expired: bool = False
@@ -138,7 +159,9 @@ def current_region() -> Region:
 
 
 def inherited_region(call: Call) -> Region:
-    """The region of a thread that traced code started, as found through one of its tracers."""
+    """Return the region of a thread that traced code started, found through one of its tracers."""
+    if call.notes:
+        call.notes.forbid_calls("a traced array is used in another thread here")
     if call.innermost is not None and KEEPING_FP32.get():
         return call.innermost.within(keeping_fp32(call.innermost.scope))
     return call.innermost or OUTSIDE

@@ -60,6 +60,10 @@ class custom_vjp:
         leaves, structure = trees.flatten(tuple(args[i] for i in dynamic))
         tracers = [leaf for leaf in leaves if type(leaf) is Tracer]
         tapes = [tape for tracer in tracers for tape in tracer.term.open_tapes()]
+        if notes := current_region().call.notes:
+            problem = f"a graph does not hold the gradient that custom_vjp gives {self._name}"
+            remedy = "Differentiate the function itself, under amp.autocast."
+            notes.why_not_differentiable = caller().explain(problem, remedy)
         if not tapes:
             return self._function(*args)
         if self._rules is None:

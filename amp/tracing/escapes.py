@@ -51,9 +51,11 @@ def is_unknown(tracer: Box) -> bool:
 def look(
     tracer: Box, problem: str = "a traced value becomes a Python number here", remedy: str = ""
 ) -> Array:
-    """The value, for code that goes on by itself with what it sees."""
+    """Return the value to code that amp cannot follow, which no graph can then stand for."""
     if is_unknown(tracer):
         refuse_compiling(problem, remedy)
+    if (notes := tracer.current_region.call.notes) and tracer.term.value in notes.variable:
+        notes.forbid_calls(problem)
     return tracer.term.data
 
 

@@ -15,11 +15,13 @@ from amp.base.devices import array_module, common_device, empty, may_share_memor
 from amp.base.errors import DeviceError, TracingError
 from amp.base.formats import Array, is_inexact, widest
 from amp.base.sites import caller
+from amp.policy.rule import Reason
 from amp.primitives import Primitive
 from amp.primitives.elementwise import cast
-from amp.primitives.movement import Index, fill, getitem, reshape, setitem, transpose
+from amp.primitives.movement import Index, fill, getitem, identity, reshape, setitem, transpose
 from amp.tracing.bind import bind, bind_as, choose
 from amp.tracing.context import OBSERVERS, OUTSIDE
+from amp.tracing.conversions import cast_like
 from amp.tracing.saved import detach
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer, term_of
@@ -41,8 +43,12 @@ def assign(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array
 
 def overwrite(target: Tracer, result: Tracer) -> None:
     """Make a fresh `result` the whole of `target`. Under autocast it brings its own dtype."""
-    held, dtype = target.term.dtype, term_of(result).dtype
-    if dtype != held and not (target.current_region.scope.policy and is_inexact(held)):
+    held, dtype, region = target.term.dtype, term_of(result).dtype, target.current_region
+    if region.scope.policy is None and region.call.notes and is_inexact(held):
+        # Where autocast is turned off, a policy around it may yet make the two dtypes differ.
+        if dtype != held or region.scope.requests:
+            result, dtype = cast_like(result, target, Reason.WRITE), held
+    elif dtype != held and not (region.scope.policy and is_inexact(held)):
         result, dtype = bind_as(held, cast, result), held
     _write(target, ..., term_of(result).data, dtype, lambda: result)
 
@@ -95,11 +101,12 @@ def _replace(target: Tracer, new: Tracer) -> None:
 
 def _put_back(parent: Tracer, part: Tracer, *arrays: Array, index: Index) -> Tracer:
     dtype = widest(parent.term.dtype, part.term.dtype)
-    return bind_as(dtype, setitem, parent, part, *arrays, index=index)
+    return bind_as(dtype, setitem, parent, part, *arrays, reason=Reason.WRITE, index=index)
 
 
 _WRITE_BACK: dict[Primitive, Callable[..., Tracer]] = {
     getitem: _put_back,
+    identity: lambda parent, view: view,
     reshape: lambda parent, view, to: view.reshape(parent.shape),
     transpose: lambda parent, view, axes: view.transpose(np.argsort(axes)),
 }

@@ -83,6 +83,7 @@ def random_program(seed, kind, length=9):
         arrays = execute(steps, given, weights)
         return [arrays[i] for i in chosen]
 
+    program.steps = steps
     program.text = "\n".join(f"{2 + n}: {step}" for n, step in enumerate(steps))
     return program, given, weights, cotangents
 

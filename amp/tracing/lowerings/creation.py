@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from amp.base.devices import device_of, on_device
-from amp.base.formats import Array
+from amp.base.formats import Array, is_float
+from amp.tracing.conversions import cast_like
 from amp.tracing.lowerings.dispatch import array, lowers, traced
 from amp.tracing.lowerings.shapes import integers
 from amp.tracing.tracer import LOWERINGS, Tracer
@@ -23,6 +24,9 @@ def _full_like(
     subok: bool = True,
     shape: Any = None,
 ) -> Array:
+    region = a.current_region
+    if region.call.notes and dtype is None and region.scope.policy is None and is_float(a.dtype):
+        return cast_like(_full_like(a, fill_value, np.float64, order, subok, shape), a)
     shape = None if shape is None else integers(shape)
     with device_of(a.term.data) or contextlib.nullcontext():
         buffer = np.empty_like(a.term.data, a.dtype if dtype is None else dtype, order, shape=shape)

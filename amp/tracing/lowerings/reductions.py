@@ -10,6 +10,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from amp.base.formats import Array, is_inexact
 from amp.primitives import Primitive, reductions, scans
 from amp.tracing.bind import bind
+from amp.tracing.conversions import cast_like
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, with_dtype
 from amp.tracing.tracer import LOWERINGS
 
@@ -113,7 +114,7 @@ def _mean(
         return reduce(reductions.mean, a, axis, dtype, keepdims)
     total = np.sum(a, axis, dtype, keepdims=keepdims, where=where)
     count = np.sum(np.broadcast_to(where, np.shape(a)), axis, keepdims=keepdims)
-    return total / (count.astype(total.dtype) if is_inexact(total.dtype) else count)
+    return total / (cast_like(count, total) if is_inexact(total.dtype) else count)
 
 
 @lowers(np.nansum)

@@ -9,10 +9,12 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from amp.base.formats import Array, is_inexact, is_numeric
+from amp.policy.rule import Reason
 from amp.primitives import movement
 from amp.primitives.elementwise import cast
 from amp.primitives.windows import Window, windows
 from amp.tracing.bind import bind, bind_as
+from amp.tracing.conversions import needless_cast
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse
 from amp.tracing.lowerings.fallback import run_untraced
 from amp.tracing.tracer import LOWERINGS, Tracer, term_of
@@ -187,7 +189,7 @@ def _astype(
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"cannot cast from {x.dtype} to {dtype} under the rule {casting!r}")
     if dtype == x.term.dtype and not copy and order == "K":
-        return x
+        return needless_cast(x, Reason.EXPLICIT)
     if x.dtype.kind == "c" and dtype.kind not in "cb" and is_inexact(dtype):
         x = x.real
     result = bind_as(dtype, cast, x)

@@ -1,0 +1,187 @@
+"""`make_graph` runs a function, and returns what it did as a graph that can be called."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from amp.base.devices import is_array
+from amp.base.errors import TracingError
+from amp.base.formats import BOOL, Array
+from amp.compiling.effects import Effects, Results, form_of, replay_effects
+from amp.compiling.randomness import noting_draws
+from amp.compiling.reach import Reach
+from amp.compiling.signature import Arguments, difference, dotted
+from amp.ir.graph import Graph, Node, Value, asked_dtype
+from amp.primitives.movement import getitem, identity
+from amp.tracing.bind import bind_as
+from amp.tracing.boundary import Boundary, check_traceable, entered
+from amp.tracing.context import OBSERVERS, Call, GraphNotes, setting
+from amp.tracing.term import Scalar, Term
+from amp.tracing.tracer import Tracer
+
+
+def make_graph(fn: Callable[..., Any]) -> Callable[..., "FunctionGraph"]:
+    """Return a function that runs `fn` once, and returns the graph of that call.
+
+    Printing the graph shows each op with its dtype, the reason for that, and its source line.
+    Calling it repeats the ops on new arguments, and `amp.insert_casts` applies a policy to it.
+
+    Raises:
+        TypeError: `fn` is not a function, or is a generator or a coroutine.
+
+    >>> import amp, numpy as np
+    >>> layer = amp.autocast("float16")(lambda x, w: np.exp(x @ w))
+    >>> x = np.ones((2, 2), np.float32)
+    >>> print(make_graph(layer)(x, x.copy()))  # doctest: +ELLIPSIS
+    %x: float32[2,2]
+    %w: float32[2,2]
+    %0: float16[2,2] = cast(%x)        # for matmul  ...
+    %1: float16[2,2] = cast(%w)        # for matmul  ...
+    %2: float16[2,2] = matmul(%0, %1)  # allow       ...
+    %3: float32[2,2] = exp(%2)         # deny        ...
+    return %3
+    """
+    check_traceable(fn, "make_graph")
+
+    @functools.wraps(fn)
+    def record(*args: Any, **kwargs: Any) -> FunctionGraph:
+        arguments = _arguments(fn, args, kwargs)
+        with Boundary() as boundary:
+            call = boundary.region.call
+            tracers = boundary.enter(tuple(arguments.arrays))
+            before = call.notes, call.stand_ins
+            call.notes = GraphNotes({tracer.term.identity() for tracer in tracers})
+            call.stand_ins = dict(zip(map(id, arguments.arrays), tracers, strict=True))
+            try:
+                return _trace(fn, (args, kwargs), arguments, tracers, call)
+            finally:
+                boundary.release([container for container, _ in arguments.containers])
+                call.notes, call.stand_ins = before
+
+    return record
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class FunctionGraph(Graph):
+    """This is the graph of one call, with what it takes to make that call again."""
+
+    function: Callable[..., Any]
+    key: tuple[Any, ...]
+    """The key of the `Arguments` that the graph was made with."""
+    positions: list[Value]
+    """The input that each of their arrays became."""
+    effects: Effects
+    forms: list[Callable[[Array], Array]]
+    why_not_callable: str
+    why_not_differentiable: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the nodes on new arguments, and return, store and write what the function did.
+
+        Raises:
+            TracingError: The function read an array's value or drew random numbers.
+            ValueError: The arguments differ from the first in more than their arrays' contents.
+        """
+        if self.why_not_callable:
+            raise TracingError(self.why_not_callable)
+        arguments = _arguments(self.function, args, kwargs)
+        if change := difference(self.key, arguments.key):
+            raise ValueError(f"the graph was made for other arguments: {change}")
+        given: dict[Value, Array] = {}
+        for value, x, path in zip(self.positions, arguments.arrays, arguments.paths, strict=True):
+            if given.setdefault(value, x) is not x:
+                raise ValueError(
+                    f"the graph was made with {dotted(path)} the same as another array"
+                )
+            if self.why_not_differentiable and type(x) is Tracer and x.term.open_tapes():
+                raise TracingError(self.why_not_differentiable)
+        with Boundary() as boundary:
+            outputs = self.evaluate(boundary.enter([given[x] for x in self.inputs.values()]), _run)
+            outputs = boundary.release(
+                [
+                    x if type(x) is Tracer else Tracer(Term(x.copy("K")), boundary.region)
+                    for x in outputs
+                ]
+            )
+        pairs = zip(outputs, self.forms, strict=True)
+        results = [x if type(x) is Tracer else form(x) for x, form in pairs]
+        return replay_effects(self.effects, arguments, results)
+
+
+def _run(node: Node, operands: Sequence[Array]) -> Array:
+    return bind_as(asked_dtype(node.op, node.output), node.op, *operands, **node.attrs)
+
+
+def _arguments(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """Name the arguments by their parameters, so that it does not matter how they are passed."""
+    try:
+        named = dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
+    except (TypeError, ValueError):
+        named = {"args": args, **kwargs}
+    return Arguments({"self": getattr(entered(fn), "__self__", entered(fn)), **named})
+
+
+def _trace(
+    fn: Callable[..., Any], given: Any, arguments: Arguments, tracers: Sequence[Tracer], call: Call
+) -> FunctionGraph:
+    terms, results = [tracer.term for tracer in tracers], Results(arguments, {})
+    positions = [term.identity() for term in terms]
+    names = dict(zip(reversed(positions), map(dotted, reversed(arguments.paths)), strict=True))
+    observer = _Observer(call, positions)
+    reach = Reach([fn, *arguments.others, *arguments.generators, *arguments.container_types()])
+    with Boundary() as boundary, setting(OBSERVERS, (*OBSERVERS.get(), observer)):
+        function, (args, kwargs) = inner = boundary.enter((fn, given))
+        with noting_draws(reach, observer.notes):
+            result = boundary.release(function(*args, **kwargs))
+        boundary.release(inner)
+        effects = results.effects(result, tracers, terms)
+    outputs, notes = list(map(observer.value, results.terms)), observer.notes
+    models = {value: observer.value(model) for value, model in notes.models.items()}
+    return FunctionGraph(
+        {names[value]: value for value in positions},
+        [dataclasses.replace(node, like=models.get(node.output)) for node in observer.nodes],
+        outputs,
+        fn,
+        arguments.key,
+        positions,
+        effects,
+        [form_of(term.data) for term in results.terms],
+        notes.why_not_callable,
+        notes.why_not_differentiable,
+    )
+
+
+class _Observer:
+    """This collects the nodes of a call as they run."""
+
+    def __init__(self, call: Call, inputs: Sequence[Value]) -> None:
+        assert call.notes is not None
+        self.notes = call.notes
+        self.nodes: list[Node] = []
+        self._outer_tapes = set(call.tapes)
+        self._known = {value: value for value in inputs}
+
+    def __call__(self, node: Node, operands: Sequence[Term], out: Term) -> None:
+        inputs, variable = tuple(map(self.value, operands)), self.notes.variable
+        if not variable.isdisjoint(inputs):
+            variable.add(node.output)
+        if node.op is getitem and any(x.dtype == BOOL and x in variable for x in inputs[1:]):
+            self.notes.forbid_calls("a boolean index gives a shape that depends on the data here")
+        self._known[node.output] = inputs[0] if node.op is identity else node.output
+        if node.op is not identity:
+            self.nodes.append(dataclasses.replace(node, inputs=inputs))
+
+    def value(self, term: Term) -> Value:
+        """Return the graph's value for `term`. One that no node made is a constant."""
+        value = term.identity()
+        if value not in self._known:
+            if self._outer_tapes.intersection(term.open_tapes()):
+                self.notes.forbid_calls("a differentiated array comes from a closure here")
+            is_mutable = is_array(term.data) and not isinstance(term.data, np.generic)
+            data = term.data.copy("K") if is_mutable else term.data
+            self._known[value] = Value(value.shape, value.dtype, data, type(term) is Scalar)
+        return self._known[value]

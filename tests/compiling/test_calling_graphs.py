@@ -1,0 +1,136 @@
+"""A graph from `make_graph` repeats its call on new arguments, or says why it cannot."""
+
+import random
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import amp
+from amp import backends
+from tests.compiling.programs import assert_identical
+
+X, W = np.random.default_rng(0).integers(-3, 4, (2, 3, 3)).astype(np.float32)
+CAPTURED = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def _build_no_kernels():
+    with backends.use("reference"):
+        yield
+
+
+def layer(params, x, gain=1):
+    return {"y": (x @ params["w"]) * gain, "total": x.sum()}
+
+
+def test_arguments_may_have_any_layout_and_be_passed_in_any_way():
+    graph = amp.make_graph(layer)({"w": W}, X, 2)
+    assert_identical(graph(gain=2, x=W.T, params={"w": X[::-1]}), layer({"w": X[::-1]}, W.T, 2))
+    assert_identical(graph({"w": X}, X, 2), layer({"w": X}, X, 2))
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (({"w": W}, X[:2], 2), "x changed from float32[3,3] to float32[2,3]"),
+        (({"w": np.float64(W)}, X, 2), "params.w changed from float32[3,3] to float64[3,3]"),
+        (({"w": W}, X, 3), "gain changed from 2 to 3"),
+        (({"v": W}, X, 2), "params.v took the place of params.w"),
+        (({"w": W}, X), "gain came or went"),
+    ],
+)
+def test_other_arguments_are_refused(args, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        amp.make_graph(layer)({"w": W}, X, 2)(*args)
+
+
+def test_arguments_that_were_one_array_must_stay_one():
+    with pytest.raises(ValueError, match="x the same as another"):
+        amp.make_graph(layer)({"w": X}, X)({"w": W}, X)
+
+
+class Counter:
+    def __init__(self):
+        self.total, self.last = np.zeros(3, np.float32), np.zeros(3, np.float32)
+
+    def add(self, x):
+        self.total += x
+        self.last = x * 2
+
+
+def test_writes_and_stores_are_made_by_every_call():
+    counter = Counter()
+    graph = amp.make_graph(counter.add)(X[0])
+    assert_identical([counter.total, counter.last], [X[0], X[0] * 2])
+    assert graph(X[1]) is None
+    assert_identical([counter.total, counter.last], [X[0] + X[1], X[1] * 2])
+
+
+def test_a_returned_constant_is_a_new_array_each_time():
+    graph = amp.make_graph(np.zeros_like)(np.arange(2))
+    graph(np.arange(2)).fill(7)
+    assert_identical(graph(np.arange(2)), np.zeros(2, int))
+
+
+def test_a_graph_can_be_compiled_and_differentiated():
+    graph = amp.make_graph(lambda x, w: (x @ w * amp.stop_gradient(x)).sum())(X, W)
+    assert_identical(amp.compile(amp.grad(graph))(W, X), W @ X.T)
+
+
+def test_a_custom_gradient_is_not_replaced_in_silence():
+    clipped = amp.custom_vjp(lambda x: x * 1)
+    clipped.defvjp(lambda x: (x * 1, None), lambda _, g: (np.minimum(g, 1),))
+    graph = amp.make_graph(lambda x: 5 * clipped(x).sum())(X)
+    assert graph(W) == 5 * W.sum()
+    with pytest.raises(amp.TracingError, match="custom_vjp"):
+        amp.grad(graph)(W)
+
+
+def in_a_thread(x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: x * 2).result()
+
+
+@pytest.mark.parametrize(
+    ("statement", "problem"),
+    [
+        ("y = 1 if x.sum() > 0 else 2", "branches on a traced value"),
+        ("y = float(x[0, 0])", "Python number"),
+        ("y = np.asarray(x)", "becomes a plain one"),
+        ("y = x[x > 0].sum()", "boolean index"),
+        ("y = np.linalg.svdvals(x)", "no rule for svdvals"),
+        ("y = rng.random(3)", "random numbers"),
+        ("y = amp.ops.dropout(x, 0.5, rng=rng)", "random numbers"),
+        ("y = CAPTURED.random(3)", "random numbers"),
+        ("y = np.random.rand(3)", "random numbers"),
+        ("y = random.random()", "random numbers"),
+        ("y = np.random.default_rng().random(3)", "random numbers"),
+    ],
+)
+def test_a_value_that_was_read_or_drawn_is_refused_with_its_line(statement, problem, tmp_path):
+    source = f"def model(x, rng):\n    x = x + 1\n    {statement}\n    z = y\n    return x * z\n"
+    (path := tmp_path / "model.py").write_text(source)
+    scope = {"np": np, "amp": amp, "random": random, "CAPTURED": CAPTURED}
+    exec(compile(source, str(path), "exec"), scope)
+    rng, tracer = np.random.default_rng(0), sys.gettrace()
+    graph = amp.make_graph(scope["model"])(X, rng)
+    assert sys.gettrace() is tracer
+    for refusing in (graph, amp.insert_casts(graph, amp.Policy())):
+        with pytest.raises(amp.TracingError, match=f"^model.py:3 in model: .*{problem}") as caught:
+            refusing(X, rng)
+        assert statement in str(caught.value)
+
+
+def test_ops_in_another_thread_are_refused():
+    with pytest.raises(amp.TracingError, match="another thread"):
+        amp.make_graph(in_a_thread)(X)(X)
+
+
+def test_what_is_the_same_at_every_call_may_be_read_or_drawn():
+    def model(x, rng):
+        return x * int(np.ones_like(x).sum()) + np.random.default_rng(1).integers(9, size=3)
+
+    assert_identical(amp.make_graph(model)(X, CAPTURED)(W, CAPTURED), model(W, None))
