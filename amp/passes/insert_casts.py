@@ -110,11 +110,11 @@ class CastInserter:
         op, nodes = node.op, []
         if node.like is not None:
             node = replace(node, like=self.replaced.get(node.like, node.like))
-        if node.reason is Reason.WRITE and op is cast and node.scope.policy is not None:
-            self.replaced[node.output] = inputs[0]  # under autocast a write brings its own dtype
-            return []
         if node.reason.is_fixed:
             decision = Decision(_fixed_dtype(node, inputs), (), node.reason)
+            if op is cast and node.reason is Reason.WRITE and decision.dtype == inputs[0].dtype:
+                self.replaced[node.output] = inputs[0]
+                return []
         elif op.kind is Kind.MOVEMENT:
             decision = Decision(op.promote(np.empty(0, inputs[0].dtype)), (), node.reason)
         else:
@@ -160,11 +160,14 @@ def _decide(node: Node, inputs: Sequence[Value]) -> Decision:
 
 
 def _fixed_dtype(node: Node, inputs: Sequence[Value]) -> np.dtype:
-    if node.like is not None:
-        return node.scope.reported(node.like.dtype)
+    """Return the dtype of a node that the rule has no say in."""
     if node.reason is Reason.WRITE and node.op is not cast:
         return widest(inputs[0].dtype, inputs[1].dtype)
-    return node.output.dtype
+    if node.like is None:
+        return node.outputs[0].dtype
+    if node.reason is Reason.WRITE:
+        return node.scope.after_write(node.like.dtype, inputs[0].dtype)
+    return node.scope.reported(node.like.dtype)
 
 
 def _without_operand_casts(nodes: Sequence[Node]) -> dict[Node, Node]:
@@ -200,7 +203,7 @@ def _is_changed(node: Node, scope: Scope) -> bool:
     """Return whether `node` would get another dtype or other casts in `scope`."""
     moved = replace(node, scope=scope)
     if node.reason.is_fixed or node.op.kind is Kind.MOVEMENT:
-        return node.like is not None and scope.reported(node.like.dtype) != node.output.dtype
+        return _fixed_dtype(moved, node.inputs) != node.output.dtype
     return _decide(moved, node.inputs)[:2] != _decide(node, node.inputs)[:2]
 
 

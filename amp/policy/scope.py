@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amp.base.formats import COMPLEX64, FLOAT32, is_float
+from amp.base.formats import COMPLEX64, FLOAT32, is_float, is_narrow
 from amp.policy.policy import Policy, laid_over
 
 
@@ -51,6 +51,12 @@ class Scope:
         if self.policy is None:
             return dtype
         return FLOAT32 if is_float(dtype) else COMPLEX64 if dtype.kind == "c" else dtype
+
+    def after_write(self, held: np.dtype, given: np.dtype) -> np.dtype:
+        """Return the dtype of an array that held `held`, once values of `given` replace it all."""
+        if self.policy is None or held == given:
+            return held
+        return given if is_narrow(given) and is_float(held) else self.reported(held)
 
 
 PLAIN = Scope()

@@ -25,11 +25,16 @@ def needless_cast(x: Tracer, reason: Reason) -> Tracer:
     return view
 
 
-def cast_like(x: Array, model: Array, reason: Reason = Reason.EXPLICIT) -> Array:
+def cast_like(x: Array, model: Array) -> Array:
     """Return `x.astype(model.dtype, copy=False)`, and note in a graph whose dtype that is."""
-    notes = model.current_region.call.notes if type(model) is Tracer else None
-    if notes is None or type(x) is not Tracer:
-        return x.astype(np.dtype(model.dtype), copy=False)
-    result = bind_as(model.dtype, cast, x, reason=reason)
-    notes.models[result.term.identity()] = model.term
+    if type(model) is not Tracer or model.current_region.call.notes is None:
+        return x.astype(model.dtype, copy=False)
+    return cast_after(model, x, model.dtype, Reason.EXPLICIT)
+
+
+def cast_after(model: Tracer, x: Array, dtype: np.dtype, reason: Reason) -> Tracer:
+    """Cast `x` to `dtype`, which was worked out from the dtype of `model`."""
+    result = bind_as(dtype, cast, x, reason=reason)
+    if notes := model.current_region.call.notes:
+        notes.models[result.term.identity()] = model.term
     return result

@@ -17,11 +17,10 @@ from amp.base.formats import Array, is_inexact, widest
 from amp.base.sites import caller
 from amp.policy.rule import Reason
 from amp.primitives import Primitive
-from amp.primitives.elementwise import cast
 from amp.primitives.movement import Index, fill, getitem, identity, reshape, setitem, transpose
 from amp.tracing.bind import bind, bind_as, choose
 from amp.tracing.context import OBSERVERS, OUTSIDE
-from amp.tracing.conversions import cast_like
+from amp.tracing.conversions import cast_after
 from amp.tracing.saved import detach
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer, term_of
@@ -43,13 +42,14 @@ def assign(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array
 
 def overwrite(target: Tracer, result: Tracer) -> None:
     """Make a fresh `result` the whole of `target`. Under autocast it brings its own dtype."""
-    held, dtype, region = target.term.dtype, term_of(result).dtype, target.current_region
-    if region.scope.policy is None and region.call.notes and is_inexact(held):
-        # Where autocast is turned off, a policy around it may yet make the two dtypes differ.
-        if dtype != held or region.scope.requests:
-            result, dtype = cast_like(result, target, Reason.WRITE), held
-    elif dtype != held and not (region.scope.policy and is_inexact(held)):
-        result, dtype = bind_as(held, cast, result), held
+    held, given, region = target.term.dtype, term_of(result).dtype, target.current_region
+    dtype = region.scope.after_write(held, given)
+    # A graph needs the cast wherever another policy around it could make it do something.
+    is_off = region.scope.policy is None and bool(region.scope.requests)
+    if dtype != given or (
+        region.call.notes and is_inexact(held) and (is_off or given.itemsize > 4)
+    ):
+        result = cast_after(target, result, dtype, Reason.WRITE)
     _write(target, ..., term_of(result).data, dtype, lambda: result)
 
 
@@ -71,7 +71,8 @@ def _write(
     if stores and region.call.recording is not None:
         _refuse("it is not an argument of the function that amp.compile is recording")
     recording = region.call.tapes or region.call.recording or OBSERVERS.get()
-    fits = dtype in (None, target.term.dtype) and on_device(root._term.data) >= on_device(data)
+    keeps_dtype = dtype is None or dtype == target.term.dtype
+    fits = keeps_dtype and on_device(root._term.data) >= on_device(data)
     if region is OUTSIDE or (fits and not recording):
         if root.home is not root._term.data:
             stores.append(root._term.data)  # last, since `data` may be a view of it

@@ -133,3 +133,21 @@ def test_a_write_that_cannot_be_honoured_raises_and_changes_nothing(call, reason
 def test_an_integer_array_refuses_a_float_in_place():
     with pytest.raises(TypeError, match="cannot cast"):
         untouched(lambda n: n.__iadd__(0.5))(np.arange(3))
+
+
+@pytest.mark.parametrize("recording", [False, True])
+@pytest.mark.parametrize(
+    ("target", "source", "expected"),
+    [("f4", "i8", "f4"), ("c8", "f4", "c8"), ("f4", "f8", "f4"), ("f2", "f8", "f4")],
+)
+def test_under_autocast_a_copy_keeps_its_targets_kind(target, source, expected, recording):
+    @amp.autocast("float32")
+    def copy(a, b):
+        buffer = a.copy()
+        np.copyto(buffer, b)
+        buffer[0] = 0.5
+        return buffer
+
+    arrays = np.zeros(2, target), np.full(2, 70000, source)
+    found = amp.check_nan_inf(copy)(*arrays) if recording else copy(*arrays)
+    np.testing.assert_array_equal(found, np.array([0.5, 70000], expected), strict=True)
