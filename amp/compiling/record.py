@@ -78,7 +78,9 @@ def record(
         undo_stores(signature)
         call.expired, call.recording, call.innermost = True, None, None
         call.stand_ins.clear()
-    captures.watch(recording.borrowed)
+    borrowed = recording.borrowed
+    del recording  # it holds temporary arrays, which must not pass for captured ones
+    captures.watch(borrowed)
     aliases = [(i, x) for i, x in enumerate(signature.arrays) if id(x) in captures.arrays]
     return made, Guard(captures, aliases)
 

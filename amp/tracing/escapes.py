@@ -72,7 +72,7 @@ def to_array(tracer: Box, dtype: Any, copy: bool | None) -> np.ndarray:
         return np.asarray(tracer.term.data)  # CuPy refuses, and says what to write
     if dtype is None or is_inexact(np.dtype(dtype)):
         report(tracer, _TO_ARRAY, _STAY_TRACED)
-    if copy or dtype not in (None, tracer.dtype):
+    if copy or (dtype is not None and dtype != tracer.dtype):
         return np.array(tracer.term.data, dtype or tracer.dtype)
     return np.asarray(lend(tracer))
 

@@ -404,3 +404,16 @@ def test_a_training_step_cannot_be_compiled_whole():
         amp.TracingError, match=r"(?s)minimize is called here.*Compile the loss alone"
     ):
         amp.compile(lambda: opt.minimize(squares, X).loss)()
+
+
+def test_a_temporary_constant_causes_no_new_recording():
+    recordings = []
+
+    @amp.compile
+    def shifted(x):
+        recordings.append(None)
+        return x + np.ones_like(x).T
+
+    for _ in range(3):
+        np.testing.assert_array_equal(shifted(np.eye(2)), np.eye(2) + 1)
+    assert len(recordings) == 1
