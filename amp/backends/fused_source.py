@@ -1,14 +1,19 @@
-"""What the C++ and the CUDA generator of fused kernels share: passes over a row, and spellings."""
+"""Write the parts of a fused kernel that are the same in C++ and in CUDA.
 
+A kernel sweeps along each row as often as its reductions require. A softmax takes three sweeps:
+one finds the maximum, one sums the exponentials, and one divides. Instruction `i` defines `v{i}`.
+"""
+
+import abc
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from amp.base.formats import FORMATS
-from amp.ir.plan import Action, Axes, Instruction, Kernel
+from amp.ir.plan import Action, Instruction, Kernel, Loops
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import power
 
@@ -26,31 +31,69 @@ _LIBRARY_CALL = re.compile(
 
 
 class Sweep(NamedTuple):
-    """One sweep along a row. Instructions are given by their positions."""
+    """A sweep is one loop along a row. It names instructions by their positions in the kernel."""
 
     before: list[int]
-    """Those with one value for the row that can run once the last pass has folded."""
+    """The per-row instructions that run first, now that the previous sweep's folds are known."""
     along: list[int]
-    """Those for each element. A load may come again in a later pass."""
-    folds: list[tuple[int, Instruction]]
-    """Those of `along` that fold."""
+    """The instructions that run for each element. A load may come again in a later sweep."""
+    folds: list[int]
+    """The instructions of `along` that reduce the row."""
     inherited: list[int]
-    """The values for each element that it reads, and that an earlier pass computed."""
+    """The per-element values that this sweep reads, and that an earlier one computed."""
 
 
-def row_passes(kernel: Kernel, *, carry: bool = True) -> list[Sweep]:
-    """As few as the folds allow. A value is computed in the first pass that needs it.
+class KernelWriter(abc.ABC):
+    """A writer yields the statements of one kernel. Each target supplies its loop along a row."""
 
-    Without `carry`, it is computed in every pass that does.
+    _ROW_STORE_GUARD = ""
+    """This goes before the store of a per-row value, where several threads share a row."""
+
+    def __init__(self, kernel: Kernel, sweeps: list[Sweep]) -> None:
+        self._kernel, self._instructions, self._sweeps = kernel, kernel.instructions, sweeps
+        self.carried = carried(sweeps)
+
+    @abc.abstractmethod
+    def _loop(self, sweep: Sweep) -> Iterator[str]:
+        """Yield the sweep's loop, which declares `running{i}` for each fold and folds into it."""
+
+    @abc.abstractmethod
+    def _total(self, at: int) -> str:
+        """Return the expression that combines the lanes or threads of `running{at}`."""
+
+    def _row(self) -> Iterator[str]:
+        """Yield the statements that compute the row whose number is `row`."""
+        for sweep in self._sweeps:
+            yield from map(self._for_row, sweep.before)
+            yield from self._loop(sweep) if sweep.along else ()
+            for at in sweep.folds:
+                yield f"const float v{at} = {_rounded(self._instructions[at], self._total(at))};"
+
+    def _for_row(self, at: int) -> str:
+        i = self._instructions[at]
+        if i.access is None:
+            return f"const float v{at} = {scalar_map(i)};"
+        element = f"p{at}[{position(i.access.axes, 'row')}]"
+        if i.action is Action.LOAD:
+            return f"const float v{at} = widen({element});"
+        value = f"narrow<{element_type(i.dtype)}>({arguments(i)})"
+        return f"{self._ROW_STORE_GUARD}{element} = {value};"
+
+
+def row_sweeps(kernel: Kernel, *, carry: bool = True) -> list[Sweep]:
+    """Divide a kernel into as few sweeps as its folds allow.
+
+    A value is computed in the first sweep that needs it, and kept for the others. Without `carry`
+    it is computed again in each.
     """
     instructions = kernel.instructions
     ready: list[int] = []
     for i in instructions:
-        stage = max((ready[x] for x in registers(i)), default=0)
+        stage = max((ready[x] for x in _registers(i)), default=0)
         ready.append(stage + (i.action is Action.FOLD))
-    passes = [Sweep([], [], [], []) for _ in range(max(ready) + 1)]
+    sweeps = [Sweep([], [], [], []) for _ in range(max(ready) + 1)]
     computed: set[int] = set()
-    for stage, (before, along, folds, inherited) in enumerate(passes):
+    for stage, (before, along, folds, inherited) in enumerate(sweeps):
         wanted = set()
         for at, i in reversed(list(enumerate(instructions))):
             is_end = i.action in (Action.FOLD, Action.STORE, Action.TALLY)
@@ -60,34 +103,35 @@ def row_passes(kernel: Kernel, *, carry: bool = True) -> list[Sweep]:
             elif at in wanted or (is_end and ready[at] - (i.action is Action.FOLD) == stage):
                 along.insert(0, at)
                 wanted |= {
-                    x for x in registers(i) if x not in computed and not instructions[x].per_row
+                    x for x in _registers(i) if x not in computed and not instructions[x].per_row
                 }
-        folds += [(at, instructions[at]) for at in along if instructions[at].action is Action.FOLD]
-        inherited += sorted({x for at in along for x in registers(instructions[at])} & computed)
+        folds += [at for at in along if instructions[at].action is Action.FOLD]
+        inherited += sorted({x for at in along for x in _registers(instructions[at])} & computed)
         if carry:
             computed |= {at for at in along if instructions[at].action is Action.MAP}
-    return passes
+    return sweeps
 
 
-def carried(passes: Sequence[Sweep]) -> list[int]:
-    """The values of each element that one pass computes and a later one reads."""
-    return sorted({at for each in passes for at in each.inherited})
+def carried(sweeps: Sequence[Sweep]) -> list[int]:
+    """Return the per-element values that one sweep computes and a later one reads."""
+    return sorted({at for sweep in sweeps for at in sweep.inherited})
 
 
-def registers(instruction: Instruction) -> list[int]:
+def _registers(instruction: Instruction) -> list[int]:
     return [x for x in instruction.operands if isinstance(x, int)]
 
 
 def op_definitions(kernels: Iterable[Kernel]) -> str:
-    """A struct `op_NAME` for each op that they use, from the expression in its declaration."""
+    """Return the definition of each op that the kernels use."""
     ops = dict.fromkeys(i.op for kernel in kernels for i in kernel.instructions if i.op)
-    return "".join(map(_definition, ops))
+    return "".join(map(op_definition, ops))
 
 
-def _definition(op: Primitive) -> str:
+def op_definition(op: Primitive) -> str:
+    """Return a struct `op_NAME`, whose `apply` is the expression in the op's declaration."""
     folds, scalar = op.kind is Kind.REDUCTION, str(op.scalar)
     return _OP.format(
-        name=op.name,
+        name=op,
         is_arithmetic=str(not re.search(r"\w\(|[<>=?]", scalar)).lower(),
         identity=f"\n  static AMP_INLINE float identity() {{ return {op.identity}; }}" * folds,
         parameters=", ".join(f"T {name}" for name in (("acc", "x") if folds else op.operands)),
@@ -95,7 +139,12 @@ def _definition(op: Primitive) -> str:
     )
 
 
-def spelt(operand: int | float) -> str:
+def arguments(instruction: Instruction) -> str:
+    """Return an instruction's operands as a C++ argument list, with constants spelt exactly."""
+    return ", ".join(map(_spelt, instruction.operands))
+
+
+def _spelt(operand: int | float) -> str:
     if isinstance(operand, int):
         return f"v{operand}"
     if math.isfinite(operand):
@@ -109,13 +158,12 @@ def element_type(dtype: np.dtype) -> str:
 
 
 def rounding(instruction: Instruction) -> str | None:
-    """The type that its result has to be rounded to, if that could change it."""
-    is_exact = instruction.dtype == np.float32 or instruction.op.discrete
+    """Return the type that a result has to be rounded to, or None if that would not change it."""
+    is_exact = instruction.dtype == np.float32 or (instruction.op and instruction.op.discrete)
     return None if is_exact else element_type(instruction.dtype)
 
 
-def rounded(instruction: Instruction, value: str) -> str:
-    """An expression for one float of its result."""
+def _rounded(instruction: Instruction, value: str) -> str:
     return f"widen(narrow<{to}>({value}))" if (to := rounding(instruction)) else value
 
 
@@ -123,18 +171,18 @@ def calls_library(instruction: Instruction) -> bool:
     """Return whether a map calls a C library function whose last bit may vary with the caller."""
     op, last = instruction.op, instruction.operands[-1]
     is_product = op is power and isinstance(last, float) and last in (2, 3)
-    return not is_product and bool(_LIBRARY_CALL.search(op.scalar))
+    return op is not None and not is_product and bool(_LIBRARY_CALL.search(str(op.scalar)))
 
 
 def scalar_map(instruction: Instruction) -> str:
     """Return the C++ expression for one rounded float of a map's result."""
-    op, operands = f"op_{instruction.op.name}", ", ".join(map(spelt, instruction.operands))
+    op = f"op_{instruction.op}"
     function = f"call<{op}>" if calls_library(instruction) else f"{op}::apply<float>"
-    return rounded(instruction, f"{function}({operands})")
+    return _rounded(instruction, f"{function}({arguments(instruction)})")
 
 
-def position(axes: Axes, index: str) -> str:
-    """The offset of an access's `index`th element.
+def position(axes: Loops, index: str) -> str:
+    """Return the C++ expression for the offset of an access's `index`th element.
 
     The outermost length is left out, so that one source serves every batch size.
     """

@@ -1,7 +1,8 @@
-"""The part of running a plan that the CPU and CUDA backends share: finding arrays, and calls."""
+"""Find a plan's arrays and run its calls, in the same way for the CPU and the CUDA backend."""
 
 import abc
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from amp.base.formats import Array
 from amp.ir.graph import Value, asked_dtype
 from amp.ir.plan import Access, EagerCall, Plan, Step, View
+from amp.primitives import Kind
+from amp.primitives.shapes import Shape
 
 BYTE = np.dtype(np.uint8)
 
@@ -17,10 +20,14 @@ Memory: TypeAlias = dict[Value, Array]
 
 
 class Program(abc.ABC):
-    """A plan that has been compiled for one backend, and can be called on arrays.
+    """A program is a plan that has been compiled for one backend, and can be called on arrays.
 
     A value is either a buffer of its own or a part of a larger one, such as the arena.
     """
+
+    _empty: Callable[[Shape, np.dtype], Array]
+    _assign: Callable[[Array, Array], object]
+    """These are the backend's `np.empty(shape, dtype)` and `target[...] = source`."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._arena = plan, Value((plan.arena,), BYTE)
@@ -39,21 +46,32 @@ class Program(abc.ABC):
         """Run the plan and return its outputs. The inputs must be laid out as it says."""
 
     @abc.abstractmethod
-    def _array(self, view: View, memory: Memory) -> Array:
-        """Return an array over the elements of `view`, without copying them."""
+    def _strided(self, view: View, buffer: Array, start: int, strides: list[int]) -> Array:
+        """Return an array of the view's shape and dtype over `buffer`. The rest count bytes."""
 
     @abc.abstractmethod
     def _run(self, call: EagerCall, operands: list[Array], dtype: np.dtype | None) -> Array:
         """Compute a call's op with the backend's eager kernel."""
 
-    @abc.abstractmethod
-    def _keep(self, call: EagerCall, operands: list[Array], result: Array, memory: Memory) -> None:
-        """Put a call's result where later steps will read it, copying it only if need be."""
+    def _is_fresh(self, call: EagerCall, operands: list[Array], result: Array) -> bool:
+        """Return whether a call's result is known to be a new array, which may be written to."""
+        return call.op.kind is not Kind.MOVEMENT
+
+    def _allocated(self, values: Iterable[Value]) -> Memory:
+        return {x: self._empty((math.prod(x.shape),), x.dtype) for x in values}
 
     def _locate(self, x: View | Access) -> tuple[Value, int]:
         """Return the buffer that holds `x`, and the byte in it at which `x` starts."""
         buffer, start = self._places.get(x.base) or (x.base, 0)
         return buffer, start + x.offset * x.base.dtype.itemsize
+
+    def _array(self, view: View, memory: Memory) -> Array:
+        """Return an array over the elements of `view`, without copying them."""
+        dtype, (buffer, start) = view.base.dtype, self._locate(view)
+        if not view.size:
+            return self._empty(view.shape, dtype)
+        strides = [stride * dtype.itemsize for stride in view.strides]
+        return self._strided(view, memory[buffer], start, strides)
 
     def _released(self, stages: Sequence[Sequence[Step]]) -> list[list[Value]]:
         """List, for each run of steps, the buffers that can be freed once it is done."""
@@ -64,11 +82,18 @@ class Program(abc.ABC):
         return released
 
     def _call(self, call: EagerCall, memory: Memory) -> None:
+        """Run a call and put its result where later steps read it, copying it only if need be."""
+        out = call.out
         operands = [self._array(x, memory) if isinstance(x, View) else x for x in call.operands]
         try:
-            result = self._run(call, operands, asked_dtype(call.op, call.out.base))
+            result = self._run(call, operands, asked_dtype(call.op, out.base))
         except Exception as error:
             if call.site is not None:
                 error.add_note(call.site.explain(f"the compiled {call.op} raised this", "").strip())
             raise
-        self._keep(call, operands, result, memory)
+        if out.base not in self._places:
+            if self._is_fresh(call, operands, result) and out.is_layout_of(result):
+                memory[out.base] = result
+                return
+            memory |= self._allocated([out.base])
+        self._assign(self._array(out, memory), result)

@@ -7,16 +7,17 @@ import enum
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from amp.base.formats import Array
 from amp.base.sites import Site
 from amp.ir.graph import Value
+from amp.primitives import Primitive
 
-Axes = tuple[tuple[int, int], ...]
-"""Lengths and strides, outermost first."""
+Loops = tuple[tuple[int, int], ...]
+"""These nested loops, outermost first, each have a length and a stride in elements."""
 
 
 class View(NamedTuple):
@@ -43,12 +44,15 @@ class Access(NamedTuple):
 
     base: Value
     offset: int
-    axes: Axes
+    axes: Loops
 
 
 class Action(enum.Enum):
+    """An action is the kind of work that an instruction does."""
+
     LOAD = enum.auto()
     MAP = enum.auto()
+    """Applies an elementwise op."""
     FOLD = enum.auto()
     """Reduces each row to one value."""
     STORE = enum.auto()
@@ -57,14 +61,16 @@ class Action(enum.Enum):
 
 
 class Instruction(NamedTuple):
+    """An instruction is one statement of a fused kernel. Values are float32 in between."""
+
     action: Action
     dtype: np.dtype
     """The format in memory, or the one that the result is rounded to."""
     per_row: bool
-    """It has one value for each row, and not one for each element."""
+    """Whether it has one value for each row, and not one for each element."""
     operands: tuple[int | float, ...] = ()
-    """An int is the position of an earlier instruction, and a float is itself."""
-    op: Any = None
+    """An int is the position of an earlier instruction, and a float is a constant."""
+    op: Primitive | None = None
     """The primitive whose scalar expression a map or a fold applies."""
     access: Access | None = None
 
@@ -77,7 +83,7 @@ class Kernel:
     columns: int
     instructions: Sequence[Instruction]
     block: int = 0
-    """If it tallies, the rows in a block."""
+    """The number of rows that a tally sums at a time, or 0 if the kernel has no tally."""
 
     def accesses(self, *actions: Action) -> list[Access]:
         return [i.access for i in self.instructions if i.access and i.action in actions]
@@ -96,13 +102,15 @@ class Kernel:
 
 @dataclass(eq=False)
 class Matmul:
-    op: Any
+    """A matmul step computes `out = left @ right` with the backend's GEMM."""
+
+    op: Primitive
     """`matmul`, or its TF32 variant."""
     out: View
     left: View
     right: View
     epilogue: Kernel | None = None
-    """Has the product's rows and columns, and may run on each part of it as that is finished."""
+    """This kernel covers the product, and may run on each part of it as that is finished."""
 
     @property
     def reads(self) -> list[Value]:
@@ -118,9 +126,9 @@ class EagerCall:
     """A call runs one op with the backend's eager kernel, which allocates its own result."""
 
     out: View
-    op: Any
+    op: Primitive
     operands: Sequence[View | np.ndarray | np.generic | complex]
-    """Each is a view, or a constant of rank 0."""
+    """Each operand is a view, or a constant of rank 0."""
     attrs: Mapping[str, object]
     site: Site | None
 
@@ -138,12 +146,14 @@ Step = Kernel | Matmul | EagerCall
 
 @dataclass(eq=False)
 class Plan:
+    """A plan lists the steps that compute a graph's outputs, in the order in which they run."""
+
     inputs: Sequence[View]
     steps: Sequence[Step]
     outputs: Sequence[View]
-    """Each is the whole of its base, which no other output and no input shares."""
+    """Each output is the whole of its base, which no other output and no input shares."""
     offsets: dict[Value, int] = field(default_factory=dict)
-    """For what lives only during a run, its place in one block of `arena` bytes."""
+    """Maps each temporary value to its offset in the arena, one block of `arena` bytes."""
     arena: int = 0
 
     def kernels(self) -> Iterator[Kernel]:
@@ -163,11 +173,11 @@ def nbytes(value: Value) -> int:
 
 
 def padded(value: Value) -> int:
-    """Return its size in the arena. The padding keeps buffers off the same cache sets."""
+    """Return a value's size in the arena. The padding keeps buffers off the same cache sets."""
     return (nbytes(value) // 256 + 1) * 256
 
 
-def split(axes: Axes, columns: int) -> tuple[Axes, int] | None:
+def split(axes: Loops, columns: int) -> tuple[Loops, int] | None:
     """Return the axes that count rows and the stride along a row, if rows are evenly spaced."""
     *outer, (length, stride) = axes or ((1, 0),)
     if length % columns:

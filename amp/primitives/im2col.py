@@ -6,7 +6,8 @@ and elementwise ops keep the layout, so a stack of convolutions transposes only 
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ TILE_BYTES = 4 << 20
 _FEW_CHANNELS = 8
 
 Tile = tuple[slice, ...]
+Binary = Callable[[Array, Array, np.dtype], Array]
+"""Computes with two arrays, and rounds the result to a dtype."""
 
 
 class Geometry(NamedTuple):
@@ -31,23 +34,16 @@ class Geometry(NamedTuple):
     groups: int
 
 
+@dataclass(frozen=True)
 class Convolver:
-    """A convolver runs convolutions in NumPy. A backend overrides its first four methods."""
+    """A convolver runs the convolutions with four array functions, which are NumPy's by default."""
 
-    tile_factor = 1
+    empty: Callable[[Shape, np.dtype], Array] = np.empty
+    assign: Callable[[Array, Array], object] = lambda target, x: target.__setitem__(..., x)
+    add: Binary = lambda x, y, dtype: (x + y).astype(dtype, copy=False)
+    matmul: Binary = lambda x, y, dtype: (x @ y).astype(dtype, copy=False)
+    tile_factor: int = 1
     """How many times `TILE_BYTES` a tile may take."""
-
-    def empty(self, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        return np.empty(shape, dtype)
-
-    def assign(self, target: np.ndarray, source: Array) -> None:
-        target[...] = source
-
-    def add(self, x: np.ndarray, y: Array, dtype: np.dtype) -> np.ndarray:
-        return (x + y).astype(dtype, copy=False)
-
-    def matmul(self, x: np.ndarray, y: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        return (x @ y).astype(dtype, copy=False)
 
     def conv(
         self,

@@ -102,7 +102,7 @@ def test_the_gpt_keeps_at_most_40_mib_and_its_kernels_do_not_multiply(plans, mon
         params, tokens = gpt.init(np.random.default_rng(0)), np.zeros((2, gpt.BATCH, gpt.TIME), int)
         amp.grad(amp.compile(amp.autocast(dtype)(gpt.loss)))(params, *tokens)
         forward, backward = plans[-2:]
-        sources = {cpu.fused.kernel_source(k).text for plan in plans[-2:] for k in plan.kernels()}
+        sources = {cpu.fused.CppWriter(k).text for plan in plans[-2:] for k in plan.kernels()}
         assert sum(isinstance(step, Kernel) for step in backward.steps) < 30 * layers
         return sum(nbytes(view.base) for view in forward.outputs), len(sources)
 

@@ -10,6 +10,7 @@ from amp.backends.cuda.launch import CudaKernel
 from amp.backends.cuda.rows import row_layout
 from amp.base.formats import BOOL, FLOAT32
 from amp.primitives import PRIMITIVES, Kind
+from amp.primitives.normalisation import layer_norm_vjp
 from tests.backends.operands import FLOATS
 from tests.cuda.machine_code import ARCHITECTURES, Expected, check_machine_code, check_together
 
@@ -92,7 +93,7 @@ def test_each_optimizer_kernel():
 
 @pytest.mark.parametrize("turn", range(len(ARCHITECTURES)))
 def test_the_row_kernel_that_needs_the_most_registers(turn):
-    pairs = [("layer_norm_vjp", layout) for layout in LAYOUTS if layout.pieces in (0, 4)]
+    pairs = [(layer_norm_vjp, layout) for layout in LAYOUTS if layout.pieces in (0, 4)]
     check_together(rows(FLOATS[turn % 3], pairs), [ARCHITECTURES[turn]])
 
 

@@ -3,17 +3,17 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from ctypes import c_void_p
 
 import numpy as np
 
 from amp.backends import reference
 from amp.backends.cpu import layers, movement, runtime
-from amp.backends.cpu.convolution import CompiledConvolver, on_formats
 from amp.backends.cpu.generator import loops_source
 from amp.backends.cpu.runtime import Library, core
 from amp.backends.protocol import Attrs, Implementation, Operands
-from amp.base.formats import BOOL, Array
+from amp.base.formats import BOOL, FORMATS, Array
 from amp.primitives import (
     Kind,
     Primitive,
@@ -24,6 +24,7 @@ from amp.primitives import (
     random,
     reductions,
 )
+from amp.primitives.im2col import Convolver
 from amp.primitives.movement import copy, reshape, scatter_add
 
 _kernels: dict[Primitive, Implementation] = {}
@@ -37,7 +38,7 @@ def run(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None)
 
 
 def restart() -> None:
-    """Have the next op read the environment again. For tests: no kernel may be running."""
+    """Have the next op read the environment again, for tests. No kernel may be running."""
     _kernels.clear()
     runtime.restart()
 
@@ -109,7 +110,22 @@ def _matmul(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
     return core.amp_matmul(operands[0], operands[1], dtype)
 
 
-_CONVOLVER = CompiledConvolver(run)
+def _on_formats(convolve: Callable[..., Array]) -> Implementation:
+    """Wrap a method of the convolver so that it declines dtypes that the kernels lack."""
+
+    def kernel(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
+        dtypes = {dtype, *(x.dtype for x in operands if hasattr(x, "dtype"))}
+        return convolve(*operands, **attrs, dtype=dtype) if dtypes <= FORMATS.keys() else None
+
+    return kernel
+
+
+_CONVOLVER = Convolver(
+    runtime.empty,
+    movement.assign,
+    add=lambda x, y, dtype: run(elementwise.add, (x, y), {}, dtype),
+    matmul=lambda x, y, dtype: run(linalg.matmul, (x, y), {}, dtype),
+)
 _WRITTEN_BY_HAND: dict[Primitive, Implementation] = {
     elementwise.cast: _cast,
     linalg.matmul: _matmul,
@@ -118,7 +134,7 @@ _WRITTEN_BY_HAND: dict[Primitive, Implementation] = {
     scatter_add: movement.scatter_add,
     random.dropout: layers.dropout,
     ordering.pool_argmax: layers.pool_argmax,
-    convolution.conv: on_formats(_CONVOLVER.conv),
-    convolution.conv_transpose: on_formats(_CONVOLVER.conv_transpose),
-    convolution.conv_weight: on_formats(_CONVOLVER.conv_weight),
+    convolution.conv: _on_formats(_CONVOLVER.conv),
+    convolution.conv_transpose: _on_formats(_CONVOLVER.conv_transpose),
+    convolution.conv_weight: _on_formats(_CONVOLVER.conv_weight),
 }

@@ -1,51 +1,36 @@
-"""Writes the C++ of a fused kernel: for each row, a loop over tiles for each of its passes."""
+"""Write the C++ of a fused kernel: for each row, a loop over tiles for each of its sweeps."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from amp.backends.fused_source import (
+    KernelWriter,
     Sweep,
+    arguments,
     calls_library,
-    carried,
     element_type,
     position,
-    rounded,
     rounding,
-    row_passes,
-    scalar_map,
-    spelt,
+    row_sweeps,
 )
 from amp.ir.plan import Access, Action, Kernel, split
 
 TILE = 32
-"""The same for every instruction set. It divides `kColumnStep` in kernels/cpu/gemm.h."""
+"""A tile has this many floats on every processor. It divides `kColumnStep` in gemm.h."""
 
 PREAMBLE = '#include "cpu/fused.h"\n\nusing namespace amp;\nusing namespace amp::fused;\n\n'
 EXPORT = 'extern "C" __attribute__((visibility("default"))) void'
 
 
-class KernelSource(NamedTuple):
-    text: str
-    """A function from its parameter list on. It does not depend on the number of rows."""
-    operands: list[Access]
-    scratch: int
-    """The floats that a thread needs."""
-
-
-def kernel_source(kernel: Kernel) -> KernelSource:
-    writer = _CppWriter(kernel)
-    text = "\n".join(["(char* const* operands, const Task& task) {", *writer.body(), "}\n"])
-    return KernelSource(text, kernel.accesses(*Action), len(writer.carried) * writer.pitch)
-
-
-class _CppWriter:
+class CppWriter(KernelWriter):
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel, self._instructions = kernel, kernel.instructions
-        self._passes = row_passes(kernel)
-        self.carried = carried(self._passes)
-        self.pitch = kernel.columns + -kernel.columns % TILE
+        super().__init__(kernel, row_sweeps(kernel))
+        self._pitch = kernel.columns + -kernel.columns % TILE
+        self.scratch = len(self.carried) * self._pitch
+        """How many floats a thread needs for the values that it keeps between sweeps."""
+        self.text = "\n".join(["(char* const* operands, const Task& task) {", *self._body(), "}\n"])
+        """The function from its parameter list on. It does not depend on the number of rows."""
 
-    def body(self) -> Iterator[str]:
+    def _body(self) -> Iterator[str]:
         in_memory = [(at, i) for at, i in enumerate(self._instructions) if i.access]
         for slot, (at, i) in enumerate(in_memory):
             element = "const " * (i.action is Action.LOAD) + element_type(i.dtype)
@@ -54,53 +39,41 @@ class _CppWriter:
             if block:
                 yield f"  for (auto i = task.first_column; i < task.end_column; ++i) p{at}[i] = 0;"
         for slot, at in enumerate(self.carried):
-            yield f"  float* const kept{at} = task.scratch + {slot * self.pitch};"
+            yield f"  float* const kept{at} = task.scratch + {slot * self._pitch};"
         yield "  for (int64_t row = task.first_row, end = task.end_row; row < end; ++row) {"
-        for each in self._passes:
-            yield from (f"    {line}" for line in self._pass(each))
+        yield from (f"    {line}" for line in self._row())
         yield "  }"
 
-    def _pass(self, each: Sweep) -> Iterator[str]:
-        yield from map(self._for_row, each.before)
-        if not each.along:
-            return
+    def _loop(self, sweep: Sweep) -> Iterator[str]:
         columns = self._kernel.columns
-        for at, i in each.folds:
-            yield f"Lanes<{min(columns, TILE)}> running{at} = op_{i.op.name}::identity();"
+        for at in sweep.folds:
+            identity = f"op_{self._instructions[at].op}::identity()"
+            yield f"Lanes<{min(columns, TILE)}> running{at} = {identity};"
         yield (
             f"along_row<{TILE}, {columns % TILE}, {str(columns >= TILE).lower()}>"
             "(task, [&](int64_t column, auto width) __attribute__((always_inline)) {"
         )
         yield "  constexpr int W = decltype(width)::value;"
-        for at in each.inherited:
+        for at in sweep.inherited:
             yield f"  const Lanes<W> v{at} = load<W>(kept{at} + column);"
-        for at in each.along:
+        for at in sweep.along:
             yield f"  {self._for_tile(at)}"
             if at in self.carried:
                 yield f"  store<W>(kept{at} + column, v{at});"
         yield "});"
-        for at, i in each.folds:
-            yield f"const float v{at} = {rounded(i, f'folded<op_{i.op.name}>(running{at})')};"
 
-    def _for_row(self, at: int) -> str:
-        i = self._instructions[at]
-        operands = ", ".join(map(spelt, i.operands))
-        if i.access is None:
-            return f"const float v{at} = {scalar_map(i)};"
-        element = f"p{at}[{position(i.access.axes, 'row')}]"
-        if i.action is Action.LOAD:
-            return f"const float v{at} = widen({element});"
-        return f"{element} = narrow<{element_type(i.dtype)}>({operands});"
+    def _total(self, at: int) -> str:
+        return f"folded<op_{self._instructions[at].op}>(running{at})"
 
     def _for_tile(self, at: int) -> str:
         i = self._instructions[at]
-        operands = ", ".join(map(spelt, i.operands))
+        operands = arguments(i)
         if i.action is Action.MAP:
             function = "map_call" if calls_library(i) else "map"
-            value, to = f"{function}<op_{i.op.name}, W>({operands})", rounding(i)
+            value, to = f"{function}<op_{i.op}, W>({operands})", rounding(i)
             return f"const Lanes<W> v{at} = {f'rounded<{to}>({value})' if to else value};"
         if i.action is Action.FOLD:
-            return f"fold<op_{i.op.name}>(running{at}, Lanes<W>({operands}));"
+            return f"fold<op_{i.op}>(running{at}, Lanes<W>({operands}));"
         if i.action is Action.TALLY:
             return f"store<W>(p{at} + column, load<W>(p{at} + column) + {operands});"
         assert i.access is not None
@@ -117,7 +90,7 @@ class _CppWriter:
         return f"const Lanes<W> v{at} = {value};"
 
     def _address(self, access: Access) -> tuple[str, int]:
-        """An element's offset, with a gap for its column, and the step within a tile (else -1)."""
+        """Return an offset's template over `{column}`, and its step in a tile, or -1 if uneven."""
         columns = self._kernel.columns
         if (parts := split(access.axes, columns)) is not None:
             return f"{position(parts[0], 'row')} + {{column}} * {parts[1]}", parts[1]

@@ -1,4 +1,4 @@
-"""Copies and scatters. Each returns None for a case that it leaves to the reference."""
+"""Copy and scatter arrays. An op returns None for a case that it leaves to the reference."""
 
 import math
 from collections.abc import Sequence
@@ -9,10 +9,18 @@ import numpy as np
 from amp.backends.cpu.runtime import core, empty
 from amp.backends.protocol import Attrs, Operands
 from amp.base.formats import KERNEL_CODES, Array
-from amp.primitives.movement import OPERAND, Index, Shape
+from amp.primitives.movement import OPERAND, Index
+from amp.primitives.shapes import Shape
 
 _BASIC_INDICES = {int, slice, EllipsisType, NoneType}
 _WHOLE_AXIS = slice(None)
+
+
+def assign(target: np.ndarray, source: Array) -> None:
+    """Do `target[...] = source`, with NumPy if the kernel declines. The two must not overlap."""
+    if core.amp_assign(target, source) is None:
+        with np.errstate(over="ignore"):
+            target[...] = source
 
 
 def copy(operands: Operands, attrs: Attrs, _: np.dtype | None) -> Array:
@@ -57,7 +65,7 @@ def _place(x: np.ndarray, index: Index, to: Shape, dtype: np.dtype) -> np.ndarra
 
 
 def _add_elements(x: np.ndarray, arrays: Sequence[Array], to: Shape, dtype: np.dtype) -> Array:
-    """With an array for each axis, as from `take_along_axis`."""
+    """Scatter-add by one index array for each axis, as the gradient of `take_along_axis` does."""
     if any(np.asarray(array).dtype.kind != "i" for array in arrays):
         return None
     try:
@@ -69,7 +77,7 @@ def _add_elements(x: np.ndarray, arrays: Sequence[Array], to: Shape, dtype: np.d
 
 
 def _picks_rows(index: Index, rank: int) -> bool:
-    """Whether it is `[array]`, perhaps spelled `[array, :]` or `[array, ...]`."""
+    """Return whether the index is `[array]`, perhaps spelled `[array, :]` or `[array, ...]`."""
     if not 0 < len(index) <= rank or index[0] is not OPERAND:
         return False
     rest = index[1:]

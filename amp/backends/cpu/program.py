@@ -2,16 +2,15 @@
 
 import ctypes
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from amp.backends.cpu import dispatch, fused, runtime
+from amp.backends.cpu import dispatch, fused, movement, runtime
 from amp.backends.cpu.runtime import core, empty
 from amp.backends.fused_source import op_definitions
-from amp.backends.program import Memory, Program
+from amp.backends.program import Program
 from amp.base.formats import KERNEL_CODES, Array
 from amp.ir.graph import Value
 from amp.ir.plan import Access, Action, EagerCall, Kernel, Matmul, Plan, Step, View
@@ -19,26 +18,30 @@ from amp.primitives import Kind
 
 _MOST_RANK, _MOST_OPERANDS = 16, 512  # kMaxRank, kMaxOperands
 _TASK_INSTRUCTIONS = 1 << 17
-"""Elements times instructions in a task: a few microseconds of work."""
+"""A task's elements times its instructions come to this, a few microseconds of work."""
 
 
 class _Stretch(NamedTuple):
+    """A stretch is the work between two returns to Python, with the buffers that it needs."""
+
     work: EagerCall | np.ndarray
-    """A call, or the words of some kernels and matmuls."""
+    """One call, or consecutive kernels and matmuls as `_words` encodes them."""
     allocated: list[Value]
     used: list[Value]
     released: list[Value]
 
 
 class CpuProgram(Program):
+    _empty, _assign = staticmethod(empty), staticmethod(movement.assign)
+
     @staticmethod
     def block_rows(rows: int, columns: int) -> int:
-        """The answer is the same for any number of threads, so that sums are too."""
+        """Choose a block regardless of the number of threads, so that sums do not depend on it."""
         return rows if rows <= 64 else max(-(-rows // 64), -(-8192 // columns), 16)
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self._sources = {kernel: fused.kernel_source(kernel) for kernel in plan.kernels()}
+        self._sources = {kernel: fused.CppWriter(kernel) for kernel in plan.kernels()}
         self._functions = _build(self._sources)
         self._stretches = list(self._cut([part for step in plan.steps for part in _runnable(step)]))
 
@@ -47,8 +50,7 @@ class CpuProgram(Program):
         memory.update(zip(self._inputs, inputs))  # noqa: B905
         memory[self._arena] = empty(self._arena.shape, self._arena.dtype)
         for work, allocated, used, released in self._stretches:
-            for x in allocated:
-                memory[x] = empty((math.prod(x.shape),), x.dtype)
+            memory |= self._allocated(allocated)
             if isinstance(work, EagerCall):
                 self._call(work, memory)
             else:
@@ -82,10 +84,10 @@ class CpuProgram(Program):
             return [numbers[buffer], start]
 
         def launch(kernel: Kernel) -> list[int]:
-            text, operands, scratch = self._sources[kernel]
+            source, operands = self._sources[kernel], kernel.accesses(*Action)
             assert len(operands) <= _MOST_OPERANDS
-            sizes = (kernel.rows, kernel.columns, *_task(kernel), scratch, len(operands))
-            return [self._functions[text], *sizes, *itertools.chain(*map(address, operands))]
+            sizes = (kernel.rows, kernel.columns, *_task(kernel), source.scratch, len(operands))
+            return [self._functions[source.text], *sizes, *itertools.chain(*map(address, operands))]
 
         words, work = [], 0
         for step in steps:
@@ -102,27 +104,15 @@ class CpuProgram(Program):
                 work += step.out.size * step.left.shape[-1] // 8
         return np.array([work, len(steps), *words], np.int64)
 
-    def _array(self, view: View, memory: Memory) -> np.ndarray:
-        dtype, (buffer, start) = view.base.dtype, self._locate(view)
-        if not view.size:
-            return np.empty(view.shape, dtype)
-        strides = [s * dtype.itemsize for s in view.strides]
-        return np.ndarray(view.shape, dtype, memory[buffer].ravel("K"), start, strides)
+    def _strided(self, view: View, buffer: Array, start: int, strides: list[int]) -> Array:
+        return np.ndarray(view.shape, view.base.dtype, buffer.ravel("K"), start, strides)
 
     def _run(self, call: EagerCall, operands: list[Array], dtype: np.dtype | None) -> Array:
         return np.asarray(dispatch.run(call.op, operands, call.attrs, dtype))
 
-    def _keep(self, call: EagerCall, operands: list[Array], result: Array, memory: Memory) -> None:
-        out = call.out
-        if out.base not in self._places:
-            is_view = call.op.kind is Kind.MOVEMENT and np.may_share_memory(result, operands[0])
-            if out.is_layout_of(result) and result.flags.writeable and not is_view:
-                memory[out.base] = result
-                return
-            memory[out.base] = empty((out.size,), out.base.dtype)
-        target = self._array(out, memory)
-        if core.amp_assign(target, result) is None:
-            target[...] = result
+    def _is_fresh(self, call: EagerCall, operands: list[Array], result: Array) -> bool:
+        is_view = call.op.kind is Kind.MOVEMENT and np.may_share_memory(result, operands[0])
+        return result.flags.writeable and not is_view
 
 
 def _runnable(step: Step) -> Iterable[Step]:
@@ -145,7 +135,7 @@ def _task(kernel: Kernel) -> tuple[int, int]:
     return kernel.block if kernel.has(Action.TALLY) else -(-elements // columns), columns
 
 
-def _build(sources: dict[Kernel, fused.KernelSource]) -> dict[str, int]:
+def _build(sources: dict[Kernel, fused.CppWriter]) -> dict[str, int]:
     """Compile each distinct kernel, in two halves of like length, and return its address."""
     distinct = {source.text: kernel for kernel, source in sources.items()}
     texts = sorted(distinct, key=lambda text: (-len(text), text))

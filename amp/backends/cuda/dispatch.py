@@ -18,11 +18,11 @@ from amp.backends.cuda import (
     reductions,
     walk,
 )
-from amp.backends.cuda.convolution import DeviceConvolver
 from amp.backends.protocol import Attrs, Implementation, Operands
 from amp.base.devices import common_device, on_device
 from amp.base.formats import BOOL, FORMATS, KERNEL_CODES, Array
 from amp.primitives import Kind, Primitive
+from amp.primitives.im2col import Convolver
 from amp.primitives.tf32 import IN_TF32
 
 
@@ -88,7 +88,7 @@ def _matmul(tf32: bool, operands: Operands, attrs: Attrs, dtype: np.dtype | None
 
 def _dropout(operands: Operands, attrs: Attrs, dtype: Any) -> Array:
     (x, scale, key), threshold = operands, attrs["threshold"]
-    x = x if on_device(x) else elementwise.full((), x, np.result_type(x))
+    x = elementwise.as_array(x)
     if x.dtype in FORMATS and dtype in FORMATS:
         return random.dropout(x, scale, key, threshold, dtype)
     kept = random.dropout(elementwise.full(x.shape, 1, BOOL), 1, key, threshold, BOOL)
@@ -106,7 +106,13 @@ def _given_dtype(function: Callable[..., Array]) -> Implementation:
 def _products(variant: Callable[[Primitive], Primitive]) -> dict[Primitive, Implementation]:
     """Return the kernels of matmul and the convolutions, for their plain or TF32 `variant`."""
     product = variant(ops.linalg.matmul)
-    convolver = DeviceConvolver(run, product)
+    convolver = Convolver(
+        walk.empty,
+        elementwise.assign,
+        add=lambda x, y, dtype: run(ops.elementwise.add, (x, y), {}, dtype),
+        matmul=lambda x, y, dtype: run(product, (x, y), {}, dtype),
+        tile_factor=64,  # launches cost more than scratch memory does
+    )
     return {
         product: functools.partial(_matmul, product.tf32),
         variant(ops.convolution.conv): _given_dtype(convolver.conv),

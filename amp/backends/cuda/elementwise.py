@@ -86,6 +86,11 @@ def full(shape: walk.Shape, value: Array, dtype: np.dtype) -> Array:
     return assign(walk.empty(shape, dtype), value)
 
 
+def as_array(x: Array) -> Array:
+    """Return a device array as it is, and a number as a device array of rank 0."""
+    return x if on_device(x) else full((), x, np.result_type(x))
+
+
 def upload(x: Array) -> Array:
     """An operand as the kernels take it: a number, or an array on the current device.
 

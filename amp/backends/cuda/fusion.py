@@ -1,7 +1,7 @@
-"""Writes the CUDA of a fused kernel.
+"""Write the CUDA of a fused kernel.
 
 A group of threads takes a block of rows, one after another; without a tally, a block is one row.
-Each thread holds eight elements of the row, and keeps them in registers from one pass to the next.
+Each thread holds eight elements of the row, and keeps them in registers from one sweep to the next.
 """
 
 import functools
@@ -11,23 +11,23 @@ from amp.backends.cuda import launch
 from amp.backends.cuda.launch import C_TYPES, ceil_div, including
 from amp.backends.cuda.rows import row_layout
 from amp.backends.fused_source import (
+    KernelWriter,
     Sweep,
+    arguments,
     carried,
     op_definitions,
     position,
-    rounded,
-    row_passes,
+    row_sweeps,
     scalar_map,
-    spelt,
 )
 from amp.base.formats import Array
 from amp.ir.plan import Action, Kernel, split
 
-_MOST_CARRIED = 6  # more would spill, so each pass computes its values anew
+_MOST_CARRIED = 6  # more would spill, so each sweep computes its values anew
 
 
 def launcher(kernel: Kernel) -> Callable[[list[Array]], None]:
-    """A function that queues the kernel, given an array that starts at each of its accesses."""
+    """Return a function that queues the kernel, given an array at the start of each access."""
     writer = _CudaWriter(kernel)
     pointers = [
         f"{'const ' * (i.action is Action.LOAD)}{C_TYPES[i.dtype]}* __restrict__ p{at}"
@@ -46,28 +46,22 @@ def _compiled(parameters: str, body: str, prelude: str, threads: int) -> launch.
     return launch.CudaKernel("fused", parameters, body, prelude=prelude, threads=threads)
 
 
-class _CudaWriter:
+class _CudaWriter(KernelWriter):
+    _ROW_STORE_GUARD = "if (exists && group.leads()) "
+
     def __init__(self, kernel: Kernel) -> None:
-        self._kernel, self._instructions = kernel, kernel.instructions
         self._block = kernel.block or 1
-        self._passes = row_passes(kernel)
-        groups, layout = (
-            ceil_div(kernel.rows, self._block),
-            row_layout(kernel.columns, most_pieces=1),
-        )
+        groups = ceil_div(kernel.rows, self._block)
         if any(i.per_row for i in kernel.instructions):
-            self._group, self._sharing, self._is_one_piece = (
-                layout.type,
-                layout.threads,
-                layout.pieces == 1,
-            )
+            layout = row_layout(kernel.columns, most_pieces=1)
+            self._group, self._sharing = layout.type, layout.threads
+            self._is_one_piece = layout.pieces == 1
             self.threads, self.blocks = layout.block, layout.blocks(groups)
         else:
             self._group, self._sharing, self._is_one_piece = "Strip", 1, True
             self.threads, self.blocks = 256, ceil_div(groups * ceil_div(kernel.columns, 8), 256)
-        if not self._is_one_piece or len(carried(self._passes)) > _MOST_CARRIED:
-            self._passes = row_passes(kernel, carry=False)
-        self._carried = carried(self._passes)
+        carry = self._is_one_piece and len(carried(row_sweeps(kernel))) <= _MOST_CARRIED
+        super().__init__(kernel, row_sweeps(kernel, carry=carry))
 
     def body(self) -> Iterator[str]:
         block = self._block
@@ -78,58 +72,43 @@ class _CudaWriter:
         yield f'_Pragma("unroll 1") for (int r = 0; r < {block}; ++r) {{'
         yield f"  const bool exists = group.exists && group.index * {block} + r < rows;"
         yield f"  [[maybe_unused]] const Index row = exists ? group.index * {block} + r : 0;"
-        yield from (f"  Floats<8> kept{at};" for at in self._carried)
-        for each in self._passes:
-            yield from (f"  {line}" for line in self._pass(each))
+        yield from (f"  Floats<8> kept{at};" for at in self.carried)
+        yield from (f"  {line}" for line in self._row())
         yield "}"
         for at in tallies if self._is_one_piece else ():
-            write = f"write({self._total(at)}, total{at}, piece.count);"
+            write = f"write({self._sums(at)}, total{at}, piece.count);"
             yield f"group.each([&](auto piece) {{ {write} }});"
 
-    def _pass(self, each: Sweep) -> Iterator[str]:
-        yield from map(self._for_row, each.before)
-        if not each.along:
-            return
-        yield from (f"float running{at} = op_{i.op.name}::identity();" for at, i in each.folds)
+    def _loop(self, sweep: Sweep) -> Iterator[str]:
+        for at in sweep.folds:
+            yield f"float running{at} = op_{self._instructions[at].op}::identity();"
         yield "group.each([&](auto piece) {"
         yield "  const int count = exists ? piece.count : 0;"
-        yield from (f"  {line}" for at in each.along for line in self._before_elements(at))
+        yield from (f"  {line}" for at in sweep.along for line in self._before_elements(at))
         yield "  AMP_UNROLL for (int k = 0; k < 8; ++k) {"
-        for at in each.inherited:
+        for at in sweep.inherited:
             yield f"    const float v{at} = kept{at}[k];"
-        for at in each.along:
-            yield f"    {self._for_element(at)}" + f" kept{at}[k] = v{at};" * (at in self._carried)
+        for at in sweep.along:
+            yield f"    {self._for_element(at)}" + f" kept{at}[k] = v{at};" * (at in self.carried)
         yield "  }"
-        yield from (f"  {line}" for at in each.along for line in self._after_elements(at))
+        yield from (f"  {line}" for at in sweep.along for line in self._after_elements(at))
         yield "});"
-        for at, i in each.folds:
-            total = f"fold_threads<op_{i.op.name}, {self._sharing}>(running{at})"
-            yield f"const float v{at} = {rounded(i, total)};"
 
-    def _for_row(self, at: int) -> str:
-        i = self._instructions[at]
-        if i.access is None:
-            return self._for_element(at)
-        element = f"p{at}[{position(i.access.axes, 'row')}]"
-        if i.action is Action.LOAD:
-            return f"const float v{at} = widen({element});"
-        value = f"narrow<{C_TYPES[i.dtype]}>({spelt(i.operands[0])})"
-        return f"if (exists && group.leads()) {element} = {value};"
+    def _total(self, at: int) -> str:
+        return f"fold_threads<op_{self._instructions[at].op}, {self._sharing}>(running{at})"
 
     def _for_element(self, at: int) -> str:
         i = self._instructions[at]
-        operands = ", ".join(map(spelt, i.operands))
+        operands = arguments(i)
         if i.action is Action.MAP:
             return f"const float v{at} = {scalar_map(i)};"
         if i.action is Action.FOLD:
-            return f"if (k < count) running{at} = op_{i.op.name}::apply(running{at}, {operands});"
+            return f"if (k < count) running{at} = op_{i.op}::apply(running{at}, {operands});"
         if i.action is Action.TALLY:
             return f"if (k < count) total{at}[k] += {operands};"
-        return (
-            f"const float v{at} = x{at}[k];"
-            if i.action is Action.LOAD
-            else f"x{at}[k] = {operands};"
-        )
+        if i.action is Action.LOAD:
+            return f"const float v{at} = x{at}[k];"
+        return f"x{at}[k] = {operands};"
 
     def _before_elements(self, at: int) -> Iterator[str]:
         action = self._instructions[at].action
@@ -142,7 +121,7 @@ class _CudaWriter:
         elif action is Action.STORE:
             yield f"Floats<8> x{at};"
         elif action is Action.TALLY and not self._is_one_piece:
-            yield f"Floats<8> total{at} = read<8>({self._total(at)}, r ? count : 0);"
+            yield f"Floats<8> total{at} = read<8>({self._sums(at)}, r ? count : 0);"
 
     def _after_elements(self, at: int) -> Iterator[str]:
         i = self._instructions[at]
@@ -153,13 +132,14 @@ class _CudaWriter:
             else:
                 yield f"write({first}, x{at}, count, {step});"
         elif i.action is Action.TALLY and not self._is_one_piece:
-            yield f"write({self._total(at)}, total{at}, count);"
+            yield f"write({self._sums(at)}, total{at}, count);"
 
-    def _total(self, at: int) -> str:
+    def _sums(self, at: int) -> str:
+        """Return the address of a tally's sums for this thread's piece."""
         return f"p{at} + group.index * columns + piece.start"
 
     def _address(self, at: int) -> tuple[str, int | None]:
-        """The piece's first element and its step; or else a function that finds each element."""
+        """Return the piece's address and step, or a lambda for each element's address and None."""
         access, columns = self._instructions[at].access, self._kernel.columns
         assert access is not None
         if (parts := split(access.axes, columns)) is not None:

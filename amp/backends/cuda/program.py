@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from amp import primitives as ops
-from amp.backends.cuda import dispatch, driver, elementwise, fusion, matmul
+from amp.backends.cuda import dispatch, driver, elementwise, fusion, matmul, walk
 from amp.backends.program import BYTE, Memory, Program
 from amp.base.formats import Array
 from amp.ir.graph import Value
@@ -28,10 +28,12 @@ _CAPTURED = {
     *(ops.accumulation.index_add, *_CONVOLUTIONS, *map(IN_TF32.__getitem__, _CONVOLUTIONS)),
     *(ops.ordering.argmax, ops.ordering.argmin, ops.reductions.any_, ops.reductions.all_),
 }
-"""These calls neither wait nor upload. Nor do most elementwise ops and reductions."""
+"""These ops neither wait nor upload, so a CUDA graph can capture them. See `_can_capture`."""
 
 
 class CudaProgram(Program):
+    _empty, _assign = staticmethod(walk.empty), staticmethod(elementwise.assign)
+
     @staticmethod
     def block_rows(rows: int, columns: int) -> int:
         return rows if rows <= 32 else max(8, min(32, rows // 512))
@@ -50,16 +52,17 @@ class CudaProgram(Program):
         self._graph: _CudaGraph | None = None
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        """The inputs must be on the current device."""
-        results = _allocated(self._blocks)
+        """Queue the plan and return its outputs. The inputs must be on the current device."""
+        results = self._allocated(self._blocks)
         driver.cupy.cuda.get_current_stream().wait_event(self._uploaded)
         with self._lock:
             if self._homes is None or not self._can_capture:
-                self.launch(inputs, _allocated([self._arena]) | results)
+                self.launch(inputs, self._allocated([self._arena]) | results)
                 self._homes = [x.data.ptr for x in inputs]
             else:
                 if self._graph is None:
-                    self._graph = _CudaGraph(self._homes, _allocated([self._arena, *self._blocks]))
+                    buffers = self._allocated([self._arena, *self._blocks])
+                    self._graph = _CudaGraph(self._homes, buffers)
                 self._graph.replay(self.launch, inputs, results)
         return [self._array(view, results) for view in self._plan.outputs]
 
@@ -79,7 +82,7 @@ class CudaProgram(Program):
                 del memory[x]
 
     def _pack_outputs(self) -> Iterator[Value]:
-        """Place outputs of like size in one block, so that a kept loss keeps no gradients."""
+        """Group the outputs into blocks by size, so that holding a loss pins no large gradient."""
         by_size = defaultdict(list)
         for x in dict.fromkeys(view.base for view in self._plan.outputs):
             by_size[nbytes(x).bit_length() // 4].append(x)
@@ -88,26 +91,13 @@ class CudaProgram(Program):
             yield (block := Value((size,), BYTE))
             self._places |= {x: (block, start) for x, start in zip(values, starts, strict=True)}
 
-    def _array(self, view: View, memory: Memory) -> Array:
-        dtype, (buffer, start) = view.base.dtype, self._locate(view)
-        if not view.size:
-            return driver.cupy.empty(view.shape, dtype)
-        strides = [s * dtype.itemsize for s in view.strides]
-        return driver.cupy.ndarray(view.shape, dtype, memory[buffer].data + start, strides)
+    def _strided(self, view: View, buffer: Array, start: int, strides: list[int]) -> Array:
+        return driver.cupy.ndarray(view.shape, view.base.dtype, buffer.data + start, strides)
 
     def _run(self, call: EagerCall, operands: list[Array], dtype: np.dtype | None) -> Array:
-        if not call.reads:
-            operands[0] = elementwise.full((), operands[0], np.result_type(operands[0]))
+        if not call.reads:  # an op on numbers alone must still run on the device
+            operands[0] = elementwise.as_array(operands[0])
         return dispatch.run(call.op, operands, call.attrs, dtype)
-
-    def _keep(self, call: EagerCall, operands: list[Array], result: Array, memory: Memory) -> None:
-        out = call.out
-        if out.base not in self._places:
-            if call.op.kind is not Kind.MOVEMENT and out.is_layout_of(result):
-                memory[out.base] = result
-                return
-            memory |= _allocated([out.base])
-        elementwise.assign(self._array(out, memory), result)
 
 
 class _CudaGraph:
@@ -128,7 +118,7 @@ class _CudaGraph:
     def replay(self, launch: Callable[..., None], inputs: Sequence[Array], results: Memory) -> None:
         cupy = driver.cupy
         for i in [i for i, home in self._homes.items() if inputs[i].data.ptr != home]:
-            self._staged[i], self._graph = _bytes(inputs[i].nbytes), None
+            self._staged[i], self._graph = cupy.empty(inputs[i].nbytes, BYTE), None
             del self._homes[i]
         if self._graph is None:
             self._graph = self._capture(launch, inputs)
@@ -162,11 +152,3 @@ def _can_capture(call: EagerCall) -> bool:
         return isinstance(call.op.reference, np.ufunc) or call.op.scalar is not None
     masks = (x for x in call.operands[1:] if isinstance(x, View) and x.base.dtype == np.bool_)
     return call.op in _CAPTURED and not any(masks)
-
-
-def _bytes(count: int) -> Array:
-    return driver.cupy.empty(count, np.uint8)
-
-
-def _allocated(values: Sequence[Value]) -> Memory:
-    return {x: _bytes(nbytes(x)) for x in values}

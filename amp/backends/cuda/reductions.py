@@ -8,14 +8,10 @@ import numpy as np
 from amp.backends.cuda import walk
 from amp.backends.cuda.launch import CudaKernel, ceil_div, including
 from amp.backends.cuda.walk import Shape
+from amp.backends.fused_source import op_definition
 from amp.base.formats import FLOAT32, Array
 from amp.primitives import Primitive
 from amp.primitives.reductions import mean
-
-_FOLD = """struct Fold {{
-  static AMP_INLINE float identity() {{ return {op.identity}; }}
-  static AMP_INLINE float apply(float acc, float x) {{ return {op.scalar}; }}
-}};"""
 
 
 def reduce(op: Primitive, x: Array, axis: Shape, keepdims: bool, dtype: np.dtype) -> Array:
@@ -78,6 +74,6 @@ def kernel_for(
         f"amp::Longs<{rank}> shape, {out[0]}, {x[0]}, amp::Longs<{rank}> starts, "
         "amp::Index length, amp::Index stride, amp::Index segment, float divisor",
         f"const amp::Reduced<{rank}> axis = {{length, stride, segment, starts, divisor}};\n"
-        f"  amp::reduce_{kind}<Fold, {threads}>(shape, axis, {out[1]}, {x[1]});",
-        prelude=including("cuda/reduce.cuh") + _FOLD.format(op=op),
+        f"  amp::reduce_{kind}<op_{op}, {threads}>(shape, axis, {out[1]}, {x[1]});",
+        prelude=including("cuda/reduce.cuh") + op_definition(op),
     )
