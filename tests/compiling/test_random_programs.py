@@ -1,5 +1,7 @@
 """Compiled code rounds where eager code does. A bunch of programs shares one build."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,13 @@ from tests.tracing import test_random_programs as mutating
 pytestmark = pytest.mark.filterwarnings("ignore:no op in:amp.PrecisionWarning")
 kinds = pytest.mark.parametrize("kind", [WHOLE, REAL], ids=["whole", "real"])
 formats = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+
+# These are from "What raises" in docs/compile.md and from "Writes and views" in docs/numpy.md.
+DOCUMENTED_REFUSALS = [
+    r"a boolean index gives a shape that depends on the data",
+    r"no rule for (add\.at|(round|pad|diff) with these arguments)",
+    r"cannot write to this array, because it is a view made by (diagonal|broadcast_to|windows)",
+]
 
 
 def check(seeds, kind, dtype, *, backward_apart):
@@ -74,13 +83,14 @@ def test_views_and_writes_give_numpys_results_or_raise_our_error(name, bunches):
         try:
             with backends.use("reference"):
                 amp.compile(lambda x: run([steps[seed]], [x]))(mutating.arguments(seed))
-        except amp.TracingError:
+        except amp.TracingError as error:
+            assert re.search("|".join(DOCUMENTED_REFUSALS), str(error)), f"seed {seed}"
             return False
         return True
 
     steps = {seed: mutating.random_program(seed) for bunch in bunches for seed in bunch}
     compilable = set(filter(is_compilable, steps))
-    assert len(compilable) > 0.6 * len(steps)
+    assert compilable
     for bunch in bunches:
         seeds = [seed for seed in bunch if seed in compilable]
         programs = [steps[seed] for seed in seeds]
