@@ -6,6 +6,7 @@ The enums and tuples mirror those of kernels/common/{planning,updates}.h, field 
 import enum
 import itertools
 import math
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -80,6 +81,17 @@ class ScalingRule(NamedTuple):
     min_scale: float
 
 
+class Settings(NamedTuple):
+    """These are all the facts from the host that go into the decision on a step."""
+
+    rule: Rule
+    scaling_rule: ScalingRule
+    rate: Callable[[], float]
+    """Returns the learning rate. It may raise, and a backend need not call it for a skip."""
+    scaled: bool
+    """Whether the gradients carry the loss scale."""
+
+
 class Scaling(NamedTuple):
     """A loss scaler's state: arrays of rank 0, which a backend updates in place."""
 
@@ -142,14 +154,20 @@ class Weights:
         self.rows = tuple(rows)
         self.working = [row.working for row in self.rows]
 
-    def packed(self, address: Callable[[Array], int]) -> np.ndarray:
-        """The rows as an array of `amp::Weight`."""
+    def packed(self, address: Callable[[Array], int], upload: Callable[[Array], Array]) -> Array:
+        """Return the rows as a backend's array of `amp::Weight`, which is made only once."""
 
         def words(w: Weight) -> list[int]:
             pointers = [0 if x is None else address(x) for x in w[: 2 + len(STATE)]]
             return [*pointers, w.storage, w.decays, w.position, FORMATS[w.working.dtype].code]
 
-        return np.array([words(w) for w in self.rows], np.uint64)
+        if self not in _packed:
+            _packed[self] = upload(np.array([words(w) for w in self.rows], np.uint64))
+        return _packed[self]
+
+
+_packed: weakref.WeakKeyDictionary[Weights, Array] = weakref.WeakKeyDictionary()
+"""This is kept outside the tables, so that a copy or a pickle of one has no stale addresses."""
 
 
 def side_by_side(
@@ -225,20 +243,12 @@ class MultiTensor(Protocol):
         """Move a loss scaler on by one step, in place."""
 
     def decide(
-        self,
-        rule: Rule,
-        rate: Callable[[], float],
-        scaling_rule: ScalingRule,
-        scaling: Scaling,
-        counters: Array,
-        squares: Array,
-        *,
-        scaled: bool,
+        self, settings: Settings, scaling: Scaling, counters: Array, squares: Array
     ) -> tuple[Any, Array]:
         """Move `scaling` and `counters` on; return the plan for `update` and a `Verdict` vector.
 
-        `squares` has each gradient's squared norm, and last the square of the loss. `scaled` says
-        whether the gradients carry the scale. If `rate` raises, nothing has changed.
+        `squares` has each gradient's squared norm, and last the square of the loss.
+        If `settings.rate` raises, nothing has changed.
         """
 
     def trust_norms(self, plan: Any, grads: Arrays, weights: Weights) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import Counters, Delivered, Delivery, MultiTensor, Rule, Scaling
+from amp.backends.updates import Counters, Delivered, Delivery, MultiTensor, Rule, Scaling, Settings
 from amp.base.arguments import real
 from amp.base.formats import FLOAT32, Array
 from amp.distributed.group import RankGroup, throughout
@@ -111,9 +111,8 @@ class Stepper:
         else:
             squares = kernels.squared_norms(terms)
         judged = squares if stages is None else self._over_stages(kernels, squares, stages)
-        plan, verdict = kernels.decide(
-            self.rule, rate, scaling_rule, scaling, self._counters, judged, scaled=scaled
-        )
+        settings = Settings(self.rule, scaling_rule, rate, scaled)
+        plan, verdict = kernels.decide(settings, scaling, self._counters, judged)
         self._latest = kernels.fetch(self._counters, verdict, squares, loss)
         store.update(kernels, self.rule.method, plan, grads)
         self._reader.review(self._latest, kernels)

@@ -1,5 +1,6 @@
-// What one thread decides in an optimizer step: whether to skip it, the next loss scale, and the
-// scalars of the update. amp/backends/updates.py says what each field is.
+// Declares an optimizer step's plan, and how one GPU thread decides it: whether to skip the step,
+// the next loss scale, and the scalars of the update. On the CPU, the host decides in Python.
+// amp/backends/updates.py says what each field is.
 #pragma once
 
 #include "common/extended.h"

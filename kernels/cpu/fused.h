@@ -8,13 +8,8 @@
 
 namespace amp::fused {
 
-#ifdef AMP_SIMD
 using simd::Floats;
 using simd::kLanes;
-#else
-constexpr int kLanes = 4;
-using Floats = float __attribute__((vector_size(16)));
-#endif
 
 #define AMP_EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
 

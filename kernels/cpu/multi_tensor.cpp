@@ -46,11 +46,7 @@ void for_each_piece(const Table& table, const Body& body) {
   });
 }
 
-#ifdef AMP_SIMD
 constexpr int kVectorBytes = sizeof(simd::Floats);
-#else
-constexpr int kVectorBytes = 16;
-#endif
 
 template <int Count>
 struct Run {
@@ -202,12 +198,6 @@ AMP_EXPORT void amp_accumulate(const Table* table, const ArrayObject* const* sum
       accumulate_lanes<decltype(lanes)>(to, p.floats, at, factor, first);
     });
   });
-}
-
-AMP_EXPORT void amp_decide(const Settings* settings, double squares, double loss,
-                           const Scaling* scaling, Counters* counters, Verdict* verdict,
-                           UpdatePlan* plan) {
-  *plan = decide(*settings, squares, loss, *scaling, *counters, *verdict);
 }
 
 AMP_EXPORT void amp_trust_norms(const UpdatePlan* whole, const Table* gradients,

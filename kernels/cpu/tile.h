@@ -70,13 +70,6 @@ inline void load(Format format, const void* from, float* tile, int64_t count) {
   });
 }
 
-// Like `load`, but returns float32 where it lies.
-inline const float* widened(Format format, const void* from, float* tile, int64_t count) {
-  if (format == Format::float32) return static_cast<const float*>(from);
-  load(format, from, tile, count);
-  return tile;
-}
-
 // Rounds `count` floats into contiguous elements.
 inline void store(Format format, const float* tile, void* to, int64_t count) {
   with_type(format, [&](auto type) { convert(tile, static_cast<decltype(type)*>(to), count); });

@@ -25,18 +25,23 @@ AMP_INLINE Boolean narrow<Boolean>(float x) {
   return {x != 0};
 }
 
-#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
-#define AMP_SIMD 1
-
 namespace simd {
 
-#ifdef __AVX512BW__
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define AMP_SIMD 1
+#endif
+
+#ifndef AMP_SIMD
+constexpr int kLanes = 4;
+#elif defined(__AVX512BW__)
 constexpr int kLanes = 16;
 #else
 constexpr int kLanes = 8;
 #endif
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+
+#ifdef AMP_SIMD
 using Words = unsigned __attribute__((vector_size(4 * kLanes)));
 using Ints = int __attribute__((vector_size(4 * kLanes)));
 using Halves = short __attribute__((vector_size(2 * kLanes)));
@@ -88,8 +93,8 @@ AMP_INLINE void store(Float16* to, Floats x) { write(to, to_float16(x)); }
 AMP_INLINE void store(BFloat16* to, Floats x) {
   write(to, truncate(x != x ? Words{} + 0x7fc0 : shift_to_nearest_even<16>(Words(x))));
 }
+#endif
 
 }  // namespace simd
-#endif
 
 }  // namespace amp

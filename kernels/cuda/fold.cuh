@@ -16,11 +16,6 @@ struct Max {
   static AMP_INLINE float apply(float acc, float x) { return maximum(acc, x); }
 };
 
-struct Min {
-  static AMP_INLINE float identity() { return INFINITY; }
-  static AMP_INLINE float apply(float acc, float x) { return minimum(acc, x); }
-};
-
 // Folds `x` over each run of `Threads` threads, in a fixed order, and gives all of them the result.
 // `Threads` is a power of two: at most a warp, or else the whole block. Every thread of the block
 // must make the call.

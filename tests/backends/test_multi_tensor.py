@@ -8,7 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from amp.backends import cpu, reference
-from amp.backends.updates import STATE, Method, Rule, Scaling, ScalingRule, Storage, Weight, Weights
+from amp.backends.updates import (
+    STATE,
+    Method,
+    Rule,
+    Scaling,
+    ScalingRule,
+    Settings,
+    Storage,
+    Weight,
+    Weights,
+)
 from tests.numerics import BF16, recorded
 
 F16, F32 = np.dtype(np.float16), np.dtype(np.float32)
@@ -70,9 +80,8 @@ def trained(kernels, rule, table, steps=3):
         last = math.inf if step == 1 else 0.0
         grads = sent(kernels, gradients([(size, dtype, last) for size, dtype, _ in table], step))
         squares = kernels.squared_norms([*grads, kernels.upload(np.ones((), F32))])
-        plan, verdict = kernels.decide(
-            rule, lambda: 0.01, SCALING, scaling, counters, squares, scaled=True
-        )
+        settings = Settings(rule, SCALING, lambda: 0.01, scaled=True)
+        plan, verdict = kernels.decide(settings, scaling, counters, squares)
         trust = kernels.trust_norms(plan, grads, weights) if rule.method is Method.LAMB else None
         kernels.update(rule.method, plan, grads, weights, trust)
         verdicts.append(kernels.fetch(verdict).get()[0])
@@ -138,7 +147,8 @@ def test_the_scale_of_a_step_follows_paddles_traces_exactly(kernels, trace):
     counters = kernels.upload(np.zeros(4, np.int64))
     for step in trace["steps"]:
         squares = kernels.upload(np.array([math.nan if step["found_inf"] else 1.0, 0.0]))
-        kernels.decide(Rule(Method.SGD), lambda: 1, rule, scaling, counters, squares, scaled=True)
+        settings = Settings(Rule(Method.SGD), rule, lambda: 1, scaled=True)
+        kernels.decide(settings, scaling, counters, squares)
         assert kernels.fetch(*scaling).get() == (
             step["scale"],
             step["good_steps"],

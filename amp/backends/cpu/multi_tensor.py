@@ -3,14 +3,14 @@
 Each takes a table of arrays, so its cost per array is nanoseconds.
 """
 
-import math
-import weakref
-from collections.abc import Callable, Iterable
-from ctypes import c_bool, c_double, c_float, c_int, c_void_p
+from array import array
+from collections.abc import Iterable
+from ctypes import c_bool, c_float, c_int, c_void_p
 
 import numpy as np
 
 from amp.backends.cpu.runtime import Library, empty, including
+from amp.backends.reference import planning
 from amp.backends.reference.multi_tensor import (  # noqa: F401
     allocate,
     conform,
@@ -20,49 +20,33 @@ from amp.backends.reference.multi_tensor import (  # noqa: F401
     upload,
     zero_if,
 )
-from amp.backends.updates import (
-    PLAN_BYTES,
-    Arrays,
-    Method,
-    Rule,
-    Scaling,
-    ScalingRule,
-    Verdict,
-    Weights,
-)
+from amp.backends.updates import PLAN_BYTES, Arrays, Method, Scaling, Settings, Weights
 from amp.base.formats import FLOAT32, FORMATS, Array
 
 _GRAIN = 1 << 16
-"""Elements in a task. It is fixed, so that sums do not depend on the number of threads."""
+"""A task has this many elements whatever the number of threads, so sums do not depend on that."""
 
 _library = Library(
     "multi_tensor",
     including("cpu/multi_tensor.cpp"),
     amp_squared_norms=(None, c_void_p, c_void_p),
     amp_accumulate=(None, c_void_p, c_void_p, c_float, c_bool),
-    amp_decide=(None, c_void_p, c_double, c_double, *[c_void_p] * 4),
     amp_trust_norms=(None, *[c_void_p] * 4),
     amp_update=(None, c_int, *[c_void_p] * 4),
     amp_assign_values=(None, c_void_p, c_void_p),
     amp_read_values=(None, c_void_p, c_void_p),
 )
-_packed: "weakref.WeakKeyDictionary[Weights, np.ndarray]" = weakref.WeakKeyDictionary()
 
 
-class _Struct:
-    """A C struct of integers and pointers to arrays, which it keeps alive."""
+class _HostTable:
+    """This is the `Table` of kernels/cpu/multi_tensor.cpp. It keeps its columns alive."""
 
-    def __init__(self, *fields: int | np.ndarray) -> None:
-        self._fields = fields
-        self._words = np.array([x if isinstance(x, int) else _address(x) for x in fields], np.intp)
-        self._as_parameter_ = c_void_p(_address(self._words))
-
-
-class _HostTable(_Struct):
     def __init__(self, arrays: Arrays) -> None:
         self._starts = _column([0, *[x.size for x in arrays]]).cumsum()
         formats = _column([FORMATS[x.dtype].code for x in arrays])
-        super().__init__(len(arrays), _GRAIN, self._starts, formats, _objects(arrays))
+        self._columns = (self._starts, formats, _objects(arrays))
+        self._words = np.array([len(arrays), _GRAIN, *map(_address, self._columns)], np.intp)
+        self._as_parameter_ = c_void_p(_address(self._words))
 
     def partial_sums(self, *shape: int) -> np.ndarray:
         return np.zeros((len(self._starts) + self._starts[-1] // _GRAIN, *shape))
@@ -94,36 +78,28 @@ def unscale(grads: Arrays, scale: Array) -> tuple[list[np.ndarray], bool]:
 
 
 def decide(
-    rule: Rule,
-    rate: Callable[[], float],
-    scaling_rule: ScalingRule,
-    scaling: Scaling,
-    counters: np.ndarray,
-    squares: np.ndarray,
-    *,
-    scaled: bool,
-) -> tuple[np.ndarray, np.ndarray]:
-    total, loss = float(squares[:-1].sum()), float(squares[-1])
-    lr = rate() if math.isfinite(total + loss) else 0.0
-    settings = np.array([*rule, *scaling_rule, lr, scaled], np.float64)
-    plan, verdict = np.empty(PLAN_BYTES, np.uint8), np.empty(len(Verdict._fields))
-    results = map(_address, (counters, verdict, plan))
-    _library.amp_decide(_address(settings), total, loss, _Struct(*scaling), *results)
-    return plan, verdict
+    settings: Settings, scaling: Scaling, counters: np.ndarray, squares: np.ndarray
+) -> tuple[bytes, np.ndarray]:
+    """Decide as the reference does, and return its plan as the bytes of an `amp::UpdatePlan`."""
+    plan, verdict = planning.decide(settings, scaling, counters, squares)
+    if plan is None:
+        return bytes(PLAN_BYTES), verdict
+    floats, integers = plan[:-3], (plan.closes, plan.always_adapt, plan.key, True)
+    return bytes(array("f", floats)) + bytes(array("I", integers)), verdict
 
 
-def trust_norms(plan: np.ndarray, grads: Arrays, weights: Weights) -> np.ndarray:
+def trust_norms(plan: bytes, grads: Arrays, weights: Weights) -> np.ndarray:
     table = _HostTable(grads)
     partial = table.partial_sums(2)
-    _library.amp_trust_norms(_address(plan), table, _rows(weights), _address(partial))
+    _library.amp_trust_norms(plan, table, _rows(weights), _address(partial))
     return table.by_array(partial)
 
 
 def update(
-    method: Method, plan: np.ndarray, grads: Arrays, weights: Weights, squares: Array = None
+    method: Method, plan: bytes, grads: Arrays, weights: Weights, squares: Array = None
 ) -> None:
     norms = None if squares is None else _address(squares)
-    _library.amp_update(method, _address(plan), _HostTable(grads), _rows(weights), norms)
+    _library.amp_update(method, plan, _HostTable(grads), _rows(weights), norms)
 
 
 def assign(weights: Weights, values: Arrays) -> None:
@@ -137,9 +113,7 @@ def values(weights: Weights) -> list[np.ndarray]:
 
 
 def _rows(weights: Weights) -> int:
-    if weights not in _packed:
-        _packed[weights] = weights.packed(_address)
-    return _address(_packed[weights])
+    return _address(weights.packed(_address, upload))
 
 
 def _address(x: np.ndarray) -> int:
@@ -147,7 +121,7 @@ def _address(x: np.ndarray) -> int:
 
 
 def _objects(arrays: Arrays) -> np.ndarray:
-    """The addresses of the array objects. Asking each for its data would take a microsecond."""
+    """Return the array objects' addresses. Asking each for its data would take a microsecond."""
     return np.fromiter(map(id, arrays), np.uintp, len(arrays))
 
 

@@ -4,8 +4,7 @@ Only `download` waits. The launches are the same however many arrays there are.
 """
 
 import math
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from amp.backends.updates import (
     Rule,
     Scaling,
     ScalingRule,
+    Settings,
     Verdict,
     Weight,
     Weights,
@@ -108,8 +108,6 @@ _UPDATES = {
 }
 _assign = _by_chunks("assign_values", "const amp::Weight* to", "amp::assign_chunk(c, to);")
 _read = _by_chunks("read_values", "const amp::Weight* from", "amp::read_chunk(c, from);")
-
-_packed: "weakref.WeakKeyDictionary[Weights, Array]" = weakref.WeakKeyDictionary()
 
 
 class _DeviceTable:
@@ -216,20 +214,14 @@ def update_scaling(rule: ScalingRule, found_inf: Array, state: Scaling) -> None:
 
 
 def decide(
-    rule: Rule,
-    rate: Callable[[], float],
-    scaling_rule: ScalingRule,
-    scaling: Scaling,
-    counters: Array,
-    squares: Array,
-    *,
-    scaled: bool,
+    settings: Settings, scaling: Scaling, counters: Array, squares: Array
 ) -> tuple[Array, Array]:
-    """`rate` is asked even for a step that turns out to be skipped."""
-    settings = np.array((tuple(rule), tuple(scaling_rule), rate(), scaled), _SETTINGS)
+    """Ask for the rate even if the step will be skipped, since the host cannot know that yet."""
+    rule, scaling_rule, rate, scaled = settings
+    record = np.array((tuple(rule), tuple(scaling_rule), rate(), scaled), _SETTINGS)
     plan = driver.cupy.empty(PLAN_BYTES, np.uint8)
     verdict = driver.cupy.empty(len(Verdict._fields), np.float64)
-    _decide(1, settings, squares, squares.size, *scaling, counters, verdict, plan)
+    _decide(1, record, squares, squares.size, *scaling, counters, verdict, plan)
     return plan, verdict
 
 
@@ -254,6 +246,4 @@ def values(weights: Weights) -> list[Array]:
 
 
 def _rows(weights: Weights) -> Array:
-    if weights not in _packed:
-        _packed[weights] = upload(weights.packed(lambda x: x.data.ptr))
-    return _packed[weights]
+    return weights.packed(lambda x: x.data.ptr, upload)

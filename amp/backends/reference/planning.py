@@ -1,15 +1,14 @@
 """Decide once for each optimizer step whether to skip it, the next scale, and the step's scalars.
 
-kernels/common/planning.h is tested against this.
+The CPU backend uses this too. A GPU runs kernels/common/planning.h, which is tested against it.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp.backends.updates import Counters, Method, Rule, Scaling, ScalingRule, Verdict
+from amp.backends.updates import Counters, Method, Rule, Scaling, ScalingRule, Settings, Verdict
 from amp.base.formats import FLOAT32, normal_range
 
 _LARGEST_SCALE = normal_range(FLOAT32)[1]
@@ -57,15 +56,9 @@ def update_scaling(rule: ScalingRule, found_inf: Any, state: Scaling) -> None:
 
 
 def decide(
-    rule: Rule,
-    rate: Callable[[], float],
-    scaling_rule: ScalingRule,
-    scaling: Scaling,
-    counters: np.ndarray,
-    squares: np.ndarray,
-    *,
-    scaled: bool,
+    settings: Settings, scaling: Scaling, counters: np.ndarray, squares: np.ndarray
 ) -> tuple[UpdatePlan | None, np.ndarray]:
+    rule, scaling_rule, rate, scaled = settings
     scale, before = float(scaling.scale), Counters(*counters.tolist())
     carried = scale if scaled else 1.0
     norm = math.sqrt(squares[:-1].sum()) / carried
