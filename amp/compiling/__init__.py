@@ -1,1 +1,1 @@
-"""`compile`: recording a call, and knowing when the record still holds."""
+"""This package records a call as a graph, replays it, and knows when the record still holds."""

@@ -1,4 +1,4 @@
-"""`compile`."""
+"""`compile` keeps a recording for each signature of a function, and replays it."""
 
 import inspect
 import threading
@@ -18,7 +18,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 MOST_RECORDS = 32
-"""For one function. The one that was used longest ago makes way."""
+"""One function keeps this many recordings, and drops the least recently used."""
 WARN_AT = 10
 """The number of recordings at which a function is said to be recorded too often."""
 
@@ -26,8 +26,12 @@ WARN_AT = 10
 def compile(fn: Callable[P, R]) -> Callable[P, R]:
     """Record `fn` once for each signature, fuse its ops, and replay them.
 
-    It rounds wherever `fn` does, and can be differentiated. Arrays and Generators, among the
-    arguments or on `self`, are read at each call. Code that looks at their values raises.
+    The function that is returned rounds wherever `fn` does, and can be differentiated. Arrays and
+    Generators, among the arguments or on `self`, are read at each call.
+
+    Raises:
+        TracingError: At the call, `fn` reads an array's value, or draws from a captured generator.
+        TypeError: At the call, an argument is neither made of arrays nor hashable.
 
     >>> import amp, numpy as np
     >>> @compile

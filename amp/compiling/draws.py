@@ -1,4 +1,4 @@
-"""Random draws in compiled code. They are made afresh before each replay, as further inputs."""
+"""Turn random draws in compiled code into inputs, which are drawn afresh before each replay."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ _STANDARD = "Draw standard values and transform them, as in `mean + std * rng.no
 
 
 class RecordedGenerator(np.random.Generator):
-    """Stands in for a Generator. What it returns is traced, and the real one does not move."""
+    """This stands in for a Generator. Its draws are traced, and the real one does not advance."""
 
     def __init__(self, real: np.random.Generator, index: int, call: Call) -> None:
         super().__init__(copy.deepcopy(real.bit_generator))

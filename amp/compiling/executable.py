@@ -1,4 +1,4 @@
-"""A graph that can be run on the current backend, and the two halves of a differentiable one."""
+"""Run a graph on a backend, as one program or as a forward and a backward one."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -21,7 +21,7 @@ Target = tuple[Backend, Device]
 
 
 class Executable:
-    """It is built for the layouts of the first inputs that it is given."""
+    """An executable runs a graph. It is built for the layouts of the first inputs it is given."""
 
     def __init__(self, graph: Graph, target: Target, kept: int = 0) -> None:
         self._graph, (self._backend, self._device), self._kept = graph, target, kept
@@ -46,7 +46,7 @@ class Executable:
         return built(list(map(self._dense, inputs, orders)))
 
     def _dense(self, x: Array, order: Any) -> Array:
-        """`x` with no gaps, and its axes in this order in memory, or else in C order."""
+        """Return `x` with no gaps, and its axes in this order in memory, or else in C order."""
         if order:
             return self._dense(x.transpose(order), None).transpose(np.argsort(order).tolist())
         if self._device is not None:
@@ -60,7 +60,7 @@ class Executable:
 
 
 class Halves:
-    """The forward pass returns its results and what is kept. The backward pass takes that."""
+    """This splits a graph in two. The forward half also returns what the backward half reads."""
 
     def __init__(
         self, graph: Graph, target: Target, results: int, seeds: Collection[Value]

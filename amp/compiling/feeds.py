@@ -1,4 +1,4 @@
-"""Inputs that are not arguments. They are fetched before each replay, in the order of recording."""
+"""A feed is an input that is no argument. Each replay fetches the feeds in recorded order."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,13 +15,13 @@ from amp.tracing.tracer import Tracer
 
 
 class Live:
-    """An object whose state compiled code reads through `at_each_call`."""
+    """Compiled code reads the state of such an object afresh, through `at_each_call`."""
 
 
 def feed(
     fetch: Callable[..., Sequence[Array]], examples: Sequence[Array], region: Region
 ) -> list[Tracer]:
-    """Tracers for the arrays that `fetch` will give, which are like `examples`."""
+    """Return tracers for the arrays that `fetch` will give, which are like `examples`."""
     recording = region.call.recording
     assert recording is not None
     terms = list(map(recording.unknown, examples))
@@ -30,7 +30,7 @@ def feed(
 
 
 def at_each_call(read: Callable[[], Any]) -> Any:
-    """`read()`, a number or a tree of arrays. Compiled code reads it again at each call."""
+    """Return `read()`, a number or a tree of arrays, which compiled code reads at each call."""
     value, region = read(), current_region()
     if region.call.recording is None:
         return value
@@ -49,7 +49,7 @@ def at_each_call(read: Callable[[], Any]) -> Any:
 
 
 def refuse_recording(method: str) -> None:
-    """For a method whose effect a replay would not have."""
+    """Raise if `compile` is recording, since a replay would not have the effect of `method`."""
     if current_region().call.recording is not None:
         remedy = "Compile the loss alone, as in `opt.minimize(amp.compile(loss), ...)`."
         refuse_compiling(f"{method} is called here", remedy)

@@ -1,4 +1,4 @@
-"""What code can reach without being given it: closures, globals, defaults, classes and modules."""
+"""Find what code reaches by itself: closures, globals, defaults, classes and modules."""
 
 import contextlib
 import functools
@@ -23,17 +23,17 @@ _MOST_ATOMS = 256
 class Link(NamedTuple):
     name: str
     look_up: Callable[[], Any]
-    """Gives what the name stands for now."""
+    """This returns what the name stands for now."""
 
 
 class Reach:
-    """Modules and classes are searched only for the names that the code found so far uses."""
+    """This holds all that `roots` reach. Modules and classes are searched only for names in use."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
         self.names: set[str] = set(_IMPLICIT)
         self.found = {id(x): x for x in roots}
         self.links: list[tuple[Any, Link, Any]] = []
-        """Each with its holder, and what it leads to."""
+        """Each item is a holder, one of its links, and what the link leads to."""
         self._pending = list(self.found.values())
         self._namespaces: dict[Any, set[str]] = {}
         while self._pending:
@@ -92,7 +92,7 @@ class Reach:
 
 
 def held_by(x: Any) -> dict[Any, Any]:
-    """Its items and attributes, also if amp could not make another like it."""
+    """Return the items and attributes of `x`, even if amp could not rebuild such an object."""
     if (children := children_of(x)) is not None:
         return children
     if isinstance(x, Mapping):
@@ -115,7 +115,7 @@ def _is_users(x: ModuleType | type) -> bool:
 
 
 def _wrapped_by(x: Any) -> list[Link]:
-    """The functions inside a decorator, a property or a `custom_vjp`."""
+    """Return links to the functions inside a decorator, a property or a `custom_vjp`."""
     names = ("__wrapped__", "fget", "func", "_rules")
     return [_attribute(x, name) for name in names if inspect.getattr_static(x, name, x) is not x]
 

@@ -1,4 +1,4 @@
-"""The record of one call: its graph, and how to turn the graph's outputs into what the call did."""
+"""Record one call: its graph, and how to turn the graph's outputs into what the call did."""
 
 import dataclasses
 import sys
@@ -33,10 +33,10 @@ class Record:
     """Its inputs are the arrays, the feeds and the seeds; its outputs the results and gradients."""
     effects: Effects
     stored: set[Path]
-    """Where among its arguments it stores arrays."""
+    """The paths among its arguments at which the call stores arrays."""
     feeds: list[Feed]
     forms: list[Callable[[Array], Array]]
-    """Each makes of an output what its result was: a scalar, a NumPy array or a CuPy one."""
+    """Each turns an output into the type that its result had: a scalar, or an array."""
     variables: list[int]
     """The arrays that are differentiated."""
     seeds: dict[int, Value]
@@ -46,7 +46,7 @@ class Record:
 
 @dataclass
 class Guard:
-    """What must hold, beyond the signature, for a record to stand for a call."""
+    """A guard checks what must hold, beyond the signature, for a record to stand for a call."""
 
     captures: Captures
     aliases: list[tuple[int, Any]]

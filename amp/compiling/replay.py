@@ -1,4 +1,4 @@
-"""Replaying a record: run its program, and do again what the call did to its arguments."""
+"""Replay a record: run its program, and do again what the call did to its arguments."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""A call's signature: all that it was given but the contents of its arrays."""
+"""The signature of a call is all that it was given but the contents of its arrays."""
 
 from collections.abc import Collection
 from types import MethodType
@@ -23,7 +23,7 @@ class Signature:
         self.arrays: list[Any] = []
         self.generators: list[np.random.Generator] = []
         self.containers: list[tuple[Any, dict[Any, Any]]] = []
-        """Each mutable one, with what it held."""
+        """Each mutable container, with what it held."""
         self.others: list[Any] = []
         """What is neither data nor a plain value, such as a function."""
         self._entries: list[tuple[Path, Any]] = []
@@ -33,7 +33,7 @@ class Signature:
         self.key = tuple(self._entries)
 
     def data(self) -> list[Any]:
-        """The arrays, with each tracer's value in its place."""
+        """Return the arrays, with each tracer's value in its place."""
         return [x.term.data if type(x) is Tracer else x for x in self.arrays]
 
     def container_types(self) -> set[type]:
@@ -48,7 +48,7 @@ class Signature:
 
     def _visit(self, path: Path, x: Any) -> None:
         cls, entries = type(x), self._entries
-        if cls in ATOMS:  # by its text, since 0.0 equals -0.0, and NaN nothing
+        if cls in ATOMS:  # compare the text, since 0.0 equals -0.0 and NaN equals nothing
             entries.append((path, repr(x)))
         elif id(x) in self._paths:
             entries.append((path, ("the same object as", self._paths[id(x)])))

@@ -1,4 +1,4 @@
-"""`autocast` and `keep_fp32`."""
+"""`autocast` and `keep_fp32` open the scopes in which precision is chosen."""
 
 import dataclasses
 import functools
@@ -30,7 +30,7 @@ _ENCLOSING: ContextVar[tuple[tuple[Region | None, bool], ...]] = ContextVar(
 
 
 class _Block:
-    """A change of region that `with` makes. It holds no state, so it may be reused and shared."""
+    """A block changes the region under `with`. It holds no state, so it may be shared."""
 
     def _begin(self, region: Region | None) -> None:
         raise NotImplementedError
@@ -116,10 +116,22 @@ def autocast(
 ) -> Any:
     """Run a NumPy or CuPy function in mixed precision. It takes and returns plain arrays.
 
-    `dtype` and `level` default to those of `policy`, and else to "float16" and "O1". `allow` and
-    `deny` move ops to those lists. With `tf32`, float32 products use TF32, which the CPU emulates.
-    Inside traced code it also works as a `with` block, which takes from the code around it what
-    it does not say.
+    Args:
+        dtype: The 16-bit format, or "float32". The default is that of `policy`, or "float16".
+        level: "OD", "O1" or "O2". The default is that of `policy`, or "O1".
+        policy: An `amp.Policy`, or the path of a policy file.
+        allow: Ops to move to the allow list.
+        deny: Ops to move to the deny list.
+        tf32: Whether float32 products use TF32, which the CPU emulates. None inherits this.
+        enabled: False turns autocast off, so that NumPy's own promotion holds.
+
+    Returns:
+        A decorator. Inside traced code it is also a `with` block, which takes from the code
+        around it what it does not say.
+
+    Raises:
+        ValueError: A format, a level or an op is unknown, or the policy file is malformed.
+        TracingError: It is used as a `with` block outside traced code.
 
     >>> import numpy as np
     >>> @autocast("bfloat16")
@@ -152,7 +164,7 @@ def autocast(
 
 
 def under_optimizer(function: Callable[P, R], policy: Policy) -> Callable[P, R]:
-    """`function` as an optimizer runs it: under `policy`, with which its decorator must agree."""
+    """Return `function` under an optimizer's policy, with which its own decorator must agree."""
     _check_agreement(declared_policy(function), policy)
     return _Autocast(Request(policy, assumed=True))(function)
 
@@ -164,7 +176,7 @@ def imposed(function: Callable[P, R], policy: Policy) -> Callable[P, R]:
 
 
 def declared_policy(function: Any) -> Policy | None:
-    """The policy that a function, a partial of one or a callable object is decorated with."""
+    """Return the policy that a function, a partial or a callable object is decorated with."""
     while isinstance(function, functools.partial):
         function = function.func
     on_call = getattr(type(function).__call__, "__amp_policy__", None)
@@ -194,7 +206,9 @@ def keep_fp32() -> _KeepFp32: ...
 @overload
 def keep_fp32(function: Callable[P, R], /) -> Callable[P, R]: ...
 def keep_fp32(function: Callable[..., Any] | None = None, /) -> Any:
-    """A block or decorator whose ops run in float32. Outside traced code it does nothing.
+    """Run the ops of a block or a decorated function in float32.
+
+    Outside traced code it does nothing.
 
     >>> import numpy as np
     >>> @autocast("float16")

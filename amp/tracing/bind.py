@@ -1,4 +1,4 @@
-"""The one path that every op takes: choose the precision, cast, execute, record."""
+"""Every op takes this one path: choose the precision, cast the operands, execute, and record."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -193,7 +193,7 @@ def _runs_whole(terms: Sequence[Term], region: Region) -> bool:
 
 
 def _refuse_host_arguments(op: Primitive, operands: Sequence[Array], terms: list[Term]) -> None:
-    """Constants are uploaded. Weights or a batch that stayed on the host are a mistake."""
+    """Raise if a host argument meets a GPU array. Only constants are uploaded unasked."""
     if any(on_device(term.data) for term in terms):
         for x, term in zip(operands, terms, strict=True):
             if type(x) is Tracer and is_host_float(term.data):
@@ -203,7 +203,7 @@ def _refuse_host_arguments(op: Primitive, operands: Sequence[Array], terms: list
 
 
 def _weaken_scalars(op: Primitive, terms: list[Term]) -> None:
-    """Under autocast a NumPy scalar beside a float counts as a Python number would."""
+    """Replace the NumPy scalars that autocast treats as Python numbers with those numbers."""
     for position in weakened([Operand(*term.operand) for term in op.values(terms)]):
         terms[position] = constant(terms[position].data.item())
 

@@ -1,4 +1,4 @@
-"""The edge of traced code: arrays go in as tracers, and come out as arrays."""
+"""At the boundary of traced code, arrays go in as tracers and come out as arrays."""
 
 import functools
 import inspect
@@ -63,7 +63,7 @@ class Boundary:
             raise error.__cause__.with_traceback(trace) from None
 
     def enter(self, x: Any) -> Any:
-        """`x` with a tracer for each array that can be reached from it."""
+        """Return `x` with a tracer for each array that can be reached from it."""
         inner = self._mirror.enter(x)
         call = self.region.call
         if "cupy" in sys.modules and any(map(on_device, call.arguments)):
@@ -73,7 +73,7 @@ class Boundary:
         return inner
 
     def release(self, x: Any) -> Any:
-        """`x` as the caller is to see it."""
+        """Return `x` with an array for each tracer, unless the caller is itself being traced."""
         return self._mirror.release(x)
 
     def _wanted(self, x: Any) -> bool:
@@ -105,7 +105,7 @@ class Boundary:
 
 
 def entering(function: Callable[..., Any]) -> Callable[[F], F]:
-    """`functools.wraps`, for a wrapper that passes `function` through a boundary."""
+    """Return `functools.wraps` for a wrapper that passes `function` through a boundary."""
 
     def mark(wrapper: F) -> F:
         _ENTERING.add(wrapper.__code__)
@@ -116,7 +116,7 @@ def entering(function: Callable[..., Any]) -> Callable[[F], F]:
 
 
 def entered(function: Any) -> Any:
-    """What is inside all such wrappers. The arrays that it holds are traced like arguments."""
+    """Return what is inside all such wrappers. The arrays that it holds are traced as arguments."""
     while inspect.isfunction(function) and function.__code__ in _ENTERING:
         function = function.__wrapped__  # type: ignore[attr-defined]
     return function

@@ -1,4 +1,4 @@
-"""`check_nan_inf`: stop at the op that makes the first inf or NaN."""
+"""`check_nan_inf` stops at the op that makes the first inf or NaN."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ from amp.tracing.term import Term
 
 
 def check_nan_inf(function: Callable[..., Any] | None = None, /) -> Any:
-    """A block or decorator that raises `NonFiniteError` at the op that makes an inf or a NaN.
+    """In a block or a decorated function, raise `NonFiniteError` at the first inf or NaN.
 
     It watches the traced ops, forward and backward. One that only passes on an inf or NaN is not
     at fault. A -inf is taken for a mask, so turning it into NaN is.

@@ -1,4 +1,4 @@
-"""What is in force while traced code runs. It lives in context variables, one set per thread."""
+"""This is the state of running traced code. It lives in context variables, a set per thread."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -88,7 +88,7 @@ class Call:
     tapes: list[Tape] = field(default_factory=list)
     """The gradients that were begun in this call."""
     innermost: "Region | None" = None
-    """For threads that the call starts, which do not inherit its context."""
+    """The current region, for threads that the call starts, which do not inherit its context."""
     low_ops: int = 0
     escapes: dict[Site, None] = field(default_factory=dict)
     """Where floats left the trace, in order."""

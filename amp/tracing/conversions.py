@@ -1,4 +1,4 @@
-"""Casts that do nothing in one precision and something in another.
+"""Some casts do nothing in one precision and something in another.
 
 Eager execution skips them. `make_graph` records them, since `insert_casts` may yet change the
 dtypes around them.

@@ -1,4 +1,4 @@
-"""`cupy.*` calls on tracers. Each is sent to the lowering of its NumPy twin.
+"""Send each `cupy.*` call on a tracer to the lowering of the NumPy function of the same name.
 
 CuPy's ufuncs ask their arguments, as NumPy's do. Its other functions ask nobody, so they are
 wrapped when a CuPy array is first traced. A call without a tracer passes straight through.
@@ -45,7 +45,7 @@ _METHODS = {
 
 @functools.cache
 def wrap_functions(cupy: Any) -> None:
-    """Once for the module."""
+    """Make CuPy's functions dispatch on tracers. Only the first call does anything."""
     own: dict[str, Callable[..., Any]] = {
         "array": _array,
         "asanyarray": _asarray,
@@ -65,7 +65,7 @@ def wrap_functions(cupy: Any) -> None:
 
 
 def call_kernel(tracer: Tracer, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-    """A CuPy ufunc or `ElementwiseKernel` was called on a tracer."""
+    """Handle the call of a CuPy ufunc or `ElementwiseKernel` on a tracer."""
     if isinstance(kernel, sys.modules["cupy"].ufunc):
         if isinstance(twin := vars(np).get(kernel.name.removeprefix("cupy_")), np.ufunc):
             return _call_twin(twin, *args, **kwargs)
@@ -80,7 +80,7 @@ LOWERINGS["cupy kernel"] = call_kernel
 
 
 def _dispatches(function: object) -> bool:
-    """Unlike `np.zeros` and its kin, which have lowerings only for `like=`."""
+    """Return whether NumPy dispatches on this function's arguments, as it does not for `zeros`."""
     return isinstance(function, np.ufunc) or hasattr(function, "_implementation")
 
 

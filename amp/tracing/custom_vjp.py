@@ -1,4 +1,4 @@
-"""`custom_vjp`: a function with a gradient that the user writes."""
+"""`custom_vjp` gives a function a gradient that the user writes."""
 
 import dataclasses
 import functools
@@ -127,7 +127,7 @@ class custom_vjp:
     def _checked(
         self, parts: Any, structure: trees.Structure, inputs: list[Value | None]
     ) -> list[Array | None]:
-        """What `bwd` returned, as one cotangent for each leaf of the arguments."""
+        """Check what `bwd` returned, and return a cotangent for each leaf of the arguments."""
         arguments = structure.children()
         if not isinstance(parts, tuple | list) or len(parts) != len(arguments):
             raise TypeError(
@@ -182,7 +182,7 @@ def _output_term(x: Any, tape: Tape) -> Term | None:
 
 
 def _owned_cotangent(g: Array | None, output: Value | None) -> Array | None:
-    """A cotangent that `bwd` may write to: zeros where none arrived."""
+    """Return a copy of a cotangent that `bwd` may write to, or zeros if none arrived."""
     if output is None:
         return None
     if g is None:

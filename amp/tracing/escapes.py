@@ -1,4 +1,4 @@
-"""What happens when a tracer is turned into something that amp cannot follow."""
+"""A tracer escapes when it is turned into a plain array or a number, which amp cannot follow."""
 
 import sys
 import weakref
@@ -34,7 +34,7 @@ _warned: set[tuple[str, int]] = set()
 
 
 class _Loan:
-    """The base of a read-only array that was handed out. It lives as long as any view of that."""
+    """A loan is the base of a read-only array that was handed out, and outlives its views."""
 
     def __init__(self, data: np.ndarray) -> None:
         self.data = data
@@ -43,7 +43,7 @@ class _Loan:
 
 
 def is_unknown(tracer: Box) -> bool:
-    """Whether `compile` is recording, and this value depends on the arguments."""
+    """Return whether `compile` is recording, and this value depends on the arguments."""
     recording = tracer.current_region.call.recording
     return recording is not None and recording.is_unknown(tracer.term)
 
@@ -66,7 +66,7 @@ def refuse_compiling(problem: str, remedy: str = "") -> NoReturn:
 
 
 def to_array(tracer: Box, dtype: Any, copy: bool | None) -> np.ndarray:
-    """`np.asarray(tracer)`, and all that NumPy does through it."""
+    """Return the array for `np.asarray(tracer)`, and for all that NumPy does through that."""
     look(tracer, _TO_ARRAY, _STAY_TRACED if is_inexact(tracer.dtype) else _GATHER)
     if on_device(tracer.term.data):
         return np.asarray(tracer.term.data)  # CuPy refuses, and says what to write
@@ -78,7 +78,7 @@ def to_array(tracer: Box, dtype: Any, copy: bool | None) -> np.ndarray:
 
 
 def to_cupy(tracer: Box) -> Array:
-    """What a CuPy function that amp does not follow is given."""
+    """Return the array that is given to a CuPy function which amp does not follow."""
     look(tracer, _TO_ARRAY, _STAY_TRACED if is_inexact(tracer.dtype) else _GATHER)
     report(tracer, _TO_ARRAY, _STAY_TRACED)
     return sys.modules["cupy"].asarray(lend(tracer))
@@ -89,14 +89,14 @@ def to_plain(tracer: Box) -> Array:
 
 
 def downloader(tracer: Box) -> Callable[..., np.ndarray]:
-    """CuPy's `.get`, which a NumPy array lacks."""
+    """Return CuPy's method `.get`, which a NumPy array lacks."""
     if not on_device(tracer.term.data):
         raise AttributeError("'numpy.ndarray' object has no attribute 'get'")
     return lambda *args, **kwargs: to_cupy(tracer).get(*args, **kwargs)
 
 
 def to_python(tracer: Box) -> Array:
-    """The value behind `float(tracer)`, `.item()` and `.tolist()`."""
+    """Return the value behind `float(tracer)`, `.item()` and `.tolist()`."""
     refuse_gradient(
         tracer,
         "a traced value becomes a Python number here",
@@ -107,7 +107,7 @@ def to_python(tracer: Box) -> Array:
 
 
 def lend(tracer: Box) -> Array:
-    """The value, in the dtype that the tracer reports.
+    """Return the value as a plain array, in the dtype that the tracer reports.
 
     It is read-only, since a write to it could not reach the tracer, and while it lives the
     tracer refuses writes, which could not reach it. CuPy has no read-only arrays, so there the
@@ -128,7 +128,7 @@ def lend(tracer: Box) -> Array:
 
 
 def report(tracer: Box, problem: str, remedy: str) -> None:
-    """A float leaves the trace: an error under a gradient, and a warning under autocast."""
+    """Report that a float leaves the trace: raise under a gradient, and warn under autocast."""
     refuse_gradient(tracer, problem, remedy)
     policy = tracer.current_region.scope.policy
     if policy is None or policy.dtype == "float32" or not tracer.region.call.running:

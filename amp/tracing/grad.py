@@ -1,4 +1,4 @@
-"""`grad`, `value_and_grad`, `vjp` and `stop_gradient`."""
+"""These functions take reverse-mode gradients of NumPy code."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +22,9 @@ from amp.tracing.variables import Variables, as_cotangent
 def grad(
     fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """The gradient of a scalar function; with `has_aux`, `(gradient, aux)`.
+    """Return a function that gives the gradient of `fn`, or `(gradient, aux)` with `has_aux`.
+
+    The arguments and errors are those of `value_and_grad`.
 
     >>> grad(grad(lambda x: x**3))(2.0)
     np.float64(12.0)
@@ -40,10 +42,18 @@ def grad(
 def value_and_grad(
     fn: Callable[..., Any], argnums: int | Sequence[int] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
-    """A function that gives `(value, gradient)`; with `has_aux`, `((value, aux), gradient)`.
+    """Return a function that gives `(value, gradient)`, or `((value, aux), gradient)`.
 
-    The gradient has its argument's tree, shapes and dtypes, with None for a leaf that is not a
-    float. A sequence of `argnums` gives a tuple of gradients.
+    The gradient has its argument's tree, shapes and dtypes, with None for a leaf that is no float.
+
+    Args:
+        fn: A function that returns a real scalar.
+        argnums: The position of the argument to differentiate. A sequence gives a tuple.
+        has_aux: `fn` returns `(value, aux)`, and `aux` is passed through.
+
+    Raises:
+        TypeError: At the call, the value is not a real scalar, or `argnums` is out of range.
+        TracingError: At the call, `fn` does something that would lose a gradient.
 
     >>> import numpy as np
     >>> value_and_grad(lambda p: (p["w"] ** 2).sum())({"w": np.array([1.0, 2.0]), "n": 3})
@@ -71,6 +81,10 @@ def vjp(fn: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[
 
     `pullback` maps a cotangent of the result to a tuple of cotangents, one for each primal. It
     may be called many times, and is not disturbed by later writes to the primals or the result.
+
+    Raises:
+        TracingError: `fn` does something that would lose a gradient.
+        ValueError: In the pullback, a cotangent lacks the tree or the shape of the result.
 
     >>> import numpy as np
     >>> _, pullback = vjp(np.square, np.array([1.0, 2.0]))
@@ -107,7 +121,7 @@ def vjp(fn: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[
 
 
 def stop_gradient(x: Tree) -> Tree:
-    """The same values, through which no gradient flows.
+    """Return the same tree of values, through which no gradient flows.
 
     >>> grad(lambda x: x * stop_gradient(x))(3.0)
     np.float64(3.0)
@@ -151,5 +165,5 @@ def scalar_loss(loss: Any) -> Term:
 
 
 def scaled_loss(loss: Any, scale: Array) -> Term:
-    """The loss times `scale`. It is widened first, since float16 could not hold the product."""
+    """Return the loss times `scale`, in float32 at least, since float16 could not hold that."""
     return term_of(np.multiply(loss, scale, dtype=widened(scalar_loss(loss).dtype)))

@@ -1,4 +1,4 @@
-"""Giving a function other values in its arguments, without touching the caller's containers.
+"""Give a function other values in its arguments, without touching the caller's containers.
 
 Another thread may be using those. So one that holds a value to convert gets a stand-in, and what
 the function stores in the stand-in is copied back afterwards.
@@ -30,11 +30,11 @@ class _StandIn(NamedTuple):
     theirs: dict[Any, Any]
     """The original's children at the start."""
     ours: dict[Any, Any]
-    """The stand-in's."""
+    """The stand-in's children at the start."""
 
 
 class Mirror:
-    """Applies `convert` to what `wanted` accepts on the way in, and `revert` to tracers going out.
+    """A mirror applies `convert` to what `wanted` accepts going in, and `revert` to tracers out.
 
     With `by_position`, as for a gradient, a value or a plain list or dict that appears twice is
     converted twice. Objects keep their identity either way.
@@ -61,7 +61,7 @@ class Mirror:
         return inner
 
     def release(self, x: Any) -> Any:
-        """`x` as the caller is to see it."""
+        """Return `x` with its tracers reverted, and the caller's containers for stand-ins."""
         if type(x) in ATOMS:
             return x
         if type(x) is Tracer:
@@ -116,7 +116,7 @@ class Mirror:
         return any(self._wanted(part) for _, part in reachable((x, *objects)))
 
     def _key(self, key: Any) -> Any:
-        """A dict that is keyed by layers must be keyed by their stand-ins."""
+        """Return the key to use, since a dict keyed by layers must be keyed by their stand-ins."""
         return self._enter(key) if _is_object(key) else key
 
     def _child(self, key: Any, child: Any) -> Any:
@@ -139,7 +139,7 @@ class Mirror:
         store(record.original, to_store, [key for key in to_remove if key in current])
 
     def _stored(self, x: Any) -> Any:
-        """What was only moved goes back as it came, and not as it was converted."""
+        """Return what to copy back. An array that was only moved goes back unconverted."""
         inner, term, source = self._sources.get(id(x), (None, None, None))
         if inner is x and type(x) is Tracer and x._term is term:
             return self._revert(source) if type(source) is Tracer else source
@@ -147,7 +147,7 @@ class Mirror:
 
 
 def copy_with(x: Any, wanted: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:
-    """A copy of the containers in `x`, with some values converted. Stored methods follow it."""
+    """Return a copy of the containers in `x`, with the wanted values converted."""
     return Mirror(wanted, convert, lambda tracer: tracer, by_position=True).enter(x)
 
 

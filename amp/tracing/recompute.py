@@ -1,4 +1,4 @@
-"""`recompute`: let go of what a function's gradient needs, and make it again from the record.
+"""`recompute` frees what a function's gradient needs, and computes it again when it is read.
 
 The function's steps stay on the tape, so its gradients are summed just as they would be without.
 Only the arrays that the steps saved are dropped. The first one that is read brings them all back.
@@ -116,7 +116,7 @@ class Segment:
         return steps
 
     def _can_make(self, term: Term) -> bool:
-        """A write may have laid a value out anew, and the order of a sum follows the layout."""
+        """Return whether the segment makes `term`, in the layout on which a sum's order depends."""
         value = term.identity()
         return value not in self._held and self._strides.get(value, 0) == getattr(
             term.data, "strides", 1
@@ -168,7 +168,7 @@ def _offload(steps: Sequence[Step | CustomStep], call: Call) -> None:
 
 
 def _on_host(term: Term) -> Term:
-    """Both copies are queued on the current stream, and nothing waits for them."""
+    """Return `term` offloaded. Both copies are queued on the stream, and nothing waits for them."""
     from amp.backends.cuda.download import Download
 
     download = Download(term.data)

@@ -1,4 +1,4 @@
-"""`Term`: an array at one moment, with what is being recorded about it."""
+"""A term is an array at one moment, with the tapes and the graph value that go with it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,30 +35,30 @@ class Term:
         return self.operand[0]
 
     def identity(self) -> Value:
-        """The value that stands for this term in tapes and graphs."""
+        """Return the value that stands for this term in tapes and graphs."""
         if self.value is None:
             self.value = Value(getattr(self.data, "shape", ()), self.dtype)
         return self.value
 
     def open_tapes(self) -> list[Tape]:
-        """The gradients that flow through this term, outermost first."""
+        """Return the tapes of the gradients that flow through this term, outermost first."""
         return [tape for tape in self.tapes if tape.open]
 
     def holding(self, data: Array) -> "Term":
-        """The same value, held in another array."""
+        """Return a term for the same value, held in another array."""
         term = Term(data)
         term.value, term.tapes = self.value, self.tapes
         return term
 
 
 class Scalar(Term):
-    """A constant of rank 0, whose value the precision rule may read."""
+    """A scalar is a constant of rank 0, whose value the precision rule may read."""
 
     __slots__ = ()
 
 
 class Dropped(Term):
-    """A term whose array `recompute` has let go of. `restore` brings it back when it is read."""
+    """`recompute` has freed the array of this term. `restore` brings it back when it is read."""
 
     __slots__ = ("restore",)
 
@@ -75,7 +75,7 @@ class Dropped(Term):
 
 
 def constant(x: Any) -> Term:
-    """The term for an operand that is not a tracer."""
+    """Return the term for an operand that is not a tracer."""
     dtype = _NUMBER_DTYPES.get(type(x))
     if dtype is not None:
         return Scalar(x, False, (dtype, 0, x, True))
@@ -95,11 +95,11 @@ def constant(x: Any) -> Term:
 
 
 def is_host_float(x: Array) -> bool:
-    """Whether `x` is a NumPy array of floats, and more than a scalar."""
+    """Return whether `x` is a NumPy array of floats, and more than a scalar."""
     return isinstance(x, np.ndarray) and x.ndim > 0 and is_inexact(x.dtype)
 
 
 def is_plain_array(x: object) -> bool:
-    """Subclasses such as masked arrays and `np.matrix` give the operators other meanings."""
+    """Return whether `x` is a numeric array, and no subclass that redefines the operators."""
     is_plain = type(x) in (np.ndarray, np.memmap) or on_device(x)
     return is_plain and is_numeric(x.dtype)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""`Tracer`: the duck array that traced code is given. It only forwards to the lowerings."""
+"""A tracer is the duck array that traced code is given. It only forwards to the lowerings."""
 
 import operator
 from collections.abc import Callable, Iterator
@@ -29,7 +29,7 @@ def _of_plain_value(name: str) -> property:
 
 
 def _takes_precedence(other: Any) -> bool:
-    """Whether NumPy's arrays leave an operator to `other`, as they do to a sparse matrix."""
+    """Return whether NumPy's arrays leave an operator to `other`, as they do to a sparse matrix."""
     if hasattr(other, "__array_ufunc__"):
         return other.__array_ufunc__ is None
     return getattr(other, "__array_priority__", 0) > 0

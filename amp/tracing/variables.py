@@ -1,4 +1,4 @@
-"""The arrays that a gradient is taken with respect to, and the backward pass that finds theirs."""
+"""Mark the arrays that a gradient is taken with respect to, and run the backward pass."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -25,7 +25,7 @@ Seeds = Iterable[tuple[Value, Tracer]]
 
 
 class Variables:
-    """Traced arguments, of which `.tree` is the version whose floats are on the tape.
+    """This puts traced arguments on a new tape. `.tree` has them as the function is to see them.
 
     As a context manager it keeps the tape open, and then copies back what was stored in `.tree`.
     """
@@ -100,7 +100,7 @@ class Variables:
     def _watch_copy(self, x: Array) -> Tracer:
         region = current_region()
         if type(x) is Tracer and x.root.home is not None:
-            # Listed twice, it cannot be written to under another name either.
+            # A second entry makes it count as shared, which forbids writes under any name.
             region.call.arguments.append(x.root.home)
         return self._watch(Tracer(fresh_term(x), region))
 
@@ -111,7 +111,7 @@ class Variables:
 
 
 def fresh_term(x: Array) -> Term:
-    """A new term with the value of `x`, which outer gradients flow through."""
+    """Return a new term with the value of `x`, which outer gradients flow through."""
     if type(x) is not Tracer:
         term, region = Term(x.copy() if on_device(x) else np.array(x)[()]), current_region()
         if region.call.recording is None:
@@ -121,7 +121,7 @@ def fresh_term(x: Array) -> Term:
 
 
 def as_cotangent(g: Array, value: Value, what: str) -> Tracer:
-    """A cotangent that the user supplied for `value`, checked and made a tracer."""
+    """Check a cotangent that the user supplied for `value`, and return it as a tracer."""
     if np.shape(g) != value.shape:
         raise ValueError(f"{what} has shape {np.shape(g)}, but its value has {value.shape}")
     if type(g) is not Tracer:

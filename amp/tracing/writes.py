@@ -1,4 +1,4 @@
-"""Writes to a tracer: item assignment, in-place operators and `out=`.
+"""Carry out the writes to a tracer: item assignment, in-place operators and `out=`.
 
 A write makes a new term for the array at the root of the target's views, which notice and are
 taken again. So what a tape saved is never disturbed, and a write may widen its target. Where
@@ -27,7 +27,7 @@ from amp.tracing.tracer import Tracer, term_of
 
 
 def assign(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array) -> None:
-    """`target[index] = value`."""
+    """Do `target[index] = value`."""
     term = term_of(value)
     dtype = choose(setitem, [target.term, term], target.current_region).dtype
     plain_index = fill(index, tuple(term_of(array).data for array in arrays))
@@ -54,7 +54,7 @@ def overwrite(target: Tracer, result: Tracer) -> None:
 
 
 def put(array: Array, index: Any, data: Array) -> None:
-    """`array[index] = data`, for plain arrays."""
+    """Do `array[index] = data`, for plain arrays."""
     if on_device(data) and not on_device(array):
         problem = "a CuPy array is written into a NumPy array here"
         raise DeviceError(caller().explain(problem, "Make the target a CuPy array too."))
@@ -138,7 +138,7 @@ def _check_writable(target: Tracer) -> None:
 
 
 def overlap(x: Array, y: Array) -> bool:
-    """CuPy's exact test would wait for the device."""
+    """Return whether two arrays share memory. On a GPU, where that would wait, bounds decide."""
     return may_share_memory(x, y) and (on_device(x) or np.shares_memory(x, y))
 
 
@@ -148,7 +148,7 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def _same_view(target: Tracer, store: np.ndarray) -> np.ndarray:
-    """The view of `store` that `target` is of its root."""
+    """Return the view of `store` that `target` is of its root."""
     origin = target.origin
     if origin is None:
         return store
@@ -164,7 +164,7 @@ def _steps(x: np.ndarray) -> list[int]:
 
 
 def _laid_out_like(model: np.ndarray, data: Array) -> np.ndarray:
-    """A copy of `data` with the strides of `model`, counted in elements."""
+    """Return a copy of `data` with the strides of `model`, counted in elements."""
     strides = [stride // model.itemsize * data.itemsize for stride in model.strides]
     reaches = [stride * max(n - 1, 0) for stride, n in zip(strides, model.shape, strict=True)]
     start = -sum(reach for reach in reaches if reach < 0)

@@ -84,7 +84,8 @@ def test_views_and_writes_give_numpys_results_or_raise_our_error(name, bunches):
             with backends.use("reference"):
                 amp.compile(lambda x: run([steps[seed]], [x]))(mutating.arguments(seed))
         except amp.TracingError as error:
-            assert re.search("|".join(DOCUMENTED_REFUSALS), str(error)), f"seed {seed}"
+            if not re.search("|".join(DOCUMENTED_REFUSALS), str(error)):
+                raise
             return False
         return True
 
