@@ -27,20 +27,20 @@ struct op_{name} {{
 _LIBRARY_CALL = re.compile(
     r"(?<!amp::)\b(?!(fabs|copysign|sqrt|floor|ceil|trunc|rint|fmod)f\()\w+\("
 )
-"""Matches a call of a C library function, unless IEEE 754 fixes that function's result."""
+"""This matches a call of a C library function, unless IEEE 754 fixes that function's result."""
 
 
 class Sweep(NamedTuple):
     """A sweep is one loop along a row. It names instructions by their positions in the kernel."""
 
     before: list[int]
-    """The per-row instructions that run first, now that the previous sweep's folds are known."""
+    """These per-row instructions run first, now that the previous sweep's folds are known."""
     along: list[int]
-    """The instructions that run for each element. A load may come again in a later sweep."""
+    """These instructions run for each element. A load may come again in a later sweep."""
     folds: list[int]
-    """The instructions of `along` that reduce the row."""
+    """These are the instructions of `along` that reduce the row."""
     inherited: list[int]
-    """The per-element values that this sweep reads, and that an earlier one computed."""
+    """These per-element values are read by this sweep, and were computed by an earlier one."""
 
 
 class KernelWriter(abc.ABC):

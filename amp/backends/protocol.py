@@ -1,4 +1,4 @@
-"""What a backend must provide. Each backend is a package, which mypy checks against `Backend`."""
+"""Declare what a backend provides. Each is a package, which mypy checks against `Backend`."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -13,11 +13,11 @@ from amp.primitives import Primitive
 Operands: TypeAlias = Sequence[Array]
 Attrs: TypeAlias = Mapping[str, Any]
 Implementation: TypeAlias = Callable[[Operands, Attrs, Any], Array]
-"""Computes one op from its operands, attributes and dtype, or returns None to decline them."""
+"""This computes one op from its operands, attributes and dtype, or returns None to decline them."""
 
 
 class Backend(Hashable, Protocol):
-    """The operations on one kind of array: NumPy's for `reference` and `cpu`, CuPy's for `cuda`."""
+    """A backend computes on NumPy's arrays (`reference` and `cpu`) or on CuPy's (`cuda`)."""
 
     def run(self, op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
         """Compute `op` and round its result once, to `dtype`. None leaves the dtype to NumPy.

@@ -18,7 +18,7 @@ from amp.base.formats import FORMATS, Array
 Arrays: TypeAlias = Sequence[Array]
 
 PLAN_BYTES = 72
-"""The size of `amp::UpdatePlan`, which only kernels read."""
+"""This is the size of `amp::UpdatePlan`, which only kernels read."""
 
 
 class Method(enum.IntEnum):
@@ -34,44 +34,44 @@ class Method(enum.IntEnum):
 
 
 class Storage(enum.IntEnum):
-    """Where a weight's value is kept between steps."""
+    """This says where a weight's value is kept between steps."""
 
     FLOAT32 = 0
-    """In the working array."""
+    """It is the working array itself."""
     MASTER = 1
-    """In a float32 backing array."""
+    """It is in a float32 backing array."""
     KAHAN = 2
-    """In the working array, plus what rounding took from it, in an int16 backing array."""
+    """It is the working array plus its rounding error, which an int16 backing array holds."""
     STOCHASTIC = 3
-    """In the working array, which is rounded up or down at random."""
+    """It is the working array, which is rounded up or down at random."""
 
 
 class Rule(NamedTuple):
-    """An optimizer's settings, apart from its learning rate."""
+    """A rule holds an optimizer's settings, apart from its learning rate."""
 
     method: Method
     l2: float = 0.0
-    """Weight decay that is added to the gradient."""
+    """This weight decay is added to the gradient."""
     decay: float = 0.0
-    """Weight decay that bypasses the moments."""
+    """This weight decay bypasses the moments."""
     beta1: float = 0.0
     beta2: float = 0.0
     epsilon: float = 0.0
     always_adapt: bool = False
     alpha: float = 0.0
     period: int = 0
-    """Lookahead's `k`, or 0."""
+    """Lookahead merges every this many steps. It is 0 without Lookahead."""
     window_rate: float = 0.0
     min_window: int = 0
-    """0 if no average is kept."""
+    """The averaging window has at least this many steps. It is 0 if no average is kept."""
     max_window: int = 0
     clip_norm: float = math.inf
     seed: int = 0
-    """Below 2 ** 32."""
+    """The seed of stochastic rounding must be below 2 ** 32."""
 
 
 class ScalingRule(NamedTuple):
-    """A loss scaler's settings. The floats are exact in float32."""
+    """These are a loss scaler's settings. The floats are exact in float32."""
 
     dynamic: bool
     interval: int
@@ -87,34 +87,34 @@ class Settings(NamedTuple):
     rule: Rule
     scaling_rule: ScalingRule
     rate: Callable[[], float]
-    """Returns the learning rate. It may raise, and a backend need not call it for a skip."""
+    """This returns the learning rate. It may raise, and a backend need not call it for a skip."""
     scaled: bool
     """Whether the gradients carry the loss scale."""
 
 
 class Scaling(NamedTuple):
-    """A loss scaler's state: arrays of rank 0, which a backend updates in place."""
+    """A loss scaler's state is three arrays of rank 0, which a backend updates in place."""
 
     scale: Array
-    """float32."""
+    """The scale is float32."""
     good_steps: Array
-    """int64, as is the next."""
+    """Both counts are int64."""
     bad_steps: Array
 
 
 class Counters(NamedTuple):
-    """The entries of the int64 vector in which a backend counts steps."""
+    """These are the entries of the int64 vector in which a backend counts steps."""
 
     applied: int = 0
     hopeless: int = 0
-    """Skips in a row that a lower scale cannot cure."""
+    """This counts consecutive skipped steps that a lower scale cannot cure."""
     open_window: int = 0
-    """The steps in the average that is still growing."""
+    """This counts the steps in the average that is still growing."""
     closed_window: int = 0
 
 
 class Verdict(NamedTuple):
-    """The entries of the float64 vector in which a backend reports on a step."""
+    """These are the entries of the float64 vector in which a backend reports on a step."""
 
     skipped: float
     scale: float
@@ -122,33 +122,33 @@ class Verdict(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """All that is kept for one parameter, or for a run of its elements.
+    """A weight holds all that is kept for one parameter, or for a run of its elements.
 
     The arrays are C-contiguous and equal in size. Those after `backing` are float32.
     """
 
     working: Array
-    """What the model reads."""
+    """The model reads this array."""
     backing: Array = None
     first_moment: Array = None
     second_moment: Array = None
     slow: Array = None
-    """Lookahead's weights."""
+    """These are Lookahead's slow weights."""
     open_window: Array = None
-    """The mean of the recent values."""
+    """This is the mean of the recent values."""
     closed_window: Array = None
     storage: Storage = Storage.FLOAT32
     decays: bool = True
     position: int = 0
-    """Of its first element among those of all the parameters. Random bits are drawn by position."""
+    """This is its first element's place among all the parameters', which picks its random bits."""
 
 
 STATE = Weight._fields[2:7]
-"""The fields of a `Weight` that hold an optimizer's state."""
+"""These fields of a `Weight` hold an optimizer's state."""
 
 
 class Weights:
-    """A fixed table of weights. Backends remember the addresses of its arrays."""
+    """This is a fixed table of weights. Backends remember the addresses of its arrays."""
 
     def __init__(self, rows: Iterable[Weight]) -> None:
         self.rows = tuple(rows)
@@ -173,20 +173,20 @@ _packed: weakref.WeakKeyDictionary[Weights, Array] = weakref.WeakKeyDictionary()
 def side_by_side(
     shapes: Sequence[tuple[int, ...]], dtype: np.dtype, alignment: int
 ) -> tuple[list[int], int]:
-    """The byte at which each array starts in one allocation, and the size of that."""
+    """Return the byte at which each array starts in one allocation, and that allocation's size."""
     sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
     *starts, end = itertools.accumulate((size + -size % alignment for size in sizes), initial=0)
     return starts, end
 
 
 class Delivery(Protocol):
-    """Copies of some arrays, on their way to the host."""
+    """A delivery holds copies of some arrays that are on their way to the host."""
 
     def ready(self) -> bool:
         """Whether `get` would return at once."""
 
     def get(self) -> tuple[Any, ...]:
-        """Waits for the copies, but not for work that was queued after them."""
+        """Return the copies, after waiting for them but for no work that was queued later."""
 
 
 @dataclass(frozen=True)
@@ -201,7 +201,7 @@ class Delivered:
 
 
 class MultiTensor(Protocol):
-    """An optimizer's passes over all its arrays at once.
+    """These functions each make one pass over all of an optimizer's arrays.
 
     A step is `squared_norms`, `decide`, for Lamb `trust_norms`, and `update`. What one returns goes
     to the next unread, so a device need not wait. Arrays are passed as `conform` returns them.

@@ -52,12 +52,12 @@ class Action(enum.Enum):
 
     LOAD = enum.auto()
     MAP = enum.auto()
-    """Applies an elementwise op."""
+    """A map applies an elementwise op."""
     FOLD = enum.auto()
-    """Reduces each row to one value."""
+    """A fold reduces each row to one value."""
     STORE = enum.auto()
     TALLY = enum.auto()
-    """Sums each column over a block of rows, into a float32 array of (blocks, columns)."""
+    """A tally sums each column over a block of rows, into a float32 array of (blocks, columns)."""
 
 
 class Instruction(NamedTuple):
@@ -65,13 +65,13 @@ class Instruction(NamedTuple):
 
     action: Action
     dtype: np.dtype
-    """The format in memory, or the one that the result is rounded to."""
+    """This is the format in memory, or the one that the result is rounded to."""
     per_row: bool
     """Whether it has one value for each row, and not one for each element."""
     operands: tuple[int | float, ...] = ()
     """An int is the position of an earlier instruction, and a float is a constant."""
     op: Primitive | None = None
-    """The primitive whose scalar expression a map or a fold applies."""
+    """A map or a fold applies this primitive's scalar expression."""
     access: Access | None = None
 
 
@@ -83,7 +83,7 @@ class Kernel:
     columns: int
     instructions: Sequence[Instruction]
     block: int = 0
-    """The number of rows that a tally sums at a time, or 0 if the kernel has no tally."""
+    """A tally sums this many rows at a time. It is 0 if the kernel has no tally."""
 
     def accesses(self, *actions: Action) -> list[Access]:
         return [i.access for i in self.instructions if i.access and i.action in actions]
@@ -105,7 +105,7 @@ class Matmul:
     """A matmul step computes `out = left @ right` with the backend's GEMM."""
 
     op: Primitive
-    """`matmul`, or its TF32 variant."""
+    """The op is `matmul` or its TF32 variant."""
     out: View
     left: View
     right: View

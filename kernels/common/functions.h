@@ -38,7 +38,7 @@ AMP_INLINE Scaled split_exp(float x, float tail = -0.0f) {
 
 AMP_INLINE float power_of_two(int n) { return from_bits((unsigned(n) + 127) << 23); }
 
-// In two steps, because 2^n itself may be out of range. Only the second one rounds.
+// Returns x * 2^n, in two steps because 2^n itself may be out of range. Only the second rounds.
 AMP_INLINE float scale(float x, int n) {
   return x * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
 }

@@ -95,7 +95,7 @@ AMP_INLINE UpdatePlan plan_step(const Rule& rule, double rate, double factor, Co
   return plan;
 }
 
-// All that `decide` is told by the host.
+// This mirrors `Settings` in amp/backends/updates.py, with the rate already asked for.
 struct Settings {
   Rule rule;
   ScalingRule scaling;

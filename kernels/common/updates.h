@@ -37,7 +37,7 @@ struct FloatArray {
   Format format;
 };
 
-// The way down for one weight, per unit of `step_size`. Updates the moments that the method has.
+// Returns one weight's descent per unit of `step_size`, and updates the method's moments.
 template <Method M>
 AMP_INLINE float descent(const UpdatePlan& p, float weight, float gradient, float& m, float& v) {
   const float g = gradient * p.gradient_factor + p.l2 * weight;
@@ -60,7 +60,7 @@ AMP_INLINE float blend(float from, float to, float share) {
   return share == 1 ? to : from + share * (to - from);
 }
 
-// The plan for one array. Lamb gives the squared norms of its value and of its descent.
+// Adapts the plan to one array. For Lamb, `squares` has its value's and descent's squared norms.
 AMP_INLINE UpdatePlan adapted(UpdatePlan plan, const Weight& weight,
                               const double* squares = nullptr) {
   if (!weight.decays) {

@@ -40,7 +40,7 @@ bool parse_array(PyObject* object, Array& array);
 // Also takes a NumPy scalar or a Python number, as an array of rank 0.
 bool parse_operand(PyObject* object, Array& array);
 bool is_python_number(PyObject* object);
-// Null for what is not an array.
+// Returns an array's data pointer, or null for any other object.
 char* data_of(PyObject* object);
 
 // Makes an uninitialised array of `array`'s format and shape, and fills in its data and strides.

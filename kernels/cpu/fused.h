@@ -1,4 +1,4 @@
-// What fused kernels are written in: a few vector registers' worth of floats, treated as one value.
+// Fused kernels are written in `Lanes`: a few vector registers of floats, treated as one value.
 // Working on several registers at once hides the latency of a long chain of roundings.
 #pragma once
 
@@ -13,7 +13,7 @@ using simd::kLanes;
 
 #define AMP_EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
 
-// `Width` floats. Those beyond it, where a register is wider, are never stored.
+// Holds `Width` floats. The spare lanes of the last register are computed but never stored.
 template <int Width>
 struct Lanes {
   static constexpr int kParts = (Width + kLanes - 1) / kLanes, kSize = kParts * kLanes;
@@ -48,7 +48,7 @@ AMP_INLINE float lane(const Lanes<Width>& x, int i) {
   return x[i];
 }
 
-// An op's scalar expression on each lane. The compiler vectorises it.
+// Applies an op's scalar expression to each lane. The compiler vectorises the loop.
 template <class Op, int Width, class... Operands>
 AMP_INLINE Lanes<Width> map(const Operands&... operands) {
   if constexpr (Op::kIsArithmetic) {
@@ -94,7 +94,7 @@ AMP_INLINE float call(Operands... operands) {
 #endif
 }
 
-// The first `Width` lanes of `x`, and `y` in the others.
+// Returns `x` with `y` in its spare lanes.
 template <int Width>
 AMP_INLINE Lanes<Width> padded(Lanes<Width> x, float y) {
   if constexpr (Width % kLanes != 0) {
@@ -131,7 +131,7 @@ AMP_INLINE float folded(const Lanes<Width>& running) {
   return total.part[0][0];
 }
 
-// One register, from and to `kLanes` elements.
+// These widen `kLanes` elements into one register, and round one register into memory.
 template <class T>
 AMP_INLINE Floats load_vector(const T* from) {
 #ifdef AMP_SIMD
@@ -173,7 +173,7 @@ AMP_INLINE void store(T* to, const Lanes<Width>& x) {
   }
 }
 
-// For elements that are not side by side. `at(i)` is the address of the `i`th.
+// These load and store elements that are not adjacent. `at(i)` is the address of the `i`th.
 template <int Width, class At>
 AMP_INLINE Lanes<Width> gather(At at) {
   std::remove_const_t<std::remove_pointer_t<decltype(at(0))>> packed[Width];
@@ -190,7 +190,7 @@ AMP_INLINE void scatter(At at, const Lanes<Width>& x) {
   for (int i = 0; i < Width; ++i) *at(i) = packed[i];
 }
 
-// The nearest value of the format `T`, still as floats.
+// Rounds to the format `T`, and returns the result as floats.
 template <class T, int Width>
 AMP_INLINE Lanes<Width> rounded(Lanes<Width> x) {
   AMP_EACH(i, x.kParts) {
@@ -213,7 +213,7 @@ AMP_INLINE Lanes<Width> rounded(Lanes<Width> x) {
 template <int Width>
 using WidthOf = std::integral_constant<int, Width>;
 
-// Calls body(column, width) for each tile of the task's columns. A row ends in `Tail` more.
+// Calls body(column, width) for each tile of the task's columns. The last may be `Tail` wide.
 template <int Tile, int Tail, bool HasWholeTiles, class Body>
 AMP_INLINE void along_row(const Task& task, const Body& body) {
   int64_t column = task.first_column;

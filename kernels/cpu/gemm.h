@@ -43,13 +43,13 @@ struct Batch {
 constexpr int kLeftPanel = 3 * kLanes;  // whole vectors, and whole blocks of rows
 static_assert(kLeftPanel % kRows == 0);
 
-// Sized so that a task's packed right operand stays in L2.
+// These limits keep a task's packed right operand in L2.
 constexpr int64_t kMaxWords = 256;
 constexpr Extent kMaxRectangle = {512, 256};
 // The rows of the left operand that are prepared at a time. Processors without AVX-512 have too
 // small an L2 for a whole rectangle's.
 constexpr int64_t kStripRows = kLanes == 16 ? kMaxRectangle.rows : kLeftPanel;
-// Less than this takes about as long as handing it to another thread.
+// A task has at least this much work, since less takes about as long to hand to another thread.
 constexpr int64_t kTaskMultiplications = 1 << 19;
 
 // Is called on each finished rectangle of a result, by the thread that has it in its cache.
@@ -130,7 +130,7 @@ void multiply_slab(const Problem& p, int64_t start, int64_t depth, const Workspa
   }
 }
 
-// Equal rectangles, as large as the caches allow while every thread has as many as the others.
+// Chooses the largest rectangle that fits the caches and gives each thread as many tasks.
 inline Extent rectangle_for(const Batch& all) {
   const Problem& p = all.first;
   Extent grid = {ceil_div(p.m, kMaxRectangle.rows), ceil_div(p.n, kMaxRectangle.columns)};

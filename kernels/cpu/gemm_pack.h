@@ -77,7 +77,7 @@ void pack_as(const View& from, Extent extent, const Panels<Width> to) {
     }
   }
 
-  // The edges. Lanes that fill up the last vector are zero, since a stale subnormal could be slow.
+  // Pack the edges. Spare lanes are zeroed, since a stale subnormal there could be slow.
   for (int64_t lane = 0; lane < lanes; lane += kLanes) {
     const int64_t count = min(kLanes, lanes - lane);
     for (int64_t word = lane < fast_lanes ? fast_words : 0; word < to.words; ++word) {
@@ -92,7 +92,7 @@ void pack_as(const View& from, Extent extent, const Panels<Width> to) {
   }
 }
 
-// `from` has a row for each lane.
+// Packs `from`, whose rows become the lanes.
 template <class Product, int Width>
 void pack(const View& from, Extent extent, const Panels<Width>& to) {
   static_assert(Width % kLanes == 0);

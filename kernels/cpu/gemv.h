@@ -47,7 +47,7 @@ AMP_INLINE void add_columns(const T* matrix, int64_t stride, const float* x, int
 
 constexpr int64_t kVectorTile = 4 * kTile;
 
-// For at most kVectorTile rows.
+// Multiplies a matrix of at most kVectorTile rows by a vector.
 template <class T>
 void multiply_vector_as(const Problem& p) {
   constexpr int kGroup = 8;

@@ -18,7 +18,7 @@ AMP_VECTOR cbrtf(float), hypotf(float, float);
 
 namespace amp {
 
-// Fixed, so that a sum is taken in the same order whatever the width of the vectors.
+// This is fixed, so that a sum is taken in the same order whatever the width of the vectors.
 constexpr int kFoldLanes = 16;
 
 struct Loops {

@@ -29,7 +29,7 @@ gemm::Batch stack_rows(gemm::Problem p, const Nest& batch) {
   return {p, rest};
 }
 
-// The result and the operands, in that order, brought to one rank.
+// Describes the products. `arrays` has the result and the two operands, brought to one rank.
 gemm::Batch batch_of(const Array* arrays, const AxisOrder& order) {
   const Array &out = arrays[0], &left = arrays[1], &right = arrays[2];
   const int rank = out.rank - 2;

@@ -28,7 +28,7 @@ void unlock() { pthread_mutex_unlock(&mutex); }
 
 Header* header_of(void* block) { return static_cast<Header*>(block) - 1; }
 
-// Eight sizes to each doubling, so that arrays of nearly the same size share blocks.
+// Rounds up to one of eight sizes per doubling, so that arrays of similar size share blocks.
 size_t capacity_for(size_t bytes) {
   size_t step = 64;
   while (step * 16 < bytes) step *= 2;
@@ -46,7 +46,7 @@ void trim(size_t limit) {
   while (idle_bytes > limit) free(take(ring.newer));
 }
 
-// The newest that fits, which is the likeliest to be in a cache still.
+// Takes the newest idle block that fits, which is the likeliest to be in a cache still.
 Header* reuse(size_t capacity) {
   lock();
   Header* header = ring.older;

@@ -1,4 +1,4 @@
-// The passes of an optimizer step, each one launch over all the parameters.
+// Runs the passes of an optimizer step, each as one parallel job over all the parameters.
 #include "common/updates.h"
 #include "cpu/pool.h"
 #include "cpu/python.h"
@@ -7,13 +7,13 @@
 namespace amp {
 namespace {
 
-// The start of NumPy's array object.
+// These are the first fields of NumPy's array object.
 struct ArrayObject {
   PyObject head;
   char* data;
 };
 
-// Contiguous arrays, laid end to end and cut into tasks. multi_tensor.py fills this in.
+// Lists contiguous arrays, which are laid end to end and cut into tasks. Python fills this in.
 struct Table {
   int64_t count, grain;
   const int64_t* starts;  // count + 1 of them
@@ -24,7 +24,7 @@ struct Table {
 struct Piece {
   int64_t array, begin, end;
   FloatArray floats;
-  // Its entry among partial sums. The array and the task both only grow along the table, so no
+  // This indexes its partial sum. The array and the task both only grow along the table, so no
   // two pieces have the same sum of them, and threads need no atomics.
   int64_t slot;
 };
@@ -87,7 +87,7 @@ struct Run {
   static void finish() {}
 };
 
-// One cache line of 16-bit values. Working a line at a time keeps all of an update's streams
+// A line is one cache line of 16-bit values. Working by lines keeps all of an update's streams
 // moving together, which the memory system needs to reach its bandwidth.
 using Line = Run<32>;
 using One = Run<1>;
@@ -145,7 +145,7 @@ __attribute__((noinline)) void update_run(const UpdatePlan plan, const Weight we
   for (; at < end; at += Lanes::kCount) update_lanes<M, Lanes>(plan, weight, gradient, at);
 }
 
-// The usual case, with its choices made outside the loop.
+// Updates master weights with no Lookahead or average, so that the loop has no branches.
 template <Method M, class Lanes, Format F>
 __attribute__((noinline)) void update_masters(UpdatePlan plan, Weight weight, FloatArray gradient,
                                               int64_t at, int64_t end) {

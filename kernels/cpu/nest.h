@@ -10,7 +10,7 @@ constexpr int kMaxArrays = 8;
 
 constexpr int64_t magnitude(int64_t x) { return x < 0 ? -x : x; }
 
-// One number for each array, in elements.
+// Holds an offset or a stride for each array, in elements.
 struct Offsets {
   int64_t of[kMaxArrays];
 };
@@ -34,7 +34,7 @@ class Nest {
 
   int rank() const { return rank_; }
 
-  // Innermost first. Beyond the rank there are axes of length 1.
+  // Returns the `i`th loop, counting from the innermost. Those beyond the rank have length 1.
   const Axis& operator[](int i) const { return i < rank_ ? axes_[i] : kUnit; }
 
   // The number of iterations of the loops from `first` outward.
@@ -44,7 +44,7 @@ class Nest {
     return product;
   }
 
-  // Where the arrays stand in the iteration `index` of those loops.
+  // Returns the arrays' offsets in iteration `index` of the loops from `first` outward.
   Offsets locate(int64_t index, int first = 0) const {
     Offsets offsets = {};
     for (int i = first; i < rank_ && index > 0; index /= axes_[i++].length) {
@@ -113,7 +113,7 @@ inline View view_of(float* data, int64_t row_stride) {
 // Copies a matrix, rounding it if the formats differ.
 void transfer(View from, View to, Extent extent);
 
-// The matrix as contiguous floats: where it lies if it is that already, and else in `tile`.
+// Returns the matrix as contiguous floats, widening it into `tile` unless it is that already.
 inline const float* gather(const View& from, Extent extent, float* tile) {
   if (from.is_packed_float32(extent)) return reinterpret_cast<const float*>(from.data);
   transfer(from, view_of(tile, extent.columns), extent);

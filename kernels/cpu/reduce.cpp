@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kChain = 64;
 static_assert(kChain * kFoldLanes == kTile);
 
-// Positions in an Axis's strides.
+// These are the input's and the output's positions in an Axis's strides.
 constexpr int kIn = 0, kOut = 1;
 
 struct Buffer {
@@ -78,7 +78,7 @@ void run(const Pass& pass) {
   });
 }
 
-// What is left to do. In `axes`, the reduced ones are those along which the output stands still.
+// Describes the reduction that remains. An axis is reduced if the output's stride along it is 0.
 struct Reduction {
   const Loops& loops;
   Buffer in, out;
@@ -88,7 +88,7 @@ struct Reduction {
 
 bool is_reduced(const Axis& axis) { return axis.strides.of[kOut] == 0; }
 
-// The longest reduced axis, which leaves the fewest partial results. -1 if there is none.
+// Returns the longest reduced axis, which leaves the fewest partial results, or -1 if none is.
 int axis_to_fold(const Nest& axes) {
   int chosen = -1;
   for (int i = 0; i < axes.rank(); ++i) {

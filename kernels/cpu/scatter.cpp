@@ -37,7 +37,7 @@ void sum_row(const View& in, const Sources& sources, int64_t row, const View& ou
   }
 }
 
-// Rows of one element are not worth a list each. Returns false if an index is out of bounds.
+// Scatter-adds rows of one element, which need no lists. Returns false for an index out of bounds.
 bool add_elements(const View& in, const intptr_t* indices, int64_t count, float* sums,
                   int64_t size) {
   alignas(64) float staged[kTile];
@@ -56,7 +56,7 @@ bool add_elements(const View& in, const intptr_t* indices, int64_t count, float*
 
 }  // namespace
 
-// A matrix of `rows` rows, in which row indices[i] has x[i] added to it.
+// Returns a matrix of `rows` rows of zeros, with each x[i] added to row indices[i].
 PyObject* scatter_rows(PyObject* x, const intptr_t* indices, int64_t rows, PyObject* dtype) {
   Array in, out;
   if (!parse_array(x, in) || in.rank != 2 || in.format == Format::boolean || rows < 1 ||

@@ -1,4 +1,4 @@
-// Combining one value from each thread of a group.
+// Reduces one value from each thread of a warp or a block.
 #pragma once
 
 #include "cuda/pack.cuh"

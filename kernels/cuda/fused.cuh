@@ -1,4 +1,4 @@
-// What generated fused kernels need beyond the row skeleton.
+// Declares what generated fused kernels need beyond cuda/row.cuh.
 #pragma once
 
 #include "cuda/row.cuh"
@@ -46,7 +46,7 @@ struct Strip {
   }
 };
 
-// For elements that are not evenly spaced. `at(k)` is the address of the `k`th.
+// These load and store elements that are not evenly spaced. `at(k)` is the address of the `k`th.
 template <class At>
 AMP_INLINE Floats<8> read_each(At at, int count) {
   Floats<8> x;

@@ -34,7 +34,7 @@ AMP_INLINE void gather(const Longs<Rank>& shape, const Tensor<T, Rank>& out,
   store(run.first(out), load<8>(first, run.count, x.strides[0]), run.count, out.strides[0]);
 }
 
-// One element to a thread, so that a warp's additions go to neighbouring addresses.
+// Each thread adds one element, so that a warp's additions go to neighbouring addresses.
 template <int Rank, class T, class... Pickers>
 AMP_INLINE void scatter_add(const Longs<Rank>& shape, const Tensor<float, Rank>& out,
                             const Tensor<const T, Rank>& x, const Pickers&... pickers) {

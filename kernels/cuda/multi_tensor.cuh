@@ -26,7 +26,7 @@ AMP_INLINE T* global(T* pointer) {
   return pointer;
 }
 
-// `Count` elements, which are aligned as a whole.
+// Moves `Count` elements that are aligned as a whole, as `Lanes` in common/updates.h must.
 template <int Count>
 struct Run {
   static constexpr int kCount = Count;
@@ -88,12 +88,12 @@ AMP_INLINE bool aligned(const Weight& w) {
                  w.closed_window);
 }
 
-// This block's share of the table.
+// A chunk is this block's share of the table.
 struct Chunk {
   int array;
   Entry entry;
 
-  // It is in the last array that does not start after it, which passes over the empty ones.
+  // Finds by bisection the last array that starts at or before this block, skipping empty ones.
   AMP_INLINE Chunk(const Entry* table, int count) : array(0) {
     for (int end = count; end - array > 1;) {
       const int middle = array + (end - array) / 2;
@@ -184,7 +184,7 @@ AMP_INLINE void zero_chunk(const Chunk& c) {
   });
 }
 
-// `squares` ends with that of the loss.
+// Decides the step. `squares` has each gradient's squared norm, and last the loss's square.
 AMP_INLINE void decide_in_block(const Settings& settings, const double* squares, Index count,
                                 Scaling scaling, Counters* counters, Verdict* verdict,
                                 UpdatePlan* plan) {
@@ -209,7 +209,7 @@ AMP_INLINE void measure_chunk(const Chunk& c, const UpdatePlan& whole, const Wei
 template <Method M>
 AMP_INLINE void update_chunk(const Chunk& c, const UpdatePlan& whole, const Weight* weights,
                              const double* squares) {
-  // In registers these two would crowd out the operands.
+  // These two are in shared memory, since in registers they would crowd out the operands.
   __shared__ Weight w;
   __shared__ UpdatePlan plan;
   if (threadIdx.x == 0) {

@@ -55,7 +55,7 @@ struct Pack {
   }
 };
 
-// `count` elements, `stride` apart. What the rest of the pack holds is not to be relied on.
+// Loads `count` elements that lie `stride` apart. The rest of the pack is unspecified.
 template <int N, class T>
 AMP_INLINE Pack<T, N> load(const T* first, int count = N, Index stride = 1) {
   if (Pack<T, N>::fits(first, count, stride)) return *reinterpret_cast<const Pack<T, N>*>(first);
@@ -69,7 +69,7 @@ AMP_INLINE Pack<T, N> load(const T* first, int count = N, Index stride = 1) {
   return pack;
 }
 
-// To global memory.
+// Stores the first `count` elements, `stride` apart. The target must be in global memory.
 template <int N, class T>
 AMP_INLINE void store(T* first, const Pack<T, N>& pack, int count = N, Index stride = 1) {
   if (Pack<T, N>::fits(first, count, stride)) {
@@ -93,7 +93,7 @@ AMP_INLINE void store(T* first, const Pack<T, N>& pack, int count = N, Index str
   }
 }
 
-// N elements, widened.
+// Holds N elements that have been widened to float32.
 template <int N>
 struct Floats {
   float at[N];
@@ -109,7 +109,7 @@ AMP_INLINE Floats<N> read(const T* first, int count = N, Index stride = 1) {
   return x;
 }
 
-// Rounds to T.
+// Rounds to T, and stores as `store` does.
 template <int N, class T>
 AMP_INLINE void write(T* first, const Floats<N>& x, int count = N, Index stride = 1) {
   Pack<T, N> pack = {};

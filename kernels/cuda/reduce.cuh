@@ -19,7 +19,7 @@ struct Reduced {
   }
 };
 
-// For an axis that is innermost in memory: `Threads` threads share each result.
+// Reduces an axis that is innermost in memory. `Threads` threads share each result.
 template <class Fold, int Threads, int Rank, class Out, class In>
 AMP_INLINE void reduce_along(const Longs<Rank>& shape, const Reduced<Rank>& axis,
                              const Tensor<Out, Rank>& out, const Tensor<const In, Rank>& x) {
@@ -30,7 +30,7 @@ AMP_INLINE void reduce_along(const Longs<Rank>& shape, const Reduced<Rank>& axis
   if (run.count && threadIdx.x % Threads == 0) *run.first(out) = narrow<Out>(total / axis.divisor);
 }
 
-// For any other axis: `Lanes` threads share each run of 8 results, and take turns along the axis.
+// Reduces any other axis. `Lanes` threads share each run of 8 results, and take turns along it.
 template <class Fold, int Lanes, int Rank, class Out, class In>
 AMP_INLINE void reduce_across(const Longs<Rank>& shape, const Reduced<Rank>& axis,
                               const Tensor<Out, Rank>& out, const Tensor<const In, Rank>& x) {

@@ -35,10 +35,10 @@ struct Row {
     length = exists ? columns : 0;
   }
 
-  // True in one thread for each row: the one to write what there is one of.
+  // Returns true in one thread of each row, which is the one that stores per-row results.
   AMP_INLINE bool leads() const { return exists && threadIdx.x % Threads == 0; }
 
-  // A stride of 0 repeats one element.
+  // Returns an expression that loads the row. A stride of 0 repeats one element.
   template <class T>
   AMP_INLINE auto read(const T* first, Index stride = 1) const {
     return [=](Piece piece) {
@@ -63,7 +63,7 @@ struct Row {
     };
   }
 
-  // `function` takes one element of each expression.
+  // Returns an expression that applies `function` to one element of each operand.
   template <class Function, class... Expressions>
   AMP_INLINE auto map(Function function, Expressions... operands) const {
     return [=](Piece piece) { return apply(function, operands(piece)...); };
@@ -83,7 +83,7 @@ struct Row {
     }
   }
 
-  // Every thread of the block must make the call, and each gets its row's result.
+  // Reduces the row. Every thread of the block must make the call, and gets its row's result.
   template <class Fold, class Expression>
   AMP_INLINE float fold(Fold, const Expression& expression) const {
     float acc = Fold::identity();
@@ -98,7 +98,7 @@ struct Row {
     return fold_threads<Fold, Threads>(acc);
   }
 
-  // Rounds to T.
+  // Evaluates an expression, rounds it to T and stores it along the row.
   template <class T, class Expression>
   AMP_INLINE void write(T* first, const Expression& expression, Index stride = 1) const {
     each([&](Piece piece) {

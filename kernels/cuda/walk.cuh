@@ -17,13 +17,13 @@ AMP_INLINE Tensor<T, Rank> tensor(T* data, const Longs<Rank>& strides) {
   return {data, strides};
 }
 
-// A constant, wherever a pack is expected.
+// Lets a constant be indexed as a pack is.
 struct Repeated {
   float value;
   AMP_INLINE float operator[](int) const { return value; }
 };
 
-// The `item`th run of up to N elements.
+// Locates the `item`th run of up to N elements.
 template <int N, int Rank>
 struct Run {
   Index at[Rank];

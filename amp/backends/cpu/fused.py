@@ -26,9 +26,9 @@ class CppWriter(KernelWriter):
         super().__init__(kernel, row_sweeps(kernel))
         self._pitch = kernel.columns + -kernel.columns % TILE
         self.scratch = len(self.carried) * self._pitch
-        """How many floats a thread needs for the values that it keeps between sweeps."""
+        """A thread needs this many floats for the values that it keeps between sweeps."""
         self.text = "\n".join(["(char* const* operands, const Task& task) {", *self._body(), "}\n"])
-        """The function from its parameter list on. It does not depend on the number of rows."""
+        """This is the function from its parameter list on. It serves any number of rows."""
 
     def _body(self) -> Iterator[str]:
         in_memory = [(at, i) for at, i in enumerate(self._instructions) if i.access]

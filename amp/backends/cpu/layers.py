@@ -1,4 +1,4 @@
-"""Dropout and max pooling. Each returns None for a case that it leaves to the reference."""
+"""Run dropout and max pooling. Each returns None for a case that it leaves to the reference."""
 
 from ctypes import c_float, c_int, c_int64, c_uint64, c_void_p
 from typing import Any

@@ -25,7 +25,7 @@ class _Stretch(NamedTuple):
     """A stretch is the work between two returns to Python, with the buffers that it needs."""
 
     work: EagerCall | np.ndarray
-    """One call, or consecutive kernels and matmuls as `_words` encodes them."""
+    """This is one eager call, or consecutive kernels and matmuls as `_words` encodes them."""
     allocated: list[Value]
     used: list[Value]
     released: list[Value]

@@ -1,4 +1,4 @@
-"""cuBLAS's GEMM, called directly.
+"""Call cuBLAS's GEMM directly, through ctypes.
 
 CuPy's `matmul` widens batches of float16 and refuses those of bfloat16, and its cuBLAS wrappers
 refuse to run while a graph is captured.
@@ -15,7 +15,7 @@ from amp.base.errors import DeviceError
 from amp.base.formats import FORMATS, Array
 
 LARGEST = 2**31 - 1
-"""Of a size, a leading dimension or a batch."""
+"""cuBLAS takes sizes, leading dimensions and batch counts up to this."""
 
 _MATRIX = (c_void_p, c_int, c_int, c_longlong)  # address, type, leading dimension, batch stride
 SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -39,7 +39,7 @@ _lock = threading.Lock()  # a handle's stream must not change between being set 
 
 
 class Matrix(NamedTuple):
-    """A batch of column-major matrices, which starts at the array's first element."""
+    """This describes a batch of column-major matrices that starts at an array's first element."""
 
     array: Array
     transposed: bool

@@ -1,4 +1,4 @@
-"""`Download`: an array on its way to the host, which nothing waits for until it is read."""
+"""Copy an array from a GPU to the host, without waiting until the copy is read."""
 
 import collections
 import threading
@@ -14,7 +14,7 @@ _lock = threading.Lock()
 
 
 class Download:
-    """The value that `x` has at this point of its device's current stream."""
+    """A download copies the value that `x` has at this point of its device's current stream."""
 
     def __init__(self, x: Array) -> None:
         cuda = driver.cupy.cuda
@@ -33,7 +33,7 @@ class Download:
         return bool(self._arrived.done)
 
     def get(self) -> np.ndarray:
-        """Waits for this copy, and for nothing that was queued after it."""
+        """Return the host array, after waiting for this copy but for nothing queued later."""
         if not self.ready():
             self._arrived.synchronize()
         return self._value.copy()

@@ -1,4 +1,4 @@
-"""CuPy, through which the backend allocates, finds the current stream and launches.
+"""Import CuPy, through which the backend allocates, finds the current stream and launches.
 
 The backend's other modules reach it as `driver.cupy`, at the time of each call.
 """
@@ -16,7 +16,7 @@ if int(cupy.__version__.partition(".")[0]) < 14:  # it has no bfloat16, and garb
 
 
 def architecture() -> int:
-    """The current GPU's compute capability, such as 90."""
+    """Return the current GPU's compute capability, such as 90."""
     try:
         return int(cupy.cuda.Device().compute_capability)
     except cupy.cuda.runtime.CUDARuntimeError as error:

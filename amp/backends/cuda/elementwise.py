@@ -1,4 +1,4 @@
-"""Elementwise kernels, generated from a scalar expression, and the casts and copies among them."""
+"""Generate and launch elementwise kernels, casts and copies among them, from C++ expressions."""
 
 import functools
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from amp.backends.cuda import driver, walk
 from amp.backends.cuda.launch import C_TYPES, CudaKernel, ceil_div, including
 from amp.base.devices import may_share_memory, on_device
 from amp.base.formats import FLOAT32, KERNEL_CODES, NARROW, Array, is_extension, is_narrow
+from amp.primitives.shapes import Shape, memory_order
 
 
 def takes(x: Array) -> bool:
@@ -21,7 +22,7 @@ def takes(x: Array) -> bool:
 def compute(
     expression: str, names: Sequence[str], operands: Sequence[Array], dtype: np.dtype
 ) -> Array:
-    """A new array, laid out as NumPy would, of a C++ `expression` over the floats `names`."""
+    """Evaluate a C++ `expression` over the floats `names`, into an array in NumPy's layout."""
     arrays = [x for x in operands if on_device(x)]
     shape = _common_shape(*[x.shape for x in arrays])
     order = walk.order_of_result(shape, tuple([walk.strides_of(x, shape) for x in arrays]))
@@ -29,7 +30,7 @@ def compute(
 
 
 def map_into(out: Array, expression: str, names: Sequence[str], operands: Sequence[Array]) -> Array:
-    """`out[...] = expression`. It may share memory with an operand only element for element."""
+    """Evaluate `expression` into `out`, which may be an operand but must not partly overlap one."""
     shape, arrays = out.shape, [out, *filter(on_device, operands)]
     plan = walk.plan(shape, tuple([walk.strides_of(x, shape) for x in arrays]))
     dtypes = tuple([x.dtype if on_device(x) else None for x in operands])
@@ -43,7 +44,7 @@ def map_into(out: Array, expression: str, names: Sequence[str], operands: Sequen
 
 
 def assign(target: Array, source: Array) -> Array:
-    """`target[...] = source`, for a device array or a number, of any dtype."""
+    """Do `target[...] = source`, for a device array or a number of any dtype."""
     if may_share_memory(target, source):
         source = copy(source)
     if target.dtype in KERNEL_CODES and takes(source):
@@ -56,7 +57,7 @@ def assign(target: Array, source: Array) -> Array:
 
 
 def cast(x: Array, dtype: np.dtype, *, copy: bool = False) -> Array:
-    """`x.astype(dtype)`. CuPy's own is kept to the formats that NumPy itself has."""
+    """Return `x.astype(dtype)`. CuPy's own cast is used only between dtypes that NumPy has."""
     if x.dtype == dtype and not copy:
         return x
     if x.dtype in KERNEL_CODES and dtype in KERNEL_CODES:
@@ -82,7 +83,7 @@ def contiguous(x: Array) -> Array:
     return x if x.flags.c_contiguous else copy(x)
 
 
-def full(shape: walk.Shape, value: Array, dtype: np.dtype) -> Array:
+def full(shape: Shape, value: Array, dtype: np.dtype) -> Array:
     return assign(walk.empty(shape, dtype), value)
 
 
@@ -92,7 +93,7 @@ def as_array(x: Array) -> Array:
 
 
 def upload(x: Array) -> Array:
-    """An operand as the kernels take it: a number, or an array on the current device.
+    """Return an operand as the kernels take it: a number, or an array on the current device.
 
     Only the distinct elements of a broadcast host array are sent.
     """
@@ -112,9 +113,7 @@ _common_shape = functools.lru_cache(maxsize=4096)(np.broadcast_shapes)
 
 
 def _kept_order(x: Array) -> Sequence[int] | None:
-    if x.flags.c_contiguous:
-        return None
-    return sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+    return None if x.flags.c_contiguous else memory_order(x)
 
 
 @functools.cache
@@ -125,7 +124,7 @@ def kernel_for(
     result: np.dtype,
     rank: int,
 ) -> tuple[CudaKernel, int]:
-    """The kernel, and how many elements a thread takes: 128 bits of the narrowest float."""
+    """Return the kernel, and the elements that a thread takes: 128 bits of the narrowest float."""
     width = 8 if NARROW & {result, *dtypes} else 4
     operands = [walk.declared(f"x{i}", dtype, rank) for i, dtype in enumerate(dtypes)]
     parameters, tensors = zip(walk.declared("out", result, rank, ""), *operands, strict=True)

@@ -1,4 +1,4 @@
-"""Gather and scatter-add for any NumPy index of integer arrays, and the check on indices."""
+"""Gather and scatter-add by any NumPy index of integer arrays, and check indices' bounds."""
 
 import functools
 from collections.abc import Sequence
@@ -8,23 +8,23 @@ import numpy as np
 
 from amp.backends.cuda import elementwise, walk
 from amp.backends.cuda.launch import C_TYPES, CudaKernel, ceil_div, including
-from amp.backends.cuda.walk import Shape
 from amp.base.devices import on_device
 from amp.base.formats import Array
 from amp.primitives.movement import Index
+from amp.primitives.shapes import Shape
 
 
 class Selection(NamedTuple):
-    """`x[index]`, as a view of `x` and the arrays that pick along some of its axes."""
+    """A selection is `x[index]`, as a view of `x` and the index arrays for some of its axes."""
 
     view: Array
     pickers: dict[int, Array]
     shape: Shape
     picked: slice
-    """The axes of `shape` that the arrays span."""
+    """These are the axes of `shape` that the index arrays span."""
 
     def strides(self) -> list[Shape]:
-        """Along `shape`: the view's, and then each array's."""
+        """Return the strides along `shape` of the view, and then of each index array."""
         start, stop = self.picked.start, self.picked.stop
         own = [step for i, step in enumerate(walk.strides_of(self.view)) if i not in self.pickers]
         before, after = (0,) * start, (0,) * (len(self.shape) - stop)
@@ -38,7 +38,7 @@ class Selection(NamedTuple):
 
 
 def select(x: Array, index: Index) -> Selection | None:
-    """None for an index that has a boolean in it, or no array."""
+    """Describe `x[index]`, or return None if the index has a boolean in it, or no array."""
     arrays = list(filter(on_device, index))
     if not arrays or any(np.result_type(i).kind not in "iu" for i in index if _is_advanced(i)):
         return None
@@ -82,7 +82,7 @@ def add_into(selection: Selection, x: Array) -> None:
 
 
 def checked_index(x: Array, count: int, names: tuple[str, str]) -> Array:
-    """The host cannot raise without waiting, so an index out of bounds fails an assertion."""
+    """Copy indices, and assert on the device that they are in bounds: raising would wait."""
     out, kernel = walk.empty(x.shape, x.dtype), checking_kernel(x.dtype, names)
     kernel(ceil_div(x.size, kernel.threads), out, elementwise.contiguous(x), x.size, count)
     return out

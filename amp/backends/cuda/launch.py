@@ -1,4 +1,4 @@
-"""`CudaKernel`: CUDA source that is compiled on first use, and whose every launch is checked."""
+"""Compile CUDA source on first use, and check the arguments of each launch."""
 
 import functools
 import operator
@@ -33,11 +33,11 @@ _PARAMETER = re.compile(r"\s*(.+?)\s*(\*?)\s*\b(\w+)\s*")
 _LONGS = re.compile(r"amp::Longs<(\d+)>")
 
 Packer: TypeAlias = Callable[[Any, int], Any]
-"""Checks an argument for a launch on a device, and gives what CuPy is to be passed for it."""
+"""A packer checks an argument for a launch on a device, and returns what CuPy is to be passed."""
 
 
 class CudaKernel:
-    """One `__global__` function: `prelude`, then `void name(parameters) { body }`.
+    """This is one `__global__` function: `prelude`, then `void name(parameters) { body }`.
 
         halve = CudaKernel("halve", "float* x, amp::Index n", "amp::halve(x, n);", prelude=...)
         halve(blocks, x, x.size)
@@ -97,7 +97,7 @@ class CudaKernel:
 
 
 def including(*files: str) -> str:
-    """A prelude made of these files under kernels/."""
+    """Return a prelude that includes these files under kernels/."""
     return "".join(f'#include "{file}"\n' for file in files)
 
 
@@ -143,7 +143,7 @@ def _pointer(what: str, dtype: np.dtype | None) -> Packer:
 
 
 def _number(what: str, dtype: np.dtype) -> Packer:
-    """CuPy would pass any Python number as 64 bits."""
+    """Convert a number to the parameter's type, since CuPy would pass any as 64 bits."""
 
     def pack(x: Any, device: int) -> Any:
         if not isinstance(x, int | float | np.generic):

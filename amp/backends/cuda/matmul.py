@@ -1,4 +1,4 @@
-"""Matrix products of any layout, as one strided-batched GEMM. Views are copied only if need be."""
+"""Multiply matrices of any layout with one strided-batched GEMM, copying only if need be."""
 
 import math
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from amp.backends.cuda import cublas, driver, elementwise, walk
 from amp.backends.cuda.cublas import Matrix
-from amp.backends.cuda.walk import Shape
 from amp.base.formats import FLOAT32, FORMATS, Array
+from amp.primitives.shapes import Shape
 
 
 def result_shape(x: Shape, y: Shape) -> Shape:
@@ -17,7 +17,7 @@ def result_shape(x: Shape, y: Shape) -> Shape:
 
 
 def product(x: Array, y: Array, out: Array, *, tf32: bool = False) -> Array:
-    """`out[...] = x @ y`, for float arrays of rank 2 or more. `out` shares no memory with them."""
+    """Do `out[...] = x @ y`, for float arrays of rank 2 or more that do not overlap `out`."""
     if out.shape != result_shape(x.shape, y.shape):
         raise ValueError(f"the product of {x.shape} and {y.shape} does not fit {out.shape}")
     if not (out.size and x.size):
@@ -44,7 +44,7 @@ def product(x: Array, y: Array, out: Array, *, tf32: bool = False) -> Array:
 
 
 def _matrix(x: Array, batch: Shape) -> Matrix:
-    """The transposes of the matrices in `x`, or in a copy of it, broadcast over `batch`."""
+    """Describe the transposes of the matrices in `x`, broadcast over `batch`. It may copy `x`."""
     rows, columns = x.shape[-2:]
     *steps, down, across = walk.strides_of(x, (*batch, rows, columns))
     axes = walk.merged(batch, tuple(steps))

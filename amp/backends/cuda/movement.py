@@ -1,4 +1,4 @@
-"""Ops that pick and place elements. Each gives None for a case that it leaves to CuPy."""
+"""Pick and place elements. An op returns None for a case that it leaves to CuPy."""
 
 import functools
 import math
@@ -57,7 +57,7 @@ def setitem(x: Array, y: Array, *arrays: Array, index: Index, dtype: np.dtype | 
 
 
 def write(x: Array, index: Index, value: Array) -> None:
-    """`x[index] = value`, where the last of several writes to one place wins."""
+    """Do `x[index] = value`. Of several writes to one element, the last wins."""
     arrays = list(filter(on_device, index))
     if not arrays and not any(isinstance(item, bool | np.bool_) for item in index):
         elementwise.assign(x[index], value)

@@ -111,7 +111,7 @@ _read = _by_chunks("read_values", "const amp::Weight* from", "amp::read_chunk(c,
 
 
 class _DeviceTable:
-    """Arrays, and perhaps a float32 target for each, as `amp::Entry`s on the device."""
+    """This table of `amp::Entry` lists arrays, and perhaps a float32 target for each."""
 
     def __init__(self, arrays: Arrays, targets: Arrays = ()) -> None:
         entries = np.zeros(len(arrays), _ENTRY)
@@ -128,7 +128,7 @@ class _DeviceTable:
         kernel(self._blocks, self._entries, self._count, *arguments)
 
     def sums(self, kernel: CudaKernel, *arguments: Any, shape: tuple[int, ...] = ()) -> Array:
-        """For each array, the total of what `kernel` finds in its chunks."""
+        """Return, for each array, the total of what `kernel` finds in its chunks."""
         partial = driver.cupy.empty((self._blocks, *shape), np.float64)
         sums = driver.cupy.empty((self._count, *shape), np.float64)
         self.run(kernel, *arguments, partial)
@@ -144,7 +144,7 @@ class _Downloads:
         return all(x.ready() for x in self._parts if isinstance(x, Download))
 
     def get(self) -> tuple[Any, ...]:
-        """The last is awaited first, since the others are then there."""
+        """Return the host arrays. Waiting for the last one first means waiting only once."""
         return tuple(x.get() if isinstance(x, Download) else x for x in self._parts[::-1])[::-1]
 
     def __reduce__(self) -> tuple[Any, ...]:

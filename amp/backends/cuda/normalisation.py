@@ -1,4 +1,4 @@
-"""Launches the row kernels of kernels/cuda/normalisation.cuh."""
+"""Launch the row kernels of kernels/cuda/normalisation.cuh."""
 
 import functools
 import math
@@ -15,6 +15,7 @@ from amp.base.devices import on_device
 from amp.base.formats import FORMATS, Array
 from amp.primitives import Primitive
 from amp.primitives import normalisation as ops
+from amp.primitives.shapes import Shape
 
 # Each op's C++, in which {i} is operand i along the row, and [i] its one value for the row.
 FORMULAS = {
@@ -38,7 +39,7 @@ _PER_ROW = re.compile(r"(?<!\w)\[(\d)\]")
 def compute(
     op: Primitive, operands: Sequence[Array], attrs: Mapping[str, Any], dtype: np.dtype | None
 ) -> Array:
-    """None unless the rows are the trailing axes of a float array that has elements."""
+    """Queue a row kernel over a non-empty float array's last axes, or else return None."""
     formula = FORMULAS[op]
     x, per_row = operands[int(formula[formula.index("{") + 1])], _PER_ROW.findall(formula)
     if dtype not in FORMATS or not on_device(x) or x.dtype not in FORMATS or not x.size:
@@ -65,8 +66,8 @@ def compute(
     return out
 
 
-def _as_matrix(x: Array, shape: walk.Shape, split: int) -> tuple[Array, walk.Shape]:
-    """`x` broadcast to `shape`, with its strides within a row and between rows."""
+def _as_matrix(x: Array, shape: Shape, split: int) -> tuple[Array, Shape]:
+    """Return `x` or a copy, with its strides within and between the rows of `shape`."""
     strides = walk.strides_of(x, shape)
     parts = (slice(split, None), slice(split))
     sides = [walk.merged(shape[part], strides[part]) for part in parts]

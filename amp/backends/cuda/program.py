@@ -48,7 +48,7 @@ class CudaProgram(Program):
         self._can_capture = all(_can_capture(x) for x in plan.steps if isinstance(x, EagerCall))
         self._lock = threading.Lock()
         self._homes: list[int] | None = None
-        """The inputs' addresses in the first run, which loads the kernels and starts cuBLAS."""
+        """These are the inputs' addresses in the first run, which loads the kernels and cuBLAS."""
         self._graph: _CudaGraph | None = None
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
@@ -142,7 +142,7 @@ class _CudaGraph:
         return graph
 
     def __del__(self) -> None:
-        """Wait for the last replay, whose stream the pools that take back the memory ignore."""
+        """Wait for the last replay, since the pools would reuse its memory on another stream."""
         if hasattr(self, "_finished"):
             self._finished.synchronize()
 

@@ -1,4 +1,4 @@
-"""Launches the dropout kernel."""
+"""Launch the dropout kernel."""
 
 import functools
 
@@ -11,7 +11,7 @@ from amp.base.formats import Array
 
 
 def dropout(x: Array, scale: float, key: Array, threshold: int, dtype: np.dtype) -> Array:
-    """A `key` on the device is read there, so a captured graph can be given a new one."""
+    """Queue dropout. A `key` on the device is read there, so a CUDA graph can take a new one."""
     out, kernel = walk.empty(x.shape, dtype), kernel_for(x.dtype, dtype)
     keys = (key, 0) if on_device(key) else (None, key)
     blocks = ceil_div(x.size, 8 * kernel.threads)

@@ -1,4 +1,4 @@
-"""Reductions, generated from a fold's scalar expression. Their order is fixed by the layout."""
+"""Generate and launch reductions. The order in which one adds depends only on the layout."""
 
 import functools
 import math
@@ -7,15 +7,15 @@ import numpy as np
 
 from amp.backends.cuda import walk
 from amp.backends.cuda.launch import CudaKernel, ceil_div, including
-from amp.backends.cuda.walk import Shape
 from amp.backends.fused_source import op_definition
 from amp.base.formats import FLOAT32, Array
 from amp.primitives import Primitive
 from amp.primitives.reductions import mean
+from amp.primitives.shapes import Shape
 
 
 def reduce(op: Primitive, x: Array, axis: Shape, keepdims: bool, dtype: np.dtype) -> Array:
-    """`x` has elements. Each pass reduces one axis, or leaves a value for each segment of it."""
+    """Reduce a non-empty array. Each launch folds one axis, or each segment of a long one."""
     shape, strides = x.shape, walk.strides_of(x)
     order = walk.order_of_result(shape, (strides,))
     out = walk.empty(tuple(1 if i in axis else n for i, n in enumerate(shape)), dtype, order)
@@ -58,7 +58,7 @@ def reduce(op: Primitive, x: Array, axis: Shape, keepdims: bool, dtype: np.dtype
 
 
 def _method(length: int, *, is_innermost: bool) -> tuple[str, int, int]:
-    """The kernel, the threads that share a result, and the most elements that they take."""
+    """Choose the kernel, how many threads share a result, and the longest segment."""
     if is_innermost and length > 8:
         return "along", 8 if length <= 128 else 32 if length <= 2048 else 256, 16384
     return ("across", 1, 32) if length <= 32 else ("across", 8, 128)

@@ -1,4 +1,4 @@
-"""How the rows of a kernel on kernels/cuda/row.cuh are dealt out to threads."""
+"""Deal out the rows of a kernel that is built on kernels/cuda/row.cuh to threads."""
 
 from typing import NamedTuple
 
@@ -10,9 +10,9 @@ _MOST_THREADS = 512  # each may then have 128 registers
 
 class RowLayout(NamedTuple):
     threads: int
-    """That share a row."""
+    """This many threads share a row."""
     pieces: int
-    """That each of them holds in registers, or 0 if the row is too long for that."""
+    """Each thread holds this many runs of eight in registers, or 0 if the row is too long."""
 
     @property
     def type(self) -> str:
@@ -20,7 +20,7 @@ class RowLayout(NamedTuple):
 
     @property
     def block(self) -> int:
-        """The kernel's threads in a block, which has several rows if each needs at most a warp."""
+        """Return the threads in a block, which has several rows if each needs at most a warp."""
         return self.threads if self.threads > 32 else 128
 
     def blocks(self, rows: int) -> int:
@@ -28,7 +28,7 @@ class RowLayout(NamedTuple):
 
 
 def row_layout(length: int, *, most_pieces: int = 4) -> RowLayout:
-    """A kernel that keeps more than two expressions should allow fewer pieces, or it will spill."""
+    """Choose a layout. To avoid spills, a kernel that keeps many values needs fewer pieces."""
     needed = 1 << (max(ceil_div(length, _WIDTH), 8) - 1).bit_length()
     threads = min(needed if needed <= 32 or most_pieces < 2 else needed // 2, _MOST_THREADS)
     pieces = needed // threads

@@ -1,4 +1,4 @@
-"""The host's side of kernels/cuda/walk.cuh: layouts, and the order in which threads cover them.
+"""Work out array layouts, and the order in which kernels/cuda/walk.cuh's threads cover them.
 
 Strides are counted in elements here.
 """
@@ -6,7 +6,7 @@ Strides are counted in elements here.
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,18 +14,17 @@ from amp.backends.cuda import driver
 from amp.backends.cuda.launch import C_TYPES, ceil_div
 from amp.base.devices import phantom
 from amp.base.formats import Array
-
-Shape: TypeAlias = tuple[int, ...]
+from amp.primitives.shapes import Shape, memory_order
 
 _USUAL_RANK = 4  # all but flat walks are padded to it, so that they share one kernel
 
 
 class Walk(NamedTuple):
-    """Its axes are listed innermost first."""
+    """A walk is a nest of loops over several arrays. Its axes are listed innermost first."""
 
     shape: Shape
     strides: tuple[Shape, ...]
-    """Of each array."""
+    """This has the strides of each array."""
 
     def runs(self, width: int) -> int:
         return ceil_div(self.shape[0], width) * math.prod(self.shape[1:])
@@ -33,7 +32,7 @@ class Walk(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def merged(shape: Shape, *strides: Shape) -> tuple[tuple[int, Shape], ...]:
-    """Each axis's length and strides, outermost first, joined where every array allows it."""
+    """Return each axis's length and strides, outermost first, joined where all arrays allow."""
     axes: list[tuple[int, Shape]] = []
     for length, *steps in zip(shape, *strides, strict=True):
         if axes and length != 1 and axes[-1][1] == tuple(length * step for step in steps):
@@ -45,7 +44,7 @@ def merged(shape: Shape, *strides: Shape) -> tuple[tuple[int, Shape], ...]:
 
 @functools.lru_cache(maxsize=4096)
 def plan(shape: Shape, strides: tuple[Shape, ...], *, singly: bool = False) -> Walk:
-    """A walk in the first array's memory order. With `singly`, its innermost axis has length 1."""
+    """Return a walk in the first array's memory order. `singly` adds an innermost axis of 1."""
     order = sorted(range(len(shape)), key=lambda axis: -abs(strides[0][axis]))
     axes = merged(taken(shape, order), *(taken(steps, order) for steps in strides))
     padding = ((1, (0,) * len(strides)),)
@@ -56,29 +55,29 @@ def plan(shape: Shape, strides: tuple[Shape, ...], *, singly: bool = False) -> W
 
 
 def strides_of(x: Array, shape: Shape | None = None) -> Shape:
-    """Its strides; or those that it has when it is broadcast to `shape`."""
+    """Return the strides of `x`, after broadcasting it to `shape` if that is given."""
     return _broadcast(x.shape, x.strides, x.itemsize, x.shape if shape is None else shape)
 
 
 def empty(shape: Shape, dtype: np.dtype, order: Sequence[int] | None = None) -> Array:
-    """A new array on the current device, whose axes lie in memory in `order`, outermost first."""
+    """Allocate an array on the current device, with its axes in `order`, outermost first."""
     strides = None if order is None else _dense(shape, tuple(order), dtype.itemsize)
     return driver.cupy.ndarray(shape, dtype, None, strides)
 
 
 @functools.lru_cache(maxsize=4096)
 def order_of_result(shape: Shape, strides: tuple[Shape, ...]) -> Shape:
-    """The order of axes that NumPy gives an elementwise result, for operands with these strides."""
+    """Return the memory order of NumPy's elementwise result for operands with these strides."""
     corner = tuple(2 if n > 1 else 1 for n in shape)
     operands = [*(phantom(corner, steps) for steps in strides), None]
     result = np.nditer(operands, op_dtypes=[np.uint8] * len(operands)).operands[-1]
-    return tuple(sorted(range(len(shape)), key=lambda axis: -result.strides[axis]))
+    return tuple(memory_order(result))
 
 
 def declared(
     name: str, dtype: np.dtype | None, rank: int, const: str = "const "
 ) -> tuple[str, str]:
-    """An operand's kernel parameters, and the C++ for it. Without a dtype it is a constant."""
+    """Return an operand's kernel parameters and its C++ expression. No dtype means a constant."""
     if dtype is None:
         return f"float {name}", name
     parameters = f"{const}{C_TYPES[dtype]}* {name}, amp::Longs<{rank}> {name}_strides"

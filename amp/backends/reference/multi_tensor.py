@@ -134,7 +134,7 @@ def _adapted(plan: UpdatePlan, w: Weight, squares: np.ndarray | None = None) -> 
 
 
 def _descent(method: Method, p: UpdatePlan, w: Weight, x: Array, grad: Array) -> tuple[Array, ...]:
-    """The way down, per unit of step size, and then the method's new moments."""
+    """Return the descent per unit of step size, followed by the method's new moments."""
     g = _wide(grad) * p.gradient_factor + p.l2 * x
     if method is Method.SGD:
         return (g,)
@@ -181,7 +181,7 @@ def _store(w: Weight, x: Array, key: int | None) -> None:
 
 
 def _extend(x: np.ndarray, dtype: np.dtype) -> Array:
-    """The bits of `x` in `dtype` with 16 more of significand, as in kernels/common/extended.h."""
+    """Return the bits of `x` in `dtype` with 16 more of significand, as extended.h does."""
     bits = x.view(np.uint32).astype(np.int64)
     if dtype == BFLOAT16:
         return np.where(np.isnan(x), 0x7FC0_0000, bits)

@@ -15,16 +15,16 @@ _LARGEST_SCALE = normal_range(FLOAT32)[1]
 
 
 class UpdatePlan(NamedTuple):
-    """One step's scalars. They are worked out in double precision, and used in float32."""
+    """A plan holds one step's scalars, which are worked out in float64 and used in float32."""
 
     step_size: float
     gradient_factor: float
-    """Unscales and clips."""
+    """Multiplying a gradient by this unscales and clips it."""
     l2: float
     decay: float
-    """Lamb's, which joins the descent before its norm is taken."""
+    """This is Lamb's weight decay, which joins the descent before its norm is taken."""
     shrink: float
-    """AdamW's decay, which multiplies the weight."""
+    """AdamW's decay multiplies the weight by this."""
     beta1: float
     one_minus_beta1: float
     beta2: float
@@ -33,13 +33,13 @@ class UpdatePlan(NamedTuple):
     second_correction: float
     epsilon: float
     pull: float
-    """How far Lookahead's slow weights move towards the fast ones; 0 between merges."""
+    """Lookahead's slow weights move this far towards the fast ones. It is 0 between merges."""
     share: float
     """This step's weight in the open window's mean; 0 if none is kept."""
     closes: bool
     always_adapt: bool
     key: int
-    """Of this step's random bits."""
+    """This seeds the step's random bits, for stochastic rounding."""
 
 
 def update_scaling(rule: ScalingRule, found_inf: Any, state: Scaling) -> None:
@@ -74,7 +74,7 @@ def decide(
 
 
 def scramble(x: Any) -> Any:
-    """MurmurHash3's finalizer, for an int or a uint32 array."""
+    """Hash an int or a uint32 array with MurmurHash3's finalizer."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B & 0xFFFFFFFF
     x = (x ^ (x >> 13)) * 0xC2B2AE35 & 0xFFFFFFFF
     return x ^ (x >> 16)
