@@ -108,7 +108,7 @@ def _call(fn: Callable[..., Any], batch: Any) -> Arguments:
 def _numpy_subject(
     fn: Any, calls: Sequence[Arguments], policy: Policy, grad: bool, keep_fp32: Sequence[str]
 ) -> "Subject":
-    from amp.auditor.traced import Batch, TracedSubject
+    from amp.auditor.traced import TracedSubject
 
     check_traceable(fn, "audit")
     if grad and not all(len(args) for args, _ in calls):
@@ -120,4 +120,4 @@ def _numpy_subject(
         stored = Parameters(params, dtype, StateLayout(), keep_fp32)
         return stored.tree, {stored.paths([i])[0]: x for i, x in enumerate(stored.weights.working)}
 
-    return TracedSubject(fn, [Batch(*call) for call in calls], policy, store if grad else None)
+    return TracedSubject(fn, calls, policy, store if grad else None)

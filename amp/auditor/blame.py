@@ -13,8 +13,6 @@ from amp.auditor.trials import Trial
 from amp.base.formats import FLOAT32, normal_range
 from amp.policy.site_entry import SiteEntry
 
-_ADDITIONS = {"add", "sub", "subtract"}
-_SUMS = {"cumsum", "gemm", "linear", "matmul", "mean", "reducemean", "reducesum", "sum", "var"}
 _LONG_CHAIN = 16
 
 
@@ -161,7 +159,7 @@ def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: f
     crowding = [r for _, r in own if r.event.phase == "backward" and r.largest * 4 > r.event.limit]
     rounds = _rounds(event)
 
-    if links >= _LONG_CHAIN and event.op.lower() in _ADDITIONS:
+    if links >= _LONG_CHAIN and event.adds == "two":
         drift = max(readings[key].error for key in mine)
         kind, message = "accumulation", f"{rounds} at each step, so the total drifts by {drift:.2g}"
     elif shows := _amplifier(readings, mine, suspects.shares(trial)[batch]):
@@ -170,7 +168,7 @@ def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: f
             changed = f"{shows.changed} of the {shows.size} results"
             kind, message = "choice", f"{rounds}, which changes {changed} of {where}"
         else:
-            kind = "cancellation" if shows.event.op.lower() in _SUMS | _ADDITIONS else "precision"
+            kind = "cancellation" if shows.event.adds else "precision"
             growth = f"an error of {reading.own_error:.1g} that grows to {shows.error:.2g}"
             message = f"{rounds}, with {growth} in {where}"
     elif crowding:

@@ -1,5 +1,6 @@
 """Define the interface between the audit and a model of any framework."""
 
+import functools
 import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -8,13 +9,17 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from amp.base.formats import FLOAT32, normal_range
+from amp.base.sites import Site
 from amp.policy import Policy
 from amp.policy.site_entry import ROOT, SiteEntry
 
 Key = Hashable
 """Names one value of one batch, and is the same under every policy."""
+Keys = tuple[Key, ...]
 
 Phase = Literal["forward", "backward"]
+Role = Literal["result", "operand", "gradient"]
+Terms = Literal["two", "many"]
 
 
 @dataclass(frozen=True)
@@ -43,25 +48,40 @@ class Place:
         return f"{self.name} ({line})" if self.name not in ("", ROOT) else line
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def place_of(site: Site, path: tuple[str, ...] = (), name: str = "") -> Place:
+    return Place(site.file, site.line, site.function, path, site.line_text, site.columns, name)
+
+
 @dataclass(slots=True)
 class Event:
     """Describes one value of a run: an op's result, an operand that it narrows, or a gradient."""
 
     key: Key
     op: str
-    phase: Phase
-    role: Literal["result", "operand", "gradient"]
+    """The op's name, for display only."""
     place: Place
-    rounded_to: np.dtype | None
-    """The 16-bit format that it was rounded to here, if it was."""
-    sources: tuple[Key, ...]
-    entries: tuple[SiteEntry, ...]
+    entries: tuple[SiteEntry, ...] = ()
     """The policy entries that bear on its precision."""
+    adds: Terms | None = None
+    """How many terms the op adds up: two in an addition or a subtraction, many in a sum."""
+    role: Role = "result"
+    rounded_to: np.dtype | None = None
+    """The 16-bit format that it was rounded to here, if it was."""
+    sources: Keys = ()
     flops: float = 0
     """The op's FLOPs, if it is a matmul or a convolution."""
     low_flops: bool = False
     fill: float = 0.0
     """The constant that it fills in, if it is a masking op."""
+
+    def sibling(self, key: Key, role: Role, to: np.dtype | None, sources: Keys) -> "Event":
+        """Return the event of another value of the same op, which is rounded to `to`."""
+        return Event(key, self.op, self.place, self.entries, self.adds, role, to, sources)
+
+    @property
+    def phase(self) -> Phase:
+        return "backward" if self.role == "gradient" else "forward"
 
     @property
     def limit(self) -> float:
@@ -72,7 +92,7 @@ class Event:
 class Output(NamedTuple):
     name: str
     values: np.ndarray
-    sources: tuple[Key, ...]
+    sources: Keys
     is_gradient: bool = False
 
 

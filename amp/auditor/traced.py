@@ -5,26 +5,27 @@ import functools
 import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from amp import backends
-from amp.auditor.subject import Event, Key, Observer, Output, Place
+from amp.auditor.subject import Event, Key, Observer, Output, Terms, place_of
 from amp.base import trees
+from amp.base.arguments import Arguments
 from amp.base.containers import reachable
 from amp.base.devices import on_device, to_host
 from amp.base.formats import FLOAT32, Array, is_float, is_narrow, is_numeric, parse_format
 from amp.base.sites import Site, call_path
 from amp.ir.graph import Node, Value
 from amp.passes.autodiff import Step
-from amp.policy.lists import built_in
+from amp.policy.lists import listed_ops
 from amp.policy.policy import Policy, listing
 from amp.policy.rule import Reason
 from amp.policy.site_entry import SiteEntry
-from amp.primitives import Kind, convolution, linalg
-from amp.primitives.elementwise import cast, divide
+from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions, scans
+from amp.primitives.elementwise import add, cast, divide, maximum, subtract, where
 from amp.tracing.autocast import imposed
 from amp.tracing.boundary import Boundary
 from amp.tracing.context import OBSERVERS, Call, setting
@@ -37,10 +38,8 @@ from amp.tracing.variables import Variables
 Store = Callable[[Any, np.dtype], tuple[Any, dict[str, np.ndarray]]]
 """Stores parameters as an optimizer would. Gives their tree, and each array by its path."""
 
-
-class Batch(NamedTuple):
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
+_SUMS = (linalg.matmul, reductions.mean, reductions.sum_, reductions.var, scans.cumsum)
+_ADDS: dict[Primitive, Terms] = {add: "two", subtract: "two", **dict.fromkeys(_SUMS, "many")}
 
 
 class TracedSubject:
@@ -49,7 +48,7 @@ class TracedSubject:
     def __init__(
         self,
         function: Callable[..., Any],
-        batches: Sequence[Batch],
+        batches: Sequence[Arguments],
         given: Policy,
         store: Store | None,
     ) -> None:
@@ -129,36 +128,30 @@ class _Translator:
             del self._aliases[node.output]
 
         # An op in a gradient that the model takes itself has the precision of its forward op.
-        op = getattr(node.backward_of, "listed_name", node.op.listed_name)
-        name = node.op.plain.name
+        listed = node.backward_of if isinstance(node.backward_of, Primitive) else node.op
+        op, name = listed.listed_name, node.op.plain.name
         self._occurrences[node.site, name] += 1
         key = (node.site, name, self._occurrences[node.site, name])
-        place, rounds = (
-            _place(node.site, call_path(TracedSubject.run)),
-            node.op.kind is not Kind.MOVEMENT,
-        )
+        rounds = node.op.kind is not Kind.MOVEMENT
         can_pin = rounds and not node.op.discrete and (not node.explicit or node.backward_of)
-        entries = (_entry(node.site, op),) if can_pin and op in built_in("float16") else ()
+        entries = (_entry(node.site, op),) if can_pin and op in listed_ops() else ()
+        place = place_of(node.site, call_path(TracedSubject.run))
+        event = Event(key, op, place, entries, _ADDS.get(listed.plain))
         sources = [self._sources(value) for value in node.inputs]
 
         if entries and not node.backward_of and listing(self._given, op).list == "allow":
             for i, (value, term) in enumerate(zip(node.inputs, operands, strict=True)):
                 if value.shape and is_float(value.dtype):
                     low = value.dtype if value in self._narrowed else None
-                    event = Event(
-                        (key, i), op, "forward", "operand", place, low, sources[i], entries
-                    )
-                    self._observer.see(event, term.data)
-                    sources[i] = (event.key,)
+                    operand = event.sibling((key, i), "operand", low, sources[i])
+                    self._observer.see(operand, term.data)
+                    sources[i] = (operand.key,)
 
         low = node.output.dtype if rounds and is_narrow(node.output.dtype) else None
-        rounded_to = FLOAT32 if node.op.tf32 else low
-        event = Event(key, op, "forward", "result", place, rounded_to, sum(sources, ()), entries)
+        event.role = "gradient" if node.backward_of else "result"
+        event.rounded_to, event.sources = FLOAT32 if node.op.tf32 else low, sum(sources, ())
+        event.flops, event.low_flops = _flops(node), low is not None or node.reason is Reason.ALLOW
         event.fill = _fill(node, operands)
-        if node.backward_of:
-            event.phase, event.role = "backward", "gradient"
-        if flops := _flops(node):
-            event.flops, event.low_flops = flops, low is not None or node.reason is Reason.ALLOW
         self._makers[node.output] = event
         self._observer.see(event, _array(out.data))
         self.low += [(key, i, "gradient") for i, x in enumerate(node.inputs) if is_narrow(x.dtype)]
@@ -169,17 +162,11 @@ class _Translator:
             return
         source = self._aliases.get(operand, operand)
         # The gradient is 16-bit because the operand is: it was cast for this op, or made so.
-        maker = self._makers.get(source)
-        event = Event(
-            (user.key, position, "gradient"),
-            user.op,
-            "backward",
-            "gradient",
-            user.place,
-            operand.dtype if is_narrow(operand.dtype) else None,
-            (*self._incoming[step.output], user.key),
-            (*(maker.entries if maker and maker.rounded_to else ()), *user.entries),
-        )
+        low = operand.dtype if is_narrow(operand.dtype) else None
+        sources = (*self._incoming[step.output], user.key)
+        event = user.sibling((user.key, position, "gradient"), "gradient", low, sources)
+        if (maker := self._makers.get(source)) and maker.rounded_to:
+            event.entries = (*maker.entries, *user.entries)
         self._incoming[source].append(event.key)
         self._observer.see(event, _array(part.term.data))
 
@@ -232,7 +219,7 @@ def _loss(result: Any) -> Any:
 
 
 def _fill(node: Node, operands: Sequence[Term]) -> float:
-    if node.op.name not in ("maximum", "setitem", "where"):
+    if node.op not in (maximum, movement.setitem, where):
         return 0.0
     return min((float(term.data.real) for term in operands if type(term) is Scalar), default=0.0)
 
@@ -248,11 +235,6 @@ def _flops(node: Node) -> float:
         return 2 * shapes[0][0] * sum(map(math.prod, shapes[1:]))
     products = (linalg.addmm, linalg.attention_scores, linalg.attention_values, linalg.matmul)
     return 2 * size * shapes[0][-1] if op in products else 0
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _place(site: Site, path: tuple[str, ...]) -> Place:
-    return Place(site.file, site.line, site.function, path, site.line_text, site.columns)
 
 
 @functools.lru_cache(maxsize=1 << 14)

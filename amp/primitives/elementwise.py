@@ -144,7 +144,7 @@ if_greater: Primitive = elementwise(
 )
 _if_x_greater = single_op(lambda g, x, y: if_greater(g, x, y))
 _if_y_greater = single_op(lambda g, x, y: if_greater(g, y, x))
-ufunc(np.maximum, "amp::maximum(x, y)", _if_x_greater, _if_y_greater)
+maximum = ufunc(np.maximum, "amp::maximum(x, y)", _if_x_greater, _if_y_greater)
 ufunc(np.minimum, "amp::minimum(x, y)", _if_y_greater, _if_x_greater)
 
 

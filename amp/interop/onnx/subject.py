@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from amp.auditor.subject import Event, Observer, Output, Place
+from amp.auditor.subject import Event, Observer, Output, Place, Terms
 from amp.interop.onnx import tensors
 from amp.interop.onnx.control import Item
 from amp.interop.onnx.emulation import Emulator, NodeResults, Run
@@ -23,6 +23,9 @@ from amp.policy.site_entry import SiteEntry
 
 Feeds = Mapping[str, Any]
 _Facts = Mapping[ir.Node, "_NodeFacts"]
+
+_SUMS = ("CumSum", "Gemm", "MatMul", "Mean", "ReduceMean", "ReduceSum", "Sum")
+_ADDS: dict[str, Terms] = {"Add": "two", "Sub": "two", **dict.fromkeys(_SUMS, "many")}
 
 
 class OnnxSubject:
@@ -84,8 +87,9 @@ class _NodeFacts:
 
     def __init__(self, node: ir.Node, planner: Planner, given: Policy) -> None:
         tied, op = planner.ties.get(node), node.op_type
-        self.place = Place(name=str(node.name), path=_module(node))
-        self.entries = (SiteEntry(node=node.name),) if tied and tied.outputs else ()
+        place = Place(name=str(node.name), path=_module(node))
+        entries = (SiteEntry(node=node.name),) if tied and tied.outputs else ()
+        self.event = Event(node.name, op, place, entries, _ADDS.get(op))
         narrows = op in PRODUCTS or listing(given, op).list == "allow"
         self.narrows = tied.inputs if tied and narrows else ()
         floats = sum(x is not None and x.dtype in FLOATS for x in node.inputs)
@@ -118,13 +122,13 @@ class _ObservedRun(Run):
             return item
         key, place = (side, value.name), Place(name=str(value.name))
         low = _narrow_dtype(after) if after != before else None
-        event = Event(key, f"the {side}", "forward", "result", place, low, item.sources, ())
+        event = Event(key, f"the {side}", place, rounded_to=low, sources=item.sources)
         self._observer.see(event, item.data)
         return Item(item.data, (key,))
 
     def _ran(self, node: ir.Node, operands: dict[int, Item], results: NodeResults) -> list[Item]:
         facts, plan, op = self._facts[node], self._plan, node.op_type
-        occurrence, place, entries = self._occurrences[node], facts.place, facts.entries
+        occurrence = self._occurrences[node]
         if op in ("Shape", "Size"):
             return super()._ran(node, operands, results)
         upstream = {i: item.sources for i, item in operands.items()}
@@ -133,7 +137,7 @@ class _ObservedRun(Run):
             assert value is not None
             dtype, key = plan.read_as(node, i, value), (node.name, occurrence, "operand", i)
             low = _narrow_dtype(dtype) if dtype != plan.type_of(value) else None
-            event = Event(key, op, "forward", "operand", place, low, upstream[i], entries)
+            event = facts.event.sibling(key, "operand", low, upstream[i])
             self._observer.see(event, operands[i].data)
             upstream[i] = (key,)
 
@@ -145,7 +149,7 @@ class _ObservedRun(Run):
                 made.append(Item(data, sources))
                 continue
             name, low = (value.name, occurrence), _narrow_dtype(plan.type_of(value))
-            event = Event(name, op, "forward", "result", place, low, sources, entries)
+            event = facts.event.sibling(name, "result", low, sources)
             event.fill = facts.fill
             if op in PRODUCTS and not node.domain and not made:
                 event.flops = _flops(node, [item.data for item in operands.values()], data)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from amp.auditor.subject import Event, Key, Observer, Place
+from amp.auditor.subject import Event, Key, Observer, Place, Terms, place_of
 from amp.base.formats import NARROW_FORMATS
 from amp.base.sites import Site
 from amp.interop.torch import casting
@@ -32,6 +32,8 @@ _MOVEMENTS = {
 }
 _CASTS = {"to", "type", "type_as", *(x for f in NARROW_FORMATS for x in (f.name, *f.synonyms))}
 _FILLS = ("clamp", "clamp_min", "full", "full_like", "masked_fill", "setitem", "where")
+_SUMS = ("cumsum", "linear", "matmul", "mean", "sum", "var")
+_ADDS: dict[str, Terms] = {"add": "two", "sub": "two", **dict.fromkeys(_SUMS, "many")}
 
 
 class Provenance(NamedTuple):
@@ -90,8 +92,7 @@ class Watch(AppliedPolicy):
     def _see_gradient(self, of: Event, gradient: torch.Tensor | None) -> None:
         if self.backward and gradient is not None and is_measurable(gradient):
             low, sources = NARROW_DTYPES.get(gradient.dtype), (*self.gradients_into(of.key), of.key)
-            key = (of.key, "gradient")
-            event = Event(key, of.op, "backward", "gradient", of.place, low, sources, of.entries)
+            event = of.sibling((of.key, "gradient"), "gradient", low, sources)
             self.observer.see(event, to_numpy(gradient))
 
 
@@ -120,7 +121,8 @@ class _WatchingMode(PolicyMode):
         entries = watch.origin(given).entries
         if device is not None:
             entries = (_entry(scope.path, op, site_below(scope.frame)),)
-        event = Event(key, op, "forward", "result", _place(scope.path, site), None, (), entries)
+        place = place_of(site, name=scope.path) if site else Place(name=scope.path)
+        event = Event(key, op, place, entries, _ADDS.get(op))
 
         cast = call if dtype is None else call.mapped(lambda x: self.cast(x, dtype))
         listed = None if call.in_place else listing(watch.policy, op).list
@@ -159,10 +161,7 @@ class _WatchingMode(PolicyMode):
             alias, origin = _alias(x), self.plan.origin([original])
             low = NARROW_DTYPES.get(x.dtype) if x.dtype != original.dtype else None
             key = (of.key, "operand", position)
-            event = Event(
-                key, of.op, "forward", "operand", of.place, low, origin.sources, of.entries
-            )
-            self.plan.see(event, alias)
+            self.plan.see(of.sibling(key, "operand", low, origin.sources), alias)
             return alias
 
         return cast.mapped(seen)
@@ -194,8 +193,7 @@ class _WatchingMode(PolicyMode):
                 continue
             rounds = not (of.op in _CASTS and x.dtype == call.args[0].dtype)
             low = NARROW_DTYPES.get(x.dtype) if rounds else None
-            key = (of.key, position)
-            event = Event(key, of.op, "forward", "result", of.place, low, of.sources, of.entries)
+            event = of.sibling((of.key, position), "result", low, of.sources)
             event.flops, event.low_flops, event.fill = of.flops * (not position), bool(low), fill
             # The rest of a buffer that is being filled may not be initialised.
             self.plan.see(event, x, x.detach()[call.args[1]] if is_setitem else None)
@@ -210,13 +208,6 @@ def _alias(x: torch.Tensor) -> torch.Tensor:
 def _fill(call: TorchCall) -> float:
     numbers = (x for x in (*call.args, *call.kwargs.values()) if isinstance(x, int | float))
     return float(min(numbers, default=0.0))
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _place(path: str, site: Site | None) -> Place:
-    if site is None:
-        return Place(name=path)
-    return Place(site.file, site.line, site.function, (), site.line_text, site.columns, path)
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -157,3 +157,9 @@ def test_flops_are_counted_for_each_kind_of_product(model):
 def test_a_model_that_is_broken_in_float32_is_not_blamed_on_precision(model):
     report = audit(model("g (float[1] x) => (float[1] y) { [root] y = Sqrt(x) }"), {"x": f32(-1)})
     assert (report.status, found(report)) == ("float32_nonfinite", [("root", "nonfinite")])
+
+
+def test_a_rounding_that_a_difference_magnifies_is_a_cancellation(model):
+    text = "g (float[1,1] x) => (float[1,2] y) { [near] h = MatMul(x, w) y = Sub(h, offset) }"
+    source = model(text, w=f32([1000.2, 1000.3]), offset=f32([1000, 1000]))
+    assert found(audit(source, {"x": f32([1])})) == [("near", "cancellation")]
