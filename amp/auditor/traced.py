@@ -28,7 +28,7 @@ from amp.primitives import Kind, Primitive, convolution, linalg, movement, reduc
 from amp.primitives.elementwise import add, cast, divide, maximum, subtract, where
 from amp.tracing.autocast import imposed
 from amp.tracing.boundary import Boundary
-from amp.tracing.context import OBSERVERS, Call, setting
+from amp.tracing.context import OBSERVERS, TracedCall, setting
 from amp.tracing.grad import scaled_loss
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import Scalar, Term, is_plain_array
@@ -93,7 +93,7 @@ class TracedSubject:
             raise ValueError(f"{self.name} returns no array or number to compare")
         return outputs
 
-    def _note(self, policy: Policy, call: Call) -> None:
+    def _note(self, policy: Policy, call: TracedCall) -> None:
         if policy == self._given:
             notes = [
                 f"{site}: an array leaves the trace here. What is done with it stays in float32, "

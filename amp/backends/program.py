@@ -9,7 +9,7 @@ import numpy as np
 
 from amp.base.formats import Array
 from amp.ir.graph import Value, asked_dtype
-from amp.ir.plan import Access, EagerCall, Plan, Step, View
+from amp.ir.plan import Access, Call, Plan, PlanStep, View
 from amp.primitives import Kind
 from amp.primitives.shapes import Shape
 
@@ -50,10 +50,10 @@ class Program(abc.ABC):
         """Return an array of the view's shape and dtype over `buffer`. The rest count bytes."""
 
     @abc.abstractmethod
-    def _run(self, call: EagerCall, operands: list[Array], dtype: np.dtype | None) -> Array:
+    def _run(self, call: Call, operands: list[Array], dtype: np.dtype | None) -> Array:
         """Compute a call's op with the backend's eager kernel."""
 
-    def _is_fresh(self, call: EagerCall, operands: list[Array], result: Array) -> bool:
+    def _is_fresh(self, call: Call, operands: list[Array], result: Array) -> bool:
         """Return whether a call's result is known to be a new array, which may be written to."""
         return call.op.kind is not Kind.MOVEMENT
 
@@ -73,7 +73,7 @@ class Program(abc.ABC):
         strides = [stride * dtype.itemsize for stride in view.strides]
         return self._strided(view, memory[buffer], start, strides)
 
-    def _released(self, stages: Sequence[Sequence[Step]]) -> list[list[Value]]:
+    def _released(self, stages: Sequence[Sequence[PlanStep]]) -> list[list[Value]]:
         """List, for each run of steps, the buffers that can be freed once it is done."""
         last_use = {x: i for i, run in enumerate(stages) for s in run for x in s.reads + s.writes}
         released: list[list[Value]] = [[] for _ in stages]
@@ -81,7 +81,7 @@ class Program(abc.ABC):
             released[last_use[x]].append(x)
         return released
 
-    def _call(self, call: EagerCall, memory: Memory) -> None:
+    def _call(self, call: Call, memory: Memory) -> None:
         """Run a call and put its result where later steps read it, copying it only if need be."""
         out = call.out
         operands = [self._array(x, memory) if isinstance(x, View) else x for x in call.operands]

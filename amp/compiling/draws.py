@@ -8,7 +8,7 @@ import numpy as np
 
 from amp.base.containers import reachable
 from amp.compiling.feeds import feed
-from amp.tracing.context import REGION, Call, inherited_region
+from amp.tracing.context import REGION, TracedCall, inherited_region
 from amp.tracing.escapes import is_unknown, refuse_compiling
 from amp.tracing.tracer import Tracer
 
@@ -19,7 +19,7 @@ _STANDARD = "Draw standard values and transform them, as in `mean + std * rng.no
 class RecordedGenerator(np.random.Generator):
     """This stands in for a Generator. Its draws are traced, and the real one does not advance."""
 
-    def __init__(self, real: np.random.Generator, index: int, call: Call) -> None:
+    def __init__(self, real: np.random.Generator, index: int, call: TracedCall) -> None:
         super().__init__(copy.deepcopy(real.bit_generator))
         self._spare, self._index, self._call = copy.deepcopy(real), index, call
 

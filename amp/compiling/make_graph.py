@@ -14,12 +14,12 @@ from amp.base.formats import BOOL, Array
 from amp.compiling.effects import Effects, Results, form_of, replay_effects
 from amp.compiling.randomness import noting_draws
 from amp.compiling.reach import Reach
-from amp.compiling.signature import Arguments, difference, dotted
+from amp.compiling.signature import GraphSignature, difference, dotted
 from amp.ir.graph import Graph, Node, Value, asked_dtype
 from amp.primitives.movement import getitem, identity
 from amp.tracing.bind import bind_as
 from amp.tracing.boundary import Boundary, check_traceable, entered
-from amp.tracing.context import OBSERVERS, Call, GraphNotes, setting
+from amp.tracing.context import OBSERVERS, GraphNotes, TracedCall, setting
 from amp.tracing.term import Scalar, Term
 from amp.tracing.tracer import Tracer
 
@@ -71,7 +71,7 @@ class FunctionGraph(Graph):
 
     function: Callable[..., Any]
     key: tuple[Any, ...]
-    """The key of the `Arguments` that the graph was made with."""
+    """The key of the `GraphSignature` that the graph was made with."""
     positions: list[Value]
     """The input that each of their arrays became."""
     effects: Effects
@@ -116,17 +116,23 @@ def _run(node: Node, operands: Sequence[Array]) -> Array:
     return bind_as(asked_dtype(node.op, node.output), node.op, *operands, **node.attrs)
 
 
-def _arguments(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+def _arguments(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> GraphSignature:
     """Name the arguments by their parameters, so that it does not matter how they are passed."""
     try:
         named = dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):
         named = {"args": args, **kwargs}
-    return Arguments({"self": getattr(entered(fn), "__self__", entered(fn)), **named})
+    return GraphSignature({"self": getattr(entered(fn), "__self__", entered(fn)), **named})
 
 
 def _trace(
-    fn: Callable[..., Any], given: Any, arguments: Arguments, tracers: Sequence[Tracer], call: Call
+    fn: Callable[..., Any],
+    given: Any,
+    arguments: GraphSignature,
+    tracers: Sequence[Tracer],
+    call: TracedCall,
 ) -> FunctionGraph:
     terms, results = [tracer.term for tracer in tracers], Results(arguments, {})
     positions = [term.identity() for term in terms]
@@ -158,7 +164,7 @@ def _trace(
 class _Observer:
     """This collects the nodes of a call as they run."""
 
-    def __init__(self, call: Call, inputs: Sequence[Value]) -> None:
+    def __init__(self, call: TracedCall, inputs: Sequence[Value]) -> None:
         assert call.notes is not None
         self.notes = call.notes
         self.nodes: list[Node] = []

@@ -17,7 +17,7 @@ from amp.compiling.recording import Recording
 from amp.compiling.signature import Path, Signature, is_read_only
 from amp.ir.graph import Graph, Value
 from amp.tracing.boundary import Boundary
-from amp.tracing.context import REGION, Call, Feed, Region, setting
+from amp.tracing.context import REGION, Feed, Region, TracedCall, setting
 from amp.tracing.cupy_calls import wrap_functions
 from amp.tracing.term import Term, is_host_float
 from amp.tracing.tracer import Tracer
@@ -41,7 +41,7 @@ class Record:
     """The arrays that are differentiated."""
     seeds: dict[int, Value]
     """The cotangent of each result that depends on them."""
-    call: Call
+    call: TracedCall
 
 
 @dataclass
@@ -64,7 +64,7 @@ def record(
 ) -> tuple[Record, Guard]:
     """Run the function on unknown values. Its arguments are left as they were."""
     reach = Reach([*signature.others, *signature.container_types()])
-    captures, call = Captures(reach), Call()
+    captures, call = Captures(reach), TracedCall()
     call.recording = recording = Recording(call)
     region = dataclasses.replace(outer or Region(call), call=call, backward_of=None)
     given = [x for x in signature.arrays if type(x) is not Tracer]

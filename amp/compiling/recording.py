@@ -24,7 +24,7 @@ from amp.policy.scope import fixed_to
 from amp.primitives import Kind, Primitive, movement
 from amp.primitives.elementwise import cast
 from amp.tracing.bind import bind_as
-from amp.tracing.context import OBSERVERS, REGION, Call, Feed, Region, setting
+from amp.tracing.context import OBSERVERS, REGION, Feed, Region, TracedCall, setting
 from amp.tracing.escapes import refuse_compiling
 from amp.tracing.saved import owner
 from amp.tracing.tape import Tape
@@ -35,7 +35,7 @@ from amp.tracing.tracer import Tracer
 class Recording:
     """This is the `Recorder` of `amp.compile`. That protocol documents the methods it shares."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: TracedCall) -> None:
         self.nodes: list[Node] = []
         self.feeds: list[Feed] = []
         self.borrowed: list[weakref.ref[np.ndarray]] = []

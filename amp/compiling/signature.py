@@ -78,7 +78,7 @@ class Signature:
             entries.append((path, _by_value(x, path)))
 
 
-class Arguments(Signature):
+class GraphSignature(Signature):
     """This is the looser signature of a graph, which runs op by op on arrays of any layout."""
 
     def __init__(self, named: dict[Any, Any]) -> None:

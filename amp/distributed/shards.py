@@ -14,14 +14,13 @@ from amp.backends.updates import MultiTensor, side_by_side
 from amp.base.formats import FLOAT32, Array
 from amp.distributed.group import RankGroup
 from amp.distributed.links import RankLink
+from amp.primitives.shapes import Shape
 
 BUCKET = 1 << 22
 """The most elements in one reduction, which bounds the memory that it needs."""
 
 _ALIGNMENT = 64
 """The alignment of each array and each share, in elements."""
-
-Shape = tuple[int, ...]
 
 
 class _Strip:

@@ -122,7 +122,7 @@ class Matmul:
 
 
 @dataclass(eq=False)
-class EagerCall:
+class Call:
     """A call runs one op with the backend's eager kernel, which allocates its own result."""
 
     out: View
@@ -141,7 +141,7 @@ class EagerCall:
         return [self.out.base]
 
 
-Step = Kernel | Matmul | EagerCall
+PlanStep = Kernel | Matmul | Call
 
 
 @dataclass(eq=False)
@@ -149,7 +149,7 @@ class Plan:
     """A plan lists the steps that compute a graph's outputs, in the order in which they run."""
 
     inputs: Sequence[View]
-    steps: Sequence[Step]
+    steps: Sequence[PlanStep]
     outputs: Sequence[View]
     """Each output is the whole of its base, which no other output and no input shares."""
     offsets: dict[Value, int] = field(default_factory=dict)
@@ -162,7 +162,7 @@ class Plan:
                 yield kernel
 
 
-def kernel_of(step: Step) -> Kernel | None:
+def kernel_of(step: PlanStep) -> Kernel | None:
     """Return the fused kernel that a step runs: the step itself, or a matmul's epilogue."""
     kernel = step.epilogue if isinstance(step, Matmul) else step
     return kernel if isinstance(kernel, Kernel) else None

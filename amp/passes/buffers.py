@@ -13,7 +13,7 @@ import dataclasses
 from collections import defaultdict
 
 from amp.ir.graph import Value
-from amp.ir.plan import EagerCall, Plan, padded
+from amp.ir.plan import Call, Plan, padded
 
 
 def reuse_buffers(plan: Plan) -> Plan:
@@ -23,7 +23,7 @@ def reuse_buffers(plan: Plan) -> Plan:
     dying: defaultdict[int, list[Value]] = defaultdict(list)
     arena = _Arena()
     for i, step in enumerate(plan.steps):
-        for value in () if isinstance(step, EagerCall) else step.writes:
+        for value in () if isinstance(step, Call) else step.writes:
             if value not in outputs and value not in offsets:
                 offsets[value] = arena.take(padded(value))
                 dying[last_use[value]].append(value)

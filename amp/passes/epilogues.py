@@ -9,11 +9,11 @@ A backend can then run the kernel on each part of the product while that part is
 import dataclasses
 from collections.abc import Iterable
 
-from amp.ir.plan import Action, Kernel, Matmul, Step, split
+from amp.ir.plan import Action, Kernel, Matmul, PlanStep, split
 
 
-def attach_epilogues(steps: Iterable[Step]) -> list[Step]:
-    result: list[Step] = []
+def attach_epilogues(steps: Iterable[PlanStep]) -> list[PlanStep]:
+    result: list[PlanStep] = []
     for step in steps:
         last = result[-1] if result else None
         if isinstance(step, Kernel) and isinstance(last, Matmul) and _can_follow(last, step):

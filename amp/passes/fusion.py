@@ -20,7 +20,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from amp.ir.graph import Value
-from amp.ir.plan import Access, Action, EagerCall, Instruction, Kernel, Matmul, Step
+from amp.ir.plan import Access, Action, Call, Instruction, Kernel, Matmul, PlanStep
 from amp.passes.layouts import LONGEST_ROW, Fence, Piece, Unfused
 
 _MOST_PIECES = 64  # beyond this a kernel is slow to compile, and gains nothing
@@ -34,7 +34,7 @@ class _Group:
     """A group is one step of the plan: a matmul, a call, or the pieces of one kernel."""
 
     position: float
-    step: Matmul | EagerCall | None = None
+    step: Matmul | Call | None = None
     pieces: list[tuple[int, Piece]] = field(default_factory=list)
     sizes: set[int] = field(default_factory=set)
     matrix: tuple[int, int] | None = None
@@ -44,7 +44,7 @@ class _Group:
     is_read: bool = False
 
 
-def fuse(steps: Iterable[Unfused], outputs: Collection[Value]) -> list[Step]:
+def fuse(steps: Iterable[Unfused], outputs: Collection[Value]) -> list[PlanStep]:
     """Return the steps with their pieces fused. `outputs` are the values that must be stored."""
     groups = _Grouping().of(steps)
     stored = {*outputs, *(value for group in groups for value in group.reads)}

@@ -16,7 +16,7 @@ import numpy as np
 from amp.base.devices import phantom
 from amp.base.formats import BOOL, FLOAT32
 from amp.ir.graph import Graph, Node, Value
-from amp.ir.plan import Access, Action, EagerCall, Matmul, View
+from amp.ir.plan import Access, Action, Call, Matmul, View
 from amp.passes.fusible import barrier, is_fusible, is_storable, is_view
 from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions
 from amp.primitives.elementwise import cast
@@ -50,7 +50,7 @@ class Fence(NamedTuple):
     value: Value
 
 
-Unfused = Piece | Fence | Matmul | EagerCall
+Unfused = Piece | Fence | Matmul | Call
 
 
 def lay_out(
@@ -142,13 +142,13 @@ class _Layout:
             x.constant if x.constant is not None and not x.shape else view
             for x, view in zip(node.inputs, views, strict=True)
         ]
-        self.steps.append(EagerCall(result, node.op, operands, node.attrs, node.site))
+        self.steps.append(Call(result, node.op, operands, node.attrs, node.site))
         return result
 
     def copy(self, source: View, target: View) -> View:
         if is_storable(target.base):
             return self._map(cast, [source], target)
-        self.steps.append(EagerCall(target, movement.copy, [source], {"order": "K"}, None))
+        self.steps.append(Call(target, movement.copy, [source], {"order": "K"}, None))
         return target
 
     def _look(self, node: Node, view: View) -> View:

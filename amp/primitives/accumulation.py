@@ -6,14 +6,14 @@ import numpy as np
 
 from amp.base.formats import Array
 from amp.primitives import promotion
-from amp.primitives.declaration import Primitive, Rule, declare, single_op
+from amp.primitives.declaration import GradientRule, Primitive, declare, single_op
 from amp.primitives.movement import Index, assigned_shape, fill, getitem
 
 AT: dict[np.ufunc, Primitive] = {}
 """The op that the `at` method of each ufunc runs on a tracer."""
 
 
-def _declare_at(name: str, combine: np.ufunc, *vjp: Rule) -> Primitive:
+def _declare_at(name: str, combine: np.ufunc, *vjp: GradientRule) -> Primitive:
     def reference(x: Array, y: Array, *arrays: Array, index: Index) -> Array:
         out = np.array(x, order="K")
         combine.at(out, fill(index, arrays), y)
@@ -38,7 +38,7 @@ def _factor_vjp(g: Array, x: Array, y: Array, indices: tuple[Array, ...], index:
     return np.where(picked(zeros) > is_zero, 0, picked(product) / nonzero)
 
 
-def _extremum_vjps() -> tuple[Rule, Rule]:
+def _extremum_vjps() -> tuple[GradientRule, GradientRule]:
     """Return rules that share the gradient equally among all the values that equal the result."""
 
     def shares(g: Array, x: Array, y: Array, out: Array, indices: Any, index: Index) -> Any:

@@ -47,7 +47,7 @@ def single_op(function: Callable[..., Array]) -> Gradient:
     return Gradient(function, single_op=True)
 
 
-Rule = Gradient | Callable[..., Array] | None
+GradientRule = Gradient | Callable[..., Array] | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,7 +152,7 @@ def declare(
     *,
     kind: Kind = Kind.OTHER,
     operands: str = "x",
-    vjp: Rule | Sequence[Rule] = (),
+    vjp: GradientRule | Sequence[GradientRule] = (),
     **fields: Any,
 ) -> Primitive:
     """Declare an op. `vjp` is a rule, or one for each of the space-separated `operands`."""

@@ -10,18 +10,22 @@ import numpy as np
 from amp.base.devices import on_device
 from amp.base.formats import Array, widened
 from amp.primitives import promotion, shapes
-from amp.primitives.declaration import Kind, Primitive, Rule, declare, single_op
+from amp.primitives.declaration import GradientRule, Kind, Primitive, declare, single_op
 
 
 def elementwise(
-    name: str, reference: Callable[..., Array], scalar: str | None, *vjp: Rule, **fields: Any
+    name: str,
+    reference: Callable[..., Array],
+    scalar: str | None,
+    *vjp: GradientRule,
+    **fields: Any,
 ) -> Primitive:
     """Declare an op on `x`, or on `x` and `y`, with a gradient rule for each."""
     fields.setdefault("operands", "x y" if getattr(reference, "nin", len(vjp)) == 2 else "x")
     return declare(name, reference, kind=Kind.ELEMENTWISE, scalar=scalar, vjp=vjp, **fields)
 
 
-def ufunc(function: np.ufunc, scalar: str | None, *vjp: Rule, **fields: Any) -> Primitive:
+def ufunc(function: np.ufunc, scalar: str | None, *vjp: GradientRule, **fields: Any) -> Primitive:
     return elementwise(function.__name__, function, scalar, *vjp, **fields)
 
 
@@ -148,7 +152,7 @@ maximum = ufunc(np.maximum, "amp::maximum(x, y)", _if_x_greater, _if_y_greater)
 ufunc(np.minimum, "amp::minimum(x, y)", _if_y_greater, _if_x_greater)
 
 
-def _unless(y_wins: Callable[[Array, Array], Array]) -> tuple[Rule, Rule]:
+def _unless(y_wins: Callable[[Array, Array], Array]) -> tuple[GradientRule, GradientRule]:
     """Return rules that give ties, and two NaNs, wholly to `x`."""
 
     def wins(x: Array, y: Array) -> Array:
@@ -254,7 +258,9 @@ def _silu_vjp(g: Array, x: Array) -> Array:
     return g * sigmoid(x) * (1 + x * sigmoid(-x))
 
 
-def activation(name: str, reference: Callable[..., Array], scalar: str, vjp: Rule) -> Primitive:
+def activation(
+    name: str, reference: Callable[..., Array], scalar: str, vjp: GradientRule
+) -> Primitive:
     return elementwise(name, reference, scalar, vjp, promote=promotion.inexact)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from amp.base.devices import on_device, phantom, to_host
 from amp.base.formats import Array
 from amp.primitives import promotion, shapes
-from amp.primitives.declaration import Kind, Primitive, Rule, declare, single_op
+from amp.primitives.declaration import GradientRule, Kind, Primitive, declare, single_op
 from amp.primitives.shapes import Result, Shape, hollow, memory_order, miniature
 
 Index = tuple[Any, ...]
@@ -30,7 +30,9 @@ def fill(index: Index, arrays: tuple[Array, ...]) -> Index:
     return tuple(next(remaining) if item is OPERAND else item for item in index)
 
 
-def movement(name: str, reference: Callable[..., Array], vjp: Rule, **fields: Any) -> Primitive:
+def movement(
+    name: str, reference: Callable[..., Array], vjp: GradientRule, **fields: Any
+) -> Primitive:
     """Declare a movement. One without a `shape_rule` is a view, whose shape NumPy works out."""
 
     def viewed(x: Array, **attrs: Any) -> Result:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from amp.base.formats import BOOL, Array
-from amp.primitives.declaration import Kind, Primitive, Rule, declare, fused, single_op
+from amp.primitives.declaration import GradientRule, Kind, Primitive, declare, fused, single_op
 from amp.primitives.promotion import accumulated, inexact
 from amp.primitives.scans import shifted
 from amp.primitives.shapes import extremum, reduced
@@ -16,7 +16,12 @@ Axes = tuple[int, ...]
 
 
 def reduction(
-    name: str, reference: Callable[..., Array], scalar: str, identity: str, vjp: Rule, **fields: Any
+    name: str,
+    reference: Callable[..., Array],
+    scalar: str,
+    identity: str,
+    vjp: GradientRule,
+    **fields: Any,
 ) -> Primitive:
     """Declare a reduction whose kernels fold with `scalar`, starting from `identity`."""
     fields = {"scalar": scalar, "identity": identity, "shape_rule": reduced, **fields}

@@ -7,7 +7,7 @@ import numpy as np
 
 from amp.base.formats import Array, widened
 from amp.primitives import promotion
-from amp.primitives.declaration import PRIMITIVES, Primitive, Rule
+from amp.primitives.declaration import PRIMITIVES, GradientRule, Primitive
 from amp.primitives.elementwise import activation, elementwise, erf, erfc, sigmoid
 
 
@@ -20,7 +20,7 @@ def _scipy(name: str) -> Callable[..., Array]:
     return reference
 
 
-def _special(name: str, scalar: str | None, *vjp: Rule) -> Primitive:
+def _special(name: str, scalar: str | None, *vjp: GradientRule) -> Primitive:
     return elementwise(name, _scipy(name), scalar, *vjp, promote=promotion.inexact)
 
 

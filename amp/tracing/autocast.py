@@ -17,7 +17,7 @@ from amp.policy.rule import Operand, Reason, entry_casts
 from amp.policy.scope import Request
 from amp.tracing.bind import convert
 from amp.tracing.boundary import Boundary, check_traceable, entering
-from amp.tracing.context import KEEPING_FP32, REGION, Call, Region, current_region, move_to
+from amp.tracing.context import KEEPING_FP32, REGION, Region, TracedCall, current_region, move_to
 from amp.tracing.conversions import needless_cast
 from amp.tracing.tracer import Tracer
 
@@ -237,7 +237,7 @@ def _cast_on_entry(tracer: Tracer) -> Tracer:
     return narrowed
 
 
-def _warn_of(policy: Policy, name: str, call: Call, nothing_ran_low: bool) -> None:
+def _warn_of(policy: Policy, name: str, call: TracedCall, nothing_ran_low: bool) -> None:
     for entry in policy.sites:
         if entry not in call.matched:
             problem = f"the policy's site entry ({entry}) matched no op in {name}"

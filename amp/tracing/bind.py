@@ -18,7 +18,7 @@ from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
 from amp.primitives.movement import transpose
 from amp.tracing.box import Origin
-from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Call, Region, setting
+from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Region, TracedCall, setting
 from amp.tracing.steps import add_step, flows_through
 from amp.tracing.term import Scalar, Term, constant, is_host_float
 from amp.tracing.tracer import LOWERINGS, Tracer, term_of
@@ -178,7 +178,7 @@ def _run_fused(
     arrays = [term.data for term in terms]
     if (result := backends.of(arrays).run_fused(op, arrays, attrs, dtype)) is not None:
         return result
-    inside = Region(Call(), fixed_to(widened(dtype), op.tf32))
+    inside = Region(TracedCall(), fixed_to(widened(dtype), op.tf32))
     with setting(REGION, inside), setting(OBSERVERS, ()):
         operands = [Tracer(Term(x), inside) if hasattr(x, "dtype") else x for x in arrays]
         result = op.reference(*operands, **attrs).term.data

@@ -12,7 +12,7 @@ import numpy as np
 from amp.base.devices import on_device
 from amp.base.errors import TracingError
 from amp.policy.scope import Scope
-from amp.tracing.context import REGION, Call, Region, move_to
+from amp.tracing.context import REGION, Region, TracedCall, move_to
 from amp.tracing.cupy_calls import wrap_functions
 from amp.tracing.mirror import Mirror
 from amp.tracing.term import Term, is_host_float, is_plain_array
@@ -34,7 +34,7 @@ class Boundary:
     ) -> None:
         self._adapt = adapt
         self.outer = REGION.get()
-        around = self.outer or Region(Call())
+        around = self.outer or Region(TracedCall())
         self.region = around.within(scope or around.scope)
         self._stand_ins = self.region.call.stand_ins
 

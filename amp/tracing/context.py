@@ -80,8 +80,8 @@ class GraphNotes:
 
 
 @dataclass(slots=True, eq=False)
-class Call:
-    """A call holds the state of the outermost traced call, which those nested in it share."""
+class TracedCall:
+    """This holds the state of the outermost traced call, which those nested in it share."""
 
     arguments: list[np.ndarray] = field(default_factory=list)
     """The callers' arrays that tracers stand for."""
@@ -116,7 +116,7 @@ class Call:
 class Region:
     """A region is a stretch of one traced call in which one scope holds."""
 
-    call: Call
+    call: TracedCall
     scope: Scope = PLAIN
     backward_of: Step | CustomStep | None = None
     """The step whose gradient is being computed, if any."""
@@ -158,7 +158,7 @@ def current_region() -> Region:
     return REGION.get() or OUTSIDE
 
 
-def inherited_region(call: Call) -> Region:
+def inherited_region(call: TracedCall) -> Region:
     """Return the region of a thread that traced code started, found through one of its tracers."""
     if call.notes:
         call.notes.forbid_calls("a traced array is used in another thread here")
@@ -183,5 +183,5 @@ def setting(variable: ContextVar[Any], value: object) -> Iterator[None]:
         variable.reset(token)
 
 
-OUTSIDE = Region(Call())
+OUTSIDE = Region(TracedCall())
 """Where ops run when no traced call does."""

@@ -21,7 +21,15 @@ from amp.passes.fusible import barrier
 from amp.primitives import Kind, subgraphs
 from amp.tracing.bind import bind_as
 from amp.tracing.boundary import check_traceable
-from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Call, Region, current_region, setting
+from amp.tracing.context import (
+    OBSERVERS,
+    OUTSIDE,
+    REGION,
+    Region,
+    TracedCall,
+    current_region,
+    setting,
+)
 from amp.tracing.saved import owner, saved_by
 from amp.tracing.steps import keep
 from amp.tracing.tape import Tape
@@ -155,7 +163,7 @@ def _held(term: Term) -> Any:
     return Tracer(kept.term.holding(kept.term.data), OUTSIDE) if type(kept) is Tracer else kept
 
 
-def _offload(steps: Sequence[Step | CustomStep], call: Call) -> None:
+def _offload(steps: Sequence[Step | CustomStep], call: TracedCall) -> None:
     """Move saved arrays to the host, but not the caller's own, which stay on the GPU anyway."""
     callers = {id(owner(array)) for array in call.arguments}
     moved: dict[Value, Term] = {}

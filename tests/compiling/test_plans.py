@@ -6,7 +6,7 @@ import pytest
 
 import amp
 from amp.backends import cpu
-from amp.ir.plan import Action, EagerCall, Kernel, Matmul, nbytes
+from amp.ir.plan import Action, Call, Kernel, Matmul, nbytes
 
 X = np.ones((8, 50, 64), np.float32)
 V, W = np.ones(64, np.float32), np.ones((64, 64), np.float32)
@@ -87,7 +87,7 @@ def test_repeated_dead_and_constant_work_is_dropped(plans):
 
 def test_the_gradient_of_a_split_pads_nothing(plans):
     amp.compile(amp.grad(lambda x: sum(np.sin(part).sum() for part in np.split(x, 4, -1))))(X)
-    assert not any(isinstance(step, EagerCall) for step in plans[0].steps)
+    assert not any(isinstance(step, Call) for step in plans[0].steps)
 
 
 def test_a_chain_reuses_two_buffers(plans):
@@ -102,7 +102,7 @@ def test_the_gpt_keeps_at_most_40_mib_and_its_kernels_do_not_multiply(plans, mon
         params, tokens = gpt.init(np.random.default_rng(0)), np.zeros((2, gpt.BATCH, gpt.TIME), int)
         amp.grad(amp.compile(amp.autocast(dtype)(gpt.loss)))(params, *tokens)
         forward, backward = plans[-2:]
-        sources = {cpu.fused.CppWriter(k).text for plan in plans[-2:] for k in plan.kernels()}
+        sources = {cpu.fused.kernel_source(k).text for plan in plans[-2:] for k in plan.kernels()}
         assert sum(isinstance(step, Kernel) for step in backward.steps) < 30 * layers
         return sum(nbytes(view.base) for view in forward.outputs), len(sources)
 

@@ -1,6 +1,7 @@
 """Write the C++ of a fused kernel: for each row, a loop over tiles for each of its sweeps."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from amp.backends.fused_source import (
     KernelWriter,
@@ -21,16 +22,25 @@ PREAMBLE = '#include "cpu/fused.h"\n\nusing namespace amp;\nusing namespace amp:
 EXPORT = 'extern "C" __attribute__((visibility("default"))) void'
 
 
-class CppWriter(KernelWriter):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel, row_sweeps(kernel))
-        self._pitch = kernel.columns + -kernel.columns % TILE
-        self.scratch = len(self.carried) * self._pitch
-        """A thread needs this many floats for the values that it keeps between sweeps."""
-        self.text = "\n".join(["(char* const* operands, const Task& task) {", *self._body(), "}\n"])
-        """This is the function from its parameter list on. It serves any number of rows."""
+class KernelSource(NamedTuple):
+    text: str
+    """This is a C++ function from its parameter list on. It serves any number of rows."""
+    scratch: int
+    """A thread needs this many floats for the values that it keeps between sweeps."""
 
-    def _body(self) -> Iterator[str]:
+
+def kernel_source(kernel: Kernel) -> KernelSource:
+    writer = _CppWriter(kernel, row_sweeps(kernel))
+    text = "\n".join(["(char* const* operands, const Task& task) {", *writer.body(), "}\n"])
+    return KernelSource(text, len(writer.carried) * _pitch(kernel))
+
+
+def _pitch(kernel: Kernel) -> int:
+    return kernel.columns + -kernel.columns % TILE
+
+
+class _CppWriter(KernelWriter):
+    def body(self) -> Iterator[str]:
         in_memory = [(at, i) for at, i in enumerate(self._instructions) if i.access]
         for slot, (at, i) in enumerate(in_memory):
             element = "const " * (i.action is Action.LOAD) + element_type(i.dtype)
@@ -39,7 +49,7 @@ class CppWriter(KernelWriter):
             if block:
                 yield f"  for (auto i = task.first_column; i < task.end_column; ++i) p{at}[i] = 0;"
         for slot, at in enumerate(self.carried):
-            yield f"  float* const kept{at} = task.scratch + {slot * self._pitch};"
+            yield f"  float* const kept{at} = task.scratch + {slot * _pitch(self._kernel)};"
         yield "  for (int64_t row = task.first_row, end = task.end_row; row < end; ++row) {"
         yield from (f"    {line}" for line in self._row())
         yield "  }"

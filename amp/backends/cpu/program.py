@@ -13,7 +13,7 @@ from amp.backends.fused_source import op_definitions
 from amp.backends.program import Program
 from amp.base.formats import KERNEL_CODES, Array
 from amp.ir.graph import Value
-from amp.ir.plan import Access, Action, EagerCall, Kernel, Matmul, Plan, Step, View
+from amp.ir.plan import Access, Action, Call, Kernel, Matmul, Plan, PlanStep, View
 from amp.primitives import Kind
 
 _MOST_RANK, _MOST_OPERANDS = 16, 512  # kMaxRank, kMaxOperands
@@ -24,7 +24,7 @@ _TASK_INSTRUCTIONS = 1 << 17
 class _Stretch(NamedTuple):
     """A stretch is the work between two returns to Python, with the buffers that it needs."""
 
-    work: EagerCall | np.ndarray
+    work: Call | np.ndarray
     """This is one eager call, or consecutive kernels and matmuls as `_words` encodes them."""
     allocated: list[Value]
     used: list[Value]
@@ -41,7 +41,7 @@ class CpuProgram(Program):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self._sources = {kernel: fused.CppWriter(kernel) for kernel in plan.kernels()}
+        self._sources = {kernel: fused.kernel_source(kernel) for kernel in plan.kernels()}
         self._functions = _build(self._sources)
         self._stretches = list(self._cut([part for step in plan.steps for part in _runnable(step)]))
 
@@ -51,7 +51,7 @@ class CpuProgram(Program):
         memory[self._arena] = empty(self._arena.shape, self._arena.dtype)
         for work, allocated, used, released in self._stretches:
             memory |= self._allocated(allocated)
-            if isinstance(work, EagerCall):
+            if isinstance(work, Call):
                 self._call(work, memory)
             else:
                 core.amp_run_steps(work.ctypes.data, tuple([memory[x] for x in used]))
@@ -59,24 +59,24 @@ class CpuProgram(Program):
                 del memory[x]
         return [self._array(view, memory) for view in self._plan.outputs]
 
-    def _cut(self, steps: Sequence[Step]) -> Iterator[_Stretch]:
-        runs: list[list[Step]] = []
+    def _cut(self, steps: Sequence[PlanStep]) -> Iterator[_Stretch]:
+        runs: list[list[PlanStep]] = []
         for step in steps:
-            if not runs or isinstance(step, EagerCall) or isinstance(runs[-1][0], EagerCall):
+            if not runs or isinstance(step, Call) or isinstance(runs[-1][0], Call):
                 runs.append([])
             runs[-1].append(step)
         present = {*self._inputs, *self._constants}
         for run, released in zip(runs, self._released(runs), strict=True):
             values = dict.fromkeys(x for step in run for x in step.reads + step.writes)
             used = [self._arena, *(x for x in values if x not in self._places)]
-            if isinstance(run[0], EagerCall):
+            if isinstance(run[0], Call):
                 yield _Stretch(run[0], [], used, released)
             else:
                 words = self._words(run, {x: i for i, x in enumerate(used)})
                 yield _Stretch(words, [x for x in used[1:] if x not in present], used, released)
             present.update(used)
 
-    def _words(self, steps: Sequence[Step], numbers: dict[Value, int]) -> np.ndarray:
+    def _words(self, steps: Sequence[PlanStep], numbers: dict[Value, int]) -> np.ndarray:
         """Encode the steps as `run_steps` in kernels/cpu/steps.cpp reads them."""
 
         def address(x: View | Access) -> list[int]:
@@ -107,21 +107,21 @@ class CpuProgram(Program):
     def _strided(self, view: View, buffer: Array, start: int, strides: list[int]) -> Array:
         return np.ndarray(view.shape, view.base.dtype, buffer.ravel("K"), start, strides)
 
-    def _run(self, call: EagerCall, operands: list[Array], dtype: np.dtype | None) -> Array:
+    def _run(self, call: Call, operands: list[Array], dtype: np.dtype | None) -> Array:
         return np.asarray(dispatch.run(call.op, operands, call.attrs, dtype))
 
-    def _is_fresh(self, call: EagerCall, operands: list[Array], result: Array) -> bool:
+    def _is_fresh(self, call: Call, operands: list[Array], result: Array) -> bool:
         is_view = call.op.kind is Kind.MOVEMENT and np.may_share_memory(result, operands[0])
         return result.flags.writeable and not is_view
 
 
-def _runnable(step: Step) -> Iterable[Step]:
+def _runnable(step: PlanStep) -> Iterable[PlanStep]:
     """Turn a product that the core library has no kernel for into a call."""
     if not isinstance(step, Matmul):
         return [step]
     if core.amp_has_matmul() and len(step.out.shape) <= _MOST_RANK and not step.op.tf32:
         return [step]
-    call = EagerCall(step.out, step.op, [step.left, step.right], {}, None)
+    call = Call(step.out, step.op, [step.left, step.right], {}, None)
     return [call, step.epilogue] if step.epilogue else [call]
 
 
@@ -135,7 +135,7 @@ def _task(kernel: Kernel) -> tuple[int, int]:
     return kernel.block if kernel.has(Action.TALLY) else -(-elements // columns), columns
 
 
-def _build(sources: dict[Kernel, fused.CppWriter]) -> dict[str, int]:
+def _build(sources: dict[Kernel, fused.KernelSource]) -> dict[str, int]:
     """Compile each distinct kernel, in two halves of like length, and return its address."""
     distinct = {source.text: kernel for kernel, source in sources.items()}
     texts = sorted(distinct, key=lambda text: (-len(text), text))

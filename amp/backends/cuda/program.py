@@ -17,7 +17,7 @@ from amp.backends.cuda import dispatch, driver, elementwise, fusion, matmul, wal
 from amp.backends.program import BYTE, Memory, Program
 from amp.base.formats import Array
 from amp.ir.graph import Value
-from amp.ir.plan import Action, EagerCall, Matmul, Plan, View, kernel_of, nbytes, padded
+from amp.ir.plan import Action, Call, Matmul, Plan, View, kernel_of, nbytes, padded
 from amp.primitives import Kind
 from amp.primitives.tf32 import IN_TF32
 
@@ -45,7 +45,7 @@ class CudaProgram(Program):
         self._uploaded = driver.cupy.cuda.get_current_stream().record()
         self._blocks = list(self._pack_outputs())
         self._freed = self._released([[step] for step in plan.steps])
-        self._can_capture = all(_can_capture(x) for x in plan.steps if isinstance(x, EagerCall))
+        self._can_capture = all(_can_capture(x) for x in plan.steps if isinstance(x, Call))
         self._lock = threading.Lock()
         self._homes: list[int] | None = None
         """These are the inputs' addresses in the first run, which loads the kernels and cuBLAS."""
@@ -70,7 +70,7 @@ class CudaProgram(Program):
         """Queue each step. `buffers` holds the arena and the blocks of outputs."""
         memory = self._constants | dict(zip(self._inputs, inputs, strict=True)) | buffers
         for step, freed in zip(self._plan.steps, self._freed, strict=True):
-            if isinstance(step, EagerCall):
+            if isinstance(step, Call):
                 self._call(step, memory)
             elif isinstance(step, Matmul):
                 views = (step.left, step.right, step.out)
@@ -94,7 +94,7 @@ class CudaProgram(Program):
     def _strided(self, view: View, buffer: Array, start: int, strides: list[int]) -> Array:
         return driver.cupy.ndarray(view.shape, view.base.dtype, buffer.data + start, strides)
 
-    def _run(self, call: EagerCall, operands: list[Array], dtype: np.dtype | None) -> Array:
+    def _run(self, call: Call, operands: list[Array], dtype: np.dtype | None) -> Array:
         if not call.reads:  # an op on numbers alone must still run on the device
             operands[0] = elementwise.as_array(operands[0])
         return dispatch.run(call.op, operands, call.attrs, dtype)
@@ -147,7 +147,7 @@ class _CudaGraph:
             self._finished.synchronize()
 
 
-def _can_capture(call: EagerCall) -> bool:
+def _can_capture(call: Call) -> bool:
     if call.op.kind in (Kind.ELEMENTWISE, Kind.REDUCTION):
         return isinstance(call.op.reference, np.ufunc) or call.op.scalar is not None
     masks = (x for x in call.operands[1:] if isinstance(x, View) and x.base.dtype == np.bool_)
