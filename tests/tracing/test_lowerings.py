@@ -65,6 +65,7 @@ np.fft.irfft(np.fft.rfft(x) ** 2)
 np.fft.irfft(np.fft.rfft(m, axis=0), 3, 0, "ortho"); np.fft.fft2(x).real; np.fft.ifftn(x).real
 np.fft.irfft2(np.fft.rfft2(x) * 1j, (3, 5)); np.fft.fftshift(x); np.fft.ifftshift(m, 0)
 ((x + 1j * m) * np.exp(1j * v)).conj().imag; np.angle(x + 1j); np.var(x * (1 + 2j))
+np.fft.fftn(x, (3, 5), (0, 2)).real; np.fft.irfftn(np.fft.rfftn(x) ** 2); np.fft.ifft2(x).imag
 np.sign(v + 1j).real; np.linalg.norm(v + 1j * m); x.real; np.imag(x) + x
 sp.erf(x); sp.erfc(x); sp.expit(x); sp.log_expit(x); sp.ndtr(x); sp.logit(sp.expit(x))
 sp.gammaln(x + 5); sp.digamma(x + 5); sp.xlogy(x, m + 5); sp.erfinv(np.tanh(x) / 2); sp.entr(x + 5)

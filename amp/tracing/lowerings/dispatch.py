@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,8 +33,25 @@ def lowers(*keys: Any) -> Callable[[F], F]:
 
 
 def reuse(*functions: Any) -> None:
-    """Use NumPy's own Python for functions that only index, transpose and call other functions."""
-    LOWERINGS.update({function: function.__wrapped__ for function in functions})
+    """Lower each function by running NumPy's own Python code for it on the tracers.
+
+    This suits code that reads no element, and only indexes and calls functions that have lowerings.
+    The code and the module's functions that it calls directly get a copy of their globals, in which
+    `asarray` and `asanyarray` leave tracers traced. NumPy's modules are not changed.
+    """
+    for function in functions:
+        code = function.__wrapped__
+        names = code.__globals__ | {"asarray": array, "asanyarray": array}
+        for name in code.__code__.co_names:
+            if getattr(names.get(name), "__globals__", None) is code.__globals__:
+                names[name] = _with_globals(names[name], names)
+        LOWERINGS[function] = _with_globals(code, names)
+
+
+def _with_globals(function: FunctionType, names: dict[str, Any]) -> FunctionType:
+    copy = FunctionType(function.__code__, names, argdefs=function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def array(x: Any) -> Array:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from amp.base.devices import may_share_memory, phantom
+from amp.base.devices import may_share_memory
 from amp.base.formats import Array, is_inexact
 from amp.primitives import promotion
+from amp.primitives.shapes import miniature
 from amp.tracing.lowerings.dispatch import array, lowers, with_dtype
 from amp.tracing.lowerings.products import matmul
 from amp.tracing.lowerings.shapes import laid_out_as, shape_only
@@ -30,10 +31,7 @@ def _einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Array:
     ):
         return result
     # NumPy chooses the memory order from the operands', so ask it with small ones.
-    models = [
-        np.zeros_like(_layout(term_of(x).data), bool, shape=np.minimum(x.shape, 2).astype(int))
-        for x in arrays
-    ]
+    models = [miniature(term_of(x).data) for x in arrays]
     return laid_out_as(np.einsum(subscripts, *models), result)
 
 
@@ -126,7 +124,3 @@ def _from_sublists(operands: tuple[Any, ...]) -> tuple[Any, ...]:
     arrays = operands[: len(operands) // 2 * 2 : 2]
     output = "->" + spelt(operands[-1]) if len(operands) % 2 else ""
     return (",".join(map(spelt, operands[1::2])) + output, *arrays)
-
-
-def _layout(x: Array) -> np.ndarray:
-    return phantom(x.shape, tuple(stride // x.itemsize for stride in x.strides))

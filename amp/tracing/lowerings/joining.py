@@ -13,7 +13,7 @@ from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse, with_dtype
 from amp.tracing.lowerings.shapes import in_order_of, integers, laid_out_as, shape_only
 
-reuse(np.split, np.hsplit, np.vsplit, np.dsplit, np.unstack)
+reuse(np.split, np.hsplit, np.vsplit, np.dsplit, np.unstack, np.hstack, np.vstack, np.dstack)
 
 
 @lowers(np.array_split)
@@ -28,7 +28,11 @@ def _array_split(ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Ar
 
 
 @lowers(np.concatenate)
-def _concatenate(arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None) -> Array:
+def _concatenate(
+    arrays: Sequence[Any], axis: int | None = 0, *, dtype: Any = None, casting: str = "same_kind"
+) -> Array:
+    if casting != "same_kind":
+        raise NoRule
     parts = [array(x) for x in arrays]
     if axis is None:
         parts, axis = [x.reshape(-1) for x in parts], 0
@@ -45,22 +49,6 @@ def _stack(arrays: Sequence[Any], axis: int = 0, *, dtype: Any = None) -> Array:
         raise ValueError("all input arrays must have the same shape")
     shape = np.expand_dims(shape_only(parts[0]), axis).shape
     return _concatenate([x.reshape(shape) for x in parts], axis, dtype=dtype)
-
-
-@lowers(np.vstack)
-def _vstack(tup: Sequence[Any], *, dtype: Any = None) -> Array:
-    return _concatenate([np.atleast_2d(array(x)) for x in tup], 0, dtype=dtype)
-
-
-@lowers(np.hstack)
-def _hstack(tup: Sequence[Any], *, dtype: Any = None) -> Array:
-    parts = [np.atleast_1d(array(x)) for x in tup]
-    return _concatenate(parts, 0 if parts[0].ndim == 1 else 1, dtype=dtype)
-
-
-@lowers(np.dstack)
-def _dstack(tup: Sequence[Any]) -> Array:
-    return _concatenate([np.atleast_3d(array(x)) for x in tup], 2)
 
 
 @lowers(np.column_stack)

@@ -11,8 +11,10 @@ from amp.base.formats import Array, is_inexact
 from amp.primitives import Primitive, reductions, scans
 from amp.tracing.bind import bind
 from amp.tracing.conversions import cast_like
-from amp.tracing.lowerings.dispatch import NoRule, array, lowers, with_dtype
+from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse, with_dtype
 from amp.tracing.tracer import LOWERINGS
+
+reuse(np.linalg.vector_norm)
 
 
 def axes(axis: Any, ndim: int) -> tuple[int, ...]:
@@ -158,10 +160,8 @@ def _norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -
         x = abs(x)
     elif not is_inexact(x.dtype):
         x = x.astype(float)
-    if (ord is None and (axis is None or len(over) <= 2)) or (ord, len(over)) in (
-        (2, 1),
-        ("fro", 2),
-    ):
+    is_euclidean = (ord, len(over)) in ((2, 1), ("fro", 2))
+    if is_euclidean or (ord is None and (axis is None or len(over) <= 2)):
         return reduce(reductions.norm, x, over, None, keepdims)
     if len(over) == 2 and ord in (1, -1, math.inf, -math.inf):
         rows, columns = (0, 1) if axis is None else axis
@@ -174,11 +174,3 @@ def _norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -
     if ord == 1:
         return abs(x).sum(over, keepdims=keepdims)
     return (abs(x) ** float(ord)).sum(over, keepdims=keepdims) ** (1 / float(ord))
-
-
-@lowers(np.linalg.vector_norm)
-def _vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
-    over = axes(axis, x.ndim)
-    rows = np.moveaxis(x, over, range(-len(over), 0))
-    norms = _norm(rows.reshape(*rows.shape[: x.ndim - len(over)], -1), ord, -1)
-    return np.expand_dims(norms, over) if keepdims else norms

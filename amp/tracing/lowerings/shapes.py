@@ -12,6 +12,7 @@ from amp.base.formats import Array, is_inexact, is_numeric
 from amp.policy.rule import Reason
 from amp.primitives import movement
 from amp.primitives.elementwise import cast
+from amp.primitives.shapes import memory_order
 from amp.primitives.windows import Window, windows
 from amp.tracing.bind import bind, bind_as
 from amp.tracing.conversions import needless_cast
@@ -19,7 +20,8 @@ from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse
 from amp.tracing.lowerings.fallback import run_untraced
 from amp.tracing.tracer import LOWERINGS, Tracer, term_of
 
-reuse(np.shape, np.ndim, np.size, np.flip, np.moveaxis, np.rollaxis, np.iscomplexobj, np.isrealobj)
+reuse(np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj)
+reuse(np.expand_dims, np.moveaxis, np.rollaxis, np.flip, np.fliplr, np.flipud, np.rot90)
 
 
 def integers(sizes: Any) -> tuple[int, ...]:
@@ -37,8 +39,7 @@ def shape_only(x: Array) -> np.ndarray:
 
 def laid_out_as(model: Array, values: Array) -> Array:
     """`values` in the memory order of `model`, on which it depends whether a reshape is a view."""
-    strides = term_of(model).data.strides
-    order = sorted(range(model.ndim), key=lambda axis: -abs(strides[axis]))
+    order = memory_order(term_of(model).data)
     if term_of(values).data.transpose(order).flags.c_contiguous:
         return values
     return values.transpose(order).copy().transpose(np.argsort(order))
@@ -82,11 +83,6 @@ def _squeeze(a: Array, axis: Any = None) -> Array:
     return a.reshape(shape_only(a).squeeze(axis).shape) if a.ndim else a
 
 
-@lowers(np.expand_dims)
-def _expand_dims(a: Array, axis: Any) -> Array:
-    return a.reshape(np.expand_dims(shape_only(a), axis).shape)
-
-
 def _at_least(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
     def lowering(*arys: Any) -> Any:
         results = tuple(x.reshape(function(shape_only(x)).shape) for x in map(array, arys))
@@ -121,18 +117,6 @@ def _swapaxes(a: Array, axis1: int, axis2: int) -> Array:
 @lowers(np.matrix_transpose, np.linalg.matrix_transpose)
 def _matrix_transpose(x: Array) -> Array:
     return _swapaxes(x, -1, -2)
-
-
-lowers(np.fliplr)(lambda m: np.flip(m, 1))
-lowers(np.flipud)(lambda m: np.flip(m, 0))
-
-
-@lowers(np.rot90)
-def _rot90(m: Array, k: int = 1, axes: tuple[int, int] = (0, 1)) -> Array:
-    np.rot90(shape_only(m), k, axes)
-    for _ in range(k % 4):
-        m = np.swapaxes(np.flip(m, axes[1]), *axes)
-    return m[...]
 
 
 @lowers(np.broadcast_to)
