@@ -27,8 +27,8 @@ class Finding:
     message: str
     entries: tuple[SiteEntry, ...] = ()
     """The site entries of the fix that this finding explains."""
-    count: int = 1
     severity: tuple[int, float] = (0, 0.0)
+    count: int = 1
 
     @property
     def site(self) -> str:
@@ -95,9 +95,7 @@ def _range_findings(
                 message = _range_message(kind, reading, trial, headroom)
                 if set(entries) & set(first.entries) - set(event.entries):
                     message += f", after {_subject(first)} at {first.place} comes close"
-                yield Finding(
-                    kind, event.phase, event.op, event.place, message, entries, 1, severity
-                )
+                yield Finding(kind, event.phase, event.op, event.place, message, entries, severity)
 
 
 def _clusters(
@@ -177,7 +175,7 @@ def _precision_finding(evidence: Trial, given: Trial, entry: SiteEntry, blame: f
     else:
         kind, message = "precision", f"{rounds}, which is enough to miss the tolerance"
     count = sum(r.event.role == "result" for _, r in forward) or 1
-    return Finding(kind, event.phase, event.op, event.place, message, (entry,), count, (1, blame))
+    return Finding(kind, event.phase, event.op, event.place, message, (entry,), (1, blame), count)
 
 
 def _spread_finding(
@@ -187,7 +185,7 @@ def _spread_finding(
     event = (_rounded_by(entry, evidence) or _rounded_by(entry, given))[-1][1].event
     message = f"{_rounds(event)}, as one of many whose errors add up"
     severity = (1, -needed.index(entry))
-    return Finding("precision", event.phase, event.op, event.place, message, (entry,), 1, severity)
+    return Finding("precision", event.phase, event.op, event.place, message, (entry,), severity)
 
 
 def _rounded_by(entry: SiteEntry, trial: Trial) -> list[tuple[int, Reading]]:

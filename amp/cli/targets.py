@@ -26,11 +26,14 @@ def load_model(target: str) -> tuple[Any, Any]:
         module, example = made if type(made) is tuple and len(made) == 2 else (made, None)
         if is_torch_module(module):
             return module, example
-    return _function(found, target), None
+    return load_function(target), None
 
 
 def load_function(target: str) -> Callable[..., Any]:
-    return _function(_named(target), target)
+    found = _named(target)
+    if not callable(found) or isinstance(found, type):
+        raise ValueError(f"{target} is not a function, a bound method or a callable object")
+    return found
 
 
 def _may_be_factory(found: Any) -> bool:
@@ -46,12 +49,6 @@ def _may_be_factory(found: Any) -> bool:
         return False
     parameters = inspect.signature(found).parameters.values()
     return all(torch and (p.default is not p.empty or p.kind is p.VAR_KEYWORD) for p in parameters)
-
-
-def _function(found: Any, target: str) -> Callable[..., Any]:
-    if not callable(found) or isinstance(found, type):
-        raise ValueError(f"{target} is not a function, a bound method or a callable object")
-    return found
 
 
 def _named(target: str) -> Any:

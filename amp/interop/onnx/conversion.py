@@ -86,7 +86,8 @@ def convert(
             raise ConversionError(f"{report}\n\nDid not write {destination}.", report)
         if not any(output.values.size for batch in subject.expected.values() for output in batch):
             raise ValueError("every output is empty on these inputs, so they can verify nothing")
-        policy, notes = report.policy, subject.unverified + notes
+        policy = report.policy
+        notes = caveats.of_runs(job.planner, policy, subject.reached) + notes
 
     PROGRESS.get()("writing", report.runs if report else 0)
     rewrite(source.model, job.planner.plan_to_write(policy))

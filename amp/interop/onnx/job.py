@@ -63,6 +63,5 @@ class Job:
             if made_up:
                 error.add_note(f"The inputs were made up ({described}): give shapes, or real ones.")
             raise
-        subject.unverified = caveats.of_runs(planner, report.policy or policy, subject.reached)
-        report.notes += subject.unverified
+        report.notes += caveats.of_runs(planner, report.policy or policy, subject.reached)
         return report, subject

@@ -46,7 +46,7 @@ def load(path: FilePath) -> LoadedModel:
     path = Path(path)
     try:
         model = _parse(path)
-        files = {_locate(x, path) for x in stored(model) if isinstance(x, ir.ExternalTensor)}
+        files = {_locate(x, path) for x in _stored(model) if isinstance(x, ir.ExternalTensor)}
         _check_tensors(model)
         _check_connected(model)
         _normalise(model)
@@ -55,7 +55,7 @@ def load(path: FilePath) -> LoadedModel:
     return LoadedModel(path, model, frozenset(files))
 
 
-def stored(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+def _stored(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     """Yield every tensor, in initializers and in attributes."""
     for top in (model.graph, *(function.graph for function in model.functions.values())):
         for graph in (top, *top.subgraphs()):
@@ -126,7 +126,7 @@ def _locate(tensor: ir.ExternalTensor, model: Path) -> Path:
 
 
 def _check_tensors(model: ir.Model) -> None:
-    for tensor in stored(model):
+    for tensor in _stored(model):
         embedded = isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.dtype in FLOATS
         if embedded and (size := len(tensor.tobytes())) != tensor.nbytes:
             raise ValueError(f"{tensor.name!r} has {size} bytes, but needs {tensor.nbytes}")
@@ -143,9 +143,7 @@ def _check_connected(model: ir.Model) -> None:
 def _normalise(model: ir.Model) -> None:
     if model.ir_version < 4:  # until then every weight had to be listed as an input
         model.ir_version = 4
-        for graph in model.graphs():
-            for weight in [x for x in graph.inputs if x.is_initializer()]:
-                graph.inputs.remove(weight)
+        passes.RemoveInitializersFromInputsPass()(model)
 
     def same_opsets(function: ir.Function) -> bool:
         return all(model.opset_imports.get(k, v) == v for k, v in function.opset_imports.items())

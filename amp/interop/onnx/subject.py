@@ -38,8 +38,6 @@ class OnnxSubject:
         """Each batch's outputs in float32."""
         self.reached: set[ir.Graph] = set()
         """The graph, and the branches and loop bodies that a batch enters in float32."""
-        self.unverified: list[str] = []
-        """The notes on 16-bit nodes that these batches prove nothing about."""
         self._planner, self.feeds = planner, batches
         self._emulator = Emulator(planner.model)
         self._facts = {x: _NodeFacts(x, planner, given) for x in planner.model.graph.all_nodes()}
