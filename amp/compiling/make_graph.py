@@ -137,19 +137,19 @@ def _trace(
     terms, results = [tracer.term for tracer in tracers], Results(arguments, {})
     positions = [term.identity() for term in terms]
     names = dict(zip(reversed(positions), map(dotted, reversed(arguments.paths)), strict=True))
-    observer = _Observer(call, positions)
+    collector = _Collector(call, positions)
     reach = Reach([fn, *arguments.others, *arguments.generators, *arguments.container_types()])
-    with Boundary() as boundary, setting(OBSERVERS, (*OBSERVERS.get(), observer)):
+    with Boundary() as boundary, setting(OBSERVERS, (*OBSERVERS.get(), collector)):
         function, (args, kwargs) = inner = boundary.enter((fn, given))
-        with noting_draws(reach, observer.notes):
+        with noting_draws(reach, collector.notes):
             result = boundary.release(function(*args, **kwargs))
         boundary.release(inner)
         effects = results.effects(result, tracers, terms)
-    outputs, notes = list(map(observer.value, results.terms)), observer.notes
-    models = {value: observer.value(model) for value, model in notes.models.items()}
+    outputs, notes = list(map(collector.value, results.terms)), collector.notes
+    models = {value: collector.value(model) for value, model in notes.models.items()}
     return FunctionGraph(
         {names[value]: value for value in positions},
-        [dataclasses.replace(node, like=models.get(node.output)) for node in observer.nodes],
+        [dataclasses.replace(node, like=models.get(node.output)) for node in collector.nodes],
         outputs,
         fn,
         arguments.key,
@@ -161,7 +161,7 @@ def _trace(
     )
 
 
-class _Observer:
+class _Collector:
     """This collects the nodes of a call as they run."""
 
     def __init__(self, call: TracedCall, inputs: Sequence[Value]) -> None:
