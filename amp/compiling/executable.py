@@ -72,10 +72,13 @@ class Halves:
         self.kept_arguments = [i for i, x in enumerate(arguments) if x in read]
         kept = [node.output for node in forward if node.output in read]
         self.forward = Executable(
-            _graph(arguments, forward, [*graph.outputs[:results], *kept]), target, len(kept)
+            Graph.of(arguments, forward, [*graph.outputs[:results], *kept]), target, len(kept)
         )
         inputs = [*(arguments[i] for i in self.kept_arguments), *kept, *seeds]
-        self._backward, self._seeds = _graph(inputs, backward, graph.outputs[results:]), list(seeds)
+        self._backward, self._seeds = (
+            Graph.of(inputs, backward, graph.outputs[results:]),
+            list(seeds),
+        )
         self._target = target
         self._variants: dict[tuple[bool, ...], Executable] = {}
 
@@ -86,7 +89,3 @@ class Halves:
             graph = without_cotangents(self._backward, self._seeds, zero)
             self._variants[given] = Executable(graph, self._target)
         return self._variants[given]([*kept, *(g for g in cotangents if g is not None)])
-
-
-def _graph(inputs: Sequence[Value], nodes: list[Node], outputs: list[Value]) -> Graph:
-    return Graph({str(i): x for i, x in enumerate(inputs)}, nodes, outputs)

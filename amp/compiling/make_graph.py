@@ -15,11 +15,11 @@ from amp.compiling.effects import Effects, Results, form_of, replay_effects
 from amp.compiling.randomness import noting_draws
 from amp.compiling.reach import Reach
 from amp.compiling.signature import GraphSignature, difference, dotted
-from amp.ir.graph import Graph, Node, Value, asked_dtype
+from amp.ir.graph import Graph, Node, Value
 from amp.primitives.movement import getitem, identity
-from amp.tracing.bind import bind_as
+from amp.tracing.bind import run_node
 from amp.tracing.boundary import Boundary, check_traceable, entered
-from amp.tracing.context import OBSERVERS, GraphNotes, TracedCall, setting
+from amp.tracing.context import OBSERVERS, GraphNotes, TracedCall, current_region, setting
 from amp.tracing.term import Scalar, Term
 from amp.tracing.tracer import Tracer
 
@@ -94,26 +94,20 @@ class FunctionGraph(Graph):
         given: dict[Value, Array] = {}
         for value, x, path in zip(self.positions, arguments.arrays, arguments.paths, strict=True):
             if given.setdefault(value, x) is not x:
-                raise ValueError(
-                    f"the graph was made with {dotted(path)} the same as another array"
-                )
+                raise ValueError(f"the graph was made with {dotted(path)} the same as another")
             if self.why_not_differentiable and type(x) is Tracer and x.term.open_tapes():
                 raise TracingError(self.why_not_differentiable)
         with Boundary() as boundary:
-            outputs = self.evaluate(boundary.enter([given[x] for x in self.inputs.values()]), _run)
-            outputs = boundary.release(
-                [
-                    x if type(x) is Tracer else Tracer(Term(x.copy("K")), boundary.region)
-                    for x in outputs
-                ]
-            )
+            inputs = boundary.enter([given[x] for x in self.inputs.values()])
+            outputs = boundary.release([_owned(x) for x in self.evaluate(inputs, run_node)])
         pairs = zip(outputs, self.forms, strict=True)
         results = [x if type(x) is Tracer else form(x) for x, form in pairs]
         return replay_effects(self.effects, arguments, results)
 
 
-def _run(node: Node, operands: Sequence[Array]) -> Array:
-    return bind_as(asked_dtype(node.op, node.output), node.op, *operands, **node.attrs)
+def _owned(x: Array) -> Tracer:
+    """Return an output as a tracer. A constant is copied, since the caller may write to it."""
+    return x if type(x) is Tracer else Tracer(Term(x.copy("K")), current_region())
 
 
 def _arguments(
@@ -136,7 +130,10 @@ def _trace(
 ) -> FunctionGraph:
     terms, results = [tracer.term for tracer in tracers], Results(arguments, {})
     positions = [term.identity() for term in terms]
-    names = dict(zip(reversed(positions), map(dotted, reversed(arguments.paths)), strict=True))
+    inputs: dict[str, Value] = {}
+    for i, (value, name) in enumerate(zip(positions, map(dotted, arguments.paths), strict=True)):
+        if value not in inputs.values():
+            inputs[f"{name}#{i}" if name in inputs else name] = value
     collector = _Collector(call, positions)
     reach = Reach([fn, *arguments.others, *arguments.generators, *arguments.container_types()])
     with Boundary() as boundary, setting(OBSERVERS, (*OBSERVERS.get(), collector)):
@@ -148,7 +145,7 @@ def _trace(
     outputs, notes = list(map(collector.value, results.terms)), collector.notes
     models = {value: collector.value(model) for value, model in notes.models.items()}
     return FunctionGraph(
-        {names[value]: value for value in positions},
+        inputs,
         [dataclasses.replace(node, like=models.get(node.output)) for node in collector.nodes],
         outputs,
         fn,

@@ -115,7 +115,7 @@ def _trace(
 
     fed = (value for feed in recording.feeds for value in feed.values)
     inputs = [*(term.identity() for term in terms), *fed, *seeds.values()]
-    graph = Graph({str(i): x for i, x in enumerate(inputs)}, nodes, outputs + gradients)
+    graph = Graph.of(inputs, nodes, outputs + gradients)
     forms = [form_of(term.data) for term in results.terms]
     return Record(graph, effects, results.stored, recording.feeds, forms, varied, seeds, call)
 

@@ -92,9 +92,7 @@ class Recording:
         self._define(out)
 
     def enclose(self, start: int, op: Primitive, attrs: Mapping[str, Any]) -> None:
-        body = Graph.around(self.nodes[start:])
-        inputs, outputs = tuple(body.inputs.values()), tuple(body.outputs)
-        self.nodes[start:] = [Node(op, inputs, attrs, outputs, caller(), body=body)]
+        self.nodes[start:] = [Node(op, (), attrs, (), caller()).enclosing(self.nodes[start:])]
 
     def differentiate(self, start: int, tape: Tape) -> None:
         self._insert_casts(start)

@@ -1,7 +1,7 @@
 """A graph is a recorded computation: values, and the nodes that compute them in order."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +68,11 @@ class Node:
         (output,) = self.outputs
         return output
 
+    def enclosing(self, nodes: "list[Node]") -> "Node":
+        """Return this node with `nodes` as its subgraph, and that graph's inputs and outputs."""
+        body = Graph.around(nodes)
+        return replace(self, inputs=(*body.inputs.values(),), outputs=(*body.outputs,), body=body)
+
     @property
     def explicit(self) -> bool:
         """Whether the dtype is the program's choice, as in `astype`, and not a policy's."""
@@ -91,12 +96,17 @@ class Graph:
     outputs: list[Value]
 
     @staticmethod
+    def of(inputs: Iterable[Value], nodes: list[Node], outputs: list[Value]) -> "Graph":
+        """Return a graph whose inputs are named by their positions."""
+        return Graph({str(i): value for i, value in enumerate(inputs)}, nodes, outputs)
+
+    @staticmethod
     def around(nodes: list[Node]) -> "Graph":
         """Return `nodes` as a subgraph. All that it makes is an output, since code may keep it."""
         made = dict.fromkeys(value for node in nodes for value in node.outputs)
         read = dict.fromkeys(value for node in nodes for value in node.inputs)
         free = [value for value in read if value not in made and value.constant is None]
-        return Graph({str(i): value for i, value in enumerate(free)}, nodes, list(made))
+        return Graph.of(free, nodes, list(made))
 
     def leaves(self) -> Iterator[Node]:
         """Yield the nodes in order, with the nodes of each subgraph in its place."""

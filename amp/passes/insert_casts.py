@@ -94,9 +94,7 @@ class CastInserter:
         result = []
         for node in nodes:
             if node.body is not None:
-                body = Graph.around(self.run(node.body.nodes, seen))
-                inputs, outputs = tuple(body.inputs.values()), tuple(body.outputs)
-                result.append(replace(node, inputs=inputs, outputs=outputs, body=body))
+                result.append(node.enclosing(self.run(node.body.nodes, seen)))
                 continue
             for made in (node,) if node in self._made else self._with_casts(node):
                 if made not in seen:

@@ -10,6 +10,7 @@ from amp.base.devices import may_share_memory, on_device
 from amp.base.errors import DeviceError
 from amp.base.formats import NARROW, Array, is_inexact, widened
 from amp.base.sites import caller
+from amp.ir.graph import Node, asked_dtype
 from amp.passes.decisions import variant, weakened
 from amp.policy.policy import entries_at
 from amp.policy.rule import Decision, Operand, Reason
@@ -61,6 +62,11 @@ def bind_as(
     terms = list(map(term_of, operands))
     term = _execute(op, terms, attrs, Decision(dtype, (), reason), region)
     return term.data if region is OUTSIDE else Tracer(term, region)
+
+
+def run_node(node: Node, operands: Sequence[Array]) -> Array:
+    """Run a node of a graph on these operands, in the dtype that the node has."""
+    return bind_as(asked_dtype(node.op, node.output), node.op, *operands, **node.attrs)
 
 
 def choose(op: Primitive, terms: list[Term], region: Region) -> Decision:

@@ -14,12 +14,12 @@ from amp.base.arguments import flag
 from amp.base.devices import on_device
 from amp.base.formats import Array
 from amp.base.sites import Site, caller
-from amp.ir.graph import Graph, Node, Value, asked_dtype
+from amp.ir.graph import Graph, Node, Value
 from amp.passes.autodiff import CustomStep, Step
 from amp.passes.dead_code import remove_dead_code
 from amp.passes.fusible import barrier
 from amp.primitives import Kind, subgraphs
-from amp.tracing.bind import bind_as
+from amp.tracing.bind import bind_as, run_node
 from amp.tracing.boundary import check_traceable
 from amp.tracing.context import (
     OBSERVERS,
@@ -118,8 +118,7 @@ class Segment:
             if not isinstance(term, Dropped) and self._can_make(term):
                 awaited = self._awaited.get(term.identity()) or _Awaited(term, self._restore)
                 tracer._term = self._awaited[term.identity()] = awaited
-        needed = {x for node in self._needed() for x in node.inputs}
-        for value in self._held.keys() - needed:
+        for value in self._held.keys() - self._graph().inputs.values():
             del self._held[value]
         return steps
 
@@ -130,30 +129,22 @@ class Segment:
             term.data, "strides", 1
         )
 
-    def _needed(self) -> list[Node]:
+    def _graph(self) -> Graph:
+        """Return the graph that computes the dropped values from the held ones."""
         nodes = [node for node in self._nodes if node.output not in self._held]
-        return remove_dead_code(Graph({}, nodes, list(self._awaited))).nodes
+        nodes = remove_dead_code(Graph({}, nodes, list(self._awaited))).nodes
+        held = dict.fromkeys(x for node in nodes for x in node.inputs if x in self._held)
+        return Graph.of(held, nodes, list(self._awaited))
 
     def _restore(self) -> None:
-        awaited, nodes = dict(self._awaited), self._needed()
-        last_reader = {x: node for node in nodes for x in node.inputs}
+        awaited, graph = dict(self._awaited), self._graph()
         region = Region(current_region().call, backward_of=self.holder)
-        recording = region.call.recording
         with setting(REGION, region), setting(OBSERVERS, ()):
-            made = {x: _off_tape(self._held[x], region) for x in last_reader if x in self._held}
-            for node in nodes:
-                operands = [made[x] for x in node.inputs]
-                result = bind_as(
-                    asked_dtype(node.op, node.output), node.op, *operands, **node.attrs
-                )
-                made[node.output] = result
-                if (term := awaited.get(node.output)) is not None:
-                    term.data = result.term.data
-                    if recording is not None:
-                        recording.redefine(node.output, result.term)
-                for x in node.inputs:
-                    if last_reader[x] is node:
-                        made.pop(x, None)
+            held = [_off_tape(self._held[x], region) for x in graph.inputs.values()]
+            for value, made in zip(graph.outputs, graph.evaluate(held, run_node), strict=True):
+                awaited[value].data = made.term.data
+                if region.call.recording is not None:
+                    region.call.recording.redefine(value, made.term)
         self._held.clear()
 
 
