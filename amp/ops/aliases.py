@@ -1,4 +1,4 @@
-"""Ops that NumPy has, under the names and arguments that frameworks give them.
+"""Provide ops that NumPy has, under the names and arguments that frameworks give them.
 
 Unlike NumPy's own, they keep the rounding contract on plain 16-bit arrays.
 """
@@ -20,7 +20,7 @@ from amp.tracing.tracer import Tracer
 
 @on_tracers
 def fmax(x: Array, y: Array) -> Array:
-    """The larger of each pair, ignoring a lone NaN. A tie's gradient goes to `x`.
+    """Return the larger of each pair, ignoring a lone NaN. A tie's gradient goes to `x`.
 
     >>> fmax(np.array([1.0, np.nan]), np.array([2.0, 0.0]))
     array([2., 0.])
@@ -30,7 +30,7 @@ def fmax(x: Array, y: Array) -> Array:
 
 @on_tracers
 def fmin(x: Array, y: Array) -> Array:
-    """The smaller of each pair, as in `fmax`.
+    """Return the smaller of each pair, as in `fmax`.
 
     >>> fmin(np.array([1.0, np.nan]), np.array([2.0, 0.0]))
     array([1., 0.])
@@ -40,7 +40,7 @@ def fmin(x: Array, y: Array) -> Array:
 
 @on_tracers
 def min(x: Array, *, axis: int | Sequence[int] | None = None, keepdim: bool = False) -> Array:
-    """The least value. Ties share the gradient equally.
+    """Return the least value. Ties share the gradient equally.
 
     >>> min(np.array([[2, 1], [0, 3]]), axis=[1])
     array([1, 0])
@@ -50,7 +50,7 @@ def min(x: Array, *, axis: int | Sequence[int] | None = None, keepdim: bool = Fa
 
 @on_tracers
 def cumsum(x: Array, *, axis: int | None = None) -> Array:
-    """Running sums, kept in float32. With no axis, `x` is flattened.
+    """Return running sums, kept in float32. With no axis, `x` is flattened.
 
     >>> float(cumsum(np.ones(4096, np.float16))[-1])  # NumPy's stalls at 2048
     4096.0
@@ -60,7 +60,7 @@ def cumsum(x: Array, *, axis: int | None = None) -> Array:
 
 @on_tracers
 def trace(x: Array, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    """The sum along a diagonal.
+    """Return the sum along a diagonal.
 
     >>> float(trace(np.eye(3)))
     3.0
@@ -70,7 +70,7 @@ def trace(x: Array, *, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array
 
 @on_tracers
 def tril(x: Array, *, diagonal: int = 0) -> Array:
-    """Zeros above a diagonal of the last two axes.
+    """Return `x` with zeros above a diagonal of the last two axes.
 
     >>> tril(np.ones((2, 2), int)).tolist()
     [[1, 0], [1, 1]]
@@ -80,7 +80,7 @@ def tril(x: Array, *, diagonal: int = 0) -> Array:
 
 @on_tracers
 def triu(x: Array, *, diagonal: int = 0) -> Array:
-    """Zeros below a diagonal of the last two axes.
+    """Return `x` with zeros below a diagonal of the last two axes.
 
     >>> triu(np.ones((2, 2), int), diagonal=1).tolist()
     [[0, 1], [0, 0]]
@@ -89,7 +89,7 @@ def triu(x: Array, *, diagonal: int = 0) -> Array:
 
 
 def broadcast_tensors(input: Sequence[Array]) -> list[Array]:
-    """Read-only views of the arrays, all of one shape.
+    """Return read-only views of the arrays, all of one shape.
 
     >>> [x.shape for x in broadcast_tensors([np.ones(3), np.ones((2, 1))])]
     [(2, 3), (2, 3)]
@@ -100,7 +100,7 @@ def broadcast_tensors(input: Sequence[Array]) -> list[Array]:
 
 @on_tracers
 def split(x: Array, num_or_sections: Any, *, axis: int = 0) -> list[Array]:
-    """Views of equal parts, or of parts with the given sizes, of which one may be -1.
+    """Return views of equal parts, or of parts with the given sizes, of which one may be -1.
 
     >>> split(np.arange(4), [1, -1])
     [array([0]), array([1, 2, 3])]
@@ -117,7 +117,7 @@ def split(x: Array, num_or_sections: Any, *, axis: int = 0) -> list[Array]:
 
 @on_tracers
 def split_with_num(x: Array, num: int, *, axis: int = 0) -> list[Array]:
-    """Views of `num` equal parts.
+    """Return views of `num` equal parts.
 
     >>> split_with_num(np.arange(4), 2)
     [array([0, 1]), array([2, 3])]
@@ -126,7 +126,7 @@ def split_with_num(x: Array, num: int, *, axis: int = 0) -> list[Array]:
 
 
 def _in_common_dtype(ufunc: np.ufunc, *operands: Array) -> Array:
-    """Left to NumPy, bfloat16 and a Python float would give float32."""
+    """Apply a ufunc, and keep bfloat16 beside a Python float, where NumPy would give float32."""
     result = ufunc(*operands)
     if type(result) is not Tracer or result.current_region.scope.policy is not None:
         return result

@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Define the normalisation layers."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def layer_norm(
     normalized_shape: int | Sequence[int] | None = None,
     epsilon: float = 1e-5,
 ) -> Array:
-    """`(x - mean) / sqrt(variance + epsilon) * weight + bias`, with the biased variance.
+    """Return `(x - mean) / sqrt(variance + epsilon) * weight + bias`, with the biased variance.
 
     It normalises the trailing axes that `normalized_shape` gives, by default the last.
 
@@ -33,14 +33,8 @@ def layer_norm(
     x = array(x)
     axis = _trailing_axes(x, normalized_shape)
     weight, bias = _fitted(weight, 1.0, "weight", x, axis), _fitted(bias, 0.0, "bias", x, axis)
-    return bind(
-        normalisation.layer_norm,
-        x,
-        weight,
-        bias,
-        axis=axis,
-        epsilon=real("epsilon", epsilon, at_least=0),
-    )
+    epsilon = real("epsilon", epsilon, at_least=0)
+    return bind(normalisation.layer_norm, x, weight, bias, axis=axis, epsilon=epsilon)
 
 
 def rms_norm(
@@ -50,7 +44,7 @@ def rms_norm(
     normalized_shape: int | Sequence[int] | None = None,
     epsilon: float = 1e-6,
 ) -> Array:
-    """`x / sqrt(mean(x**2) + epsilon) * weight`, over the same axes as `layer_norm`.
+    """Return `x / sqrt(mean(x**2) + epsilon) * weight`, over the same axes as `layer_norm`.
 
     >>> rms_norm(np.array([300, 400], np.float16))
     array([0.8486, 1.132 ], dtype=float16)
@@ -58,9 +52,8 @@ def rms_norm(
     x = array(x)
     axis = _trailing_axes(x, normalized_shape)
     weight = _fitted(weight, 1.0, "weight", x, axis)
-    return bind(
-        normalisation.rms_norm, x, weight, axis=axis, epsilon=real("epsilon", epsilon, at_least=0)
-    )
+    epsilon = real("epsilon", epsilon, at_least=0)
+    return bind(normalisation.rms_norm, x, weight, axis=axis, epsilon=epsilon)
 
 
 @on_tracers
@@ -100,13 +93,11 @@ def batch_norm(
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise ValueError("batch_norm needs both running statistics, or training=True and neither")
 
+    epsilon = real("epsilon", epsilon, at_least=0)
     mean, var, wide = running_mean, running_var, widened(x.dtype)
     if training:
-        momentum, count = (
-            real("momentum", momentum, at_least=0, at_most=1),
-            math.prod(rows.shape[:-1]),
-        )
-        if count < 2:
+        momentum = real("momentum", momentum, at_least=0, at_most=1)
+        if (count := math.prod(rows.shape[:-1])) < 2:
             raise ValueError(
                 f"training needs more than one value for each channel, but x is {x.shape}"
             )
@@ -116,15 +107,13 @@ def batch_norm(
         if running_mean is not None:
             move_towards(running_mean, mean, momentum)
             move_towards(running_var, var * (count / (count - 1)), momentum)
-    factor = (1 if weight is None else weight) / np.sqrt(
-        var.astype(wide) + real("epsilon", epsilon, at_least=0)
-    )
+    factor = (1 if weight is None else weight) / np.sqrt(var.astype(wide) + epsilon)
     normalised = bind(layers.batch_norm, rows, mean, factor, 0 if bias is None else bias)
     return np.moveaxis(normalised, -1, axis)
 
 
 def clip_by_norm(x: Array, max_norm: float) -> Array:
-    """`x`, scaled down if need be so that its L2 norm is at most `max_norm`.
+    """Return `x`, scaled down if need be so that its L2 norm is at most `max_norm`.
 
     >>> clip_by_norm(np.array([300, 400], np.float16), 5)
     array([3., 4.], dtype=float16)

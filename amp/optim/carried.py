@@ -44,11 +44,6 @@ class Carried:
             _put(self._tree, keys, value)
 
 
-def as_array(x: Any) -> Array:
-    """Return `x` as an array, since arithmetic on an array of rank 0 leaves a scalar behind."""
-    return x if is_plain_array(x) else np.asarray(x)
-
-
 def _find(node: Any, keys: Sequence[Any]) -> Any:
     for key in keys:
         node = dict(containers.parts(node)).get(key)

@@ -24,10 +24,10 @@ from amp.base.files import FilePath, replacing, sync
 from amp.base.formats import FLOAT32, Array, is_numeric
 from amp.base.sites import caller
 from amp.distributed.group import RankGroup, throughout
-from amp.optim.carried import as_array
 from amp.optim.parameters import Parameters
 from amp.optim.scaling import new_scaling
 from amp.optim.stepper import Stepper
+from amp.tracing.term import is_plain_array
 
 VERSION = 1
 _KEY = "amp.checkpoint"
@@ -100,12 +100,14 @@ def _names(parameters: Parameters) -> list[str]:
 
 
 def _carried(parameters: Parameters) -> dict[str, Array]:
-    current = parameters.carried.current()
-    for name, x in current.items():
-        if not is_numeric(as_array(x).dtype):
+    tensors = {}
+    for name, x in parameters.carried.current().items():
+        # Arithmetic on an array of rank 0 leaves a scalar in its place.
+        tensors[f"carried/{name}"] = tensor = x if is_plain_array(x) else np.asarray(x)
+        if not is_numeric(tensor.dtype):
             raise ValueError(f"{name!r} in opt.params was an array, but is now {x!r}")
-        if (shape := as_array(x).shape) != parameters.carried.originals[name].shape:
-            problem = f"{name!r} in opt.params has changed its shape to {shape}"
+        if tensor.shape != parameters.carried.originals[name].shape:
+            problem = f"{name!r} in opt.params has changed its shape to {tensor.shape}"
             caller().warn(f"{problem}: to load it, start with that shape", RuntimeWarning)
     if strays := parameters.strays():
         caller().warn(
@@ -113,7 +115,7 @@ def _carried(parameters: Parameters) -> dict[str, Array]:
             "optimizer was made. Start with an array there, and name a float one in `frozen`.",
             RuntimeWarning,
         )
-    return {f"carried/{name}": as_array(x) for name, x in current.items()}
+    return tensors
 
 
 def _whole_columns(stepper: Stepper, kernels: MultiTensor) -> Iterator[tuple[str, list[Array]]]:

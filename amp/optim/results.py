@@ -78,10 +78,6 @@ class StepReader:
         read = functools.partial(self._read, report, aux)
         return read() if report.ready() else _PendingResult(aux, read)
 
-    def forget(self) -> None:
-        self._reports.clear()
-        self._inspections.clear()
-
     def _read(self, report: Delivery, aux: Any) -> StepResult:
         _, verdict, squares, loss = report.get()
         is_step = squares is not None

@@ -33,7 +33,6 @@ class Stepper:
         self.parameters, self.rule, self.accumulate = parameters, rule, accumulate
         self.scaler = scaler or LossScaler(1, dynamic=False)
         self._schedule, self._store = schedule, parameters.store
-        self._reader = StepReader(parameters)
         shapes = [x.shape for x in parameters.weights.working]
         with self.kernels() as kernels:
             self.sums = kernels.allocate([*shapes, ()], FLOAT32) if accumulate > 1 else []
@@ -53,7 +52,7 @@ class Stepper:
         self.pending = pending
         """How many gradients are in `sums`."""
         self._latest: Delivery = Delivered((np.array(counters, np.int64),))
-        self._reader.forget()
+        self._reader = StepReader(self.parameters)
         self._has_stepped = False
         with self.kernels() as kernels:
             self._counters = kernels.upload(np.array(counters, np.int64))

@@ -103,7 +103,8 @@ class MixedPrecision(Live):
         if replicas:
             params = ranks.of_first_rank(params, replicas)
 
-        rule = optimizer._rule._replace(clip_norm=limit, seed=_folded(seed))
+        # Stochastic rounding takes a 32-bit key, so the seed is hashed.
+        rule = optimizer._rule._replace(clip_norm=limit, seed=zlib.crc32(str(seed).encode()))
         fields = STATE[: rule.method.moments] + (("slow",) if rule.period else ())
         fields += ("open_window", "closed_window") if rule.min_window else ()
         layout = StateLayout(storage, fields, replicas, shard)
@@ -250,8 +251,3 @@ class MixedPrecision(Live):
         """Return the settings that a checkpoint and the optimizer that loads it must share."""
         kind = "dynamic" if self._stepper.scaler.dynamic else "static"
         return self._identity | {"scaler": kind if self._has_scaler else "none"}
-
-
-def _folded(seed: int) -> int:
-    """Hash a seed to the 32-bit key of stochastic rounding."""
-    return zlib.crc32(str(seed).encode())

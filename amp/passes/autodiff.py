@@ -9,7 +9,7 @@ rules are made of primitives, so running them under another tape gives higher de
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -45,10 +45,8 @@ class CustomStep:
     site: Site
 
 
-class Emitter(Protocol):
-    def __call__(self, step: Step | CustomStep | None, dtype: np.dtype) -> None:
-        """From now on, ops belong to the gradient of `step` and give floats of this dtype."""
-
+Emitter = Callable[[Step | CustomStep | None, np.dtype], None]
+"""An emitter is told which step's gradient the next ops belong to, and their float dtype."""
 
 Watcher = Callable[[Step, int, Value, Array], None]
 """A watcher is called with a step, an operand's position and value, and its gradient there."""

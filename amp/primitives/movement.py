@@ -195,12 +195,13 @@ concatenate = declare(
 )
 
 
-def _diagonal_vjp(g: Array, shape: Shape, offset: int) -> Array:
+def on_diagonal(g: Array, shape: Shape, offset: int) -> Array:
+    """Return zeros of `shape`, with `g` on a diagonal of the last two axes."""
     steps = np.arange(g.shape[-1])
     rows, columns = steps + max(-offset, 0), steps + max(offset, 0)
     return scatter_add(g, rows, columns, index=(..., OPERAND, OPERAND), to=shape)
 
 
 diagonal = movement(
-    "diagonal", lambda x, offset: x.diagonal(offset, -2, -1), single_op(_diagonal_vjp)
+    "diagonal", lambda x, offset: x.diagonal(offset, -2, -1), single_op(on_diagonal)
 )

@@ -8,7 +8,11 @@ import numpy as np
 from amp.base.formats import Array, widened
 from amp.primitives import promotion
 from amp.primitives.declaration import PRIMITIVES, GradientRule, Primitive
-from amp.primitives.elementwise import activation, elementwise, erf, erfc, sigmoid
+from amp.primitives.elementwise import activation, elementwise, erfc, sigmoid
+
+SCIPY = {name: PRIMITIVES[name] for name in ("cbrt", "erf", "erfc", "exp2", "expm1", "log1p")}
+"""This maps the name of each `scipy.special` ufunc to the op that it runs on a tracer."""
+SCIPY["expit"] = sigmoid
 
 
 def _scipy(name: str) -> Callable[..., Array]:
@@ -21,7 +25,8 @@ def _scipy(name: str) -> Callable[..., Array]:
 
 
 def _special(name: str, scalar: str | None, *vjp: GradientRule) -> Primitive:
-    return elementwise(name, _scipy(name), scalar, *vjp, promote=promotion.inexact)
+    SCIPY[name] = elementwise(name, _scipy(name), scalar, *vjp, promote=promotion.inexact)
+    return SCIPY[name]
 
 
 def _polygamma(x: Array, order: int) -> Array:
@@ -41,7 +46,7 @@ polygamma: Primitive = elementwise(
     promote=promotion.inexact,
 )
 psi = _special("psi", None, lambda g, x: g * polygamma(x, order=1))
-ndtr = activation(
+SCIPY["ndtr"] = activation(
     "ndtr",
     lambda x: 0.5 * erfc(x * -math.sqrt(0.5)),
     "0.5f * amp::erfc(x * -0.70710678f)",
@@ -50,29 +55,14 @@ ndtr = activation(
 erfinv: Primitive = _special(
     "erfinv", None, lambda g, x: g * np.exp(erfinv(x) ** 2) * (math.sqrt(math.pi) / 2)
 )
-_OTHERS = (
-    _special("gammaln", None, lambda g, x: g * psi(x)),
-    _special("logit", None, lambda g, x: g / (x * (1 - x))),
-    _special(
-        "log_expit",
-        "amp::minimum(x, 0.0f) - log1pf(amp::exp(-fabsf(x)))",
-        lambda g, x: g * sigmoid(-x),
-    ),
-    _special("entr", None, lambda g, x: -g * (1 + np.log(x))),
-    _special(
-        "rel_entr",
-        None,
-        lambda g, x, y: g * (1 + np.log(x / y)),
-        lambda g, x, y: -g * _quotient(x, y),
-    ),
-    _special("xlogy", None, lambda g, y: g * np.log(y), lambda g, x, y: g * _quotient(x, y)),
-    _special(
-        "xlog1py", None, lambda g, y: g * np.log1p(y), lambda g, x, y: g * _quotient(x, 1 + y)
-    ),
+_special("gammaln", None, lambda g, x: g * psi(x))
+_special("logit", None, lambda g, x: g / (x * (1 - x)))
+_special(
+    "log_expit", "amp::minimum(x, 0.0f) - log1pf(amp::exp(-fabsf(x)))", lambda g, x: g * sigmoid(-x)
 )
-
-SCIPY: dict[str, Primitive] = {
-    "expit": sigmoid,
-    **{op.name: op for op in (erf, erfc, erfinv, ndtr, psi, *_OTHERS)},
-    **{name: PRIMITIVES[name] for name in ("cbrt", "exp2", "expm1", "log1p")},
-}
+_special("entr", None, lambda g, x: -g * (1 + np.log(x)))
+_special(
+    "rel_entr", None, lambda g, x, y: g * (1 + np.log(x / y)), lambda g, x, y: -g * _quotient(x, y)
+)
+_special("xlogy", None, lambda g, y: g * np.log(y), lambda g, x, y: g * _quotient(x, y))
+_special("xlog1py", None, lambda g, y: g * np.log1p(y), lambda g, x, y: g * _quotient(x, 1 + y))

@@ -1,7 +1,7 @@
-"""NumPy's functions, written in terms of primitives. Importing a module registers its own.
+"""A lowering writes a NumPy function in terms of primitives. Importing this registers them all.
 
-A lowering has its function's parameter names. An argument that it lacks sends the call to
-`fallback`, which runs NumPy itself.
+A lowering has the same parameter names as its function. A call with an argument that the lowering
+does not take goes to `fallback`, which runs NumPy itself on plain arrays.
 """
 
 from amp.tracing.lowerings import (  # noqa: F401

@@ -1,4 +1,4 @@
-"""The `*_like` constructors. They give tracers, so a buffer can be assigned traced values."""
+"""Lower the array constructors. They return tracers, so a buffer can be assigned traced values."""
 
 import contextlib
 from collections.abc import Callable
@@ -58,7 +58,7 @@ def _given_like(function: Callable[..., np.ndarray]) -> Callable[..., Array]:
     return lambda *args, **kwargs: traced(function(*args, **kwargs), None)
 
 
-# These reach a tracer only through `like=`, as in `np.zeros(shape, like=x)`.
+# NumPy dispatches these to a tracer only when given `like=`, as in `np.zeros(shape, like=x)`.
 LOWERINGS.update({f: _given_like(f) for f in (np.zeros, np.ones, np.full, np.eye, np.arange)})
 LOWERINGS[np.empty] = LOWERINGS[np.zeros]
 

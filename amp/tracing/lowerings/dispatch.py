@@ -1,4 +1,4 @@
-"""`__array_function__`: find a call's lowering, or fall back."""
+"""Implement `__array_function__`: find a call's lowering, or fall back on NumPy itself."""
 
 import inspect
 from collections.abc import Callable
@@ -21,10 +21,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class NoRule(Exception):
-    """Raised by a lowering for arguments that it does not cover."""
+    """A lowering raises this for arguments that it does not cover, and the call falls back."""
 
 
 def lowers(*keys: Any) -> Callable[[F], F]:
+    """Return a decorator that registers a lowering for these functions, methods or protocols."""
+
     def register(lowering: F) -> F:
         LOWERINGS.update(dict.fromkeys(keys, lowering))
         return lowering
@@ -55,7 +57,7 @@ def _with_globals(function: FunctionType, names: dict[str, Any]) -> FunctionType
 
 
 def array(x: Any) -> Array:
-    """`np.asarray`, but tracers stay traced, also those in nested lists."""
+    """Convert `x` as `np.asanyarray` does, but keep tracers traced, even inside nested lists."""
     if type(x) is Tracer or on_device(x):
         return x
     if isinstance(x, list | tuple) and holds_tracer(x):
@@ -64,13 +66,13 @@ def array(x: Any) -> Array:
 
 
 def traced(data: Array, beside: Any) -> Array:
-    """A new array as a tracer, so that it can be assigned traced values."""
+    """Wrap a new array in a tracer, which joins the region of `beside` or else the current one."""
     region = beside.current_region if type(beside) is Tracer else current_region()
     return data if region is OUTSIDE else Tracer(Term(data), region)
 
 
 def with_dtype(dtype: Any, function: Callable[..., Array], *operands: Any) -> Array:
-    """Honour `dtype=`: cast the operands, and compute as NumPy would, whatever the policy."""
+    """Cast the operands to `dtype`, if one is given, and call `function` with autocast off."""
     if dtype is None:
         return function(*operands)
     arrays = [array(x).astype(dtype, copy=False) for x in operands]
@@ -83,7 +85,7 @@ def with_dtype(dtype: Any, function: Callable[..., Array], *operands: Any) -> Ar
 
 
 def write_out(out: Array, result: Array, casting: Any = "same_kind") -> Array:
-    """Honour `out=`. A plain array cannot hold a tracer, so writing to one is an escape."""
+    """Write `result` into `out`. If `out` is a plain array, the value leaves the trace."""
     given, wanted = term_of(result).dtype, term_of(out).dtype
     both_real = is_inexact(given) and is_inexact(wanted) and given.kind != "c"
     if not (both_real and casting == "same_kind") and not np.can_cast(
@@ -117,7 +119,8 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         except TypeError:
             if _accepts(lowering, args, kwargs):
                 raise
-            if named := _last_by_name(function, args):  # `out`, perhaps, or what follows it
+            # Lowerings take no `out`, so retry with the last positional argument as a keyword.
+            if named := _last_by_name(function, args):
                 return _call(function, args[:-1], {"out": out, **named, **kwargs})
             raise NoRule from None
     except NoRule:

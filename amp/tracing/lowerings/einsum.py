@@ -1,4 +1,4 @@
-"""`np.einsum`, as transposes and batched matmuls, two operands at a time."""
+"""Lower `np.einsum` to transposes and batched matmuls, two operands at a time."""
 
 import math
 import string
@@ -17,7 +17,7 @@ from amp.tracing.tracer import term_of
 
 Labelled = tuple[Array, str]
 
-# Labels for the axes under an ellipsis. No subscript can hold them.
+# These label the axes under an ellipsis. They are not ASCII, so no subscript can clash with them.
 _BROADCAST_LABELS = "".join(map(chr, range(0x100, 0x140)))
 
 
@@ -30,7 +30,7 @@ def _einsum(*operands: Any, optimize: Any = False, dtype: Any = None) -> Array:
         len(arrays) == 1 and may_share_memory(*(term_of(x).data for x in (result, *arrays)))
     ):
         return result
-    # NumPy chooses the memory order from the operands', so ask it with small ones.
+    # NumPy derives the result's memory order from the operands', so run it on miniatures of them.
     models = [miniature(term_of(x).data) for x in arrays]
     return laid_out_as(np.einsum(subscripts, *models), result)
 
@@ -61,7 +61,7 @@ def _evaluate(subscripts: str, arrays: tuple[Array, ...]) -> Array:
 
 
 def _parse(subscripts: str, ranks: list[int]) -> tuple[list[str], str]:
-    """Each operand's labels and the result's, with the ellipses spelt out."""
+    """Return the labels of each operand and of the result, with the ellipses expanded."""
     inputs, arrow, output = subscripts.replace(" ", "").partition("->")
     terms = inputs.split(",")
     counts = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
@@ -115,7 +115,7 @@ def _contract(first: Labelled, second: Labelled, needed: str) -> Labelled:
 
 
 def _from_sublists(operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`einsum(a, [0, 1], b, [1, 2], [0, 2])` in the form with a string."""
+    """Convert the arguments of `einsum(a, [0, 1], b, [1, 2], [0, 2])` to the string form."""
 
     def spelt(sublist: Any) -> str:
         letters = string.ascii_uppercase + string.ascii_lowercase

@@ -1,4 +1,4 @@
-"""Running a NumPy function that has no lowering: on plain float32 arrays, with no gradient."""
+"""Run a NumPy function that has no lowering, on plain float32 arrays, with no gradient."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +15,9 @@ from amp.tracing.context import OUTSIDE
 from amp.tracing.term import Term, is_plain_array
 from amp.tracing.tracer import Tracer
 
-# They return nothing, and yet no value goes on through them.
+# A function that returns None is taken to write to an array. These write only to a file.
 _WRITERS_OF_FILES = {np.save, np.savetxt, np.savez, np.savez_compressed}
+# These read only dtypes, so they can run while `compile` records.
 _BLIND_TO_VALUES = {np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj, np.result_type}
 
 

@@ -1,4 +1,4 @@
-"""Reading and writing by index."""
+"""Lower the functions that read and write by index or by mask."""
 
 import dis
 import operator
@@ -14,7 +14,7 @@ from amp.base.errors import TracingError
 from amp.base.formats import Array
 from amp.base.sites import caller
 from amp.primitives.elementwise import where
-from amp.primitives.movement import OPERAND, Index, getitem, scatter_add
+from amp.primitives.movement import OPERAND, Index, getitem, on_diagonal
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse, write_out
 from amp.tracing.tracer import Tracer
@@ -46,7 +46,7 @@ def parse_index(index: Any) -> tuple[Index, tuple[Array, ...]]:
 def _getitem(x: Array, index: Any) -> Array:
     template, arrays = parse_index(index)
     picked = bind(getitem, x, *arrays, index=template)
-    # An array of rank 0 reaches the backend as a scalar, which would give a view.
+    # An index array of rank 0 makes NumPy copy, but the backend gets it as a scalar and may not.
     copies = any(isinstance(item, np.ndarray) and not item.ndim for item in arrays)
     return picked.copy() if copies else picked
 
@@ -55,14 +55,14 @@ def _getitem(x: Array, index: Any) -> Array:
 def _setitem(x: Tracer, index: Any, value: Any) -> None:
     value = value if isinstance(value, int | float | complex) else array(value)
     if type(value) is Tracer and value.root is x.root and _is_called_from_c(sys._getframe(2)):
-        # `shuffle` takes a tracer for a list and swaps its rows, which are views: rows are lost.
+        # `rng.shuffle` swaps a tracer's rows as a list's items. They are views, so it loses rows.
         remedy = "Write `x = x[rng.permutation(len(x))]`."
         raise TracingError(caller().explain("a traced array cannot be shuffled in place", remedy))
     assign(x, *parse_index(index), value)
 
 
 def _is_called_from_c(frame: FrameType) -> bool:
-    """Whether the Python frame behind an assignment is making a call, and not the assignment."""
+    """Return whether an assignment comes from C code that `frame` called, not from `x[i] = y`."""
     return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
@@ -96,11 +96,8 @@ def _put_along_axis(arr: Array, indices: Array, values: Any, axis: int | None) -
 
 @lowers(np.fill_diagonal)
 def _fill_diagonal(a: Array, val: Any) -> None:
-    if (
-        a.ndim < 2
-        or (a.ndim > 2 and len(set(a.shape)) > 1)
-        or np.shape(val) not in ((), (min(a.shape),))
-    ):
+    has_diagonal = a.ndim == 2 or (a.ndim > 2 and len(set(a.shape)) == 1)
+    if not has_diagonal or np.shape(val) not in ((), (min(a.shape),)):
         raise NoRule
     a[np.diag_indices(min(a.shape), a.ndim)] = val
 
@@ -149,8 +146,6 @@ def _triu(m: Array, k: int = 0) -> Array:
 @lowers(np.diag)
 def _diag(v: Array, k: int = 0) -> Array:
     if v.ndim != 1:
-        np.diag(np.empty((0,) * v.ndim))
+        np.diag(np.empty((0,) * v.ndim))  # raises NumPy's error unless the rank is 2
         return v.diagonal(k)
-    steps, size = np.arange(len(v)), len(v) + abs(k)
-    template, arrays = parse_index((steps + max(-k, 0), steps + max(k, 0)))
-    return bind(scatter_add, v, *arrays, index=template, to=(size, size))
+    return on_diagonal(v, (len(v) + abs(k),) * 2, k)

@@ -1,4 +1,4 @@
-"""Joining, splitting, padding and repeating."""
+"""Lower the functions that join, split, pad and repeat arrays."""
 
 import itertools
 from collections.abc import Sequence

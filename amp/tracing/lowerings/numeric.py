@@ -1,4 +1,4 @@
-"""Elementwise functions that are not ufuncs, and differences."""
+"""Lower `np.diff`, and the elementwise functions that are not ufuncs."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Every spelling of a product that sums. They all end in the one `matmul` primitive."""
+"""Lower NumPy's products and linear solvers. Every product that sums becomes a `matmul`."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ def matmul(x1: Any, x2: Any) -> Array:
     if x.ndim > 1 and y.ndim > 1:
         return bind(linalg.matmul, x, y)
     if not (x.ndim and y.ndim) or x.shape[-1] != y.shape[-min(y.ndim, 2)]:
-        np.matmul(shape_only(x), shape_only(y))
+        np.matmul(shape_only(x), shape_only(y))  # raises NumPy's error for these shapes
     product = bind(linalg.matmul, x if x.ndim > 1 else x[None], y if y.ndim > 1 else y[:, None])
     rows, columns = x.shape[-2:-1], y.shape[-1:] if y.ndim > 1 else ()
     return _scalar_if_0d(product.reshape(product.shape[:-2] + rows + columns))

@@ -1,4 +1,4 @@
-"""Reductions, scans and norms."""
+"""Lower NumPy's reductions, cumulative sums and products, and norms."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ reuse(np.linalg.vector_norm)
 
 
 def axes(axis: Any, ndim: int) -> tuple[int, ...]:
-    """The `axis` attribute of a reduction."""
+    """Normalise NumPy's `axis` argument to a sorted tuple of non-negative axes."""
     if type(axis) is int and ndim:
         return (normalize_axis_index(axis, ndim),)
     if axis is None or (not ndim and axis in (0, -1)):

@@ -1,4 +1,4 @@
-"""Reshaping, transposing, broadcasting, copying and casting."""
+"""Lower the functions that reshape, transpose, broadcast, copy and cast."""
 
 import operator
 from collections.abc import Callable
@@ -25,7 +25,7 @@ reuse(np.expand_dims, np.moveaxis, np.rollaxis, np.flip, np.fliplr, np.flipud, n
 
 
 def integers(sizes: Any) -> tuple[int, ...]:
-    """A shape or some axes, given as one integer or several, which may be tracers."""
+    """Convert one integer or a sequence of them, which may be tracers, to a tuple of ints."""
     try:
         return tuple(map(operator.index, sizes))
     except TypeError:
@@ -33,12 +33,12 @@ def integers(sizes: Any) -> tuple[int, ...]:
 
 
 def shape_only(x: Array) -> np.ndarray:
-    """An array of this shape that takes no memory, to ask NumPy for shapes and for its errors."""
+    """Return a stand-in for `x` that takes no memory, to ask NumPy for shapes and errors."""
     return np.broadcast_to(False, x.shape)
 
 
 def laid_out_as(model: Array, values: Array) -> Array:
-    """`values` in the memory order of `model`, on which it depends whether a reshape is a view."""
+    """Return `values` in the memory order of `model`. That decides if a reshape is a view."""
     order = memory_order(term_of(model).data)
     if term_of(values).data.transpose(order).flags.c_contiguous:
         return values
@@ -46,7 +46,7 @@ def laid_out_as(model: Array, values: Array) -> Array:
 
 
 def in_order_of(model: Array, values: Array) -> Array:
-    """`values` in Fortran order if `model` is, and else in C order."""
+    """Return `values` in Fortran order if `model` is, and else in C order."""
     order = "F" if model.flags.fnc else "C"
     return values if values.flags[f"{order}_CONTIGUOUS"] else values.copy(order)
 
@@ -133,10 +133,10 @@ def _broadcast_arrays(*args: Any, subok: bool = False) -> tuple[Array, ...]:
 @lowers(sliding_window_view)
 def _sliding_window_view(x: Array, window_shape: Any, axis: Any = None) -> Array:
     sizes = integers(window_shape)
-    sliding_window_view(shape_only(x), sizes, axis)
+    sliding_window_view(shape_only(x), sizes, axis)  # raises NumPy's error for a bad window
     axes = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, None, True)
     along = tuple(map(Window, axes, sizes))
-    # Windows on one axis nest, so they are taken in turn.
+    # One op cannot slide two windows along the same axis, so a repeated axis takes several ops.
     for group in [along] if len(set(axes)) == len(along) else zip(along):
         x = bind(windows, x, along=group)
     return x
@@ -144,7 +144,7 @@ def _sliding_window_view(x: Array, window_shape: Any, axis: Any = None) -> Array
 
 @lowers(np.diagonal)
 def _diagonal(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    shape_only(a).diagonal(offset, axis1, axis2)
+    shape_only(a).diagonal(offset, axis1, axis2)  # raises NumPy's error for bad axes
     return bind(movement.diagonal, np.moveaxis(a, (axis1, axis2), (-2, -1)), offset=int(offset))
 
 

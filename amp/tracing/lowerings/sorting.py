@@ -1,4 +1,4 @@
-"""Ordering. The order is a discrete op, and the values are gathered with it."""
+"""Lower sorting and selection. One op finds the positions, and a gather then takes the values."""
 
 from collections.abc import Callable
 from typing import Any
@@ -55,7 +55,8 @@ def _median(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
     rows = _sort(np.moveaxis(a, over, range(-len(over), 0)).reshape(*kept, -1))
     count, last = rows.shape[-1], rows[..., -1:]
     middle = rows[..., (count - 1) // 2 : count // 2 + 1]
-    median = np.where(last != last, last, middle).mean(-1)  # NaN sorts last, and must show
+    # NaN sorts last, and a row that has one must give NaN, as in NumPy.
+    median = np.where(last != last, last, middle).mean(-1)
     return np.expand_dims(median, over) if keepdims else median
 
 

@@ -1,4 +1,4 @@
-"""`np.fft`, all of it on one complex transform along the last axis."""
+"""Lower `np.fft` to one primitive, the complex transform along the last axis."""
 
 from collections.abc import Callable
 from functools import partial

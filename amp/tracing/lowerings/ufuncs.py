@@ -1,4 +1,4 @@
-"""`__array_ufunc__`: calls, with `out`, `where` and `dtype`, and the ufuncs' methods."""
+"""Implement `__array_ufunc__`: calls with `out`, `where` and `dtype`, and the ufuncs' methods."""
 
 import functools
 import sys
@@ -50,7 +50,7 @@ def _power(x: Array, y: Array) -> Array:
 
 @lowers(np.sign)
 def _sign(x: Array) -> Array:
-    if x.dtype.kind == "c":  # a direction, which unlike a real sign has a gradient
+    if x.dtype.kind == "c":  # the complex sign is x / |x|, which has a gradient
         return x / (abs(x) + (x == 0))
     return bind(PRIMITIVES["sign"], x)
 
@@ -79,7 +79,7 @@ def _apply(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[s
         result = run_untraced(function, inputs, kwargs, partly_covered=lowering is not None)
 
     def finish(result: Array, out: Array) -> Array:
-        if where is not True:  # NumPy leaves the rest undefined without `out`; zero will do
+        if where is not True:  # without `out`, NumPy leaves masked elements undefined
             result = np.where(where, result, False if out is None else out)
         return result if out is None else write_out(out, result, casting)
 
@@ -91,7 +91,7 @@ def _apply(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], kwargs: dict[s
 
 
 def _masked(x: Array, where: Array) -> Array:
-    """What `where=` leaves out, such as a division by zero, must not reach the gradient."""
+    """Replace the elements that `where=` masks, so that they cannot put NaN in the gradient."""
     return np.where(where, x, 0.5) if type(x) is Tracer and is_float(x.dtype) else x
 
 
@@ -135,10 +135,8 @@ def _at(ufunc: np.ufunc, lowering: object, target: Array, index: Any, *values: A
     if (ufunc in AT or ufunc is np.subtract) and is_inexact(target.dtype):
         template, arrays = parse_index(index)
         value = values[0] if isinstance(values[0], int | float) else array(values[0])
-        op = AT[np.add if ufunc is np.subtract else ufunc]
-        result = bind(
-            op, target, -value if ufunc is np.subtract else value, *arrays, index=template
-        )
+        op, value = (AT[np.add], -value) if ufunc is np.subtract else (AT[ufunc], value)
+        result = bind(op, target, value, *arrays, index=template)
     else:
 
         def at(*arguments: Any) -> np.ndarray:
@@ -162,7 +160,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 
 
 def _from_scipy(ufunc: np.ufunc, inputs: tuple[Any, ...]) -> Callable[..., Array] | None:
-    """SciPy is no dependency, so its ufuncs are known by name, once the user has imported it."""
+    """Return the lowering of a `scipy.special` ufunc, found by name since SciPy is optional."""
     name = ufunc.__name__
     if any(map(np.iscomplexobj, inputs)):
         return None
