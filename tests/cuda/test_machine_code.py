@@ -21,6 +21,17 @@ REDUCERS = [("along", 256), ("across", 8), ("along", 8), ("along", 32), ("across
 each_format = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
 
+def each_target(turn):
+    """Parametrize over formats and architectures. `make test` gives each format one, in turns."""
+    cases = []
+    for i, dtype in enumerate(FLOATS, turn):
+        others = list(ARCHITECTURES)
+        one = others.pop(i % len(others))
+        cases.append(pytest.param(dtype, [one], id=f"{dtype}-sm_{one}"))
+        cases.append(pytest.param(dtype, others, id=f"{dtype}-others", marks=pytest.mark.slow))
+    return pytest.mark.parametrize(("dtype", "architectures"), cases)
+
+
 def expect(kernel, loads=True, stores=True):
     return Expected(kernel.name, kernel.source, loads, stores)
 
@@ -57,18 +68,19 @@ def folds(dtype, pairs):
     }
 
 
-@each_format
-def test_each_elementwise_kernel(dtype):
-    check_together(maps(dtype, rank=1))
+@each_target(turn=0)
+def test_each_elementwise_kernel(dtype, architectures):
+    check_together(maps(dtype, rank=1), architectures)
 
 
-@each_format
-def test_each_row_kernel(dtype):
-    check_together(rows(dtype, itertools.product(normalisation.FORMULAS, [row_layout(256)])))
+@each_target(turn=1)
+def test_each_row_kernel(dtype, architectures):
+    pairs = itertools.product(normalisation.FORMULAS, [row_layout(256)])
+    check_together(rows(dtype, pairs), architectures)
 
 
-@each_format
-def test_each_other_kernel(dtype):
+@each_target(turn=2)
+def test_each_other_kernel(dtype, architectures):
     casts = {other: elementwise.kernel_for("x", ("x",), (dtype,), other, 1)[0] for other in FLOATS}
     scatter = indexing.kernel_for("scatter_add", (FLOAT32, dtype, INT64), 4)
     check_together(
@@ -80,14 +92,20 @@ def test_each_other_kernel(dtype):
             "gather": expect(indexing.kernel_for("gather", (dtype, dtype, INT64), 4)),
             "scatter_add": expect(scatter, False, False),
             "checked_index": expect(indexing.checking_kernel(INT64, ("a", "b")), False, False),
-        }
+        },
+        architectures,
     )
 
 
-def test_each_optimizer_kernel():
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(a, marks=() if a == 100 else pytest.mark.slow) for a in ARCHITECTURES],
+)
+def test_each_optimizer_kernel(architecture):
     not_streaming = {"sum_chunks", "zero_if", "update_loss_scaling", "decide"}
     check_together(
-        {k.name: expect(k, k.name not in not_streaming, False) for k in multi_tensor.KERNELS}
+        {k.name: expect(k, k.name not in not_streaming, False) for k in multi_tensor.KERNELS},
+        [architecture],
     )
 
 

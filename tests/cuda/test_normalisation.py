@@ -22,6 +22,14 @@ ROWS = [(37, FLOAT16), (256, FLOAT32), (1001, BFLOAT16), (9000, FLOAT32), (20_00
 SLOW_ROWS = [(n, d) for n in (7, 100, 512, 4096, 50_257) for d in (FLOAT32, FLOAT16, BFLOAT16)]
 
 
+def ops_and_rows():
+    """Yield every op with every row. `make test` pairs each op with two of `ROWS`, in turns."""
+    for i, name in enumerate(OPS):
+        quick = [ROWS[(i + gap) % len(ROWS)] for gap in (0, 2)]
+        for row in ROWS + SLOW_ROWS:
+            yield pytest.param(name, *row, marks=() if row in quick else pytest.mark.slow)
+
+
 def check(cp, function, x, *others, targets=None):
     def run(targets, *floats):
         result, pullback = amp.vjp(lambda *floats: function(*floats, targets), *floats)
@@ -41,10 +49,7 @@ def check(cp, function, x, *others, targets=None):
         np.testing.assert_allclose(np.float64(got.get()), wanted, rtol=0, atol=slack)
 
 
-@pytest.mark.parametrize("name", OPS)
-@pytest.mark.parametrize(
-    ("length", "dtype"), ROWS + [pytest.param(*row, marks=pytest.mark.slow) for row in SLOW_ROWS]
-)
+@pytest.mark.parametrize(("name", "length", "dtype"), list(ops_and_rows()), ids=str)
 def test_values_and_gradients(cp, name, length, dtype):
     rng = np.random.default_rng(length)
     shapes = [(2, 3, length) if length < 5000 else (3, length), length, length]
