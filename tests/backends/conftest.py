@@ -7,6 +7,16 @@ from amp import backends
 from amp.backends import cpu
 from amp.backends.cpu import dispatch
 
+# These test the code that is written for each instruction set.
+_QUICK_WITH_AVX2 = {"test_casts", "test_fused", "test_matmul"}
+
+
+def pytest_itemcollected(item):
+    """Leave most tests of the AVX2 build to `make test-full`: it is close to the native one."""
+    isa = item.callspec.params.get("isa") if hasattr(item, "callspec") else None
+    if isa == "avx2" and item.path.stem not in _QUICK_WITH_AVX2:
+        item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(scope="module", params=["native", "avx2", "portable"])
 def isa(request):

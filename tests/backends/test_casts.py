@@ -65,8 +65,10 @@ def test_every_float32_rounds_as_in_numpy(compiled, half):
     # NumPy takes a minute over the floats that underflow or overflow float16, so those are sampled.
     for top in range(2**9):
         step = 1 if half == BFLOAT16 or 101 <= top % 256 <= 143 else 257
-        x = (np.arange(0, 2**23, step, dtype=np.uint32) + (top << 23)).view(FLOAT32)
-        assert compiled(cast, (x,), {}, half).tobytes() == astype(x, half).tobytes()
+        fractions = np.arange(0, 2**23, step, dtype=np.uint32)
+        for start in range(0, fractions.size, 2**18):  # a piece stays in the processor's cache
+            x = (fractions[start : start + 2**18] + (top << 23)).view(FLOAT32)
+            assert compiled(cast, (x,), {}, half).tobytes() == astype(x, half).tobytes()
 
 
 @examples(150)

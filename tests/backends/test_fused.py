@@ -9,6 +9,21 @@ from tests.compiling.programs import assert_identical
 from tests.numerics import BF16
 
 
+# It comes first because `isa` stays in force to the end of the module, and ends as "portable".
+def test_every_elementwise_op_fuses_to_within_the_c_librarys_error():
+    ops = [op for op in PRIMITIVES.values() if op.scalar and op.kind is Kind.ELEMENTWISE]
+    ops.remove(PRIMITIVES["cast"])
+
+    def function(*xs):
+        return [op(*xs[: len(op.operands)]) for op in ops]
+
+    xs = np.random.default_rng(0).uniform(-2, 2, (4, 64)).astype(np.float32)
+    xs[0, :4] = 0, np.inf, -np.inf, np.nan
+    eager = amp.autocast(enabled=False)(function)
+    for op, found, expected in zip(ops, amp.compile(function)(*xs), eager(*xs), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=8 * 2.0**-23, err_msg=op.name, strict=True)
+
+
 def test_every_16_bit_value_rounds_alike_in_registers_and_in_memory(isa):
     def function(halves, brains):
         return [(x * 1.7 + x * x, (x > 1) | (x != x)) for x in (halves, brains)]
@@ -31,17 +46,3 @@ def test_tails_strides_folds_and_epilogues(isa, columns):
     rng = np.random.default_rng(0)
     x, w = (rng.integers(-2, 3, shape).astype(np.float32) for shape in ((900, 40), (40, columns)))
     assert_identical(amp.compile(function)(x, w), function(x, w))
-
-
-def test_every_elementwise_op_fuses_to_within_the_c_librarys_error():
-    ops = [op for op in PRIMITIVES.values() if op.scalar and op.kind is Kind.ELEMENTWISE]
-    ops.remove(PRIMITIVES["cast"])
-
-    def function(*xs):
-        return [op(*xs[: len(op.operands)]) for op in ops]
-
-    xs = np.random.default_rng(0).uniform(-2, 2, (4, 64)).astype(np.float32)
-    xs[0, :4] = 0, np.inf, -np.inf, np.nan
-    eager = amp.autocast(enabled=False)(function)
-    for op, found, expected in zip(ops, amp.compile(function)(*xs), eager(*xs), strict=True):
-        np.testing.assert_allclose(found, expected, rtol=8 * 2.0**-23, err_msg=op.name, strict=True)
