@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PARALLEL ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile
+PARALLEL ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-full lint bench gpu-check
 
@@ -9,6 +9,12 @@ demo: $(VENV)/.examples
 	$(BIN)/python examples/train_gpt.py
 	$(BIN)/amp audit examples/style_loss.py:loss --inputs examples/style_loss.py:photographs \
 	  --html style_loss.html --write-policy style_loss.yaml
+
+# The workers fill the cores, so the threads of BLAS and PyTorch would only spin. The tests start
+# Python a hundred times, and without bytecode each start would compile amp again.
+test test-full: export OPENBLAS_NUM_THREADS = 1
+test test-full: export OMP_NUM_THREADS = 1
+test test-full: export PYTHONDONTWRITEBYTECODE =
 
 test: $(VENV)/.test
 	$(BIN)/pytest $(PARALLEL) -m "not slow"

@@ -1,4 +1,5 @@
 import functools
+import gc
 import sys
 
 import pytest
@@ -9,6 +10,8 @@ from amp.ir.check import check
 from amp.ir.graph import Graph
 from amp.passes import pipeline, zero_cotangents
 from amp.passes.insert_casts import CastInserter
+
+_LONGEST = ("test_package", "test_real_models", "test_gpt", "test_machine_code", "test_ranks")
 
 settings.register_profile(
     "seeded",
@@ -49,6 +52,16 @@ def _check_the_graph_after_every_pass():
                 if getattr(module, apply.__name__, None) is apply:
                     patch.setattr(module, apply.__name__, checked(apply))
         yield
+
+
+def pytest_collection_modifyitems(items):
+    """Start the files that take longest first, so that no worker is left alone at the end."""
+    items.sort(key=lambda item: item.path.stem not in _LONGEST)
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking PyTorch and the other imports again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["reference", "cpu"])

@@ -44,9 +44,11 @@ def git_url(_):
 
 @pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_installed_outside_the_checkout_it_runs_the_example(source, tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
-    run(python, "-m", "pip", "install", f"ampkit[examples] @ {source(tmp_path)}")
+    # Most of an ordinary installation's time goes on bytecode for modules that are never imported.
+    pip = sys.executable, "-m", "pip", "--python", python
+    run(*pip, "install", "--no-compile", f"ampkit[examples] @ {source(tmp_path)}")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     options = {"cwd": tmp_path, "env": {**os.environ, "AMP_BACKEND": "cpu", "PYTHONPATH": ""}}
     assert run(python, "-c", "import amp; print(amp.__file__)", **options).startswith(str(tmp_path))
