@@ -19,12 +19,13 @@ from amp.tracing.writes import overlap, overwrite, put
 
 
 class Slot:
-    """A slot stands, in what a call returned or stored, for an array or a container."""
+    """A slot stands for an object that each replay supplies: an argument, or else a result."""
 
-    __slots__ = ("index", "kind")
+    __slots__ = ("index",)
 
-    def __init__(self, kind: str, index: int) -> None:
-        self.kind, self.index = kind, index
+    def __init__(self, index: int) -> None:
+        self.index = index
+        """The position among the signature's arrays, Generators and containers, then results."""
 
 
 class Effects(NamedTuple):
@@ -39,14 +40,17 @@ class Results:
     """This finds the arrays in what a call returned and stored, and puts slots in their place."""
 
     def __init__(self, signature: Signature, stand_ins: Mapping[int, Any]) -> None:
-        """`stand_ins` has, by the id of an argument, another object that counts as it."""
+        """`stand_ins` maps the id of an argument to what the function was given in its place.
+
+        A tracer among the arguments that has no stand-in is an output, like any other tracer.
+        """
         self.terms: list[Term] = []
         self.stored: set[Path] = set()
-        self._signature = signature
+        self._signature, self._supplied = signature, signature.objects()
         self._slots = {
-            id(x): Slot(kind, i)
-            for kind, items in _arguments(signature).items()
-            for i, argument in enumerate(items)
+            id(x): Slot(i)
+            for i, argument in enumerate(self._supplied)
+            if type(argument) is not Tracer or id(argument) in stand_ins
             for x in (argument, stand_ins.get(id(argument), argument))
         }
 
@@ -65,7 +69,7 @@ class Results:
         }
         result, stores = copy_with((result, stores), self._is_data, self._slot)
         writes = [
-            (Slot("arrays", i), self._output(tracer.term))
+            (Slot(i), self._output(tracer.term))
             for i, tracer in enumerate(tracers)
             if tracer.term is not before[i]
         ]
@@ -81,7 +85,7 @@ class Results:
 
     def _output(self, term: Term) -> Slot:
         self.terms.append(term)
-        return Slot("results", len(self.terms) - 1)
+        return Slot(len(self._supplied) + len(self.terms) - 1)
 
 
 def form_of(x: Array) -> Callable[[Array], Array]:
@@ -98,9 +102,9 @@ def replay_effects(effects: Effects, signature: Signature, results: Sequence[Arr
         if any(j != i and overlap(data[i], x) for j, x in enumerate(data)):
             problem = "the function writes to an argument that shares memory with another"
             raise TracingError(caller().explain(problem, "Pass a copy of one of them."))
-    filling = {"results": results, **_arguments(signature)}
+    filling = [*signature.objects(), *results]
     result, stores, writes = copy_with(
-        effects, lambda x: type(x) is Slot, lambda slot: filling[slot.kind][slot.index]
+        effects, lambda x: type(x) is Slot, lambda slot: filling[slot.index]
     )
     for target, value in writes:
         _write(target, value)
@@ -113,15 +117,6 @@ def undo_stores(signature: Signature) -> None:
     """Give each of the call's containers what it held before."""
     for container, children in signature.containers:
         store(container, *_changes(children_of(container) or {}, children))
-
-
-def _arguments(signature: Signature) -> dict[str, Sequence[Any]]:
-    containers = [container for container, _ in signature.containers]
-    return {
-        "arrays": signature.arrays,
-        "generators": signature.generators,
-        "containers": containers,
-    }
 
 
 def _write(target: Any, value: Any) -> None:

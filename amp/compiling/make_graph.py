@@ -10,12 +10,13 @@ import numpy as np
 
 from amp.base.devices import is_array
 from amp.base.errors import TracingError
-from amp.base.formats import BOOL, Array
+from amp.base.formats import BOOL, Array, is_inexact
 from amp.compiling.effects import Effects, Results, form_of, replay_effects
 from amp.compiling.randomness import noting_draws
 from amp.compiling.reach import Reach
 from amp.compiling.signature import GraphSignature, difference, dotted
 from amp.ir.graph import Graph, Node, Value
+from amp.primitives import Kind
 from amp.primitives.movement import getitem, identity
 from amp.tracing.bind import run_node
 from amp.tracing.boundary import Boundary, check_traceable, entered
@@ -23,12 +24,17 @@ from amp.tracing.context import OBSERVERS, GraphNotes, TracedCall, current_regio
 from amp.tracing.term import Scalar, Term
 from amp.tracing.tracer import Tracer
 
+_AGAIN = "Make a graph with these arguments."
+
 
 def make_graph(fn: Callable[..., Any]) -> Callable[..., "FunctionGraph"]:
     """Return a function that runs `fn` once, and returns the graph of that call.
 
     Printing the graph shows each op with its dtype, the reason for that, and its source line.
     Calling it repeats the ops on new arguments, and `amp.insert_casts` applies a policy to it.
+
+    Args:
+        fn: A function or a method. It really runs, so its writes and stores take effect.
 
     Raises:
         TypeError: `fn` is not a function, or is a generator or a coroutine.
@@ -49,18 +55,24 @@ def make_graph(fn: Callable[..., Any]) -> Callable[..., "FunctionGraph"]:
 
     @functools.wraps(fn)
     def record(*args: Any, **kwargs: Any) -> FunctionGraph:
-        arguments = _arguments(fn, args, kwargs)
+        given = _signature(fn, args, kwargs)
         with Boundary() as boundary:
             call = boundary.region.call
-            tracers = boundary.enter(tuple(arguments.arrays))
+            function, args, kwargs = boundary.enter((fn, args, kwargs))
+            inner = _signature(function, args, kwargs)
+            # The arrays of a method that is inside a decorator enter only when that is called.
+            tracers = boundary.enter(tuple(inner.arrays))
             before = call.notes, call.stand_ins
             call.notes = GraphNotes({tracer.term.identity() for tracer in tracers})
-            call.stand_ins = dict(zip(map(id, arguments.arrays), tracers, strict=True))
+            call.stand_ins = {
+                id(x): y for x, y in zip(inner.arrays, tracers, strict=True) if x is not y
+            }
             try:
-                return _trace(fn, (args, kwargs), arguments, tracers, call)
+                graph = _trace(functools.partial(function, *args, **kwargs), inner, tracers, call)
             finally:
-                boundary.release([container for container, _ in arguments.containers])
                 call.notes, call.stand_ins = before
+                boundary.release([container for container, _ in inner.containers])
+        return dataclasses.replace(graph, function=fn, key=given.key)
 
     return record
 
@@ -88,13 +100,15 @@ class FunctionGraph(Graph):
         """
         if self.why_not_callable:
             raise TracingError(self.why_not_callable)
-        arguments = _arguments(self.function, args, kwargs)
+        arguments = _signature(self.function, args, kwargs)
         if change := difference(self.key, arguments.key):
-            raise ValueError(f"the graph was made for other arguments: {change}")
+            raise ValueError(f"the graph was made for other arguments: {change}. {_AGAIN}")
         given: dict[Value, Array] = {}
         for value, x, path in zip(self.positions, arguments.arrays, arguments.paths, strict=True):
             if given.setdefault(value, x) is not x:
-                raise ValueError(f"the graph was made with {dotted(path)} the same as another")
+                raise ValueError(
+                    f"{dotted(path)} was the same as another array, and is not now. {_AGAIN}"
+                )
             if self.why_not_differentiable and type(x) is Tracer and x.term.open_tapes():
                 raise TracingError(self.why_not_differentiable)
         with Boundary() as boundary:
@@ -106,27 +120,24 @@ class FunctionGraph(Graph):
 
 
 def _owned(x: Array) -> Tracer:
-    """Return an output as a tracer. A constant is copied, since the caller may write to it."""
-    return x if type(x) is Tracer else Tracer(Term(x.copy("K")), current_region())
+    """Return an output as a tracer. A constant, or a view of one, is copied to keep it safe."""
+    x = x if type(x) is Tracer else Tracer(Term(x, borrowed=True), current_region())
+    return x.copy("K") if x.term.borrowed and x.home is None else x
 
 
-def _arguments(
+def _signature(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> GraphSignature:
     """Name the arguments by their parameters, so that it does not matter how they are passed."""
     try:
         named = dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError):  # it is a built-in, or a decorator changed its parameters
         named = {"args": args, **kwargs}
     return GraphSignature({"self": getattr(entered(fn), "__self__", entered(fn)), **named})
 
 
 def _trace(
-    fn: Callable[..., Any],
-    given: Any,
-    arguments: GraphSignature,
-    tracers: Sequence[Tracer],
-    call: TracedCall,
+    run: Callable[[], Any], arguments: GraphSignature, tracers: Sequence[Tracer], call: TracedCall
 ) -> FunctionGraph:
     terms, results = [tracer.term for tracer in tracers], Results(arguments, {})
     positions = [term.identity() for term in terms]
@@ -135,26 +146,27 @@ def _trace(
         if value not in inputs.values():
             inputs[f"{name}#{i}" if name in inputs else name] = value
     collector = _Collector(call, positions)
-    reach = Reach([fn, *arguments.others, *arguments.generators, *arguments.container_types()])
-    with Boundary() as boundary, setting(OBSERVERS, (*OBSERVERS.get(), collector)):
-        function, (args, kwargs) = inner = boundary.enter((fn, given))
-        with noting_draws(reach, collector.notes):
-            result = boundary.release(function(*args, **kwargs))
-        boundary.release(inner)
+    reach = Reach([run, *arguments.others, *arguments.generators, *arguments.container_types()])
+    with setting(OBSERVERS, (*OBSERVERS.get(), collector)):
+        with noting_draws(reach, notes := collector.notes):
+            result = run()
         effects = results.effects(result, tracers, terms)
-    outputs, notes = list(map(collector.value, results.terms)), collector.notes
+    outputs = list(map(collector.value, results.terms))
     models = {value: collector.value(model) for value, model in notes.models.items()}
     return FunctionGraph(
         inputs,
         [dataclasses.replace(node, like=models.get(node.output)) for node in collector.nodes],
         outputs,
-        fn,
+        run,
         arguments.key,
         positions,
         effects,
         [form_of(term.data) for term in results.terms],
         notes.why_not_callable,
         notes.why_not_differentiable,
+        assumptions=[
+            x._replace(value=collector.known.get(x.value, x.value)) for x in notes.assumptions
+        ],
     )
 
 
@@ -166,25 +178,26 @@ class _Collector:
         self.notes = call.notes
         self.nodes: list[Node] = []
         self._outer_tapes = set(call.tapes)
-        self._known = {value: value for value in inputs}
+        self.known = {value: value for value in inputs}
 
     def __call__(self, node: Node, operands: Sequence[Term], out: Term) -> None:
         inputs, variable = tuple(map(self.value, operands)), self.notes.variable
-        if not variable.isdisjoint(inputs):
+        rounds = node.op.kind is not Kind.MOVEMENT and is_inexact(node.output.dtype)
+        if rounds or not variable.isdisjoint(inputs):
             variable.add(node.output)
         if node.op is getitem and any(x.dtype == BOOL and x in variable for x in inputs[1:]):
             self.notes.forbid_calls("a boolean index gives a shape that depends on the data here")
-        self._known[node.output] = inputs[0] if node.op is identity else node.output
+        self.known[node.output] = inputs[0] if node.op is identity else node.output
         if node.op is not identity:
             self.nodes.append(dataclasses.replace(node, inputs=inputs))
 
     def value(self, term: Term) -> Value:
         """Return the graph's value for `term`. One that no node made is a constant."""
         value = term.identity()
-        if value not in self._known:
+        if value not in self.known:
             if self._outer_tapes.intersection(term.open_tapes()):
                 self.notes.forbid_calls("a differentiated array comes from a closure here")
             is_mutable = is_array(term.data) and not isinstance(term.data, np.generic)
             data = term.data.copy("K") if is_mutable else term.data
-            self._known[value] = Value(value.shape, value.dtype, data, type(term) is Scalar)
-        return self._known[value]
+            self.known[value] = Value(value.shape, value.dtype, data, type(term) is Scalar)
+        return self.known[value]

@@ -1,6 +1,7 @@
 """Find the sources of values that differ from call to call, which a graph would freeze."""
 
 import contextlib
+import functools
 import inspect
 import io
 import random
@@ -14,7 +15,6 @@ import numpy as np
 
 from amp.base.errors import TracingError
 from amp.base.sites import Site, caller, is_library, is_standard_library
-from amp.base.trees import flatten
 from amp.compiling.reach import Reach
 from amp.tracing.context import GraphNotes
 
@@ -28,10 +28,9 @@ _ENTROPY = random.SystemRandom.getrandbits.__code__
 def refusing_frozen_draws(reach: Reach) -> Iterator[None]:
     """Raise if the block uses a generator or an iterator that the function reaches."""
     named = _named(reach)
-    for name, x in named if "next" in reach.names else ():
-        if hasattr(type(x), "__next__") and not isinstance(x, io.IOBase):
-            problem = f"with {name}, each call of a compiled function would repeat its first item"
-            raise TracingError(caller().explain(problem, "Call next() outside, and pass the item."))
+    for name in _iterators(reach):
+        problem = f"with {name}, each call of a compiled function would repeat its first item"
+        raise TracingError(caller().explain(problem, "Call next() outside, and pass the item."))
 
     states = [(name, x, _state(x)) for name, x in (*named, *_global_generators(reach))]
     # The state of `cupy.random` cannot be read. But with none there, a draw would make one.
@@ -56,6 +55,8 @@ def noting_draws(reach: Reach, notes: GraphNotes) -> Iterator[None]:
     NumPy's generators have no hook, so their states are compared after each line of the user's
     code. Under a debugger, which needs Python's trace function, only the call can be named.
     """
+    for name in _iterators(reach):
+        notes.forbid_calls(f"the function takes items from {name}")
     reached = [x for _, x in _named(reach) if _state(x) is not None]
     generators = [*reached, *(x for _, x in _global_generators(reach))]
     states, latest = list(map(_state, generators)), caller()
@@ -68,15 +69,18 @@ def noting_draws(reach: Reach, notes: GraphNotes) -> Iterator[None]:
         nonlocal latest
         check(latest)
         at = frame.f_back or frame if event == "return" else frame
-        latest = latest if is_library(at.f_code.co_filename) else Site(at.f_code, at.f_lasti)
+        latest = Site(at.f_code, at.f_lasti) if _is_users(at.f_code.co_filename) else latest
         return None if notes.why_not_callable else on_line
 
     def on_call(frame: FrameType, event: str, _: object) -> Any:
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        if code is _ENTROPY or module.startswith("cupy.random"):  # these have no state to compare
-            notes.forbid_calls(_DRAWN, latest)
-        is_users = not (is_library(code.co_filename) or is_standard_library(code.co_filename))
-        return on_line if is_users else None
+        if _is_users(frame.f_code.co_filename):
+            return on_line
+        is_seeding = frame.f_code is _ENTROPY and _is_users(
+            (frame.f_back or frame).f_code.co_filename
+        )
+        if is_seeding or frame.f_globals.get("__name__", "").startswith("cupy.random"):
+            notes.forbid_calls(_DRAWN, latest)  # neither has a state to compare
+        return None
 
     if sys.gettrace() is None and (reached or reach.names & {"random", "default_rng"}):
         sys.settrace(on_call)
@@ -86,6 +90,18 @@ def noting_draws(reach: Reach, notes: GraphNotes) -> Iterator[None]:
         if sys.gettrace() is on_call:
             sys.settrace(None)
     check(latest)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users(file: str) -> bool:
+    return not (is_library(file) or is_standard_library(file) or file.startswith("<frozen"))
+
+
+def _iterators(reach: Reach) -> Iterator[str]:
+    """Yield the name of each iterator that the function may call `next` on."""
+    for name, x in _named(reach) if "next" in reach.names else ():
+        if hasattr(type(x), "__next__") and not isinstance(x, io.IOBase):
+            yield name
 
 
 def _named(reach: Reach) -> list[tuple[str, Any]]:
@@ -114,9 +130,17 @@ def _state(x: Any) -> object:
         with contextlib.suppress(AttributeError, NotImplementedError):
             return x.getstate()
     if package.startswith("numpy.random") and hasattr(x, "standard_normal"):
-        state = x.bit_generator.state if hasattr(x, "bit_generator") else x.get_state(legacy=False)
-        return [np.asarray(leaf).tolist() for leaf in flatten(state)[0]]
+        if not hasattr(x, "bit_generator"):
+            return _comparable(x.get_state(legacy=False))
+        spawned = getattr(x.bit_generator.seed_seq, "n_children_spawned", 0)
+        return _comparable(x.bit_generator.state), spawned
     return None
+
+
+def _comparable(state: Any) -> object:
+    if isinstance(state, dict):
+        return list(map(_comparable, state.values()))
+    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 def _refuse(name: str) -> NoReturn:

@@ -5,9 +5,9 @@ operands, and with nothing saved for a gradient. When a tape closes, the casts a
 nodes that it spans, and those nodes are then put on it.
 """
 
-import dataclasses
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,7 @@ class Recording:
         return out
 
     def add(self, node: Node, terms: Sequence[Term], out: Term) -> None:
-        self.nodes.append(dataclasses.replace(node, inputs=tuple(map(self.value, terms))))
+        self.nodes.append(replace(node, inputs=tuple(map(self.value, terms))))
         self._define(out)
 
     def enclose(self, start: int, op: Primitive, attrs: Mapping[str, Any]) -> None:
@@ -109,7 +109,7 @@ class Recording:
     def _insert_casts(self, start: int) -> None:
         self.nodes[start:] = self._inserter.run(self.nodes[start:])
         for node in Graph({}, self.nodes[start:], []).leaves():
-            if node.output not in self._terms:
+            if node.output not in self._terms:  # it is one of the new casts
                 source, dtype = self._terms[node.inputs[0]], node.output.dtype
                 out = self.result(cast, [source], {}, Decision(dtype, (), node.reason))
                 if self.is_unknown(out):
@@ -129,11 +129,13 @@ class Recording:
         ]
         with setting(REGION, inside), setting(OBSERVERS, ()):
             bind_as(node.output.dtype, cast, node.op.reference(*operands, **node.attrs))
-        parts, self.nodes = self.nodes, []
-        parts[-1].outputs = node.outputs
-        for part in parts:
-            part.site, part.backward_of = node.site, node.backward_of
-        return [piece for part in parts for piece in self._parts(part)]
+        *parts, last = self.nodes
+        self.nodes = []
+        return [
+            piece
+            for part in (*parts, replace(last, outputs=node.outputs))
+            for piece in self._parts(replace(part, site=node.site, backward_of=node.backward_of))
+        ]
 
     def _define(self, term: Term) -> None:
         value, data = term.identity(), term.data

@@ -36,6 +36,10 @@ class Signature:
         """Return the arrays, with each tracer's value in its place."""
         return [x.term.data if type(x) is Tracer else x for x in self.arrays]
 
+    def objects(self) -> list[Any]:
+        """Return what a call can return, store or change: arrays, Generators and containers."""
+        return [*self.arrays, *self.generators, *(container for container, _ in self.containers)]
+
     def container_types(self) -> set[type]:
         return {type(container) for container, _ in self.containers}
 

@@ -1,8 +1,8 @@
 """A graph is a recorded computation: values, and the nodes that compute them in order."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -87,6 +87,17 @@ class Node:
         return self.reason if self.consumer is None else f"{self.reason} {self.consumer}"
 
 
+class Assumption(NamedTuple):
+    """An assumption says that the program relied on a value's dtype, which no pass may change."""
+
+    value: Value
+    dtypes: tuple[np.dtype, ...]
+    """The dtypes for which the program would have done the same."""
+    scope: Scope | None
+    """Where the program read `.dtype`, or None if it was the real dtype that mattered."""
+    site: Site
+
+
 @dataclass(eq=False)
 class Graph:
     """A graph holds the ops of one call, in the order in which they ran."""
@@ -94,6 +105,7 @@ class Graph:
     inputs: dict[str, Value]
     nodes: list[Node]
     outputs: list[Value]
+    assumptions: Sequence[Assumption] = field(default=(), kw_only=True)
 
     @staticmethod
     def of(inputs: Iterable[Value], nodes: list[Node], outputs: list[Value]) -> "Graph":

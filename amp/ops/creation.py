@@ -11,7 +11,7 @@ from amp.base.arguments import count, real
 from amp.base.devices import device_of, is_array, to_device
 from amp.base.formats import Array, is_float, normal_range, parse_format
 from amp.ops.conventions import generator
-from amp.tracing.tracer import term_of
+from amp.tracing.tracer import Tracer, term_of
 
 
 def logspace(
@@ -49,6 +49,8 @@ def uniform_(x: Array, *, min: float = -1.0, max: float = 1.0, rng: np.random.Ge
         raise TypeError(
             f"x must be an array of floats, not {getattr(x, 'dtype', type(x).__name__)}"
         )
+    if type(x) is Tracer:
+        x.assume_dtype()
     limit = normal_range(dtype)[1]
     min = real("min", min, at_least=-limit)
     max = real("max", max, above=min, at_most=limit)

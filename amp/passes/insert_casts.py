@@ -13,7 +13,7 @@ After:
     %3: float32[4,3] = exp(%2)         # deny
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -23,11 +23,11 @@ from amp.base.errors import PrecisionWarning, TracingError
 from amp.base.files import FilePath
 from amp.base.formats import widest
 from amp.base.sites import caller
-from amp.ir.graph import Graph, Node, Value, literal
+from amp.ir.graph import Assumption, Graph, Node, Value, literal
 from amp.passes.decisions import chooser, describe, variant, weakened
 from amp.policy.policy import Policy, entries_at, resolve
 from amp.policy.rule import Decision, Operand, Reason, entry_casts
-from amp.policy.scope import PLAIN, Scope, under
+from amp.policy.scope import PLAIN, under
 from amp.primitives import Kind
 from amp.primitives.elementwise import cast
 
@@ -41,8 +41,12 @@ def insert_casts(graph: G, policy: Policy | FilePath) -> G:
         graph: A graph from `amp.make_graph`. It is not changed.
         policy: An `amp.Policy`, or the path of a policy file.
 
+    Returns:
+        A new graph, which can be printed and called as `graph` can.
+
     Raises:
-        TracingError: The policy would change an op whose gradient is already in the graph.
+        TracingError: The policy would change an op whose gradient is already in the graph, or a
+            dtype that the function relied on.
 
     >>> import amp, numpy as np
     >>> x = np.ones((2, 2), np.float32)
@@ -56,35 +60,37 @@ def insert_casts(graph: G, policy: Policy | FilePath) -> G:
     if (resolved := resolve(policy)) is None:
         raise TypeError("policy must be a path or an amp.Policy, not None")
     inserter, nodes = CastInserter(), list(graph.leaves())
-    uncast = _without_operand_casts(nodes)
     entry = _entry_casts(graph, resolved, inserter.replaced)
     # A gradient has the precision of its forward op, so all up to the last one must stay as it is.
     end = max((i + 1 for i, node in enumerate(nodes) if _is_backward(node)), default=0)
-    for node in (uncast[node] for node in nodes[:end] if node in uncast):
-        if entry or _is_changed(node, under(resolved, node.scope)):
+    rest = []
+    for position, node in _without_operand_casts(nodes):
+        moved = replace(node, scope=under(resolved, node.scope))
+        if position >= end:
+            rest.append(moved)
+        elif entry or _differ(node, moved):
             problem = f"the policy changes {node.op}, whose gradient is already in the graph"
             remedy = "Insert the casts first: amp.grad(amp.insert_casts(graph_of_loss, policy))."
             raise TracingError(node.site.explain(problem, remedy))
-    rest = [uncast[node] for node in nodes[end:] if node in uncast]
-    rest = inserter.run([replace(node, scope=under(resolved, node.scope)) for node in rest])
-    matched = {e for n in nodes for e in entries_at(resolved, n.op.listed_name, n.site)}
-    for site_entry in (e for e in resolved.sites if e not in matched):
-        problem = f"the policy's site entry ({site_entry}) matched no op in the graph"
-        caller().warn(f"{problem}; has the source changed?", PrecisionWarning)
-    outputs = [inserter.replaced.get(value, value) for value in graph.outputs]
-    return replace(graph, nodes=[*entry, *nodes[:end], *rest], outputs=outputs)
+    _warn_of_unmatched_sites(nodes, resolved)
+    return replace(
+        graph,
+        nodes=[*entry, *nodes[:end], *inserter.run(rest)],
+        outputs=list(map(inserter.current, graph.outputs)),
+        assumptions=[_upheld(x, inserter.current(x.value), resolved) for x in graph.assumptions],
+    )
 
 
 class CastInserter:
-    """This is the pass. It decides each node's precision from the node's own scope.
+    """This gives each node the casts and the dtype that its own scope calls for.
 
-    It may be run on a part of a graph, and later on a larger part: it leaves alone the nodes that
-    it has made, and casts each value to each dtype only once.
+    `compile` runs it on a part of a graph, and later on a larger part. So it leaves alone the nodes
+    that it has made, and casts each value to each dtype only once over all runs.
     """
 
     def __init__(self) -> None:
         self.replaced: dict[Value, Value] = {}
-        """A result whose dtype changes is a new value. This has it for the old one."""
+        """This maps each value whose dtype has changed to the new value that replaces it."""
         self._casts: dict[tuple[Value, np.dtype], Node] = {}
         self._made: set[Node] = set()
 
@@ -103,11 +109,14 @@ class CastInserter:
                     result.append(made)
         return result
 
+    def current(self, value: Value) -> Value:
+        return self.replaced.get(value, value)
+
     def _with_casts(self, node: Node) -> list[Node]:
-        inputs = [self.replaced.get(value, value) for value in node.inputs]
+        inputs = list(map(self.current, node.inputs))
         op, nodes = node.op, []
         if node.like is not None:
-            node = replace(node, like=self.replaced.get(node.like, node.like))
+            node = replace(node, like=self.current(node.like))
         if node.reason.is_fixed:
             decision = Decision(_fixed_dtype(node, inputs), (), node.reason)
             if op is cast and node.reason is Reason.WRITE and decision.dtype == inputs[0].dtype:
@@ -168,17 +177,32 @@ def _fixed_dtype(node: Node, inputs: Sequence[Value]) -> np.dtype:
     return node.scope.reported(node.like.dtype)
 
 
-def _without_operand_casts(nodes: Sequence[Node]) -> dict[Node, Node]:
-    """Return each node but the rule's own casts, as it was before those were inserted."""
+def _without_operand_casts(nodes: Sequence[Node]) -> Iterator[tuple[int, Node]]:
+    """Yield each node but the rule's own casts, as it was before those, with its position."""
     sources: dict[Value, Value] = {}
-    uncast = {}
-    for node in nodes:
+    for position, node in enumerate(nodes):
         inputs = tuple(sources.get(value, value) for value in node.inputs)
         if node.reason is Reason.OPERAND:
             sources[node.output] = inputs[0]
         else:
-            uncast[node] = replace(node, inputs=inputs)
-    return uncast
+            yield position, replace(node, inputs=inputs)
+
+
+def _upheld(assumption: Assumption, value: Value, policy: Policy) -> Assumption:
+    """Return the assumption as it stands under `policy`, or raise if it no longer holds."""
+    scope = assumption.scope and under(policy, assumption.scope)
+    if (dtype := (scope or PLAIN).reported(value.dtype)) not in assumption.dtypes:
+        problem = f"the code relies on an array being {assumption.dtypes[0]}, but it is now {dtype}"
+        remedy = "Make the graph under the policy: amp.make_graph(amp.autocast(policy=policy)(fn))."
+        raise TracingError(assumption.site.explain(problem, remedy))
+    return assumption._replace(value=value, scope=scope)
+
+
+def _warn_of_unmatched_sites(nodes: Sequence[Node], policy: Policy) -> None:
+    matched = {x for node in nodes for x in entries_at(policy, node.op.listed_name, node.site)}
+    for entry in (x for x in policy.sites if x not in matched):
+        problem = f"the policy's site entry ({entry}) matched no op in the graph"
+        caller().warn(f"{problem}; has the source changed?", PrecisionWarning)
 
 
 def _entry_casts(graph: Graph, policy: Policy, replaced: dict[Value, Value]) -> list[Node]:
@@ -197,12 +221,12 @@ def _is_backward(node: Node) -> bool:
     return node.backward_of is not None or node.scope.fixed is not None
 
 
-def _is_changed(node: Node, scope: Scope) -> bool:
-    """Return whether `node` would get another dtype or other casts in `scope`."""
-    moved = replace(node, scope=scope)
+def _differ(node: Node, moved: Node) -> bool:
+    """Return whether a node gets another dtype or other casts once it is moved to a new scope."""
     if node.reason.is_fixed or node.op.kind is Kind.MOVEMENT:
         return _fixed_dtype(moved, node.inputs) != node.output.dtype
-    return _decide(moved, node.inputs)[:2] != _decide(node, node.inputs)[:2]
+    old, new = _decide(node, node.inputs), _decide(moved, node.inputs)
+    return (old.dtype, old.casts) != (new.dtype, new.casts)
 
 
 def _operands(node: Node, inputs: Sequence[Value]) -> list[Operand]:

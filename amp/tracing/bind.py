@@ -151,7 +151,7 @@ def _move(
     is_users = region.scope.fixed is None and type(source) is Tracer
     if is_users and may_share_memory(term.data, terms[0].data):
         root = source.root
-        recorded = region.call.recording is not None
+        recorded = region.call.recording or region.call.notes
         indices = tuple([Tracer(index, region) if recorded else index.data for index in terms[1:]])
         result.origin = Origin(op, source, indices, attrs, root, root._term)
     return result

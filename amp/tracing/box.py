@@ -1,16 +1,22 @@
 """A box is the state of a tracer: the term that it holds now, and what it is a view of."""
 
+import sys
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from amp.base.errors import TracingError
-from amp.base.formats import Array
+from amp.base.formats import COMPLEX64, FLOAT32, Array
 from amp.base.sites import caller
+from amp.ir.graph import Assumption
+from amp.policy.scope import PLAIN, Scope
 from amp.primitives import Primitive
-from amp.tracing.context import REGION, Region, inherited_region
+from amp.primitives.movement import identity
+from amp.tracing.context import REGION, Region, TracedCall, inherited_region
 from amp.tracing.term import Term
+
+_SINGLE = {np.dtype(np.float64): FLOAT32, np.dtype(np.complex128): COMPLEX64}
 
 
 @dataclass(slots=True)
@@ -47,10 +53,15 @@ class Box:
     @property
     def term(self) -> Term:
         """The current value. A view whose root has been written to is first taken again."""
-        if self.region.call.expired:
+        call = self.region.call
+        if call.expired:
             refuse_expired("this array")
+        if call.recording or call.notes:
+            _check_thread(call)
         origin = self.origin
         if origin is not None and origin.seen is not origin.root._term:
+            if origin.op is identity:  # it is a cast that did nothing, and now shows a write
+                origin.parent.assume_dtype()
             view = origin.op(origin.parent, *origin.indices, **origin.attrs)
             self._term = view._term if isinstance(view, Box) else Term(view)
             origin.seen = origin.root._term
@@ -68,7 +79,33 @@ class Box:
     @property
     def dtype(self) -> np.dtype:
         """Under autocast every float reports float32, so no code can depend on the choice."""
-        return self.current_region.scope.reported(self.term.data.dtype)
+        region = self.current_region
+        dtype = region.scope.reported(self.term.data.dtype)
+        is_noted = region.call.notes and region.scope.policy is None
+        if is_noted and not sys._getframe(1).f_globals.get("__name__", "").startswith("amp."):
+            self.assume_dtype(region.scope, double_as_single=True)
+        return dtype
+
+    def assume_dtype(self, scope: Scope | None = None, *, double_as_single: bool = False) -> None:
+        """Note for `make_graph` that the code relies on the dtype, or on what `scope` reports."""
+        if notes := self.region.call.notes:
+            dtype = (scope or PLAIN).reported(self._term.dtype)
+            single = _SINGLE.get(dtype, dtype) if double_as_single else dtype
+            notes.assumptions.append(
+                Assumption(self._term.identity(), (dtype, single), scope, caller())
+            )
+
+
+def _check_thread(call: TracedCall) -> None:
+    """Object to a tracer's use in another thread, where the graph would miss its ops."""
+    region = REGION.get()
+    if call.notes and (region is None or region.call is not call):
+        call.notes.forbid_calls("a traced array is used in another thread here")
+    if call.recording and region and region.call is not call:
+        problem = "another thread begins a traced call on this array, which cannot be compiled"
+        raise TracingError(
+            caller().explain(problem, "Make the call in the compiled function's thread.")
+        )
 
 
 def refuse_expired(what: str) -> NoReturn:

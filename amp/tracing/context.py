@@ -10,7 +10,7 @@ import numpy as np
 
 from amp.base.formats import Array
 from amp.base.sites import Site, caller
-from amp.ir.graph import Node, Value
+from amp.ir.graph import Assumption, Node, Value
 from amp.passes.autodiff import CustomStep, Step
 from amp.passes.decisions import chooser
 from amp.policy.policy import Policy
@@ -65,9 +65,10 @@ class GraphNotes:
     """This holds what `make_graph` must know of a call besides its ops."""
 
     variable: set[Value]
-    """The values that depend on the arguments."""
+    """The values that depend on the arguments, or on the precision of an op."""
     models: dict[Value, Term] = field(default_factory=dict)
-    """For the result of each cast to the dtype of another array, this has that array."""
+    """This maps the result of a cast like `x.astype(y.dtype)` to `y`."""
+    assumptions: list[Assumption] = field(default_factory=list)
     why_not_callable: str = ""
     why_not_differentiable: str = ""
 
@@ -103,7 +104,7 @@ class TracedCall:
     notes: GraphNotes | None = None
     """It is set while `make_graph` watches the call."""
     stand_ins: dict[int, Any] = field(default_factory=dict)
-    """While a graph is made, this has what a boundary gives for each argument, by its id."""
+    """While a graph is made, this maps an argument's id to the tracer that replaces it."""
     expired: bool = False
     """It was recorded, and is over. Its tracers never had values."""
 
@@ -160,8 +161,6 @@ def current_region() -> Region:
 
 def inherited_region(call: TracedCall) -> Region:
     """Return the region of a thread that traced code started, found through one of its tracers."""
-    if call.notes:
-        call.notes.forbid_calls("a traced array is used in another thread here")
     if call.innermost is not None and KEEPING_FP32.get():
         return call.innermost.within(keeping_fp32(call.innermost.scope))
     return call.innermost or OUTSIDE

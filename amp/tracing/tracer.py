@@ -15,6 +15,8 @@ from amp.tracing.term import Term, constant
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 """What runs in place of each NumPy function, array method and protocol."""
 
+_TO_TEXT = "a traced value becomes text here"
+
 
 def _method(key: Any) -> Any:
     return lambda self, *args, **kwargs: LOWERINGS[key](self, *args, **kwargs)
@@ -153,7 +155,7 @@ class Tracer(Box):
         return hash(escapes.look(self))
 
     def __str__(self) -> str:
-        return repr(self) if escapes.is_unknown(self) else str(self.term.data)
+        return repr(self) if escapes.is_unknown(self) else str(escapes.look(self, _TO_TEXT))
 
     def __repr__(self) -> str:
         if self.region.call.expired or escapes.is_unknown(self):
@@ -163,7 +165,7 @@ class Tracer(Box):
     def __format__(self, spec: str) -> str:
         if escapes.is_unknown(self):
             return repr(self)
-        data = self.term.data
+        data = escapes.look(self, _TO_TEXT)
         return format(data.item() if spec and not data.ndim else data, spec)
 
     # These leave the trace.

@@ -106,6 +106,7 @@ class Variables:
 
     def _watch(self, x: Tracer) -> Tracer:
         x.term.tapes += (self.tape,)
+        x.assume_dtype()  # its gradient has that dtype
         x.lock = "the gradient is being taken with respect to it (keep state in another argument)"
         return x
 

@@ -90,6 +90,8 @@ def _write(
 
 def _replace(target: Tracer, new: Tracer) -> None:
     while (origin := target.origin) is not None:
+        if origin.op is identity:  # it is a cast that did nothing, or the write would end here
+            origin.parent.assume_dtype()
         new = _WRITE_BACK[origin.op](origin.parent, new, *origin.indices, **origin.attrs)
         target = origin.parent
     term, old = new.term, target._term.data
@@ -153,7 +155,7 @@ def _same_view(target: Tracer, store: np.ndarray) -> np.ndarray:
     if origin is None:
         return store
     parent = _same_view(origin.parent, store)
-    view = origin.op.reference(parent, *origin.indices, **origin.attrs)
+    view = origin.op.reference(parent, *(term_of(i).data for i in origin.indices), **origin.attrs)
     if view.size and not may_share_memory(view, parent):
         _refuse("reshaping the caller's array makes a copy of it")
     return view

@@ -48,7 +48,7 @@ def test_other_arguments_are_refused(args, message):
 
 
 def test_arguments_that_were_one_array_must_stay_one():
-    with pytest.raises(ValueError, match="x the same as another"):
+    with pytest.raises(ValueError, match="x was the same as another"):
         amp.make_graph(layer)({"w": X}, X)({"w": W}, X)
 
 
@@ -69,10 +69,46 @@ def test_writes_and_stores_are_made_by_every_call():
     assert_identical([counter.total, counter.last], [X[0] + X[1], X[1] * 2])
 
 
-def test_a_returned_constant_is_a_new_array_each_time():
-    graph = amp.make_graph(np.zeros_like)(np.arange(2))
+@pytest.mark.parametrize("function", [np.zeros_like, lambda x: np.zeros_like(x)[::-1]])
+def test_a_returned_constant_is_a_new_array_each_time(function):
+    graph = amp.make_graph(function)(np.arange(2))
     graph(np.arange(2)).fill(7)
     assert_identical(graph(np.arange(2)), np.zeros(2, int))
+
+
+def test_a_view_follows_the_new_index():
+    def bump(x, rows):
+        x[rows[0]] += 10
+        return x.sum(1)
+
+    graph = amp.make_graph(bump)(X.copy(), np.array([0]))
+    assert_identical(graph(X.copy(), np.array([2])), bump(X.copy(), np.array([2])))
+
+
+def test_a_captured_array_stays_a_constant_though_it_was_also_the_argument():
+    def function(x):
+        return x + amp.autocast("float32")(np.negative)(X), X
+
+    assert_identical(amp.make_graph(function)(X)(W), (W - X, X))
+
+
+def test_the_arrays_of_a_decorated_method_are_read_and_written_at_each_call():
+    counter = Counter()
+    graph = amp.make_graph(amp.autocast("float32")(counter.add))(X[0])
+    counter.total = X[2].copy()
+    graph(X[1])
+    assert_identical([counter.total, counter.last], [X[2] + X[1], X[1] * 2])
+
+
+def test_inputs_whose_paths_print_alike_stay_apart():
+    graph = amp.make_graph(lambda p: p[1] - p["1"])({1: X, "1": W})
+    assert_identical(graph({1: W, "1": X}), W - X)
+
+
+def test_an_iterator_is_refused():
+    items = iter(range(9))
+    with pytest.raises(amp.TracingError, match="takes items from items"):
+        amp.make_graph(lambda x: x * next(items))(X)(X)
 
 
 def test_a_graph_can_be_compiled_and_differentiated():
@@ -102,6 +138,9 @@ def in_a_thread(x):
         ("y = np.asarray(x)", "becomes a plain one"),
         ("y = x[x > 0].sum()", "boolean index"),
         ("y = np.linalg.svdvals(x)", "no rule for svdvals"),
+        ("y = f'{x[0, 0]:.2f}'.count('0')", "becomes text"),
+        ("y = float((np.ones_like(x) / 3)[0, 0])", "Python number"),
+        ("y = CAPTURED.spawn(1)[0].random()", "random numbers"),
         ("y = rng.random(3)", "random numbers"),
         ("y = amp.ops.dropout(x, 0.5, rng=rng)", "random numbers"),
         ("y = CAPTURED.random(3)", "random numbers"),
@@ -131,6 +170,8 @@ def test_ops_in_another_thread_are_refused():
 
 def test_what_is_the_same_at_every_call_may_be_read_or_drawn():
     def model(x, rng):
-        return x * int(np.ones_like(x).sum()) + np.random.default_rng(1).integers(9, size=3)
+        return x * int(np.ones_like(x, int).sum()) + amp.ops.dropout(
+            x, 0.5, rng=np.random.default_rng(1)
+        )
 
     assert_identical(amp.make_graph(model)(X, CAPTURED)(W, CAPTURED), model(W, None))

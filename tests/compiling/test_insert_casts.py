@@ -199,6 +199,42 @@ def test_code_whose_casts_depend_on_the_dtypes_around_it(function, dtype, policy
     assert_as_under_autocast(function, policy, fresh(X.astype(dtype), W.astype(dtype)))
 
 
+def writes_through_a_cast(x, w):
+    h = x @ w
+    h.astype(np.float32, copy=False)[0] += 1
+    return h
+
+
+def writes_behind_a_cast(x, w):
+    h = x @ w
+    y = h.astype(np.float32, copy=False)
+    h += 1
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [
+        (writes_through_a_cast, np.float32),
+        (writes_behind_a_cast, np.float32),
+        (lambda x, w: x * np.finfo(x.dtype).eps, np.float16),
+        (lambda x, w: np.nan_to_num(x / 0), np.float64),
+        (lambda x, w: amp.grad(lambda h: 1.0)(x @ w), np.float32),
+    ],
+)
+def test_a_dtype_that_the_code_relied_on_is_not_changed_in_silence(function, dtype):
+    with pytest.raises(amp.TracingError, match=r"^test_insert_casts.py:\d+ .* relies on an array"):
+        with_casts(function, FLOAT16, X.astype(dtype), W.astype(dtype))
+
+
+def test_code_may_read_a_dtype_that_autocast_reports_alike():
+    def masked(x, w):
+        scores = x @ w / np.sqrt(4)  # NumPy makes this float64
+        return scores + np.tri(4, dtype=scores.dtype) + np.eye(4, dtype=x.dtype)
+
+    assert_as_under_autocast(masked, FLOAT16, fresh(X, W))
+
+
 def project(x, w):
     h = x @ w
     return h @ w

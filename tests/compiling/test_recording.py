@@ -1,5 +1,7 @@
 """A recording has no casts until the pass inserts them, and is differentiated after that."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -113,3 +115,12 @@ def test_a_pullback_that_leaks_from_a_recording_raises():
     amp.compile(lambda x: leaked.append(amp.vjp(np.square, x)[1]))(X)
     with pytest.raises(amp.TracingError, match=r"pullback was made while amp\.compile"):
         leaked[0](X)
+
+
+def test_a_gradient_in_another_thread_raises():
+    def gradient(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(amp.grad(np.sum), x).result()
+
+    with pytest.raises(amp.TracingError, match="another thread"):
+        amp.compile(gradient)(X)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from amp.base.devices import device_of, on_device
-from amp.base.formats import Array, is_float
+from amp.base.formats import FLOAT32, Array, is_float
 from amp.tracing.conversions import cast_like
 from amp.tracing.lowerings.dispatch import array, lowers, traced
 from amp.tracing.lowerings.shapes import integers
@@ -25,7 +25,9 @@ def _full_like(
     shape: Any = None,
 ) -> Array:
     region = a.current_region
-    if region.call.notes and dtype is None and region.scope.policy is None and is_float(a.dtype):
+    may_change = is_float(a.dtype) and (a.dtype != FLOAT32 or region.scope.requests)
+    if region.call.notes and dtype is None and region.scope.policy is None and may_change:
+        # Under another policy `a` reports another dtype, so the graph casts exact values to it.
         return cast_like(_full_like(a, fill_value, np.float64, order, subok, shape), a)
     shape = None if shape is None else integers(shape)
     with device_of(a.term.data) or contextlib.nullcontext():

@@ -10,6 +10,7 @@ from amp.base.formats import Array, is_float, normal_range
 from amp.primitives import complex_numbers, elementwise
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, write_out
+from amp.tracing.tracer import Tracer
 
 
 @lowers(np.clip)
@@ -49,6 +50,8 @@ def _nan_to_num(
         raise NoRule
     if not copy and is_array(x):
         return write_out(x, _nan_to_num(x, True, nan, posinf, neginf))
+    if type(x) is Tracer:
+        x.assume_dtype(x.current_region.scope)
     largest = normal_range(x.dtype)[1]
     x = np.where(x == np.inf, largest if posinf is None else posinf, x)
     x = np.where(x == -np.inf, -largest if neginf is None else neginf, x)

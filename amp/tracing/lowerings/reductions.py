@@ -12,7 +12,7 @@ from amp.primitives import Primitive, reductions, scans
 from amp.tracing.bind import bind
 from amp.tracing.conversions import cast_like
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse, with_dtype
-from amp.tracing.tracer import LOWERINGS
+from amp.tracing.tracer import LOWERINGS, Tracer
 
 reuse(np.linalg.vector_norm)
 
@@ -45,6 +45,8 @@ def _accumulating(op: Primitive, combine: np.ufunc) -> Callable[..., Array]:
     ) -> Array:
         a = array(a) if where is True else np.where(where, array(a), bool(combine.identity))
         result = reduce(op, a, axis, dtype, keepdims)
+        if initial is not None and type(result) is Tracer:
+            result.assume_dtype(result.current_region.scope, double_as_single=True)
         return result if initial is None else combine(result, result.dtype.type(initial))
 
     return lowering
