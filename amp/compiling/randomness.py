@@ -1,14 +1,13 @@
 """Find the sources of values that differ from call to call, which a graph would freeze."""
 
 import contextlib
-import functools
 import inspect
 import io
 import random
 import sys
 import threading
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -69,15 +68,13 @@ def noting_draws(reach: Reach, notes: GraphNotes) -> Iterator[None]:
         nonlocal latest
         check(latest)
         at = frame.f_back or frame if event == "return" else frame
-        latest = Site(at.f_code, at.f_lasti) if _is_users(at.f_code.co_filename) else latest
+        latest = Site(at.f_code, at.f_lasti) if _is_users(at.f_code) else latest
         return None if notes.why_not_callable else on_line
 
     def on_call(frame: FrameType, event: str, _: object) -> Any:
-        if _is_users(frame.f_code.co_filename):
+        if _is_users(frame.f_code):
             return on_line
-        is_seeding = frame.f_code is _ENTROPY and _is_users(
-            (frame.f_back or frame).f_code.co_filename
-        )
+        is_seeding = frame.f_code is _ENTROPY and _is_users((frame.f_back or frame).f_code)
         if is_seeding or frame.f_globals.get("__name__", "").startswith("cupy.random"):
             notes.forbid_calls(_DRAWN, latest)  # neither has a state to compare
         return None
@@ -92,9 +89,10 @@ def noting_draws(reach: Reach, notes: GraphNotes) -> Iterator[None]:
     check(latest)
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_users(file: str) -> bool:
-    return not (is_library(file) or is_standard_library(file) or file.startswith("<frozen"))
+def _is_users(code: CodeType) -> bool:
+    file = code.co_filename
+    is_generated = file == "<string>" and code.co_name.startswith("__")  # as a dataclass's methods
+    return not (is_library(file) or is_generated or is_standard_library(file) or "<frozen" in file)
 
 
 def _iterators(reach: Reach) -> Iterator[str]:
