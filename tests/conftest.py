@@ -11,7 +11,7 @@ from amp.ir.graph import Graph
 from amp.passes import pipeline, zero_cotangents
 from amp.passes.insert_casts import CastInserter
 
-_LONGEST = ("test_package", "test_real_models", "test_gpt", "test_machine_code", "test_ranks")
+_LONGEST = ("gpt", "machine_code", "package", "random_programs", "ranks", "real_models")
 
 settings.register_profile(
     "seeded",
@@ -56,7 +56,7 @@ def _check_the_graph_after_every_pass():
 
 def pytest_collection_modifyitems(items):
     """Start the files that take longest first, so that no worker is left alone at the end."""
-    items.sort(key=lambda item: item.path.stem not in _LONGEST)
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in _LONGEST)
 
 
 def pytest_collection_finish():
