@@ -12,9 +12,12 @@ _QUICK_WITH_AVX2 = {"test_casts", "test_fused", "test_matmul"}
 
 
 def pytest_itemcollected(item):
-    """Leave most tests of the AVX2 build to `make test-full`: it is close to the native one."""
-    isa = item.callspec.params.get("isa") if hasattr(item, "callspec") else None
-    if isa == "avx2" and item.path.stem not in _QUICK_WITH_AVX2:
+    """Leave to `make test-full` most of the AVX2 build, and the portable build of every op."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    isa, module = params.get("isa"), item.path.stem
+    repeats_native = isa == "avx2" and module not in _QUICK_WITH_AVX2
+    sweeps_ops = isa == "portable" and module == "test_elementwise" and "op" in params
+    if repeats_native or sweeps_ops:
         item.add_marker(pytest.mark.slow)
 
 

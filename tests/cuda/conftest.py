@@ -9,6 +9,13 @@ from amp.primitives.elementwise import cast
 from tests.cuda.layouts import brought_back, sent
 
 
+def pytest_itemcollected(item):
+    """Leave most reductions' sweeps to `make test-full`: each takes dozens of kernels."""
+    is_sweep = getattr(item, "originalname", None) == "test_reduction_agrees_with_float64"
+    if is_sweep and item.callspec.params["op"].name != "sum":
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="module")
 def compiled(request, cp):
     """Like `cuda.run`, but from and to host arrays; it fails if the op is handed to CuPy."""

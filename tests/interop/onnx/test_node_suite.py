@@ -112,6 +112,7 @@ def sweep(cases, folder):
     return ran
 
 
+@pytest.mark.slow
 def test_a_case_of_each_op_checks_loads_and_agrees_in_float16(cases, tmp_path):
     assert sweep({ops(case): case for case in cases}.values(), tmp_path) > 100
 
