@@ -11,7 +11,7 @@ from amp.base.errors import DeviceError
 from amp.base.formats import NARROW, Array, is_inexact, widened
 from amp.base.sites import caller
 from amp.ir.graph import Node, asked_dtype
-from amp.passes.decisions import variant, weakened
+from amp.passes.decisions import chooser, variant, weakened
 from amp.policy.policy import entries_at
 from amp.policy.rule import Decision, Operand, Reason
 from amp.policy.scope import fixed_to
@@ -25,22 +25,23 @@ from amp.tracing.term import Scalar, Term, constant, is_host_float
 from amp.tracing.tracer import LOWERINGS, Tracer, term_of
 
 _MOVED = Decision(None, (), Reason.NONE)
+_MOVEMENT, _FUSED = Kind.MOVEMENT, Kind.FUSED  # an enum's members are slow to look up
 
 
 def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
     """Run `op`. In traced code the result is a tracer, and elsewhere a plain array."""
     region = REGION.get() or _inherited_region(operands)
     terms = list(map(term_of, operands))
-    if op.kind is Kind.MOVEMENT:
+    if op.kind is _MOVEMENT:
         return _move(op, operands, terms, attrs, region)
-    if op.kind is Kind.FUSED and not op.gradients and not _runs_whole(terms, region):
+    if op.kind is _FUSED and not op.gradients and not _runs_whole(terms, region):
         return op.reference(*operands, **attrs)
     decision = choose(op, terms, region)
     if region.call.mixes_devices:
         _refuse_host_arguments(op, operands, terms)
     if region.scope.tf32 and region.call.allows_tf32:
         op = variant(op, decision, region.scope)
-    if region.call.recording is None:  # a recorded graph gets its casts from `insert_casts`
+    if decision.casts and region.call.recording is None:  # `insert_casts` casts a recording
         for position, dtype in decision.casts:
             terms[position] = convert(terms[position], dtype, region, Reason.OPERAND, op)
     term = _execute(op, terms, attrs, decision, region)
@@ -79,7 +80,7 @@ def choose(op: Primitive, terms: list[Term], region: Region) -> Decision:
         if policy.sites and (entries := entries_at(policy, op.listed_name, caller())):
             region.call.matched.update(entries)
             at_site_entry = True
-    return region.choose(op, at_site_entry, *[term.operand for term in op.values(terms)])
+    return chooser(region.scope)(op, at_site_entry, *[term.operand for term in op.values(terms)])
 
 
 def convert(
@@ -100,7 +101,7 @@ def _execute(
     dtype, recording = decision.dtype, region.call.recording
     if recording is not None:
         out = recording.result(op, terms, attrs, decision)
-    elif op.kind is Kind.FUSED and dtype is not None:
+    elif op.kind is _FUSED and dtype is not None:
         out = Term(_run_fused(op, terms, attrs, dtype))
     else:
         arrays = [term.data for term in terms]
@@ -112,7 +113,7 @@ def _execute(
     for term in terms:
         if term.tapes != tapes:
             tapes += tuple([tape for tape in term.tapes if tape not in tapes])
-    if op.kind is Kind.MOVEMENT:
+    if op.kind is _MOVEMENT:
         out.borrowed = terms[0].borrowed and may_share_memory(out.data, terms[0].data)
     for tape in tapes:
         if tape.open and is_inexact(out.data.dtype):

@@ -79,10 +79,12 @@ class Box:
     @property
     def dtype(self) -> np.dtype:
         """Under autocast every float reports float32, so no code can depend on the choice."""
-        region = self.current_region
-        dtype = region.scope.reported(self.term.data.dtype)
-        is_noted = region.call.notes and region.scope.policy is None
-        if is_noted and not sys._getframe(1).f_globals.get("__name__", "").startswith("amp."):
+        region, dtype = self.current_region, self.term.data.dtype
+        if region.scope.policy is not None:
+            return region.scope.reported(dtype)
+        if region.call.notes and not sys._getframe(1).f_globals.get("__name__", "").startswith(
+            "amp."
+        ):
             self.assume_dtype(region.scope, double_as_single=True)
         return dtype
 

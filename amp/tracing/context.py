@@ -12,7 +12,6 @@ from amp.base.formats import Array
 from amp.base.sites import Site, caller
 from amp.ir.graph import Assumption, Node, Value
 from amp.passes.autodiff import CustomStep, Step
-from amp.passes.decisions import chooser
 from amp.policy.policy import Policy
 from amp.policy.rule import Decision, Reason
 from amp.policy.scope import PLAIN, Scope, keeping_fp32
@@ -121,10 +120,6 @@ class Region:
     scope: Scope = PLAIN
     backward_of: Step | CustomStep | None = None
     """The step whose gradient is being computed, if any."""
-    choose: Callable[..., Decision] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.choose = chooser(self.scope)
 
     def within(self, scope: Scope) -> "Region":
         """Return the region of the same call and step that has another scope."""
