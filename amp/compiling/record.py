@@ -1,9 +1,8 @@
 """Record one call: its graph, and how to turn the graph's outputs into what the call did."""
 
-import dataclasses
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from amp.base.devices import device_of, on_device, zeros
@@ -66,7 +65,7 @@ def record(
     reach = Reach([*signature.others, *signature.container_types()])
     captures, call = Captures(reach), TracedCall()
     call.recording = recording = Recording(call)
-    region = dataclasses.replace(outer or Region(call), call=call, backward_of=None)
+    region = replace(outer or Region(call), call=call, backward_of=None)
     given = [x for x in signature.arrays if type(x) is not Tracer]
     if any(map(on_device, signature.data())):
         wrap_functions(sys.modules["cupy"])
@@ -106,12 +105,11 @@ def _trace(
             boundary.release(entered)
             effects = results.effects(result, tracers, terms)
             outputs = list(map(recording.value, results.terms))
-        nodes = [dataclasses.replace(node, backward_of=None) for node in recording.take()]
+        nodes = recording.take()
         seeds, gradients = _trace_backward(recording, variables, results.terms, region)
-        nodes += [
-            dataclasses.replace(node, backward_of=node.backward_of or node.op)
-            for node in recording.take()
-        ]
+    if seeds:  # the call's own backward pass runs apart, so a gradient inside it counts as forward
+        nodes = [replace(node, backward_of=None) for node in nodes]
+        nodes += [replace(n, backward_of=n.backward_of or n.op) for n in recording.take()]
 
     fed = (value for feed in recording.feeds for value in feed.values)
     inputs = [*(term.identity() for term in terms), *fed, *seeds.values()]

@@ -120,3 +120,13 @@ def test_a_shared_weights_gradient_is_summed_as_it_goes(plans):
 
     amp.compile(amp.grad(loss))(w := np.ones((512, 512), np.float32), np.ones((1, 512), np.float32))
     assert plans[0].arena < 10 * w.nbytes
+
+
+def test_a_gradient_inside_compile_needs_no_more_memory_than_one_outside(plans):
+    params, tokens = gpt.init(np.random.default_rng(0)), np.zeros((2, gpt.BATCH, gpt.TIME), int)
+    loss = amp.autocast("float16")(gpt.loss)
+    amp.grad(amp.compile(loss))(params, *tokens)
+    amp.compile(amp.grad(loss))(params, *tokens)
+    forward, backward, whole = plans
+    kept = sum(nbytes(view.base) for view in forward.outputs)
+    assert whole.arena <= kept + forward.arena + backward.arena
