@@ -70,6 +70,13 @@ def backend(request):
         yield module
 
 
+@pytest.fixture
+def reference_backend():
+    """Use the reference backend, which builds no kernel and always sums in the same order."""
+    with backends.use("reference"):
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the CUDA tests on a real GPU")
 

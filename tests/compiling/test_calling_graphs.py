@@ -9,17 +9,12 @@ import numpy as np
 import pytest
 
 import amp
-from amp import backends
 from tests.compiling.programs import assert_identical
+
+pytestmark = pytest.mark.usefixtures("reference_backend")
 
 X, W = np.random.default_rng(0).integers(-3, 4, (2, 3, 3)).astype(np.float32)
 CAPTURED = np.random.default_rng(0)
-
-
-@pytest.fixture(autouse=True)
-def _build_no_kernels():
-    with backends.use("reference"):
-        yield
 
 
 def layer(params, x, gain=1):

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import amp
-from amp import backends
+
+pytestmark = pytest.mark.usefixtures("reference_backend")
 
 LAYOUTS = {
     "dense": lambda x: x,
@@ -15,12 +16,6 @@ LAYOUTS = {
     "reversed": lambda x: x[::-1, ::-1],
     "gaps": lambda x: x[1:, ::2],
 }
-
-
-@pytest.fixture(autouse=True)
-def reference():
-    with backends.use("reference"):
-        yield
 
 
 def counting(captured):

@@ -9,14 +9,16 @@ import numpy as np
 import pytest
 
 import amp
-from amp import backends
 from amp.ir.check import check
 from tests.compiling import programs
 from tests.compiling.programs import assert_identical
 from tests.models import test_models as models
 from tests.tracing import test_random_programs as mutating
 
-pytestmark = pytest.mark.filterwarnings("ignore:no op in:amp.PrecisionWarning")
+pytestmark = [
+    pytest.mark.usefixtures("reference_backend"),
+    pytest.mark.filterwarnings("ignore:no op in:amp.PrecisionWarning"),
+]
 
 FLOAT16 = amp.Policy("float16")
 POLICIES = [
@@ -38,12 +40,6 @@ BLOCKS = [
 # The first has a shape that depends on the data, and the second reads a dtype.
 DOCUMENTED_LIMITS = ("a[a > 0]", "a.astype(a.dtype")
 X, W = np.random.default_rng(0).standard_normal((2, 4, 4), np.float32)
-
-
-@pytest.fixture(autouse=True)
-def _sum_in_one_order():
-    with backends.use("reference"):
-        yield
 
 
 def with_casts(function, policy, *args):

@@ -6,17 +6,12 @@ import numpy as np
 import pytest
 
 import amp
-from amp import backends
 from amp.passes.insert_casts import CastInserter
 from tests.compiling.programs import assert_identical
 
+pytestmark = pytest.mark.usefixtures("reference_backend")
+
 X, W = np.random.default_rng(0).standard_normal((2, 5, 5), np.float32)
-
-
-@pytest.fixture(autouse=True)
-def _sum_in_one_order():
-    with backends.use("reference"):
-        yield
 
 
 @amp.custom_vjp

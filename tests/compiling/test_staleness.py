@@ -13,16 +13,11 @@ import amp
 from amp import backends
 from amp.compiling import compile as compiling
 
+pytestmark = pytest.mark.usefixtures("reference_backend")
+
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 TABLE = np.ones(3, np.float32)
 LOG = []
-
-
-@pytest.fixture(autouse=True)
-def _without_building():
-    """None of this depends on the backend."""
-    with backends.use("reference"):
-        yield
 
 
 def counted(function):
