@@ -201,8 +201,7 @@ def _upheld(assumption: Assumption, value: Value, policy: Policy) -> Assumption:
 def _warn_of_unmatched_sites(nodes: Sequence[Node], policy: Policy) -> None:
     matched = {x for node in nodes for x in entries_at(policy, node.op.listed_name, node.site)}
     for entry in (x for x in policy.sites if x not in matched):
-        problem = f"the policy's site entry ({entry}) matched no op in the graph"
-        caller().warn(f"{problem}; has the source changed?", PrecisionWarning)
+        caller().warn(entry.unmatched("the graph"), PrecisionWarning)
 
 
 def _entry_casts(graph: Graph, policy: Policy, replaced: dict[Value, Value]) -> list[Node]:

@@ -58,6 +58,11 @@ class SiteEntry:
     def framework(self) -> str:
         return next(name for key, name in FRAMEWORK_OF_KEY.items() if getattr(self, key))
 
+    def unmatched(self, where: str = "") -> str:
+        """Return the warning for an entry that matched no op, in `where` if that is given."""
+        place = f" in {where}" if where else ""
+        return f"the policy's site entry ({self}) matched no op{place}; has the source changed?"
+
     def fields(self) -> dict[str, str]:
         return {key: getattr(self, key) for key in _KEYS if getattr(self, key) is not None}
 

@@ -228,10 +228,10 @@ def _cast_on_entry(tracer: Tracer) -> Tracer:
     for dtype in entry_casts(region.scope.policy, Operand(*term.operand)):
         term = convert(term, dtype, region, Reason.LEVEL_O2)
     if term is tracer.term:
-        is_cast = entry_casts(region.scope.policy, Operand(FLOAT32, tracer.ndim))
-        return (
-            needless_cast(tracer, Reason.LEVEL_O2) if is_cast and is_float(term.dtype) else tracer
-        )
+        is_noted = region.call.notes and is_float(term.dtype)
+        if is_noted and entry_casts(region.scope.policy, Operand(FLOAT32, tracer.ndim)):
+            return needless_cast(tracer, Reason.LEVEL_O2)
+        return tracer
     narrowed = Tracer(term, region)
     narrowed.lock = "level O2 made it a 16-bit copy of the argument (level O1 does not)"
     return narrowed
@@ -240,8 +240,7 @@ def _cast_on_entry(tracer: Tracer) -> Tracer:
 def _warn_of(policy: Policy, name: str, call: TracedCall, nothing_ran_low: bool) -> None:
     for entry in policy.sites:
         if entry not in call.matched:
-            problem = f"the policy's site entry ({entry}) matched no op in {name}"
-            caller().warn(f"{problem}; has the source changed?", PrecisionWarning)
+            caller().warn(entry.unmatched(name), PrecisionWarning)
     # If site entries kept everything in float32, that is what was asked for.
     if nothing_ran_low and policy.dtype != "float32" and not call.matched:
         caller().warn(

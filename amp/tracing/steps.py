@@ -30,7 +30,7 @@ def add_step(
 ) -> bool:
     """Put the op on `tape` if the gradient flows through it, and return whether it does."""
     differentiated, needs = _requirements(op, tuple([tape in term.tapes for term in terms]))
-    if True not in differentiated:
+    if not any(differentiated):
         return False
     output = out.identity()
     saved = dict(attrs)

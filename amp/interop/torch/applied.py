@@ -143,8 +143,7 @@ class _Forward:
             plan.checked = True
             for entry in plan.policy.sites:
                 if entry not in plan.matched:
-                    problem = f"the policy's site entry ({entry}) matched no op"
-                    warnings.warn(f"{problem}; has the source changed?", PrecisionWarning, 2)
+                    warnings.warn(entry.unmatched(), PrecisionWarning, 2)
         return result
 
 

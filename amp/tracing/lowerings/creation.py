@@ -25,8 +25,8 @@ def _full_like(
     shape: Any = None,
 ) -> Array:
     region = a.current_region
-    may_change = is_float(a.dtype) and (a.dtype != FLOAT32 or region.scope.requests)
-    if region.call.notes and dtype is None and region.scope.policy is None and may_change:
+    is_noted = region.call.notes and dtype is None and region.scope.policy is None
+    if is_noted and is_float(a.dtype) and (a.dtype != FLOAT32 or region.scope.requests):
         # Under another policy `a` reports another dtype, so the graph casts exact values to it.
         return cast_like(_full_like(a, fill_value, np.float64, order, subok, shape), a)
     shape = None if shape is None else integers(shape)
