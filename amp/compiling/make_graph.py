@@ -55,7 +55,7 @@ def make_graph(fn: Callable[..., Any]) -> Callable[..., "FunctionGraph"]:
 
     @functools.wraps(fn)
     def record(*args: Any, **kwargs: Any) -> FunctionGraph:
-        given = _signature(fn, args, kwargs)
+        key = _signature(fn, args, kwargs).key
         with Boundary() as boundary:
             call = boundary.region.call
             function, args, kwargs = boundary.enter((fn, args, kwargs))
@@ -68,11 +68,11 @@ def make_graph(fn: Callable[..., Any]) -> Callable[..., "FunctionGraph"]:
                 id(x): y for x, y in zip(inner.arrays, tracers, strict=True) if x is not y
             }
             try:
-                graph = _trace(functools.partial(function, *args, **kwargs), inner, tracers, call)
+                run = functools.partial(function, *args, **kwargs)
+                return _trace(fn, key, run, inner, tracers)
             finally:
                 call.notes, call.stand_ins = before
                 boundary.release([container for container, _ in inner.containers])
-        return dataclasses.replace(graph, function=fn, key=given.key)
 
     return record
 
@@ -137,15 +137,22 @@ def _signature(
 
 
 def _trace(
-    run: Callable[[], Any], arguments: GraphSignature, tracers: Sequence[Tracer], call: TracedCall
+    fn: Callable[..., Any],
+    key: tuple[Any, ...],
+    run: Callable[[], Any],
+    arguments: GraphSignature,
+    tracers: Sequence[Tracer],
 ) -> FunctionGraph:
+    """Return the graph of `fn`. `run` calls it on `arguments`, whose arrays are `tracers`."""
     terms, results = [tracer.term for tracer in tracers], Results(arguments, {})
     positions = [term.identity() for term in terms]
     inputs: dict[str, Value] = {}
+    named: set[Value] = set()
     for i, (value, name) in enumerate(zip(positions, map(dotted, arguments.paths), strict=True)):
-        if value not in inputs.values():
+        if value not in named:
+            named.add(value)
             inputs[f"{name}#{i}" if name in inputs else name] = value
-    collector = _Collector(call, positions)
+    collector = _Collector(current_region().call, positions)
     reach = Reach([run, *arguments.others, *arguments.generators, *arguments.container_types()])
     with setting(OBSERVERS, (*OBSERVERS.get(), collector)):
         with noting_draws(reach, notes := collector.notes):
@@ -157,8 +164,8 @@ def _trace(
         inputs,
         [dataclasses.replace(node, like=models.get(node.output)) for node in collector.nodes],
         outputs,
-        run,
-        arguments.key,
+        fn,
+        key,
         positions,
         effects,
         [form_of(term.data) for term in results.terms],
