@@ -1,143 +1,135 @@
 """`amp.compile` beside PyTorch and JAX: loss and gradients, each contender in its own process.
 
-python -m benchmarks.compiled [gpt] [others] [scaling] [--chart FILE]
+python -m benchmarks.compiled [PART or MODEL ...] [--avx2] [--peers NAME ...] [--chart FILE]
+
+`--rounds 0` only fills the compilers' caches. The peak memory of a later run is then without them.
 """
 
 import argparse
-import itertools
-import json
 import math
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from benchmarks.models import growth, processor
+from benchmarks.models.race import OURS, PEERS, Entry, Results, race
 from benchmarks.timing import machine
 
-OURS, PEERS = "amp.compile", ("torch", "torch.compile", "jax.jit")
-FORMATS = ("float32", "bfloat16", "float16")
-ROUNDS, BURST, PAUSE = 7, 0.6, 0.25
-SLOW = 3.0
-"""Seconds. A contender whose step takes longer is timed once."""
-
-Entry = tuple[str, str, str]
-"""A contender, a model and a dtype."""
-Results = dict[Entry, dict[str, Any]]
-
-
-def race(entries: Iterable[Entry], rounds: int = ROUNDS, **environment: str) -> Results:
-    """The workers take turns, so that a noisy machine treats them alike."""
-    workers, results = {}, {}
-    for entry in entries:
-        workers[entry] = worker = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.models.worker", *entry],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | environment,
-        )
-        results[entry] = _ask(worker) | {"times": []}
-    for _, (entry, worker) in itertools.product(range(rounds), workers.items()):
-        if min(results[entry]["times"], default=0) < SLOW:
-            time.sleep(PAUSE)  # for the last one's threads to stop spinning
-            results[entry]["times"].append(_ask(worker, f"{BURST}\n"))
-    for entry, worker in workers.items():
-        results[entry] |= json.loads(worker.communicate("")[0])
-        results[entry]["ms"] = 1e3 * statistics.median(results[entry]["times"] or [math.nan])
-    return results
+PARTS = {
+    "sizes": ("small", "long", "gpt2"),
+    "attention": ("einsum", "loop", "op", "rotary"),
+    "others": ("odd", "mlp", "llama", "cnn"),
+    "memory": ("growth",),
+    "start": ("first-call",),
+}
+LIKE_LONG = ("long", "einsum", "loop", "op")
+"""These compute one function, which the peers spell with their fused attention."""
+TARGETS = {"small": (1.6, 1.05), "gpt2": (1.35, 1.05)}
+TARGETS |= dict.fromkeys(("long", *PARTS["attention"]), (1.7, 1.3))
+"""These are the speed-ups to reach, with bfloat16 instructions and without."""
+TIMES = (1024, 2048, 4096, 10240)
 
 
-def _ask(worker: Any, question: str = "") -> Any:
-    worker.stdin.write(question)
-    worker.stdin.flush()
-    if not (answer := worker.stdout.readline()):
-        raise RuntimeError(f"{' '.join(worker.args[3:])} failed")
-    return json.loads(answer)
+@dataclass
+class Field:
+    """A field is the peers that amp runs against, on this processor."""
+
+    peers: Sequence[str]
+    slow_in_pytorch: Sequence[str]
+    rounds: int
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return "bfloat16" not in self.slow_in_pytorch
+
+    def compare(self, models: Sequence[str], dtype: str) -> Results:
+        """Race spellings of one model. With no bfloat16 instructions, peers may use float32 too."""
+        theirs = "long" if models[0] in LIKE_LONG else models[0]
+        formats = [dtype] if self.has_bfloat16 else dict.fromkeys([dtype, "float32"])
+        entries = [Entry(OURS, model, dtype) for model in models] + [
+            Entry(peer, theirs, each)
+            for peer in self.peers
+            for each in formats
+            if not (peer.startswith("torch") and each in self.slow_in_pytorch)
+        ]
+        results = race(entries, self.rounds)
+        losses = [result.loss for result in results.values()]
+        # Each framework draws its own dropout mask.
+        assert max(losses) < min(losses) * (1.25 if theirs == "cnn" else 1.01), losses
+        self._report(results)
+        return results
+
+    def _report(self, results: Results) -> None:
+        peers = [result for entry, result in results.items() if entry.contender != OURS]
+        fastest = min((x.ms for x in peers), default=math.nan)
+        leanest = min((x.peak for x in peers), default=math.nan)
+        print()
+        for (contender, model, dtype), x in results.items():
+            row = f"{model:8}{dtype:10}{contender:15}{x.ms:9.1f}{x.peak:10.0f}{x.first:10.1f}"
+            if contender == OURS and peers:
+                target = TARGETS.get(model, (1.0, 1.0))[not self.has_bfloat16]
+                row += f"{fastest / x.ms:10.2f}{target:8.2f}{x.peak / leanest:16.2f}"
+            print(row, flush=True)
 
 
-def compare(model: str, contenders: Iterable[str]) -> Results:
-    contenders = list(contenders)
-    results = race((name, model, dtype) for name in contenders for dtype in FORMATS)
-    losses = [result["loss"] for result in results.values()]
-    # Each framework draws its own dropout mask.
-    assert max(losses) < min(losses) * (1.25 if model == "cnn" else 1.01), losses
-    print(f"\n{model + ', ms a step':28}" + "".join(f"{dtype:>10}" for dtype in FORMATS))
-    for name in contenders:
-        print(f"{name:28}" + "".join(f"{results[name, model, d]['ms']:10.1f}" for d in FORMATS))
-    ratios = [
-        min(results[p, model, d]["ms"] for p in PEERS) / results[OURS, model, d]["ms"]
-        for d in FORMATS
-    ]
-    print(f"{'fastest peer / amp.compile':28}" + "".join(f"{x:10.2f}" for x in ratios), flush=True)
-    return results
+def print_growth() -> None:
+    print(f"\nThe long GPT's memory in MiB, as its time grows\n{growth.HEADER}", flush=True)
+    for time in TIMES:
+        subprocess.run([sys.executable, "-m", growth.__name__, str(time)], check=True)
 
 
-def gpt(chart: str | None) -> None:
-    contenders = (OURS, "amp", *PEERS)
-    results = compare("gpt", contenders)
-    ms = {(name, dtype): result["ms"] for (name, _, dtype), result in results.items()}
-    print("Target: 1.25 in both 16-bit formats.")
-    beside_theirs = ms["torch.compile", "float32"] / ms[OURS, "float16"]
-    print(f"torch.compile float32 / our float16: {beside_theirs:.2f} (target 1)")
-    beside_ours = ms[OURS, "float32"] / ms[OURS, "bfloat16"]
-    print(f"Our float32 / our bfloat16: {beside_ours:.2f} (target 1.6, with bfloat16 instructions)")
-    print(f"\n{'MiB':28}{'kept':>10}{'peak':>10}{'of which before the first step':>32}")
-    for (name, _, dtype), result in results.items():
-        kept = f"{result['kept'] / 2**20:.1f}" if result["kept"] else ""
-        print(f"{f'{name} {dtype}':28}{kept:>10}{result['peak'] >> 20:10}{result['idle'] >> 20:32}")
-    print("Target: at most 40 kept.\n")
+def print_first_call() -> None:
+    print()
     with tempfile.TemporaryDirectory() as cache:
-        for state, target in (("cold", 10), ("warm", 1)):
-            (result,) = race([(OURS, "gpt", "float16")], 0, AMP_CACHE_DIR=cache).values()
-            print(f"First call, {state} cache: {result['first']:.2f} s (target {target})")
-    if chart:
-        draw(ms, contenders, chart)
+        for state in ("cold", "warm"):
+            (result,) = race([Entry(OURS, "small", "bfloat16")], 0, AMP_CACHE_DIR=cache).values()
+            print(f"The small GPT's first call, with a {state} cache: {result.first:.2f} s")
 
 
-def scaling() -> None:
-    models = {"gpt": "as it is", "deep gpt": "10 x layers", "wide gpt": "10 x batch"}
-    entries = [(OURS, model, "bfloat16") for model in models]
-    race(entries, 0)  # to fill the cache
-    print(f"\n{'bfloat16':16}{'ms':>9}{'first, s':>10}{'MiB kept':>10}{'peak, above idle':>18}")
-    for (_, model, _), x in race(entries).items():
-        memory = f"{x['kept'] / 2**20:10.1f}{x['peak'] - x['idle'] >> 20:18}"
-        print(f"{models[model]:16}{x['ms']:9.1f}{x['first']:10.2f}{memory}")
-
-
-def draw(ms: dict[tuple[str, str], float], contenders: tuple[str, ...], path: str) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure((9, 2.3), layout="constrained")
-    limit = 4 * max(ms[OURS, dtype] for dtype in FORMATS)
-    for axes, dtype in zip(figure.subplots(1, len(FORMATS), sharey=True), FORMATS, strict=True):
-        times = [ms[name, dtype] for name in contenders]
-        names = [f"{name} eager" if "." not in name else name for name in contenders]
-        colours = ["#1f6feb" if name == OURS else "#aab2bd" for name in contenders]
-        bars = axes.barh(names, [min(t, limit) for t in times], color=colours)
-        axes.bar_label(bars, [f"{t:,.0f}" + " (cut)" * (t > limit) for t in times], padding=3)
-        axes.set(title=dtype, xlim=(0, 1.5 * limit), xticks=[], ylim=(len(times) - 0.5, -0.5))
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel("milliseconds for the GPT's loss and gradients", fontsize="medium")
-    figure.savefig(path, dpi=100)
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    listing = "; ".join(f"{part} ({', '.join(names)})" for part, names in PARTS.items())
+    parser.add_argument("names", nargs="*", default=list(PARTS), help=listing)
+    parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
+    parser.add_argument("--rounds", type=int, default=7, help="turns for each contender")
+    parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
+    parser.add_argument("--chart", help="where to draw the sizes")
+    args = parser.parse_args()
+    args.names = [name for given in args.names for name in PARTS.get(given, [given])]
+    if unknown := set(args.names).difference(*PARTS.values()):
+        parser.error(f"there is no {', '.join(sorted(unknown))}; choose from {listing}")
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", default=["gpt", "others", "scaling"])
-    parser.add_argument("--chart", help="where to draw the GPT's times")
-    args = parser.parse_args()
-    print(machine("torch", "jax"))
-    if "gpt" in args.parts:
-        gpt(args.chart)
-    for model in ("odd gpt", "mlp", "llama", "cnn"):
-        if "others" in args.parts or model in args.parts:
-            compare(model, (OURS, *PEERS))
-    if "scaling" in args.parts:
-        scaling()
+    args = parse_arguments()
+    os.environ.update(processor.AVX2 if args.avx2 else {})
+    field = Field(args.peers, processor.slow_in_pytorch(), args.rounds)
+    print(machine("torch", "jax") + ", held to AVX2" * args.avx2)
+    for dtype in field.slow_in_pytorch:
+        print(f"PyTorch has no fast {dtype} matmul here, and is not run in that format.")
+    print(f"\n{'':33}{'ms':>9}{'peak MiB':>10}{'first, s':>10}", end="")
+    print(f"{'speed-up':>10}{'target':>8}{'peak / leanest':>16}")
+    sizes = {}
+    for group in (("small",), LIKE_LONG, ("gpt2",), ("rotary",)):
+        if models := [model for model in group if model in args.names]:
+            results = field.compare(models, "bfloat16")
+            if (size := models[0]) in PARTS["sizes"]:
+                sizes[size] = {entry: x for entry, x in results.items() if entry.model == size}
+    for model in PARTS["others"]:
+        for dtype in ("bfloat16", "float16", "float32") if model in args.names else ():
+            field.compare([model], dtype)
+    if "growth" in args.names:
+        print_growth()
+    if "first-call" in args.names:
+        print_first_call()
+    if args.chart and sizes:
+        from benchmarks.models.chart import draw  # the workers' peaks must not count Matplotlib
+
+        draw(sizes, args.chart)
 
 
 if __name__ == "__main__":

@@ -3,30 +3,52 @@
 from collections.abc import Callable
 from typing import Any
 
+import gpt as sizes
 import numpy as np
 import optree
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from benchmarks.models.in_numpy import HEADS, Workload
+from benchmarks.models.attentions import GROUP, rotations
+from benchmarks.models.in_numpy import Workload
+from benchmarks.timing import compare
 
 
-def _heads(x: Tensor) -> Tensor:
-    return x.unflatten(-1, (HEADS, -1)).transpose(1, 2)
+def _heads(x: Tensor, group: int = 1) -> Tensor:
+    return x.unflatten(-1, (sizes.HEADS // group, -1)).transpose(1, 2)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2)
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape != k.shape)
+    return out.transpose(1, 2).flatten(2)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
 
 def gpt(p: Any, tokens: Tensor, targets: Tensor) -> Tensor:
+    return _gpt(lambda qkv: _attend(*map(_heads, qkv.chunk(3, -1))), p, tokens, targets)
+
+
+def rotary_gpt(p: Any, tokens: Tensor, targets: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def attend(qkv: Tensor) -> Tensor:
+        q, k, v = qkv.split([sizes.WIDTH, sizes.WIDTH // GROUP, sizes.WIDTH // GROUP], -1)
+        q, k = _rotate(_heads(q), cos, sin), _rotate(_heads(k, GROUP), cos, sin)
+        return _attend(q, k, _heads(v, GROUP))
+
+    return _gpt(attend, p, tokens, targets)
+
+
+def _gpt(attend: Callable[[Tensor], Tensor], p: Any, tokens: Tensor, targets: Tensor) -> Tensor:
     def norm(x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
         return F.layer_norm(x, gain.shape, gain, bias)
 
     x = F.embedding(tokens, p["tokens"]) + p["positions"]
     for b in p["blocks"]:
-        x = x + _attend(*map(_heads, (norm(x, **b["norm1"]) @ b["qkv"]).chunk(3, -1))) @ b["out"]
+        x = x + attend(norm(x, **b["norm1"]) @ b["qkv"]) @ b["out"]
         x = x + F.gelu(norm(x, **b["norm2"]) @ b["up"], approximate="tanh") @ b["down"]
     return F.cross_entropy((norm(x, **p["norm"]) @ p["tokens"].T).flatten(0, 1), targets.flatten())
 
@@ -38,13 +60,9 @@ def mlp(layers: Any, x: Tensor, labels: Tensor) -> Tensor:
 
 
 def llama(p: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    def rotate(x: Tensor) -> Tensor:
-        a, b = x.chunk(2, -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
-
     h = F.rms_norm(x, x.shape[-1:], p["norm1"], 1e-6)
     q, k, v = (_heads(h @ p[key]) for key in "qkv")
-    x = x + _attend(rotate(q), rotate(k), v) @ p["o"]
+    x = x + _attend(_rotate(q, cos, sin), _rotate(k, cos, sin), v) @ p["o"]
     h = F.rms_norm(x, x.shape[-1:], p["norm2"], 1e-6)
     return (x + (F.silu(h @ p["gate"]) * (h @ p["up"])) @ p["down"]).square().mean()
 
@@ -58,12 +76,15 @@ def cnn(p: Any, stats: Any, x: Tensor, labels: Tensor, _: object) -> Tensor:
     )
 
 
-def step(model: str, given: Workload, dtype: str, *, compiled: bool) -> Callable[[], float]:
+def step(given: Workload, dtype: str, *, compiled: bool) -> Callable[[], float]:
     """A function that computes the loss and its gradients."""
     params = optree.tree_map(lambda x: torch.from_numpy(x).requires_grad_(), given.params)
     arrays: Any = given.batch
+    if given.architecture == "rotary_gpt":
+        arrays += (*rotations(sizes.TIME, sizes.WIDTH // sizes.HEADS),)
     batch = optree.tree_map(lambda x: torch.tensor(x) if isinstance(x, np.ndarray) else 0, arrays)
-    function = torch.compile(globals()[model], dynamic=False) if compiled else globals()[model]
+    function = globals()[given.architecture]
+    function = torch.compile(function, dynamic=False) if compiled else function
     leaves = optree.tree_leaves(params)
     low = {} if dtype == "float32" else {"dtype": getattr(torch, dtype)}
 
@@ -74,3 +95,11 @@ def step(model: str, given: Workload, dtype: str, *, compiled: bool) -> Callable
         return loss.item()
 
     return run
+
+
+def multiplies_slowly(dtype: str) -> bool:
+    """Return whether a product takes three times as long as in float32, for want of a kernel."""
+    wide = torch.ones(256, 256)
+    narrow = wide.to(getattr(torch, dtype))
+    seconds = compare({"wide": lambda: wide @ wide, "narrow": lambda: narrow @ narrow}, rounds=3)
+    return seconds["narrow"] > 3 * seconds["wide"]
