@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import amp
-from amp.backends.cpu import runtime
+from amp.backends.cpu import cores, runtime
 from tests.distributed.launch import ROOT, mpiexec
 
 START = """
@@ -52,12 +52,15 @@ if comm.rank == 0:
 """
     done = mpiexec(2, "-c", START + ending, cwd=tmp_path, timeout=120, AMP_NUM_THREADS="")
     assert done.returncode == 0, done.stdout
-    assert f"threads: {max(len(os.sched_getaffinity(0)) // 2, 1)}" in done.stdout
+    assert f"threads: {max(cores.usable_cores() // 2, 1)}" in done.stdout
 
 
 @pytest.mark.parametrize("variable", ["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"])
 @pytest.mark.parametrize(("ranks", "bound_to", "threads"), [(4, 16, 4), (4, 2, 2), (32, 16, 1)])
-def test_the_ranks_of_a_host_share_its_cores(monkeypatch, variable, ranks, bound_to, threads):
+def test_the_ranks_of_a_host_share_its_cores(
+    monkeypatch, tmp_path, variable, ranks, bound_to, threads
+):
+    monkeypatch.setattr(cores, "PROC", tmp_path)  # so that no quota is found
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16 if pid else bound_to))
     monkeypatch.delenv("AMP_NUM_THREADS", raising=False)
     monkeypatch.setenv(variable, str(ranks))

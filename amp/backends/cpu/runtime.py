@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from amp.backends.cpu.compiler import BuildError, Compiler, find_compiler
+from amp.backends.cpu.cores import usable_cores
 from amp.base.formats import FLOAT32, KERNEL_CODES
 
 BUILTIN = (py_object,)
@@ -113,14 +114,10 @@ def thread_count() -> int:
     """The processes that `mpiexec` starts on one host share the cores that it was given."""
     ranks = _setting("OMPI_COMM_WORLD_LOCAL_SIZE", default=1, least=1)
     ranks = _setting("MPI_LOCALNRANKS", default=ranks, least=1)
-    cores = _cores(0) if ranks == 1 else min(_cores(0), _cores(os.getppid()) // ranks)
+    cores = usable_cores()
+    if ranks > 1:
+        cores = min(cores, usable_cores(os.getppid()) // ranks)
     return _setting("AMP_NUM_THREADS", default=max(cores, 1), least=1)
-
-
-def _cores(pid: int) -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(pid))
-    return os.cpu_count() or 1
 
 
 def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
