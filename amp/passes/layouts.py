@@ -96,6 +96,12 @@ def order_of(x: Any) -> Order:
     return tuple(next(long) if x.shape[i] > 1 else i for i in axes)
 
 
+def view_like(seen: np.ndarray, fake: np.ndarray, view: View) -> View:
+    """Return the view that is to `view` what `seen` is to `fake`, a phantom of `view`."""
+    strides = tuple(s if n > 1 else 0 for n, s in zip(seen.shape, seen.strides, strict=True))
+    return View(view.base, view.offset + seen.ctypes.data - fake.ctypes.data, seen.shape, strides)
+
+
 def _access(view: View, shape: tuple[int, ...], order: Order) -> Access:
     """Return how a loop over `shape`, with its axes in `order`, walks through `view`."""
     strides = (0,) * (len(shape) - len(view.shape)) + view.strides
@@ -163,9 +169,7 @@ class _Layout:
             seen = fake[index if ... in (index := node.attrs["index"]) else (*index, ...)]
         else:
             seen = node.op.reference(fake, **node.attrs)
-        strides = tuple(s if n > 1 else 0 for n, s in zip(seen.shape, seen.strides, strict=True))
-        offset = view.offset + seen.ctypes.data - fake.ctypes.data
-        return View(view.base, offset, seen.shape, strides)
+        return view_like(seen, fake, view)
 
     def _map(self, op: Primitive, views: Sequence[View], out: View) -> View:
         order = order_of(out)
