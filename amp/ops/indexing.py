@@ -79,7 +79,7 @@ def put_along_axis(
     check_rank(indices, "indices", arr.ndim)
     places = list(np.indices(arr.shape, sparse=True))
     places[axis] = indices
-    template, arrays = parse_index(tuple(places))
+    template, arrays = parse_index(tuple(places), arr.shape)
     return bind(combine, arr, values, *arrays, index=template)
 
 
@@ -95,7 +95,7 @@ def index_add(x: Array, index: Array, value: Array, axis: int) -> Array:
     expected = (*x.shape[:axis], len(index), *x.shape[axis + 1 :])
     if np.shape(value) != expected:
         raise ValueError(f"value has shape {np.shape(value)}, but x and index need {expected}")
-    template, arrays = parse_index((*[slice(None)] * axis, index))
+    template, arrays = parse_index((*[slice(None)] * axis, index), x.shape)
     return bind(accumulation.index_add, x, value, *arrays, index=template)
 
 

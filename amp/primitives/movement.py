@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,31 @@ OPERAND = _IndexPlaceholder()
 """In an `index` attribute, this stands for the op's next index operand."""
 
 
+@dataclass(frozen=True, repr=False)
+class Span:
+    """In an `index` attribute, this is a slice that starts at the op's next index operand.
+
+    That operand comes from `slice_start`, so the slice is never clipped.
+    """
+
+    extent: int
+    """The stop minus the start."""
+    step: int
+
+    def __repr__(self) -> str:
+        return f"start:start+{self.extent}" + f":{self.step}" * (self.step > 1)
+
+    def at(self, start: Array) -> slice:
+        return slice(first := int(start), first + self.extent, self.step)
+
+
 def fill(index: Index, arrays: tuple[Array, ...]) -> Index:
     """Return the NumPy index that an `index` attribute and the op's index operands make."""
     remaining = iter(arrays)
-    return tuple(next(remaining) if item is OPERAND else item for item in index)
+    return tuple(
+        next(remaining) if x is OPERAND else x.at(next(remaining)) if type(x) is Span else x
+        for x in index
+    )
 
 
 def movement(
@@ -117,6 +139,27 @@ checked_index = declare(
 )
 
 
+def _slice_start(start: Array, stop: Array, extent: int, size: int) -> Array:
+    """Return where `start:stop` begins in an axis of `size`, if it has `extent` elements there."""
+    bounds = int(start), int(stop)
+    if len(picked := range(size)[slice(*bounds)]) != extent:
+        raise IndexError(
+            f"the slice {bounds[0]}:{bounds[1]} has {len(picked)} elements in an axis of size "
+            f"{size}, and the function was recorded for {extent}. A traced slice is never clipped."
+        )
+    return np.intp(picked.start)
+
+
+slice_start = declare(
+    "slice_start",
+    _slice_start,
+    operands="start stop",
+    discrete=True,
+    shape_rule=lambda start, stop, **_: Result(()),
+    promote=lambda start, stop: np.dtype(np.intp),
+)
+
+
 def _scatter_add(x: Array, *arrays: Array, index: Index, to: Shape) -> Array:
     """Return zeros of shape `to`, with `x` added at the index. Duplicates accumulate."""
     out = np.zeros(to, x.dtype)
@@ -155,7 +198,7 @@ def _setitem(x: Array, y: Array, *arrays: Array, index: Index) -> Array:
 def _assigned_vjp(g: Array, indices: tuple[Array, ...], index: Index) -> Array:
     """Give the gradient only to the last of several writes to one place, since that one wins."""
     picked = getitem(g, *indices, index=index)
-    if not indices:
+    if not any(map(np.ndim, indices)):
         return picked
     writers = np.arange(math.prod(picked.shape)).reshape(picked.shape)
     winners = setitem(np.zeros(g.shape, writers.dtype), writers, *indices, index=index)

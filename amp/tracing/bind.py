@@ -18,6 +18,7 @@ from amp.policy.scope import fixed_to
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
 from amp.primitives.movement import transpose
+from amp.tracing import integers
 from amp.tracing.box import Origin
 from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Region, TracedCall, setting
 from amp.tracing.steps import add_step, flows_through
@@ -129,6 +130,8 @@ def _execute(
         node = region.node(op, inputs, attrs, (out.identity(),), decision.reason, consumer)
         for observe in observers:
             observe(node, terms, out)
+        if (recording or region.call.notes) and integers.is_integer(out):
+            integers.note(op, terms, attrs, out, region.call)
     return out
 
 

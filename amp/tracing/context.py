@@ -104,6 +104,8 @@ class TracedCall:
     """It is set while `make_graph` watches the call."""
     stand_ins: dict[int, Any] = field(default_factory=dict)
     """While a graph is made, this maps an argument's id to the tracer that replaces it."""
+    sums: dict[Value, dict[Any, int]] = field(default_factory=dict)
+    """While a graph is made, this holds what `integers` knows of each integer of rank 0."""
     expired: bool = False
     """It was recorded, and is over. Its tracers never had values."""
 

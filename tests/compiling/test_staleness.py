@@ -61,7 +61,7 @@ def test_one_array_given_twice_is_not_taken_for_two():
         (lambda x: x if x.sum() > 0 else -x, "branches on a traced value"),
         (lambda x: x[x > 1], "shape that depends on the data"),
         (lambda x: np.nonzero(x), "no rule for nonzero"),
-        (lambda x: x[: x.argmax()], "becomes a Python number"),
+        (lambda x: x[: x.argmax()], "length that depends on the data.*mask it"),
         (lambda x: float(x.sum()), "becomes a Python number"),
         (lambda x: x.tolist(), "becomes a Python number"),
         (lambda x: np.asarray(x), "becomes a plain one"),

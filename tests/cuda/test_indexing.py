@@ -31,7 +31,7 @@ def some_index(rng, shape):
 def test_any_index_of_integer_arrays(compiled, shape, rng):
     x = scrambled(rng, rng.integers(-8, 9, shape).astype(FLOAT16), repeats=True)
     index = some_index(rng, shape)
-    template, arrays = parse_index(index)
+    template, arrays = parse_index(index, shape)
     picked = compiled(getitem, (x, *arrays), {"index": template}, None)
     assert_same_bits(picked, np.array(x[index]))
 

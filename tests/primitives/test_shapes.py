@@ -37,6 +37,7 @@ CASES = {
     "pool_argmax": ([IMAGE], [], POOL),
     "row_losses": ([(4, 3)], [ROWS, ROWS > 0], {}),
     "row_losses_vjp": ([(4,), (4, 3)], [ROWS, ROWS > 0], {}),
+    "slice_start": ([], [np.int64(1), np.int64(3)], {"extent": 2, "size": 4}),
     "stop_gradient": ([CUBE], [], {}),
     "topk": ([CUBE], [], {"k": 2, "largest": True}),
 }

@@ -50,7 +50,7 @@ def scatter_add(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Arr
         return _place(x, index, to, dtype)
     if len(arrays) == 1 and _picks_rows(index, len(to)):
         return _add_rows(x, arrays[0], to, dtype)
-    if len(arrays) == len(index) == len(to):
+    if index == (OPERAND,) * len(to):
         return _add_elements(x, arrays, to, dtype)
     return None
 

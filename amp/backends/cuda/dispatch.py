@@ -131,6 +131,7 @@ _WRITTEN_BY_HAND: dict[Primitive, Implementation] = {
     ops.movement.reshape: _moving(movement.reshape),
     ops.movement.scatter_add: _given_dtype(movement.scatter_add),
     ops.movement.setitem: _given_dtype(movement.setitem),
+    ops.movement.slice_start: _moving(movement.slice_start),
     ops.random.dropout: _dropout,
     **_products(lambda op: op),
     **_products(IN_TF32.__getitem__),

@@ -8,6 +8,7 @@ import numpy as np
 from amp.backends.cuda import driver, elementwise, indexing, walk
 from amp.base.devices import on_device, phantom
 from amp.base.formats import FLOAT32, FORMATS, KERNEL_CODES, Array, widened
+from amp.primitives import movement
 from amp.primitives.movement import Index, Shape, fill
 
 
@@ -18,6 +19,12 @@ def reshape(x: Array, to: Shape) -> Array:
 def getitem(x: Array, *arrays: Array, index: Index) -> Array:
     selection = indexing.select(x, fill(index, arrays)) if x.dtype in KERNEL_CODES else None
     return selection and indexing.gather(selection)
+
+
+def slice_start(start: Array, stop: Array, **attrs: int) -> Array:
+    """Check a slice on the host. This waits, as does each op that then takes the slice."""
+    first = movement.slice_start.reference(start, stop, **attrs)
+    return elementwise.full((), first, first.dtype)
 
 
 def concatenate(*parts: Array, axis: int, dtype: np.dtype | None) -> Array:
@@ -66,7 +73,8 @@ def write(x: Array, index: Index, value: Array) -> None:
         x[index] = elementwise.full((), value, x.dtype)
         return
     value = elementwise.cast(value, x.dtype)
-    if (selection := indexing.select(x, index)) and math.prod(selection.shape) > 1:
+    selection = indexing.select(x, index)
+    if selection and math.prod(selection.shape[selection.picked]) > 1:
         # CuPy lets any of them win, so each is given the value of the last.
         cupy = driver.cupy
         writers = cupy.arange(math.prod(selection.shape), dtype=np.uint64)

@@ -14,23 +14,38 @@ from amp.base.errors import TracingError
 from amp.base.formats import Array
 from amp.base.sites import caller
 from amp.primitives.elementwise import where
-from amp.primitives.movement import OPERAND, Index, getitem, on_diagonal
+from amp.primitives.movement import OPERAND, Index, Span, getitem, on_diagonal, slice_start
+from amp.primitives.shapes import Shape
+from amp.tracing import integers
 from amp.tracing.bind import bind
+from amp.tracing.escapes import refuse_compiling
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse, write_out
-from amp.tracing.tracer import Tracer
+from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.writes import assign
 
 reuse(np.take_along_axis)
 
 
-def parse_index(index: Any) -> tuple[Index, tuple[Array, ...]]:
-    """Split an index into its fixed part and the arrays that become operands."""
+_FIXED_LENGTH = (
+    "A slice may start at a traced integer if its length is fixed and its step is positive, as in "
+    "`x[t : t + 4]`. In place of `x[:t]`, take all of `x` and mask it with `np.arange(len(x)) < t`."
+)
+
+
+def parse_index(index: Any, shape: Shape) -> tuple[Index, tuple[Array, ...]]:
+    """Split an index into an array of `shape` into its fixed part and the operands of the op."""
+    items = index if isinstance(index, tuple) else (index,)
     template: list[Any] = []
     arrays = []
-    for item in index if isinstance(index, tuple) else (index,):
+    for position, item in enumerate(items):
         if type(item) is slice:
-            bounds = (item.start, item.stop, item.step)
-            template.append(slice(*[n if n is None else operator.index(n) for n in bounds]))
+            is_traced = type(item.start) is Tracer or type(item.stop) is Tracer
+            if is_traced and (found := _span(item, _size_at(position, items, shape))):
+                template.append(found[0])
+                arrays.append(found[1])
+            else:
+                bounds = (item.start, item.stop, item.step)
+                template.append(slice(*[n if n is None else operator.index(n) for n in bounds]))
         elif type(item) is Tracer or is_array(item):
             template.append(OPERAND)
             arrays.append(item)
@@ -42,9 +57,49 @@ def parse_index(index: Any) -> tuple[Index, tuple[Array, ...]]:
     return tuple(template), tuple(arrays)
 
 
+def _size_at(position: int, items: Index, shape: Shape) -> int:
+    """Return the length of the axis that the item at `position` of an index applies to."""
+
+    def axes(item: Any) -> int:
+        if item is None or item is ... or type(item) is slice:
+            return int(type(item) is slice)
+        item = item if hasattr(item, "dtype") else np.asarray(item)
+        return item.ndim if item.dtype == bool else 1
+
+    if (taken := sum(map(axes, items))) > len(shape):
+        raise IndexError(f"too many indices: the array has {len(shape)} axes, and not {taken}")
+    before = items[:position]
+    return shape[sum(map(axes, before)) - taken * any(item is ... for item in before)]
+
+
+def _span(item: slice, size: int) -> tuple[Span, Array] | None:
+    """Return the span and the start of a slice that moves with a graph's arguments, if it does.
+
+    Otherwise the caller reads the bounds. `make_graph` allows that, for a graph that is not called.
+    """
+    call = (item.start if type(item.start) is Tracer else item.stop).current_region.call
+    bounds = [term_of(x) for x in (item.start, item.stop) if x is not None]
+    if not any(integers.varies(x, call) for x in bounds):
+        return None
+    if not all(map(integers.is_integer, bounds)):
+        raise TypeError("the bounds of a slice must be integers of rank 0, or None")
+    step = 1 if item.step is None else operator.index(item.step)
+    extent = integers.difference(bounds[0], bounds[1], call) if len(bounds) == 2 else None
+    if extent is None or extent < 0 or step < 1:
+        if call.recording is not None:
+            refuse_compiling("a slice has a length that depends on the data here", _FIXED_LENGTH)
+        return None
+    if call.recording is None:
+        if len(range(size)[int(bounds[0].data) : int(bounds[1].data)]) != extent:
+            return None
+    elif extent > size:
+        refuse_compiling(f"a traced slice of {extent} elements is clipped to {size}", "Shorten it.")
+    return Span(extent, step), bind(slice_start, item.start, item.stop, extent=extent, size=size)
+
+
 @lowers(operator.getitem)
 def _getitem(x: Array, index: Any) -> Array:
-    template, arrays = parse_index(index)
+    template, arrays = parse_index(index, x.shape)
     picked = bind(getitem, x, *arrays, index=template)
     # An index array of rank 0 makes NumPy copy, but the backend gets it as a scalar and may not.
     copies = any(isinstance(item, np.ndarray) and not item.ndim for item in arrays)
@@ -58,7 +113,7 @@ def _setitem(x: Tracer, index: Any, value: Any) -> None:
         # `rng.shuffle` swaps a tracer's rows as a list's items. They are views, so it loses rows.
         remedy = "Write `x = x[rng.permutation(len(x))]`."
         raise TracingError(caller().explain("a traced array cannot be shuffled in place", remedy))
-    assign(x, *parse_index(index), value)
+    assign(x, *parse_index(index, x.shape), value)
 
 
 def _is_called_from_c(frame: FrameType) -> bool:

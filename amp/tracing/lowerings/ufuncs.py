@@ -133,7 +133,7 @@ def _outer(
 
 def _at(ufunc: np.ufunc, lowering: object, target: Array, index: Any, *values: Any) -> None:
     if (ufunc in AT or ufunc is np.subtract) and is_inexact(target.dtype):
-        template, arrays = parse_index(index)
+        template, arrays = parse_index(index, target.shape)
         value = values[0] if isinstance(values[0], int | float) else array(values[0])
         op, value = (AT[np.add], -value) if ufunc is np.subtract else (AT[ufunc], value)
         result = bind(op, target, value, *arrays, index=template)
