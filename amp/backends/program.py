@@ -2,15 +2,18 @@
 
 import abc
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 
+from amp.backends import journal
 from amp.base.formats import Array
 from amp.ir.graph import Value, asked_dtype
-from amp.ir.plan import Access, Call, Plan, PlanStep, View
+from amp.ir.plan import Access, Call, Plan, PlanStep, View, Write
 from amp.primitives import Kind
+from amp.primitives.movement import Index, fill
 from amp.primitives.shapes import Shape
 
 BYTE = np.dtype(np.uint8)
@@ -28,6 +31,8 @@ class Program(abc.ABC):
     _empty: Callable[[Shape, np.dtype], Array]
     _assign: Callable[[Array, Array], object]
     """These are the backend's `np.empty(shape, dtype)` and `target[...] = source`."""
+    _write: journal.Writer = staticmethod(operator.setitem)
+    _keeps_journal = True
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._arena = plan, Value((plan.arena,), BYTE)
@@ -86,6 +91,8 @@ class Program(abc.ABC):
         out = call.out
         operands = [self._array(x, memory) if isinstance(x, View) else x for x in call.operands]
         try:
+            if type(call) is Write:
+                return self._overwrite(call, operands, memory)
             result = self._run(call, operands, asked_dtype(call.op, out.base))
         except Exception as error:
             if call.site is not None:
@@ -97,3 +104,12 @@ class Program(abc.ABC):
                 return
             memory |= self._allocated([out.base])
         self._assign(self._array(out, memory), result)
+
+    @np.errstate(over="ignore")
+    def _overwrite(self, write: Write, operands: list[Array], memory: Memory) -> None:
+        target, value, *arrays = operands
+        index = fill(cast(Index, write.attrs["index"]), tuple(arrays))
+        if self._keeps_journal:
+            journal.save(self._write, target, index)
+        self._write(target, index, value)
+        memory[write.out.base] = memory[write.reads[0]]

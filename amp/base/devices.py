@@ -63,6 +63,16 @@ def may_share_memory(x: Array, y: Array) -> bool:
     return on_device(x) == on_device(y) and np.may_share_memory(x, y)
 
 
+def address_range(x: Array) -> tuple[int, int]:
+    """Return the addresses of an array's first byte, and of the one after its last."""
+    start = end = x.data.ptr if on_device(x) else x.__array_interface__["data"][0]
+    if x.flags.c_contiguous:
+        return start, start + x.nbytes
+    for length, stride in zip(x.shape, x.strides, strict=True):
+        start, end = start + min(stride, 0) * (length - 1), end + max(stride, 0) * (length - 1)
+    return start, end + x.itemsize
+
+
 def phantom(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
     """Return a host array that has only a layout, to ask NumPy about views.
 

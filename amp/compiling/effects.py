@@ -1,12 +1,12 @@
 """Note what a call returned, stored and wrote, so that it can be done again with other arrays."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from amp.base.containers import changed, children_of, reachable, removed, store
-from amp.base.devices import on_device, to_host
+from amp.base.devices import address_range, on_device, to_host
 from amp.base.errors import TracingError
 from amp.base.formats import Array
 from amp.base.sites import caller
@@ -95,19 +95,36 @@ def form_of(x: Array) -> Callable[[Array], Array]:
     return (lambda output: output) if on_device(x) else lambda output: np.asarray(to_host(output))
 
 
+def refuse_shared_writes(effects: Effects, signature: Signature) -> None:
+    """Raise if the call would write to an argument that shares memory with another."""
+    if not effects.writes:
+        return
+    data, written = signature.data(), {slot.index for slot, _ in effects.writes}
+    if any(overlap(data[i], data[j]) for i, j in _neighbours(data, written)):
+        problem = "the function writes to an argument that shares memory with another"
+        raise TracingError(caller().explain(problem, "Pass a copy of one of them."))
+
+
+def _neighbours(arrays: Sequence[Array], written: set[int]) -> Iterator[tuple[int, int]]:
+    """Yield the pairs of positions, at least one in `written`, whose address ranges meet."""
+    if all(type(x) is np.ndarray and x.base is None for x in arrays):  # each has its own memory
+        return
+    begun: list[tuple[int, int]] = []
+    for (start, end), i in sorted((address_range(x), i) for i, x in enumerate(arrays)):
+        begun = [earlier for earlier in begun if earlier[0] > start]
+        yield from ((i, j) for _, j in begun if i in written or j in written)
+        begun.append((end, i))
+
+
 def replay_effects(effects: Effects, signature: Signature, results: Sequence[Array]) -> Any:
     """Write to and store in these arguments what the recorded call did, and return its result."""
-    data = signature.data() if effects.writes else []
-    for i in (slot.index for slot, _ in effects.writes):
-        if any(j != i and overlap(data[i], x) for j, x in enumerate(data)):
-            problem = "the function writes to an argument that shares memory with another"
-            raise TracingError(caller().explain(problem, "Pass a copy of one of them."))
     filling = [*signature.objects(), *results]
-    result, stores, writes = copy_with(
-        effects, lambda x: type(x) is Slot, lambda slot: filling[slot.index]
+    result, stores = copy_with(
+        effects[:2], lambda x: type(x) is Slot, lambda slot: filling[slot.index]
     )
-    for target, value in writes:
-        _write(target, value)
+    for target, value in effects.writes:
+        if filling[target.index] is not filling[value.index]:  # or else it was written in place
+            _write(filling[target.index], filling[value.index])
     for container, items, unwanted in stores:
         store(container, dict(items), unwanted)
     return result

@@ -1,6 +1,6 @@
 """Run a graph on a backend, as one program or as a forward and a backward one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from amp.backends.protocol import Backend
 from amp.base.devices import Device, to_device
 from amp.base.formats import Array
 from amp.ir.graph import Graph, Node, Value, asked_dtype
+from amp.passes.in_place import write_in_place
 from amp.passes.layouts import order_of
 from amp.passes.pipeline import make_plan, optimise
 from amp.passes.rematerialise import split_phases
@@ -23,9 +24,13 @@ Target = tuple[Backend, Device]
 class Executable:
     """An executable runs a graph. It is built for the layouts of the first inputs it is given."""
 
-    def __init__(self, graph: Graph, target: Target, kept: int = 0) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, kept: int = 0, replacing: Mapping[int, int] = {}
+    ) -> None:
+        """`replacing` maps outputs to inputs. Each may come back as its input, written in place."""
+        self._replacing = replacing
         self._graph, (self._backend, self._device), self._kept = graph, target, kept
-        self._built: tuple[Any, list[Any]] | None = None
+        self._built: tuple[Any, list[Any], dict[int, int]] | None = None
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         if self._backend.Program is None:  # it generates no code, so it runs op by op
@@ -41,9 +46,17 @@ class Executable:
             assert program is not None
             by_value = dict(zip(self._graph.inputs.values(), orders, strict=True))
             plan = make_plan(self._graph, by_value, self._kept, program.block_rows)
-            self._built = program(plan), [None if list(x) == sorted(x) else x for x in orders]
-        built, orders = self._built
-        return built(list(map(self._dense, inputs, orders)))
+            plan, in_place = write_in_place(plan, self._replacing)
+            self._built = (
+                program(plan),
+                [None if list(x) == sorted(x) else x for x in orders],
+                in_place,
+            )
+        built, orders, in_place = self._built
+        outputs = built(inputs := list(map(self._dense, inputs, orders)))
+        for position, argument in in_place.items():
+            outputs.insert(position, inputs[argument])
+        return outputs
 
     def _dense(self, x: Array, order: Any) -> Array:
         """Return `x` with no gaps, and its axes in this order in memory, or else in C order."""
@@ -56,14 +69,24 @@ class Executable:
         return np.array(x, x.dtype.newbyteorder("="), order="C")
 
     def _compute(self, node: Node, operands: Sequence[Array]) -> Array:
-        return self._backend.run(node.op, operands, node.attrs, asked_dtype(node.op, node.output))
+        dtype = asked_dtype(node.op, node.output)
+        try:
+            return self._backend.run(node.op, operands, node.attrs, dtype)
+        except Exception as error:
+            error.add_note(node.site.explain(f"the compiled {node.op} raised this", "").strip())
+            raise
 
 
 class Halves:
     """This splits a graph in two. The forward half also returns what the backward half reads."""
 
     def __init__(
-        self, graph: Graph, target: Target, results: int, seeds: Collection[Value]
+        self,
+        graph: Graph,
+        target: Target,
+        results: int,
+        seeds: Collection[Value],
+        replacing: Mapping[int, int],
     ) -> None:
         graph = optimise(graph, reference.run)
         forward, backward = split_phases(graph) if seeds else (graph.nodes, [])
@@ -72,7 +95,10 @@ class Halves:
         self.kept_arguments = [i for i, x in enumerate(arguments) if x in read]
         kept = [node.output for node in forward if node.output in read]
         self.forward = Executable(
-            Graph.of(arguments, forward, [*graph.outputs[:results], *kept]), target, len(kept)
+            Graph.of(arguments, forward, [*graph.outputs[:results], *kept]),
+            target,
+            len(kept),
+            replacing,
         )
         inputs = [*(arguments[i] for i in self.kept_arguments), *kept, *seeds]
         self._backward, self._seeds = (

@@ -11,7 +11,7 @@ import numpy as np
 from amp.base.devices import is_array
 from amp.base.errors import TracingError
 from amp.base.formats import BOOL, Array, is_inexact
-from amp.compiling.effects import Effects, Results, form_of, replay_effects
+from amp.compiling.effects import Effects, Results, form_of, refuse_shared_writes, replay_effects
 from amp.compiling.randomness import noting_draws
 from amp.compiling.reach import Reach
 from amp.compiling.signature import GraphSignature, difference, dotted
@@ -111,6 +111,7 @@ class FunctionGraph(Graph):
                 )
             if self.why_not_differentiable and type(x) is Tracer and x.term.open_tapes():
                 raise TracingError(self.why_not_differentiable)
+        refuse_shared_writes(self.effects, arguments)
         with Boundary() as boundary:
             inputs = boundary.enter([given[x] for x in self.inputs.values()])
             outputs = boundary.release([_owned(x) for x in self.evaluate(inputs, run_node)])

@@ -15,6 +15,8 @@ from amp.compiling.reach import Reach
 from amp.compiling.recording import Recording
 from amp.compiling.signature import Path, Signature, is_read_only
 from amp.ir.graph import Graph, Value
+from amp.passes.dead_code import remove_dead_code
+from amp.primitives.movement import slice_start
 from amp.tracing.boundary import Boundary
 from amp.tracing.context import REGION, Feed, Region, TracedCall, setting
 from amp.tracing.cupy_calls import wrap_functions
@@ -41,6 +43,8 @@ class Record:
     seeds: dict[int, Value]
     """The cotangent of each result that depends on them."""
     call: TracedCall
+    replacing: dict[int, int]
+    """For each result that may be written in place, this is the array whose new value it is."""
 
 
 @dataclass
@@ -113,9 +117,18 @@ def _trace(
 
     fed = (value for feed in recording.feeds for value in feed.values)
     inputs = [*(term.identity() for term in terms), *fed, *seeds.values()]
-    graph = Graph.of(inputs, nodes, outputs + gradients)
-    forms = [form_of(term.data) for term in results.terms]
-    return Record(graph, effects, results.stored, recording.feeds, forms, varied, seeds, call)
+    checks = _unread_checks(Graph.of(inputs, nodes, outputs + gradients))
+    graph = Graph.of(inputs, nodes, outputs + checks + gradients)
+    forms = [form_of(term.data) for term in results.terms] + [lambda x: x] * len(checks)
+    # The caller's tracers and a backward pass may need what a write would destroy.
+    supplied = len(signature.objects())
+    replacing = {
+        value.index - supplied: target.index
+        for target, value in effects.writes
+        if not seeds and type(arrays[target.index]) is not Tracer
+    }
+    stored, feeds = results.stored, recording.feeds
+    return Record(graph, effects, stored, feeds, forms, varied, seeds, call, replacing)
 
 
 def _trace_backward(
@@ -134,6 +147,13 @@ def _trace_backward(
     variables.tape.steps.clear()
     values = [recording.value(g.term) for g in gradients]
     return {i: seed.identity() for i, seed in seeds.items()}, values
+
+
+def _unread_checks(graph: Graph) -> list[Value]:
+    """Return the starts of slices that nothing reads. The code may still rely on their lengths."""
+    checks = [node for node in graph.nodes if node.op is slice_start]
+    live = set(remove_dead_code(graph).nodes if checks else ())
+    return [node.output for node in checks if node not in live]
 
 
 def _lock_of(x: Any) -> str:

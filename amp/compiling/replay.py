@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from amp.backends import journal
 from amp.base.errors import TracingError
 from amp.base.formats import Array
 from amp.base.sites import caller
-from amp.compiling.effects import replay_effects
+from amp.compiling.effects import refuse_shared_writes, replay_effects
 from amp.compiling.executable import Halves, Target
 from amp.compiling.record import Record
 from amp.compiling.signature import Signature
@@ -22,23 +23,23 @@ from amp.tracing.tracer import Tracer
 class Replay:
     def __init__(self, record: Record, target: Target) -> None:
         self.record = record
-        self._halves = Halves(record.graph, target, len(record.forms), record.seeds.values())
+        seeds = record.seeds.values()
+        self._halves = Halves(record.graph, target, len(record.forms), seeds, record.replacing)
 
     def __call__(self, signature: Signature, region: Region | None, tape: Tape | None) -> Any:
         record = self.record
-        terms = [x.term if type(x) is Tracer else Term(x, borrowed=True) for x in signature.arrays]
-        terms += [
-            Term(x, borrowed=True)
-            for feed in record.feeds
-            for x in feed.fetch(signature.generators)
-        ]
-        outputs = self._halves.forward([term.data for term in terms])
+        refuse_shared_writes(record.effects, signature)
+        fed = [x for feed in record.feeds for x in feed.fetch(signature.generators)]
+        with journal.all_or_nothing():
+            outputs = self._halves.forward([*signature.data(), *fed])
         results = [form(x) for form, x in zip(record.forms, outputs, strict=False)]
         if region is not None:
             region.call.low_ops += record.call.low_ops
             region.call.matched |= record.call.matched
             results = [Tracer(Term(x), region) for x in results]
         if tape is not None and record.seeds:
+            given = (*signature.arrays, *fed)
+            terms = [x.term if type(x) is Tracer else Term(x, borrowed=True) for x in given]
             kept = [keep(terms[i]) for i in self._halves.kept_arguments]
             kept += [Tracer(Term(x), OUTSIDE) for x in outputs[len(results) :]]
             self._put_on(tape, terms, [results[i].term for i in record.seeds], kept)

@@ -141,6 +141,10 @@ class Call:
         return [self.out.base]
 
 
+class Write(Call):
+    """A write is a `setitem` done in place. `out` takes over the first operand's whole base."""
+
+
 PlanStep = Kernel | Matmul | Call
 
 

@@ -17,7 +17,7 @@ from amp.backends.cuda import dispatch, driver, elementwise, fusion, matmul, wal
 from amp.backends.program import BYTE, Memory, Program
 from amp.base.formats import Array
 from amp.ir.graph import Value
-from amp.ir.plan import Action, Call, Matmul, Plan, View, kernel_of, nbytes, padded
+from amp.ir.plan import Action, Call, Matmul, Plan, View, Write, kernel_of, nbytes, padded
 from amp.primitives import Kind
 from amp.primitives.tf32 import IN_TF32
 
@@ -33,6 +33,7 @@ _CAPTURED = {
 
 class CudaProgram(Program):
     _empty, _assign = staticmethod(walk.empty), staticmethod(elementwise.assign)
+    _write = staticmethod(dispatch.write)
 
     @staticmethod
     def block_rows(rows: int, columns: int) -> int:
@@ -46,6 +47,9 @@ class CudaProgram(Program):
         self._blocks = list(self._pack_outputs())
         self._freed = self._released([[step] for step in plan.steps])
         self._can_capture = all(_can_capture(x) for x in plan.steps if isinstance(x, Call))
+        self._keeps_journal = not self._can_capture  # what can be captured checks on the device
+        targets = {step.reads[0] for step in plan.steps if isinstance(step, Write)}
+        self._written = {i for i, x in enumerate(self._inputs) if x in targets}
         self._lock = threading.Lock()
         self._homes: list[int] | None = None
         """These are the inputs' addresses in the first run, which loads the kernels and cuBLAS."""
@@ -62,7 +66,7 @@ class CudaProgram(Program):
             else:
                 if self._graph is None:
                     buffers = self._allocated([self._arena, *self._blocks])
-                    self._graph = _CudaGraph(self._homes, buffers)
+                    self._graph = _CudaGraph(self._homes, buffers, self._written)
                 self._graph.replay(self.launch, inputs, results)
         return [self._array(view, results) for view in self._plan.outputs]
 
@@ -106,11 +110,12 @@ class _CudaGraph:
     When an input moves they are captured again over the same memory, so nothing has to wait.
     """
 
-    def __init__(self, homes: Sequence[int], buffers: Memory) -> None:
+    def __init__(self, homes: Sequence[int], buffers: Memory, written: set[int]) -> None:
         cuda = driver.cupy.cuda
         self._finished = cuda.get_current_stream().record()
         self._homes, self._buffers = dict(enumerate(homes)), buffers
         self._staged: dict[int, Array] = {}
+        self._written = written
         self._pool = cuda.MemoryPool()  # what the calls allocate, which nothing else may be given
         self._recorder = cuda.Stream(non_blocking=True)
         self._graph: Any = None
@@ -127,6 +132,10 @@ class _CudaGraph:
         for i, staged in self._staged.items():
             cupy.copyto(staged, cupy.ndarray(staged.shape, np.uint8, inputs[i].data))
         self._graph.launch(stream)
+        for i in self._written & self._staged.keys():
+            cupy.copyto(
+                cupy.ndarray((inputs[i].nbytes,), np.uint8, inputs[i].data), self._staged[i]
+            )
         for key, block in results.items():
             cupy.copyto(block, self._buffers[key])
         self._finished = stream.record()
