@@ -21,7 +21,8 @@ from dataclasses import dataclass, field
 
 from amp.ir.graph import Value
 from amp.ir.plan import Access, Action, Call, Instruction, Kernel, Matmul, PlanStep
-from amp.passes.layouts import LONGEST_ROW, Fence, Piece, Unfused
+from amp.passes.fusible import fits_in_rows
+from amp.passes.layouts import Fence, Piece, Unfused
 
 _MOST_PIECES = 64  # beyond this a kernel is slow to compile, and gains nothing
 _MOST_READS = 6
@@ -87,7 +88,9 @@ class _Grouping:
         near = [maker for x in accesses for maker in self._makers[x.base]]
         if not any(maker.pieces and maker.sizes & group.sizes for maker in near):
             # No producer can take the piece, so try the kernels that load the same operands.
-            near += [self._last_reader[x.base] for x in accesses if x.base in self._last_reader]
+            # A constant does not count, since no fence keeps its two passes apart.
+            shared = (x.base for x in accesses if x.base.constant is None)
+            near += [self._last_reader[x] for x in shared if x in self._last_reader]
         for other in sorted(dict.fromkeys(near), key=lambda other: -other.position):
             if other.pieces and other in self._groups:
                 group = self._merged(group, other) or group
@@ -143,10 +146,12 @@ def _is_whole(access: Access) -> bool:
 
 def _spread_along(access: Access) -> int | None:
     """Return the row length, if the access broadcasts one element of its base along each row."""
-    if not access.axes or access.axes[-1][1] or access.axes[-1][0] > LONGEST_ROW:
+    if not access.axes or access.axes[-1][1]:
         return None
-    rows = access._replace(axes=access.axes[:-1])
-    return access.axes[-1][0] if _is_whole(rows) else None
+    rows, columns = access._replace(axes=access.axes[:-1]), access.axes[-1][0]
+    return (
+        columns if _is_whole(rows) and fits_in_rows(math.prod(rows.base.shape), columns) else None
+    )
 
 
 def _kernel(group: _Group, stored: Collection[Value]) -> Kernel:

@@ -15,6 +15,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
+from amp.base.formats import is_inexact
 from amp.ir.graph import Graph, Node, Value
 from amp.ir.plan import nbytes
 from amp.passes.fusible import barrier, is_fusible, is_view
@@ -78,17 +79,20 @@ def _cheap_nodes(forward: list[Node]) -> dict[Value, Node]:
     """Return the views and elementwise ops that may be recomputed, by their results.
 
     A result that is carried past a costly op, as a residual stream is, does not count: recomputing
-    it would go back through every layer.
+    it would go back through every layer. One that comes before any layer, such as a mask, does.
     """
     depth: defaultdict[Value, int] = defaultdict(int)
     cheap: dict[Value, Node] = {}
     for node in forward:
         fused = is_view(node) or is_fusible(node)
-        depth[node.output] = max(depth[x] for x in node.inputs) + (not fused)
+        is_layer = not fused and any(
+            x.constant is None and is_inexact(x.dtype) for x in node.inputs
+        )
+        depth[node.output] = max(depth[x] for x in node.inputs) + is_layer
         for x in node.inputs if fused else ():
             while x in cheap and is_view(cheap[x]):
                 x = cheap[x].inputs[0]
-            if depth[x] < depth[node.output]:
+            if 0 < depth[x] < depth[node.output]:
                 cheap.pop(x, None)
         if fused and node.op.kind is not Kind.REDUCTION:
             cheap[node.output] = node
