@@ -160,6 +160,11 @@ class Plan:
     """Maps each temporary value to its offset in the arena, one block of `arena` bytes."""
     arena: int = 0
 
+    def is_in_place(self, kernel: Kernel) -> bool:
+        """Return whether the kernel stores a result over one of its operands."""
+        read = {self.offsets[x] for x in kernel.reads if x in self.offsets}
+        return not read.isdisjoint(map(self.offsets.get, kernel.writes))
+
     def kernels(self) -> Iterator[Kernel]:
         for step in self.steps:
             if kernel := kernel_of(step):

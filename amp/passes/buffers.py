@@ -5,15 +5,20 @@
     c = b @ w          c at offset 0, since nothing reads a any more
     return c @ w
 
+A kernel writes over an operand that dies in it, if it visits the two in the same order. So a
+classifier's gradient replaces its logits.
+
 The plan's outputs, and the results of eager calls, have memory of their own.
 """
 
 import bisect
 import dataclasses
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from amp.ir.graph import Value
-from amp.ir.plan import Call, Plan, padded
+from amp.ir.plan import Action, Call, Kernel, Plan, nbytes, padded
 
 
 def reuse_buffers(plan: Plan) -> Plan:
@@ -23,6 +28,11 @@ def reuse_buffers(plan: Plan) -> Plan:
     dying: defaultdict[int, list[Value]] = defaultdict(list)
     arena = _Arena()
     for i, step in enumerate(plan.steps):
+        for value, old in _overwrites(step) if isinstance(step, Kernel) else ():
+            if old in dying[i] and value not in outputs and value not in offsets:
+                offsets[value] = offsets[old]
+                dying[i].remove(old)
+                dying[last_use[value]].append(value)
         for value in () if isinstance(step, Call) else step.writes:
             if value not in outputs and value not in offsets:
                 offsets[value] = arena.take(padded(value))
@@ -30,6 +40,32 @@ def reuse_buffers(plan: Plan) -> Plan:
         for value in dying.pop(i, ()):
             arena.give_back(offsets[value], padded(value))
     return dataclasses.replace(plan, offsets=offsets, arena=arena.size)
+
+
+def _overwrites(kernel: Kernel) -> Iterator[tuple[Value, Value]]:
+    """Yield each result of a kernel, with each operand that it could safely be stored over.
+
+    A row is swept once more after each fold. The store must be in the last sweep, and after the
+    operand's only load.
+    """
+    folds: list[int] = []  # how many each instruction waits for, one after another
+    for i in kernel.instructions:
+        before = max((folds[x] for x in i.operands if isinstance(x, int)), default=0)
+        folds.append(before + (i.action is Action.FOLD))
+    pairs = list(zip(kernel.instructions, folds, strict=True))
+    last = max((n for i, n in pairs if not i.per_row), default=0)
+    whole, uses = ((kernel.rows * kernel.columns, 1),), Counter(kernel.reads + kernel.writes)
+    loaded: list[Value] = []
+    for i, sweep in pairs:
+        if i.access is None or i.per_row or (i.access.offset, i.access.axes) != (0, whole):
+            continue
+        x = i.access.base
+        if math.prod(x.shape) != whole[0][0] or uses[x] > 1:
+            continue
+        if i.action is Action.LOAD:
+            loaded.append(x)
+        elif i.action is Action.STORE and sweep == last:
+            yield from ((x, old) for old in loaded if nbytes(old) == nbytes(x))
 
 
 class _Arena:

@@ -12,6 +12,8 @@ from amp.primitives.windows import windows
 barrier = Primitive("barrier", Kind.MOVEMENT, lambda x, serial: x, ("x",), ())
 """This op returns its operand from memory. No pass merges or fuses the ops on its two sides."""
 
+LONGEST_ROW = 1 << 16
+
 _VIEWS = {
     barrier,
     movement.broadcast_to,
@@ -25,6 +27,14 @@ _VIEWS = {
 def is_storable(value: Value) -> bool:
     """Return whether kernels, which compute in float32, can read and write the value."""
     return value.dtype in KERNEL_CODES and math.prod(value.shape) > 0
+
+
+def fits_in_rows(rows: int, columns: int) -> bool:
+    """Return whether one thread or block should take each row, keeping its values in cache.
+
+    Rows as long as a large vocabulary qualify only if there are enough of them to share out.
+    """
+    return columns <= LONGEST_ROW or (columns <= 8 * LONGEST_ROW and rows >= 16)
 
 
 def is_view(node: Node) -> bool:

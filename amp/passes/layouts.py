@@ -17,12 +17,9 @@ from amp.base.devices import phantom
 from amp.base.formats import BOOL, FLOAT32
 from amp.ir.graph import Graph, Node, Value
 from amp.ir.plan import Access, Action, Call, Matmul, View
-from amp.passes.fusible import barrier, is_fusible, is_storable, is_view
+from amp.passes.fusible import LONGEST_ROW, barrier, fits_in_rows, is_fusible, is_storable, is_view
 from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions
 from amp.primitives.elementwise import cast
-
-LONGEST_ROW = 1 << 16
-"""A fused row is computed by one thread or block, and its intermediate values stay in cache."""
 
 Order = Sequence[int]
 """An order lists the axes as they lie in memory, outermost first."""
@@ -210,11 +207,12 @@ class _Layout:
         """Reduce each row, if it fits. A long row is reduced in two steps, last axis first."""
         columns, last = math.prod(lengths), lengths[-1]
         too_long = columns > (LONGEST_ROW if size > columns else LONGEST_ROW // 8)
-        if too_long and 16 <= last < columns and max(last, columns // last) <= LONGEST_ROW:
+        both_fit = fits_in_rows(size // last, last) and columns // last <= LONGEST_ROW
+        if too_long and 16 <= last < columns and both_fit:
             partial = _whole(Value((size // last,), FLOAT32))
             self.steps.append(Piece(Action.FOLD, op, [source], partial, size, last))
             source, size, columns = partial, size // last, columns // last
-        if columns > LONGEST_ROW:
+        if not fits_in_rows(size // columns, columns):
             return False
         self.steps.append(Piece(Action.FOLD, op, [source], _whole(out), size, columns))
         return True

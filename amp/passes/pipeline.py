@@ -16,6 +16,7 @@ from amp.passes.dead_code import remove_dead_code
 from amp.passes.epilogues import attach_epilogues
 from amp.passes.fusion import fuse
 from amp.passes.layouts import BlockRows, Order, lay_out
+from amp.passes.picks import fuse_picks
 from amp.passes.redundant_casts import remove_redundant_casts
 from amp.passes.rematerialise import rematerialise
 from amp.passes.slice_gradients import join_slice_gradients
@@ -25,7 +26,7 @@ def optimise(graph: Graph, run: Callable[..., Array]) -> Graph:
     """Return a simpler graph that rounds where this one does. `run` computes ops on constants."""
     graph = fold_constants(remove_dead_code(graph), run)
     graph = remove_redundant_casts(join_slice_gradients(canonicalise(graph)))
-    graph = merge_common_subexpressions(remove_dead_code(graph))
+    graph = merge_common_subexpressions(remove_dead_code(fuse_picks(graph)))
     return remove_dead_code(rematerialise(graph))
 
 

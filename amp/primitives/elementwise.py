@@ -191,8 +191,8 @@ round_ = elementwise("round", np.round, None)
 
 # Predicates
 
-ufunc(np.equal, "x == y", discrete=True)
-ufunc(np.not_equal, "x != y", discrete=True)
+equal = ufunc(np.equal, "x == y", discrete=True)
+not_equal = ufunc(np.not_equal, "x != y", discrete=True)
 ufunc(np.less, "x < y", discrete=True)
 ufunc(np.less_equal, "x <= y", discrete=True)
 ufunc(np.greater, "x > y", discrete=True)

@@ -7,6 +7,7 @@ import pytest
 import amp
 from amp.backends import cpu
 from amp.ir.plan import Action, Call, Kernel, Matmul, nbytes
+from tests.compiling.classifiers import LOSSES
 
 X = np.ones((8, 50, 64), np.float32)
 V, W = np.ones(64, np.float32), np.ones((64, 64), np.float32)
@@ -130,3 +131,15 @@ def test_a_gradient_inside_compile_needs_no_more_memory_than_one_outside(plans):
     forward, backward, whole = plans
     kept = sum(nbytes(view.base) for view in forward.outputs)
     assert whole.arena <= kept + forward.arena + backward.arena
+
+
+@pytest.mark.parametrize("classes", [5000, 151_936])
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_classifier_holds_its_logits_once_and_passes_over_them_twice(plans, loss, classes):
+    x, w = np.ones((64, 4), np.float32), np.ones((4, classes), np.float32)
+    model = amp.autocast("bfloat16")(lambda p, t: loss(np.tanh(p[0] @ W[:4, :4]) @ p[1], t))
+    amp.compile(amp.value_and_grad(model))((x, w), np.zeros(64, int))
+    size = 64 * classes
+    assert sum(k.rows * k.columns == size for k in plans[0].kernels()) == 2
+    assert all(step.out.size <= 64 for step in plans[0].steps if isinstance(step, Call))
+    assert plans[0].arena < 1.3 * 2 * size

@@ -26,11 +26,14 @@ from amp.ir.plan import Action, Kernel, split
 _MOST_CARRIED = 6  # more would spill, so each sweep computes its values anew
 
 
-def launcher(kernel: Kernel) -> Callable[[list[Array]], None]:
-    """Return a function that queues the kernel, given an array at the start of each access."""
-    writer = _CudaWriter(kernel)
+def launcher(kernel: Kernel, *, in_place: bool) -> Callable[[list[Array]], None]:
+    """Return a function that queues the kernel, given an array at the start of each access.
+
+    `in_place` says that a result shares its memory with an operand.
+    """
+    writer, qualifier = _CudaWriter(kernel), "" if in_place else "__restrict__ "
     pointers = [
-        f"{'const ' * (i.action is Action.LOAD)}{C_TYPES[i.dtype]}* __restrict__ p{at}"
+        f"{'const ' * (i.action is Action.LOAD)}{C_TYPES[i.dtype]}* {qualifier}p{at}"
         for at, i in enumerate(kernel.instructions)
         if i.access
     ]

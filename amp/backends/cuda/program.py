@@ -41,7 +41,10 @@ class CudaProgram(Program):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self._launchers = {kernel: fusion.launcher(kernel) for kernel in plan.kernels()}
+        self._launchers = {
+            kernel: fusion.launcher(kernel, in_place=plan.is_in_place(kernel))
+            for kernel in plan.kernels()
+        }
         self._constants = {x: driver.cupy.asarray(flat) for x, flat in self._constants.items()}
         self._uploaded = driver.cupy.cuda.get_current_stream().record()
         self._blocks = list(self._pack_outputs())
