@@ -141,10 +141,11 @@ def op_definition(op: Primitive) -> str:
 
 def arguments(instruction: Instruction) -> str:
     """Return an instruction's operands as a C++ argument list, with constants spelt exactly."""
-    return ", ".join(map(_spelt, instruction.operands))
+    return ", ".join(map(spelt, instruction.operands))
 
 
-def _spelt(operand: int | float) -> str:
+def spelt(operand: int | float) -> str:
+    """Return the name of an instruction's value, or a constant as an exact C++ literal."""
     if isinstance(operand, int):
         return f"v{operand}"
     if math.isfinite(operand):

@@ -46,6 +46,11 @@ class Program(abc.ABC):
     def block_rows(rows: int, columns: int) -> int:
         """Return how many rows one thread adds up, as the first stage of a sum down columns."""
 
+    @staticmethod
+    def runs_chains() -> bool:
+        """Return whether a plan for this backend may have a `Chain`."""
+        return False
+
     @abc.abstractmethod
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         """Run the plan and return its outputs. The inputs must be laid out as it says."""

@@ -45,7 +45,7 @@ class Executable:
             orders, program = list(map(order_of, inputs)), self._backend.Program
             assert program is not None
             by_value = dict(zip(self._graph.inputs.values(), orders, strict=True))
-            plan = make_plan(self._graph, by_value, self._kept, program.block_rows)
+            plan = make_plan(self._graph, by_value, self._kept, program.block_rows, chains=program.runs_chains())
             plan, in_place = write_in_place(plan, self._replacing)
             self._built = (
                 program(plan),
@@ -88,7 +88,8 @@ class Halves:
         seeds: Collection[Value],
         replacing: Mapping[int, int],
     ) -> None:
-        graph = optimise(graph, reference.run)
+        program = target[0].Program
+        graph = optimise(graph, reference.run, chains=program is not None and program.runs_chains())
         forward, backward = split_phases(graph) if seeds else (graph.nodes, [])
         arguments = [x for x in graph.inputs.values() if x not in seeds]
         read = dict.fromkeys([*(x for n in backward for x in n.inputs), *graph.outputs[results:]])

@@ -13,6 +13,7 @@ import numpy as np
 
 from amp.base.formats import Array
 from amp.base.sites import Site
+from amp.ir.blocks import Draw, Product, Survey, Surveyed
 from amp.ir.graph import Value
 from amp.primitives import Primitive
 
@@ -145,7 +146,43 @@ class Write(Call):
     """A write is a `setitem` done in place. `out` takes over the first operand's whole base."""
 
 
-PlanStep = Kernel | Matmul | Call
+@dataclass(eq=False)
+class Chain:
+    """For each block, a chain fills the local operands, runs the kernel, and multiplies onward."""
+
+    kernel: Kernel
+    height: int
+    """The number of rows in one item."""
+    block: int
+    products: Sequence[Product]
+    draws: Sequence[Draw]
+    ranges: dict[int, Surveyed] | None = None
+    """If masked tiles may be skipped, these are the surveyed loads, by their instructions."""
+
+    @property
+    def items(self) -> int:
+        return self.kernel.rows // self.height
+
+    @property
+    def local(self) -> list[Value]:
+        return list(dict.fromkeys(x.local for x in (*self.products, *self.draws)))
+
+    @property
+    def reads(self) -> list[Value]:
+        return [
+            *(x for x in self.kernel.reads if x not in self.local),
+            *(x for product in self.products for x in product.operands),
+            *(draw.key.base for draw in self.draws),
+            *(x.survey.table for x in (self.ranges or {}).values()),
+        ]
+
+    @property
+    def writes(self) -> list[Value]:
+        stored = (x for x in self.kernel.writes if x not in self.local)
+        return [*stored, *(x for product in self.products for x in product.results)]
+
+
+PlanStep = Kernel | Matmul | Call | Chain | Survey
 
 
 @dataclass(eq=False)
@@ -172,7 +209,9 @@ class Plan:
 
 
 def kernel_of(step: PlanStep) -> Kernel | None:
-    """Return the fused kernel that a step runs: the step itself, or a matmul's epilogue."""
+    """Return the fused kernel that a step runs: itself, a chain's, or a matmul's epilogue."""
+    if isinstance(step, Chain):
+        return step.kernel
     kernel = step.epilogue if isinstance(step, Matmul) else step
     return kernel if isinstance(kernel, Kernel) else None
 

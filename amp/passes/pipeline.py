@@ -10,30 +10,45 @@ from amp.ir.graph import Graph, Value
 from amp.ir.plan import Plan
 from amp.passes.buffers import reuse_buffers
 from amp.passes.canonical_ops import canonicalise
+from amp.passes.chains import form_chains
 from amp.passes.common_subexpressions import merge_common_subexpressions
 from amp.passes.constant_folding import fold_constants
 from amp.passes.dead_code import remove_dead_code
 from amp.passes.epilogues import attach_epilogues
 from amp.passes.fusion import fuse
 from amp.passes.layouts import BlockRows, Order, lay_out
+from amp.passes.masked_tiles import skip_masked_tiles
 from amp.passes.picks import fuse_picks
 from amp.passes.redundant_casts import remove_redundant_casts
 from amp.passes.rematerialise import rematerialise
+from amp.passes.scores import find_scores, split_dropouts
 from amp.passes.slice_gradients import join_slice_gradients
 
 
-def optimise(graph: Graph, run: Callable[..., Array]) -> Graph:
-    """Return a simpler graph that rounds where this one does. `run` computes ops on constants."""
+def optimise(graph: Graph, run: Callable[..., Array], *, chains: bool = False) -> Graph:
+    """Return a simpler graph that rounds where this one does.
+
+    `run` computes ops on constants, and `chains` says whether the backend runs a `Chain`.
+    """
     graph = fold_constants(remove_dead_code(graph), run)
     graph = remove_redundant_casts(join_slice_gradients(canonicalise(graph)))
+    graph = split_dropouts(graph) if chains else graph
     graph = merge_common_subexpressions(remove_dead_code(fuse_picks(graph)))
-    return remove_dead_code(rematerialise(graph))
+    return remove_dead_code(rematerialise(graph, find_scores(graph) if chains else ()))
 
 
 def make_plan(
-    graph: Graph, orders: Mapping[Value, Order], kept: int, block_rows: BlockRows
+    graph: Graph,
+    orders: Mapping[Value, Order],
+    kept: int,
+    block_rows: BlockRows,
+    *,
+    chains: bool = False,
 ) -> Plan:
     """Lay out, fuse and allocate a graph. The arguments are those of `lay_out`."""
     inputs, pieces, outputs = lay_out(graph, orders, kept, block_rows)
-    steps = attach_epilogues(fuse(pieces, [view.base for view in outputs]))
-    return reuse_buffers(Plan(inputs, steps, outputs))
+    stored = [view.base for view in outputs]
+    steps = fuse(pieces, stored)
+    if chains:
+        steps = skip_masked_tiles(form_chains(steps, stored))
+    return reuse_buffers(Plan(inputs, attach_epilogues(steps), outputs))

@@ -13,7 +13,7 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from amp.base.formats import is_inexact
 from amp.ir.graph import Graph, Node, Value
@@ -35,11 +35,14 @@ def split_phases(graph: Graph) -> tuple[list[Node], list[Node]]:
     return phases
 
 
-def rematerialise(graph: Graph) -> Graph:
-    """Return a graph whose backward nodes come last, and read forward values through barriers."""
+def rematerialise(graph: Graph, blocked: Collection[Node] = ()) -> Graph:
+    """Return a graph whose backward nodes come last, and read forward values through barriers.
+
+    The `blocked` nodes may be recomputed too, since a chain will run them in cache.
+    """
     forward, backward = split_phases(graph)
     makers = {node.output: node for node in forward}
-    cheap = _cheap_nodes(forward)
+    cheap = _cheap_nodes(forward, blocked)
     in_memory = {x for node in forward if node.output not in cheap for x in node.inputs}
 
     def cost(value: Value) -> float:
@@ -75,7 +78,7 @@ def rematerialise(graph: Graph) -> Graph:
     return Graph(graph.inputs, nodes, graph.outputs)
 
 
-def _cheap_nodes(forward: list[Node]) -> dict[Value, Node]:
+def _cheap_nodes(forward: list[Node], blocked: Collection[Node]) -> dict[Value, Node]:
     """Return the views and elementwise ops that may be recomputed, by their results.
 
     A result that is carried past a costly op, as a residual stream is, does not count: recomputing
@@ -94,7 +97,7 @@ def _cheap_nodes(forward: list[Node]) -> dict[Value, Node]:
                 x = cheap[x].inputs[0]
             if 0 < depth[x] < depth[node.output]:
                 cheap.pop(x, None)
-        if fused and node.op.kind is not Kind.REDUCTION:
+        if node in blocked or (fused and node.op.kind is not Kind.REDUCTION):
             cheap[node.output] = node
     return cheap
 

@@ -5,14 +5,31 @@ import math
 import numpy as np
 
 from amp.base.formats import Array
-from amp.primitives.declaration import Primitive, declare, single_op
-from amp.primitives.shapes import Result
+from amp.primitives.declaration import Kind, Primitive, declare, single_op
+from amp.primitives.shapes import Result, Shape
+
+
+def _kept(key: Array, to: Shape, threshold: int) -> Array:
+    """Keep the elements, counted in C order, whose 32-bit draw is at least `threshold`."""
+    size = math.prod(to)
+    draws = np.random.Philox(key=int(key)).random_raw(math.ceil(size / 2)).view(np.uint32)
+    return draws[:size].reshape(to) >= threshold
 
 
 def _dropout(x: Array, scale: Array, key: Array, threshold: int) -> Array:
-    """Keep the elements, counted in C order, whose 32-bit draw is at least `threshold`."""
-    draws = np.random.Philox(key=int(key)).random_raw(math.ceil(x.size / 2)).view(np.uint32)
-    return np.where(draws[: x.size].reshape(x.shape) >= threshold, x * scale, 0)
+    return np.where(_kept(key, x.shape, threshold), x * scale, 0)
+
+
+dropout_mask = Primitive(
+    "dropout_mask",
+    Kind.OTHER,
+    _kept,
+    (),
+    (),
+    discrete=True,
+    shape_rule=lambda key, to, **_: Result(to),
+)
+"""The compiler splits this off a dropout, so that the rest fuses with its neighbours."""
 
 
 dropout: Primitive = declare(

@@ -1,5 +1,5 @@
 // Dropout, and the positions for max pooling. amp/backends/cpu/layers.py checks their operands.
-#include "common/philox.h"
+#include "cpu/dropout.h"
 #include "cpu/nest.h"
 
 namespace amp {
@@ -63,19 +63,22 @@ AMP_EXPORT void amp_pool_argmax(const void* x, Format format, const Pooling* poo
   });
 }
 
+AMP_EXPORT void amp_dropout_mask(char* out, int64_t count, uint64_t key, uint64_t threshold) {
+  parallel_ranges(count, kTaskElements, [&](int64_t begin, int64_t end, int) {
+    draw_mask(key, threshold, begin, end - begin, out + begin);
+  });
+}
+
 AMP_EXPORT void amp_dropout(const char* x, Format from, char* out, Format to, int64_t count,
                             float scale, uint64_t key, uint64_t threshold) {
   parallel_ranges(count, kTaskElements, [&](int64_t begin, int64_t end, int) {
     alignas(64) float tile[kTile];
-    alignas(64) uint32_t draws[kTile];
+    alignas(64) char kept[kTile];
     for (int64_t start = begin; start < end; start += kTile) {
       const int64_t size = min(kTile, end - start);
-      for (int64_t i = 0; i < size; i += 8) {
-        const Draws some = philox(key, (start + i) / 8);
-        for (int k = 0; k < 8; ++k) draws[i + k] = some[k];
-      }
+      draw_mask(key, threshold, start, size, kept);
       load(from, x + start * size_of(from), tile, size);
-      for (int64_t i = 0; i < size; ++i) tile[i] = draws[i] >= threshold ? tile[i] * scale : 0;
+      for (int64_t i = 0; i < size; ++i) tile[i] = kept[i] ? tile[i] * scale : 0;
       store(to, tile, out + start * size_of(to), size);
     }
   });

@@ -1,47 +1,18 @@
 // Runs a stretch of a compiled program with no return to Python. It must be included after
-// matmul.cpp. The steps are 64-bit words, which amp/backends/cpu/program.py writes:
+// matmul.cpp. The steps are 64-bit words, which amp/backends/cpu/encoding.py writes:
 //
-//   steps   = work, count, count * (0, launch | 1, matmul)
-//   launch  = function, rows, columns, a task's rows, its columns, scratch, count, count * address
-//   matmul  = rank, 3 * (address, format, shape, strides), (0 | 1, launch of its epilogue)
-//   address = slot, bytes
+//   steps  = work, count, count * (0, launch | 1, matmul | 2, chain | 3, survey)
+//   matmul = rank, 3 * (address, format, shape, strides), (0 | 1, launch of its epilogue)
 #include "cpu/layout.h"
 #include "cpu/memory.h"
-#include "cpu/task.h"
+#include "cpu/words.h"
+
+#ifdef AMP_SIMD
+#include "cpu/chain.h"
+#endif
 
 namespace amp {
 namespace {
-
-class Words {
- public:
-  Words(const int64_t* next, char* const* slots) : next_(next), slots_(slots) {}
-  int64_t number() { return *next_++; }
-  char* address() {
-    char* const base = slots_[number()];
-    return base + number();
-  }
-
- private:
-  const int64_t* next_;
-  char* const* slots_;
-};
-
-struct Launch {
-  static constexpr int kMaxOperands = 512;
-
-  FusedKernel kernel;
-  Extent matrix, task;
-  int64_t scratch;
-  char* operands[kMaxOperands];
-
-  explicit Launch(Words& words) {
-    kernel = reinterpret_cast<FusedKernel>(words.number());
-    matrix = {words.number(), words.number()};
-    task = {words.number(), words.number()};
-    scratch = words.number();
-    for (int64_t i = 0, count = words.number(); i < count; ++i) operands[i] = words.address();
-  }
-};
 
 bool run_kernel(Words& words) {
   const Launch launch(words);
@@ -84,9 +55,19 @@ bool run_matmul(Words& words) {
   };
   return multiply(all, {erased, &finish});
 }
-#else
-bool run_matmul(Words&) { return false; }
 #endif
+
+// Returns false if memory runs out.
+bool run_step(Words& words) {
+  switch (words.number()) {
+#ifdef AMP_SIMD
+    case 1: return run_matmul(words);
+    case 2: return chain::Chain(words).run();
+    case 3: return chain::run_survey(words), true;
+#endif
+    default: return run_kernel(words);
+  }
+}
 
 }  // namespace
 
@@ -100,9 +81,7 @@ PyObject* run_steps(const int64_t* steps, PyObject* arrays) {
   {
     Words words(steps, slots.data());
     const WithoutGil unlocked(double(words.number()));
-    for (int64_t left = words.number(); done && left > 0; --left) {
-      done = words.number() ? run_matmul(words) : run_kernel(words);
-    }
+    for (int64_t left = words.number(); done && left > 0; --left) done = run_step(words);
   }
   return done ? decline() : PyErr_NoMemory();
 }

@@ -133,6 +133,7 @@ _WRITTEN_BY_HAND: dict[Primitive, Implementation] = {
     reshape: movement.reshape,
     scatter_add: movement.scatter_add,
     random.dropout: layers.dropout,
+    random.dropout_mask: layers.dropout_mask,
     ordering.pool_argmax: layers.pool_argmax,
     convolution.conv: _on_formats(_CONVOLVER.conv),
     convolution.conv_transpose: _on_formats(_CONVOLVER.conv_transpose),

@@ -18,8 +18,15 @@ from amp.ir.plan import Access, Action, Kernel, split
 TILE = 32
 """A tile has this many floats on every processor. It divides `kColumnStep` in gemm.h."""
 
-PREAMBLE = '#include "cpu/fused.h"\n\nusing namespace amp;\nusing namespace amp::fused;\n\n'
-EXPORT = 'extern "C" __attribute__((visibility("default"))) void'
+PREAMBLE = """\
+#include "cpu/fused.h"
+#include "cpu/interval.h"
+
+using namespace amp;
+using namespace amp::fused;
+
+"""
+EXPORT = 'extern "C" __attribute__((visibility("default")))'
 
 
 class KernelSource(NamedTuple):

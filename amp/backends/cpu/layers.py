@@ -7,12 +7,13 @@ import numpy as np
 
 from amp.backends.cpu.runtime import Library, core, empty, including
 from amp.backends.protocol import Attrs, Operands
-from amp.base.formats import FORMATS, Array
+from amp.base.formats import BOOL, FORMATS, Array
 
 _kernels = Library(
     "layers",
     including("cpu/layers.cpp"),
     amp_pool_argmax=(None, c_void_p, c_int, c_void_p, c_void_p),
+    amp_dropout_mask=(None, c_void_p, c_int64, c_uint64, c_uint64),
     amp_dropout=(None, c_void_p, c_int, c_void_p, c_int, c_int64, c_float, c_uint64, c_uint64),
 )
 
@@ -24,6 +25,12 @@ def dropout(operands: Operands, attrs: Attrs, dtype: Any) -> Array:
     x, out = x if x.flags.c_contiguous else core.amp_cast(x, x.dtype, False), empty(x.shape, dtype)
     ends = (x.ctypes.data, FORMATS[x.dtype].code, out.ctypes.data, FORMATS[dtype].code)
     _kernels.amp_dropout(*ends, x.size, float(scale), int(key), attrs["threshold"])
+    return out
+
+
+def dropout_mask(operands: Operands, attrs: Attrs, _: Any) -> Array:
+    out = empty(attrs["to"], BOOL)
+    _kernels.amp_dropout_mask(out.ctypes.data, out.size, int(operands[0]), attrs["threshold"])
     return out
 
 

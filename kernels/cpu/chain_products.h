@@ -1,0 +1,129 @@
+// The three kinds of product in a chain. Each has a local matrix, of which one block of rows
+// exists, an operand or result with a row for each of its rows, and one with a row for each of its
+// columns. amp/ir/blocks.py names them.
+#pragma once
+
+#include "cpu/gemm.h"
+
+namespace amp::chain {
+
+using gemm::kColumns;
+using gemm::kLanes;
+using gemm::Panels;
+using gemm::Strip;
+
+// A range of columns. It starts at a whole tile.
+struct Span {
+  int64_t first, end;
+
+  int64_t size() const { return end - first; }
+  Span within(Span other) const { return {max(first, other.first), min(end, other.end)}; }
+};
+
+// The operand with a row for each column is packed this many columns at a time.
+constexpr int64_t kSlab = 512;
+
+// Calls `body` on each part of `span` that lies between two multiples of `step`.
+template <class Body>
+void for_parts(Span span, int64_t step, const Body& body) {
+  for (int64_t first = span.first, end; first < span.end; first = end) {
+    end = min(span.end, first - first % step + step);
+    body(Span{first, end});
+  }
+}
+
+// The sums of a result that has `rows` rows, in panels of kColumns columns.
+struct Sums {
+  float* data;
+  int64_t rows;
+
+  View at(int64_t column) const {
+    return view_of(data + column / kColumns * kColumns * rows + column % kColumns, kColumns);
+  }
+  // Rounds these columns into `out`.
+  void write(Span span, const View& out) const {
+    for_parts(span, kColumns, [&](Span part) {
+      transfer(at(part.first), out.at(0, part.first), {rows, part.size()});
+    });
+  }
+};
+
+// `Arithmetic` is gemm::FloatProduct or gemm::PairProduct.
+template <class Arithmetic>
+struct Products {
+  static constexpr int64_t words_in(int64_t count) { return ceil_div(count, Arithmetic::kPerWord); }
+
+  // out = left @ right, or out += that. `extent` is of `out`, which is rounded up to whole vectors.
+  static void multiply(const Strip& left, const float* right, int64_t words, const View& out,
+                       Extent extent, bool adds) {
+    gemm::Block block;
+    block.left_row_bytes = left.row_bytes;
+    block.left_word_bytes = left.word_bytes;
+    block.right = right;
+    block.words = words;
+    block.earlier_stride = out.row_stride;
+    for (int64_t row = 0, rows; row < extent.rows; row += rows) {
+      rows = gemm::block_height(extent.rows - row);
+      block.left = left.at(row);
+      block.out = out.at(row, 0);
+      block.earlier = adds ? reinterpret_cast<const float*>(block.out.data) : nullptr;
+      gemm::kernel_for<Arithmetic>(int(rows), int(ceil_div(extent.columns, kLanes)))(block);
+    }
+  }
+
+  static void pack_for_fill(const View& by_column, Span slab, int64_t depth, float* packed) {
+    const Panels<kColumns> panels = {packed + slab.first * words_in(depth), words_in(depth)};
+    gemm::pack<Arithmetic>(by_column.at(slab.first, 0), {slab.size(), depth}, panels);
+  }
+
+  // local = by_row @ by_column.T
+  static void fill(const View& local, const View& by_row, float* packed, Extent extent, Span span,
+                   float* space) {
+    const Strip left = gemm::prepare_strip<Arithmetic>(by_row, extent, space);
+    const Panels<kColumns> right = {packed, words_in(extent.columns)};
+    for_parts(span, kColumns, [&](Span part) {
+      multiply(left, right.at(part.first, 0), right.words, local.at(0, part.first),
+               {extent.rows, part.size()}, false);
+    });
+  }
+
+  static Panels<kColumns> slab_for_across(float* packed, Span slab, int64_t depth) {
+    return {packed + words_in(slab.first) * round_up(depth, kColumns), words_in(slab.size())};
+  }
+
+  static void pack_for_across(const View& by_column, Span slab, int64_t depth, float* packed) {
+    gemm::pack<Arithmetic>(by_column.at(slab.first, 0).transposed(), {depth, slab.size()},
+                           slab_for_across(packed, slab, depth));
+  }
+
+  // sums = local @ by_column, which has `columns` rows
+  static void across(const View& local, const Sums& sums, float* packed, int64_t depth,
+                     int64_t columns, Span span, float* space) {
+    for_parts(span, kSlab, [&](Span part) {
+      const int64_t start = part.first - part.first % kSlab;
+      const auto right = slab_for_across(packed, {start, min(start + kSlab, columns)}, depth);
+      const Strip left =
+          gemm::prepare_strip<Arithmetic>(local.at(0, part.first), {sums.rows, part.size()}, space);
+      for_parts({0, depth}, kColumns, [&](Span panel) {
+        multiply(left, right.at(panel.first, words_in(part.first - start)), words_in(part.size()),
+                 sums.at(panel.first), {sums.rows, panel.size()}, part.first > span.first);
+      });
+    });
+  }
+
+  static Strip prepare_for_down(const View& by_row, Extent extent, float* space) {
+    return gemm::prepare_strip<Arithmetic>(by_row.transposed(), {extent.columns, extent.rows}, space);
+  }
+
+  // sums += by_row.T @ local, which is the transpose of the result
+  static void down(const View& local, const Sums& sums, const Strip& by_row, int64_t rows,
+                   Span span, float* space) {
+    const Panels<kColumns> right = {space, words_in(rows)};
+    for_parts(span, kColumns, [&](Span part) {
+      gemm::pack<Arithmetic>(local.at(0, part.first).transposed(), {part.size(), rows}, right);
+      multiply(by_row, space, right.words, sums.at(part.first), {sums.rows, part.size()}, true);
+    });
+  }
+};
+
+}  // namespace amp::chain
