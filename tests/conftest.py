@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from amp import backends
+from amp.backends import cpu
 from amp.ir.check import check
 from amp.ir.graph import Graph
 from amp.passes import pipeline, zero_cotangents
@@ -75,6 +76,19 @@ def reference_backend():
     """Use the reference backend, which builds no kernel and always sums in the same order."""
     with backends.use("reference"):
         yield
+
+
+@pytest.fixture
+def configure(monkeypatch):
+    """Sets environment variables, and has the backend read them as a new process would."""
+
+    def apply(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        cpu.restart()
+
+    yield apply
+    cpu.restart()
 
 
 def pytest_addoption(parser):

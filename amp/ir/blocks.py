@@ -70,6 +70,8 @@ class Survey:
     """
 
     operand: Stack
+    period: int
+    """The operand repeats after this many rows, as a mask does where one item has several heads."""
     height: int
     columns: int
     block: int

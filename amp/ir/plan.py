@@ -165,7 +165,7 @@ class Chain:
 
     @property
     def local(self) -> list[Value]:
-        return list(dict.fromkeys(x.local for x in (*self.products, *self.draws)))
+        return [*dict.fromkeys(x.local for x in self.products), *(x.local for x in self.draws)]
 
     @property
     def reads(self) -> list[Value]:

@@ -29,10 +29,11 @@ def form_chains(steps: Sequence[PlanStep], outputs: Collection[Value]) -> list[P
     flow, result = _Flow(steps, outputs), list(steps)
     for step in steps:
         if isinstance(step, Kernel) and not step.has(Action.TALLY):
-            # Two products that share their weights are one, with the rows of both.
             sources = flow.sources(step)
-            heights = [x.out.shape[-2] for x in sources if isinstance(x, Matmul)]
-            for height in (step.rows, *heights) if heights else ():
+            products = [x for x in sources if isinstance(x, Matmul)]
+            # A batch that shares one matrix of weights is best taken as one item.
+            heights = [step.rows for x in products if len(x.right.shape) == 2]
+            for height in dict.fromkeys(heights + [x.out.shape[-2] for x in products]):
                 if joined := _join(step, height, sources, flow.consumers(step), result):
                     result = joined
                     break
@@ -95,7 +96,7 @@ def _join(
     dependants = _dependants(kernel, steps)
     late = {x for step in dependants for x in step.writes}
     for local, readers in consumers.items():
-        onward = {
+        onward: dict[PlanStep, Product] = {
             step: product
             for step in readers
             if isinstance(step, Matmul)
@@ -104,7 +105,7 @@ def _join(
             and late.isdisjoint(product.operands)
         }
         if len(onward) == len(readers):
-            parts |= onward
+            parts.update(onward)
     if len(parts) > _MOST_PARTS or not (is_reduced or dependants & parts.keys()):
         return None
 

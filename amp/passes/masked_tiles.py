@@ -37,11 +37,11 @@ def _with_surveys(step: PlanStep, surveys: dict[Hashable, Survey]) -> Iterator[P
         yield step
         return
     ranges = {}
-    for at, stack in stacks.items():
+    for at, (stack, period) in stacks.items():
         offsets, matrices = np.unique(stack.offsets, return_inverse=True)
         distinct = stack._replace(offsets=tuple(offsets.tolist()))
         columns = step.kernel.columns if stack.strides[1] else 1
-        if (key := (distinct, step.height, columns, step.block)) not in surveys:
+        if (key := (distinct, period, step.height, columns, step.block)) not in surveys:
             blocks, tiles = math.ceil(step.height / step.block), math.ceil(columns / TILE_COLUMNS)
             surveys[key] = Survey(*key, Value((len(offsets), blocks, tiles, _INTERVAL), FLOAT32))
             yield surveys[key]
@@ -49,7 +49,7 @@ def _with_surveys(step: PlanStep, surveys: dict[Hashable, Survey]) -> Iterator[P
     yield dataclasses.replace(step, ranges=ranges)
 
 
-def _surveyable(chain: Chain) -> dict[int, Stack] | None:
+def _surveyable(chain: Chain) -> dict[int, tuple[Stack, int]] | None:
     """Return the kernel's loads from memory by instruction, or None if it cannot skip anything."""
     local, instructions = chain.local, chain.kernel.instructions
     if any(x.depth > MOST_DEPTH for x in chain.products):
@@ -64,16 +64,22 @@ def _surveyable(chain: Chain) -> dict[int, Stack] | None:
             return None
         if i.action is Action.LOAD and (stack := _as_stack(i, i.access, chain)):
             stacks[at] = stack
-    return stacks if any(stack.strides[1] for stack in stacks.values()) else None
+    return stacks if any(stack.strides[1] for stack, _ in stacks.values()) else None
 
 
-def _as_stack(load: Instruction, access: Access, chain: Chain) -> Stack | None:
-    """Describe a load as one strided matrix for each item, if it is that."""
-    by_row = (access.axes, 0) if load.per_row else split(access.axes, chain.kernel.columns)
-    by_item = by_row and split(by_row[0], chain.height)
-    if not (by_row and by_item):
+def _as_stack(load: Instruction, access: Access, chain: Chain) -> tuple[Stack, int] | None:
+    """Describe a load as one strided matrix for each item, with the period of its rows."""
+    if not (
+        by_row := (access.axes, 0) if load.per_row else split(access.axes, chain.kernel.columns)
+    ):
+        return None
+    rows, column_stride = by_row
+    period = math.gcd(rows[-1][0], chain.height) if rows else 1
+    by_period = split(rows, period)
+    by_item = by_period and split(by_period[0], chain.height // period)
+    if not (by_period and by_item) or (period < chain.height and by_item[1]):
         return None
     offsets = np.array([access.offset])
     for length, stride in by_item[0]:
         offsets = np.add.outer(offsets, stride * np.arange(length)).ravel()
-    return Stack(access.base, tuple(offsets.tolist()), (by_item[1], by_row[1]))
+    return Stack(access.base, tuple(offsets.tolist()), (by_period[1], column_stride)), period

@@ -14,6 +14,7 @@ from amp.passes.chains import form_chains
 from amp.passes.common_subexpressions import merge_common_subexpressions
 from amp.passes.constant_folding import fold_constants
 from amp.passes.dead_code import remove_dead_code
+from amp.passes.dropout_masks import split_dropouts
 from amp.passes.epilogues import attach_epilogues
 from amp.passes.fusion import fuse
 from amp.passes.layouts import BlockRows, Order, lay_out
@@ -21,7 +22,8 @@ from amp.passes.masked_tiles import skip_masked_tiles
 from amp.passes.picks import fuse_picks
 from amp.passes.redundant_casts import remove_redundant_casts
 from amp.passes.rematerialise import rematerialise
-from amp.passes.scores import find_scores, split_dropouts
+from amp.passes.score_order import order_scores
+from amp.passes.scores import find_scores
 from amp.passes.slice_gradients import join_slice_gradients
 
 
@@ -32,7 +34,7 @@ def optimise(graph: Graph, run: Callable[..., Array], *, chains: bool = False) -
     """
     graph = fold_constants(remove_dead_code(graph), run)
     graph = remove_redundant_casts(join_slice_gradients(canonicalise(graph)))
-    graph = split_dropouts(graph) if chains else graph
+    graph = order_scores(split_dropouts(graph)) if chains else graph
     graph = merge_common_subexpressions(remove_dead_code(fuse_picks(graph)))
     return remove_dead_code(rematerialise(graph, find_scores(graph) if chains else ()))
 

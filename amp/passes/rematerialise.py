@@ -38,15 +38,21 @@ def split_phases(graph: Graph) -> tuple[list[Node], list[Node]]:
 def rematerialise(graph: Graph, blocked: Collection[Node] = ()) -> Graph:
     """Return a graph whose backward nodes come last, and read forward values through barriers.
 
-    The `blocked` nodes may be recomputed too, since a chain will run them in cache.
+    The `blocked` nodes, and the elementwise ops that follow them, are recomputed whatever their
+    size, since a chain will run them in cache.
     """
     forward, backward = split_phases(graph)
     makers = {node.output: node for node in forward}
     cheap = _cheap_nodes(forward, blocked)
     in_memory = {x for node in forward if node.output not in cheap for x in node.inputs}
 
+    wide = {node.output for node in blocked}
+    for node in cheap.values():
+        if any(x in wide and x in cheap for x in node.inputs):
+            wide.add(node.output)
+
     def cost(value: Value) -> float:
-        if value in cheap and is_view(cheap[value]):
+        if value in cheap and (is_view(cheap[value]) or value in wide):
             return math.inf
         return nbytes(value) * (1 if value in in_memory or value not in cheap else 2)
 

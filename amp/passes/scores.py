@@ -10,15 +10,13 @@ These are attention's scores, and any other product that is much larger than its
 
 from collections import defaultdict
 
-from amp.base.formats import BOOL, FLOAT32, FORMATS
-from amp.ir.graph import Graph, Node, Value, literal
-from amp.passes.fusible import is_fusible, is_storable, is_view
-from amp.passes.patterns import Pattern, anything, apply_rules
-from amp.passes.rewriting import Rewriter
+from amp.base.formats import FORMATS
+from amp.ir.graph import Graph, Node, Value
+from amp.passes.fusible import is_fusible, is_view
 from amp.primitives import Kind
-from amp.primitives.elementwise import multiply, where
 from amp.primitives.linalg import matmul
-from amp.primitives.random import dropout, dropout_mask
+from amp.primitives.movement import transpose
+from amp.primitives.random import dropout_mask
 
 MOST_DEPTH = 256
 """Up to this length of the summed axis, a chain and a plain matmul add in the same order.
@@ -37,45 +35,45 @@ def is_wide(rows: int, columns: int, depth: int, *, is_reduced: bool) -> bool:
 
 
 def find_scores(graph: Graph) -> set[Node]:
-    """Return the wide matmuls, and the dropout masks, that the backward pass may compute again."""
-    reduced: set[Value] = set()
-    for node in reversed(graph.nodes):
-        if _is_light(node) and (node.op.kind is Kind.REDUCTION or node.output in reduced):
-            reduced.update(node.inputs)
-
+    """Return the wide matmuls, and the dropout masks, that the backward pass is to run again."""
+    reduced = reduced_axes(graph)
     is_activation: defaultdict[Value, bool] = defaultdict(bool)
     found = {node for node in graph.nodes if node.op is dropout_mask}
     for node in graph.nodes:
-        is_activation[node.output] = not _is_light(node) or any(
-            is_activation[x] for x in node.inputs
-        )
-        if node.op is matmul and all(x.dtype in FORMATS for x in (*node.inputs, node.output)):
-            (left, right), shape = node.inputs, node.output.shape
+        out = node.output
+        is_activation[out] = not _is_light(node) or any(is_activation[x] for x in node.inputs)
+        if is_scores(node, is_reduced=reduced.get(out) == len(out.shape) - 1):
             # A classifier's logits are kept: they can take most of a small model's arithmetic.
-            has_weight = len(right.shape) == 2 and is_activation[left] > is_activation[right]
-            depth, is_reduced = left.shape[-1], node.output in reduced
-            fits = not has_weight and depth <= MOST_DEPTH
-            if fits and is_wide(*shape[-2:], depth, is_reduced=is_reduced):
+            left, right = node.inputs
+            if len(right.shape) > 2 or is_activation[right] >= is_activation[left]:
                 found.add(node)
     return found
 
 
-def split_dropouts(graph: Graph) -> Graph:
-    """Spell each dropout as a `where` on its mask, so that a kernel can compute it."""
-    pattern = Pattern(dropout, is_storable, _is_number, anything, gives=is_storable)
-    return apply_rules(graph, {pattern: _masked})
+def is_scores(node: Node, *, is_reduced: bool) -> bool:
+    """Return whether the node is a wide matmul that a chain computes to the same bits."""
+    if node.op is not matmul or any(x.dtype not in FORMATS for x in (*node.inputs, node.output)):
+        return False
+    (rows, columns), depth = node.output.shape[-2:], node.inputs[0].shape[-1]
+    return 0 < depth <= MOST_DEPTH and is_wide(rows, columns, depth, is_reduced=is_reduced)
+
+
+def reduced_axes(graph: Graph) -> dict[Value, int]:
+    """Map each value to the axis along which it is reduced, after any elementwise ops and views."""
+    reduced: dict[Value, int] = {}
+    for node in filter(_is_light, reversed(graph.nodes)):
+        shape, axis = node.output.shape, reduced.get(node.output)
+        if node.op.kind is Kind.REDUCTION:
+            if len(node.attrs["axis"]) == 1:
+                reduced[node.inputs[0]] = node.attrs["axis"][0]
+        elif axis is not None and node.op is transpose:
+            reduced[node.inputs[0]] = node.attrs["axes"][axis]
+        elif axis is not None:
+            for x in node.inputs:
+                if x.shape[axis - len(shape) :] == shape[axis:]:
+                    reduced[x] = axis + len(x.shape) - len(shape)
+    return reduced
 
 
 def _is_light(node: Node) -> bool:
     return is_view(node) or is_fusible(node)
-
-
-def _is_number(x: Value) -> bool:
-    return type(x.constant) is float
-
-
-def _masked(new: Rewriter, node: Node, x: Value, scale: Value, key: Value) -> Value:
-    kept = new.emit(node, dropout_mask, key, dtype=BOOL, to=x.shape, **node.attrs)
-    return new.emit(
-        node, where, kept, new.emit(node, multiply, x, scale, dtype=FLOAT32), literal(0)
-    )

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cpu/gemm.h"
+#include "cpu/span.h"
 
 namespace amp::chain {
 
@@ -12,25 +13,8 @@ using gemm::kLanes;
 using gemm::Panels;
 using gemm::Strip;
 
-// A range of columns. It starts at a whole tile.
-struct Span {
-  int64_t first, end;
-
-  int64_t size() const { return end - first; }
-  Span within(Span other) const { return {max(first, other.first), min(end, other.end)}; }
-};
-
 // The operand with a row for each column is packed this many columns at a time.
 constexpr int64_t kSlab = 512;
-
-// Calls `body` on each part of `span` that lies between two multiples of `step`.
-template <class Body>
-void for_parts(Span span, int64_t step, const Body& body) {
-  for (int64_t first = span.first, end; first < span.end; first = end) {
-    end = min(span.end, first - first % step + step);
-    body(Span{first, end});
-  }
-}
 
 // The sums of a result that has `rows` rows, in panels of kColumns columns.
 struct Sums {

@@ -13,9 +13,10 @@ struct Interval {
   static Interval of(float x) { return Interval{}.with(x); }
   static Interval anything() { return {-INFINITY, INFINITY, 1}; }
 
-  Interval with(float x) const {
-    return {x < low ? x : low, x > high ? x : high, has_nan || x != x};
+  Interval with(Interval x) const {
+    return {x.low < low ? x.low : low, x.high > high ? x.high : high, has_nan | x.has_nan};
   }
+  Interval with(float x) const { return with(Interval{x, x, x != x}); }
   bool holds(float x) const { return low <= x && x <= high; }
   bool is_finite() const { return !has_nan && -INFINITY < low && high < INFINITY; }
   // A NaN is let through. It would only have spread from the masked place to a whole result.

@@ -1,9 +1,10 @@
 // Finds the ranges of values from which a chain proves that a tile is masked.
 //
-//   survey = stack, rows, columns, a block's rows, address of the table
+//   survey = stack, period, rows, columns, a block's rows, address of the table
 #pragma once
 
 #include "cpu/interval.h"
+#include "cpu/span.h"
 #include "cpu/words.h"
 
 namespace amp::chain {
@@ -36,10 +37,8 @@ inline Interval range_of(View x, Extent extent) {
       }
     }
   }
-  Interval range = {INFINITY, -INFINITY, has_nan};
-  for (int i = 0; i < kTileColumns; ++i) {
-    if (low[i] <= high[i]) range = range.with(low[i]).with(high[i]);
-  }
+  Interval range;
+  for (int i = 0; i < kTileColumns; ++i) range = range.with({low[i], high[i], has_nan});
   return range;
 }
 
@@ -62,6 +61,7 @@ inline float longest_row(const View& x, Extent extent) {
 
 inline void run_survey(Words& words) {
   const Stack operand = Stack::read(words);
+  const int64_t period = words.number();
   const Extent matrix = {words.number(), words.number()};
   const int64_t block = words.number(), blocks = ceil_div(matrix.rows, block);
   const int64_t tiles = ceil_div(matrix.columns, kTileColumns);
@@ -70,8 +70,12 @@ inline void run_survey(Words& words) {
   parallel_ranges(operand.count * blocks, grain, [&](int64_t begin, int64_t end, int) {
     for (int64_t i = begin * tiles; i < end * tiles; ++i) {
       const int64_t row = i / tiles % blocks * block, column = i % tiles * kTileColumns;
-      table[i] = range_of(operand[i / tiles / blocks].at(row, column),
-                          {min(block, matrix.rows - row), min(kTileColumns, matrix.columns - column)});
+      const int64_t columns = min(kTileColumns, matrix.columns - column);
+      table[i] = {};
+      for_parts({row, min(row + block, matrix.rows)}, period, [&](Span rows) {
+        const View tile = operand[i / tiles / blocks].at(rows.first % period, column);
+        table[i] = table[i].with(range_of(tile, {rows.size(), columns}));
+      });
     }
   });
 }

@@ -48,16 +48,3 @@ def compiled(isa):
             return cpu.run(op, operands, attrs, dtype)
 
     return run
-
-
-@pytest.fixture
-def configure(monkeypatch):
-    """Sets environment variables, and has the backend read them as a new process would."""
-
-    def apply(**variables):
-        for name, value in variables.items():
-            monkeypatch.setenv(name, str(value))
-        cpu.restart()
-
-    yield apply
-    cpu.restart()

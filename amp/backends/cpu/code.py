@@ -32,7 +32,9 @@ def compile_steps(steps: Iterable[PlanStep]) -> dict[PlanStep, Compiled]:
         if (kernel := kernel_of(step))
     }
     sources = {step: fused.kernel_source(kernel) for step, kernel in kernels.items()}
-    proofs = {x: proof_source(x.kernel) for x in kernels if isinstance(x, Chain) and x.ranges}
+    proofs: dict[PlanStep, str] = {
+        x: proof_source(x.kernel) for x in kernels if isinstance(x, Chain) and x.ranges
+    }
     results = {x.text: "void" for x in sources.values()} | dict.fromkeys(proofs.values(), "bool")
     ordered = sorted(kernels, key=lambda step: sources[step].text)
     found = _build(results, op_definitions(map(kernels.__getitem__, ordered)))

@@ -49,7 +49,7 @@ class Encoder:
                 words += [2, *self._chain(step)]
                 work += step.kernel.rows * step.kernel.columns * 8
             elif isinstance(step, Survey):
-                sizes = (step.height, step.columns, step.block)
+                sizes = (step.period, step.height, step.columns, step.block)
                 words += [3, *self._stack(step.operand), *sizes, *self._start(step.table)]
         return np.array([work, len(steps), *words], np.int64)
 
