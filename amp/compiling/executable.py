@@ -45,7 +45,9 @@ class Executable:
             orders, program = list(map(order_of, inputs)), self._backend.Program
             assert program is not None
             by_value = dict(zip(self._graph.inputs.values(), orders, strict=True))
-            plan = make_plan(self._graph, by_value, self._kept, program.block_rows, chains=program.runs_chains())
+            plan = make_plan(
+                self._graph, by_value, self._kept, program.block_rows, chains=program.runs_chains()
+            )
             plan, in_place = write_in_place(plan, self._replacing)
             self._built = (
                 program(plan),

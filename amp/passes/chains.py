@@ -135,10 +135,6 @@ def _block(height: int, products: Sequence[Product]) -> int:
 
     A tall block reads the other operands less often, and a short one follows a mask more closely.
     """
-    import os
-
-    if "BLOCK" in os.environ:
-        return int(os.environ["BLOCK"])
     if any(x.depth > MOST_DEPTH for x in products):
         return 192
     return 96 if height >= 768 else 32

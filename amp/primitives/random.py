@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from amp.base.formats import Array
+from amp.base.formats import BOOL, Array
 from amp.primitives.declaration import Kind, Primitive, declare, single_op
 from amp.primitives.shapes import Result, Shape
 
@@ -27,6 +27,7 @@ dropout_mask = Primitive(
     (),
     (),
     discrete=True,
+    promote=lambda: BOOL,
     shape_rule=lambda key, to, **_: Result(to),
 )
 """The compiler splits this off a dropout, so that the rest fuses with its neighbours."""

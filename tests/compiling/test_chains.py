@@ -1,5 +1,7 @@
 """Attention runs in blocks of rows, however it is spelt, and gives what eager code gives."""
 
+import itertools
+
 import gpt
 import numpy as np
 import pytest
@@ -82,10 +84,10 @@ def test_masked_tiles_are_not_read(pattern):
     (q, k, v), seen = operands(), pattern(200, 200)
 
     def attend(q, k, v, given):
+        ways = itertools.product(chains.MASKINGS.values(), (seen, given))
         return [
-            gpt.softmax(masking(q @ k.mT / 4, mask)) @ v
-            for masking in chains.MASKINGS.values()
-            for mask in (seen, given)
+            gpt.softmax(masking(q / (i + 4) @ k.mT, mask)) @ v
+            for i, (masking, mask) in enumerate(ways)
         ]
 
     expected, compiled = attend(q, k, v, seen), amp.compile(attend)
