@@ -6,7 +6,7 @@ nodes that it spans, and those nodes are then put on it.
 """
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from amp.base.sites import caller
 from amp.compiling import placeholders
 from amp.compiling.taping import put_on_tape
 from amp.ir.graph import Graph, Node, Value
+from amp.passes.common_subexpressions import fingerprint
 from amp.passes.insert_casts import CastInserter
 from amp.policy.rule import Decision
 from amp.policy.scope import fixed_to
@@ -48,6 +49,8 @@ class Recording:
         """For each of the graph's values, this is the term that gradient rules are given."""
         self._unknown: set[Value] = set()
         self._taken: set[Node] = set()
+        self._copies: dict[Hashable, np.ndarray] = {}
+        """Equal constants share one copy, since each layer may build the same large mask."""
 
     def unknown(self, like: Array) -> Term:
         term = Term(placeholders.like_argument(like))
@@ -152,7 +155,9 @@ class Recording:
         data = contents = term.data
         if isinstance(data, np.ndarray):
             self.borrowed.append(weakref.ref(owner(data)))
-            data = contents = data.copy()
+            if (key := fingerprint(data)) not in self._copies:
+                self._copies[key] = data.copy()
+            data = contents = self._copies[key]
         elif on_device(data):
             self.borrowed.append(weakref.ref(data if data.base is None else data.base))
             contents = to_host(data)[()]

@@ -20,12 +20,14 @@ from amp.passes.rewriting import Rewriter, rewrite
 
 def merge_common_subexpressions(graph: Graph) -> Graph:
     known: dict[Hashable, Value] = {}
-    constants: dict[Value, Value] = {}
+    constants: dict[int, Value] = {}  # by the identity of their contents, which several may share
 
     def shared(value: Value) -> Value:
-        if value.constant is not None and value not in constants:
-            constants[value] = known.setdefault(_frozen(value.constant), value)
-        return constants.get(value, value)
+        if value.constant is None:
+            return value
+        if id(value.constant) not in constants:
+            constants[id(value.constant)] = known.setdefault(_frozen(value.constant), value)
+        return constants[id(value.constant)]
 
     def visit(node: Node, graph: Rewriter) -> Value:
         inputs = tuple(map(shared, node.inputs))
@@ -38,6 +40,11 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
     return rewrite(graph, visit)
 
 
+def fingerprint(x: np.ndarray | np.generic) -> Hashable:
+    """Return a key that is equal for arrays of one type with the same bits."""
+    return x.shape, x.dtype, hashlib.sha256(np.ravel(x).view(np.uint8).data).digest()
+
+
 def _frozen(x: Any) -> Any:
     """Return a key that is equal only for the same bits: 1 is not 1.0, and 0.0 is not -0.0."""
     if isinstance(x, tuple | list):
@@ -45,5 +52,5 @@ def _frozen(x: Any) -> Any:
     if isinstance(x, slice):
         return slice, x.start, x.stop, x.step
     if isinstance(x, np.ndarray | np.generic):
-        return x.shape, x.dtype, hashlib.sha256(x.tobytes()).digest()
+        return fingerprint(x)
     return (type(x), repr(x)) if isinstance(x, float | complex) else (type(x), x)
