@@ -11,7 +11,7 @@ import numpy as np
 from amp.backends import journal
 from amp.base.formats import Array
 from amp.ir.graph import Value, asked_dtype
-from amp.ir.plan import Access, Call, Plan, PlanStep, View, Write
+from amp.ir.plan import Access, Accumulate, Call, Plan, PlanStep, View, Write
 from amp.primitives import Kind
 from amp.primitives.movement import Index, fill
 from amp.primitives.shapes import Shape
@@ -36,7 +36,7 @@ class Program(abc.ABC):
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._arena = plan, Value((plan.arena,), BYTE)
-        self._places = {x: (self._arena, start) for x, start in plan.offsets.items()}
+        self._places = {x: (host or self._arena, start) for x, (host, start) in plan.places.items()}
         self._inputs = [view.base for view in plan.inputs]
         read = (x for step in plan.steps for x in step.reads)
         self._constants: Memory = {x: np.ravel(x.constant) for x in read if x.constant is not None}
@@ -62,6 +62,10 @@ class Program(abc.ABC):
     @abc.abstractmethod
     def _run(self, call: Call, operands: list[Array], dtype: np.dtype | None) -> Array:
         """Compute a call's op with the backend's eager kernel."""
+
+    @abc.abstractmethod
+    def _accumulate(self, target: Array, values: Array, rows: Array) -> None:
+        """Do `np.add.at(target, rows, values)`, for a float32 target."""
 
     def _is_fresh(self, call: Call, operands: list[Array], result: Array) -> bool:
         """Return whether a call's result is known to be a new array, which may be written to."""
@@ -98,6 +102,8 @@ class Program(abc.ABC):
         try:
             if type(call) is Write:
                 return self._overwrite(call, operands, memory)
+            if type(call) is Accumulate:
+                return self._accumulate(*operands)
             result = self._run(call, operands, asked_dtype(call.op, out.base))
         except Exception as error:
             if call.site is not None:

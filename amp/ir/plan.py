@@ -146,6 +146,10 @@ class Write(Call):
     """A write is a `setitem` done in place. `out` takes over the first operand's whole base."""
 
 
+class Accumulate(Call):
+    """This is an `index_add` of whole rows, done in place. Its first operand is `out` itself."""
+
+
 @dataclass(eq=False)
 class Chain:
     """For each block, a chain fills the local operands, runs the kernel, and multiplies onward."""
@@ -185,6 +189,13 @@ class Chain:
 PlanStep = Kernel | Matmul | Call | Chain | Survey
 
 
+class Place(NamedTuple):
+    """A place is a byte offset in the arena, or in an output that has not been written yet."""
+
+    host: Value | None
+    offset: int
+
+
 @dataclass(eq=False)
 class Plan:
     """A plan lists the steps that compute a graph's outputs, in the order in which they run."""
@@ -193,14 +204,15 @@ class Plan:
     steps: Sequence[PlanStep]
     outputs: Sequence[View]
     """Each output is the whole of its base, which no other output and no input shares."""
-    offsets: dict[Value, int] = field(default_factory=dict)
-    """Maps each temporary value to its offset in the arena, one block of `arena` bytes."""
+    places: dict[Value, Place] = field(default_factory=dict)
+    """Maps each temporary value to where it lies."""
     arena: int = 0
+    """The size in bytes of the arena, the one block that holds what no output has room for."""
 
     def is_in_place(self, kernel: Kernel) -> bool:
         """Return whether the kernel stores a result over one of its operands."""
-        read = {self.offsets[x] for x in kernel.reads if x in self.offsets}
-        return not read.isdisjoint(map(self.offsets.get, kernel.writes))
+        read = {self.places[x] for x in kernel.reads if x in self.places}
+        return not read.isdisjoint(map(self.places.get, kernel.writes))
 
     def kernels(self) -> Iterator[Kernel]:
         for step in self.steps:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from amp.base.formats import KERNEL_CODES
+from amp.base.formats import FLOAT32, FORMATS, KERNEL_CODES
 from amp.ir.graph import Node, Value
 from amp.primitives import Kind, Primitive, movement
 from amp.primitives.windows import windows
@@ -44,6 +44,17 @@ def is_view(node: Node) -> bool:
             isinstance(item, bool | np.bool_) for item in node.attrs["index"]
         )
     return node.op in _VIEWS
+
+
+def adds_rows(node: Node) -> bool:
+    """Return whether a `scatter_add` or an `index_add` adds whole rows to a float32 array."""
+    out, index = node.output, node.attrs["index"]
+    if len(index) != 1 or index[0] is not movement.OPERAND or out.dtype != FLOAT32:
+        return False
+    *values, rows = node.inputs
+    are_floats = all(x.dtype in FORMATS and is_storable(x) and x.shape for x in values)
+    are_indices = rows.dtype.kind in "iu" and rows.shape != ()
+    return are_floats and are_indices and values[-1].shape == rows.shape + out.shape[1:]
 
 
 def is_fusible(node: Node) -> bool:

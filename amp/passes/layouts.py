@@ -16,9 +16,18 @@ import numpy as np
 from amp.base.devices import phantom
 from amp.base.formats import BOOL, FLOAT32
 from amp.ir.graph import Graph, Node, Value
-from amp.ir.plan import Access, Action, Call, Matmul, View
-from amp.passes.fusible import LONGEST_ROW, barrier, fits_in_rows, is_fusible, is_storable, is_view
+from amp.ir.plan import Access, Accumulate, Action, Call, Matmul, View
+from amp.passes.fusible import (
+    LONGEST_ROW,
+    adds_rows,
+    barrier,
+    fits_in_rows,
+    is_fusible,
+    is_storable,
+    is_view,
+)
 from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions
+from amp.primitives.accumulation import index_add
 from amp.primitives.elementwise import cast
 
 Order = Sequence[int]
@@ -145,7 +154,11 @@ class _Layout:
             x.constant if x.constant is not None and not x.shape else view
             for x, view in zip(node.inputs, views, strict=True)
         ]
-        self.steps.append(Call(result, node.op, operands, node.attrs, node.site))
+        if node.op is index_add and adds_rows(node):
+            operands[0] = self.copy(views[0], result)
+            self.steps += [Fence(out), Accumulate(result, node.op, operands, node.attrs, node.site)]
+        else:
+            self.steps.append(Call(result, node.op, operands, node.attrs, node.site))
         return result
 
     def copy(self, source: View, target: View) -> View:

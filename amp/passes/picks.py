@@ -14,7 +14,7 @@ import numpy as np
 
 from amp.base.formats import FLOAT32, FORMATS, is_inexact
 from amp.ir.graph import Graph, Node, Value, literal
-from amp.passes.fusible import fits_in_rows, is_storable
+from amp.passes.fusible import fits_in_rows, is_storable, is_view
 from amp.passes.patterns import Pattern, Rules, apply_rules
 from amp.passes.rewriting import Rewriter
 from amp.primitives import Kind, Primitive
@@ -49,8 +49,7 @@ def fuse_picks(graph: Graph) -> Graph:
         return _reshaped(new, node, found, (*leading, 1)), _constant(columns)
 
     def gather(new: Rewriter, node: Node, x: Value) -> Value | None:
-        # Scanning an argument would cost more than indexing it.
-        if x not in new.makers or not _is_one_in_each_row(node, node.inputs[1:], x.shape):
+        if not _is_computed(new, x) or not _is_one_in_each_row(node, node.inputs[1:], x.shape):
             return None
         alone = new.emit(
             node, pick, *as_floats(new, node, x.shape), x, literal(-math.inf), shape=x.shape
@@ -86,11 +85,18 @@ def fuse_picks(graph: Graph) -> Graph:
             lambda new, node, y: place(new, node, y, literal(0.0))
         ),
         Pattern(setitem, _is_float, _is_float_or_number, gives=_is_float): (
-            lambda new, node, x, y: place(new, node, y, x)
+            lambda new, node, x, y: place(new, node, y, x) if _is_computed(new, x) else None
         ),
         **{Pattern(op, _is_integer, _is_integer): one_hot for op in (equal, not_equal)},
     }
     return _hoisted(apply_rules(graph, rules), targets)
+
+
+def _is_computed(new: Rewriter, x: Value) -> bool:
+    """Return whether all of `x` is computed anyway. An argument is better indexed than read."""
+    while (maker := new.makers.get(x)) and (is_view(maker) or maker.op is setitem):
+        x = maker.inputs[0]
+    return maker is not None
 
 
 def _is_one_in_each_row(node: Node, indices: tuple[Value, ...], shape: tuple[int, ...]) -> bool:

@@ -25,6 +25,7 @@ from amp.passes.rematerialise import rematerialise
 from amp.passes.score_order import order_scores
 from amp.passes.scores import find_scores
 from amp.passes.slice_gradients import join_slice_gradients
+from amp.passes.weight_gradients import place_weight_gradients
 
 
 def optimise(graph: Graph, run: Callable[..., Array], *, chains: bool = False) -> Graph:
@@ -36,6 +37,7 @@ def optimise(graph: Graph, run: Callable[..., Array], *, chains: bool = False) -
     graph = remove_redundant_casts(join_slice_gradients(canonicalise(graph)))
     graph = order_scores(split_dropouts(graph)) if chains else graph
     graph = merge_common_subexpressions(remove_dead_code(fuse_picks(graph)))
+    graph = remove_dead_code(place_weight_gradients(graph))
     return remove_dead_code(rematerialise(graph, find_scores(graph) if chains else ()))
 
 

@@ -25,3 +25,8 @@ def by_op(logits, targets):
 
 
 LOSSES = [along_axis, by_index, by_one_hot, by_op]
+
+
+def tied(table, tokens):
+    """Use one table to embed and to classify. Whole numbers keep every sum exact."""
+    return np.square(table[tokens] @ table.T).sum()

@@ -7,7 +7,7 @@ import pytest
 import amp
 from amp.backends import cpu
 from amp.ir.plan import Action, Call, Kernel, Matmul, nbytes
-from tests.compiling.classifiers import LOSSES
+from tests.compiling.classifiers import LOSSES, tied
 
 X = np.ones((8, 50, 64), np.float32)
 V, W = np.ones(64, np.float32), np.ones((64, 64), np.float32)
@@ -143,3 +143,24 @@ def test_a_classifier_holds_its_logits_once_and_passes_over_them_twice(plans, lo
     assert sum(k.rows * k.columns == size for k in plans[0].kernels()) == 2
     assert all(step.out.size <= 64 for step in plans[0].steps if isinstance(step, Call))
     assert plans[0].arena < 1.3 * 2 * size
+
+
+def test_a_tied_weights_gradient_is_written_once(plans):
+    table = np.ones((1000, 64), np.float32)
+    amp.compile(amp.grad(tied))(table, np.zeros((2, 3), int))
+    large = {x for step in plans[0].steps for x in step.writes if nbytes(x) >= table.nbytes}
+    assert len(large) <= 2  # the product, and the result that its epilogue stores
+    assert not any(
+        isinstance(x, Kernel) and x.rows * x.columns == table.size for x in plans[0].steps
+    )
+
+
+def test_activations_lie_where_the_gradients_will_be(plans):
+    def loss(weights, x):
+        for w in weights:
+            x = x @ w
+        return x.sum()
+
+    x = np.ones((512, 1024), np.float32)
+    amp.compile(amp.grad(loss))([np.ones((1024, 1024), np.float32) for _ in range(12)], x)
+    assert plans[0].arena < 4 * x.nbytes

@@ -11,6 +11,8 @@ import pytest
 import amp
 from amp.base import trees
 from amp.base.devices import to_host
+from amp.passes import buffers
+from tests.compiling.classifiers import tied
 from tests.compiling.programs import WHOLE, assert_identical, random_program
 from tests.cuda.machine_code import check_machine_code
 from tests.numerics import relative_l2
@@ -177,3 +179,13 @@ def test_an_offload_that_no_gradient_reads_keeps_its_memory_until_it_arrives(cp)
     y = amp.vjp(lambda x: block(2 * x), cp.ones(3, np.float32))[0]
     gc.collect()
     np.testing.assert_allclose(y.get(), np.sin([2, 2, 2]), rtol=1e-6)
+
+
+def test_a_tied_weights_gradient_lends_its_memory_and_is_added_to_in_place(cp, monkeypatch):
+    monkeypatch.setattr(buffers, "_LARGE", 1)
+    table = np.random.default_rng(0).integers(-2, 3, (41, 16)).astype(np.float32)
+    tokens = np.array([[3, -1, 3], [40, 0, -41]])
+    gradient = amp.grad(amp.autocast("bfloat16")(tied))
+    compiled, expected = amp.compile(gradient), gradient(table, tokens)
+    for _ in range(2):
+        assert_identical(downloaded(compiled(*uploaded(cp, [table, tokens]))), expected)

@@ -8,7 +8,7 @@ import numpy as np
 
 from amp.backends.cpu.runtime import core, empty
 from amp.backends.protocol import Attrs, Operands
-from amp.base.formats import KERNEL_CODES, Array
+from amp.base.formats import FLOAT32, KERNEL_CODES, Array
 from amp.primitives.movement import OPERAND, Index
 from amp.primitives.shapes import Shape
 
@@ -53,6 +53,15 @@ def scatter_add(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Arr
     if index == (OPERAND,) * len(to):
         return _add_elements(x, arrays, to, dtype)
     return None
+
+
+def accumulate(target: np.ndarray, x: Array, rows: Array) -> None:
+    """Add each `x[i]` to the float32 `target[rows[i]]`, and touch no other row."""
+    touched, places = np.unique(np.arange(len(target))[rows], return_inverse=True)
+    to = (len(touched), *target.shape[1:])
+    sums = _add_rows(x, places.reshape(np.shape(rows)), to, FLOAT32)
+    with np.errstate(all="ignore"):
+        target[touched] += sums
 
 
 def _place(x: np.ndarray, index: Index, to: Shape, dtype: np.dtype) -> np.ndarray | None:

@@ -42,6 +42,7 @@ class CpuProgram(Program):
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
+        self._hosts = dict.fromkeys([self._arena, *(host for host, _ in self._places.values())])
         steps = [part for step in plan.steps for part in _runnable(step)]
         self._code = compile_steps(steps)
         self._stretches = list(self._cut(steps))
@@ -49,7 +50,7 @@ class CpuProgram(Program):
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         memory = self._constants.copy()
         memory.update(zip(self._inputs, inputs))  # noqa: B905
-        memory[self._arena] = empty(self._arena.shape, self._arena.dtype)
+        memory |= self._allocated(self._hosts)
         for work, allocated, used, released in self._stretches:
             memory |= self._allocated(allocated)
             if isinstance(work, Call):
@@ -66,10 +67,11 @@ class CpuProgram(Program):
             if not runs or isinstance(step, Call) or isinstance(runs[-1][0], Call):
                 runs.append([])
             runs[-1].append(step)
-        present = {*self._inputs, *self._constants}
+        present = {*self._inputs, *self._constants, *self._hosts}
         for run, released in zip(runs, self._released(runs), strict=True):
-            values = dict.fromkeys(x for step in run for x in step.reads + step.writes)
-            used = [self._arena, *(x for x in values if x not in self._places)]
+            values = (x for step in run for x in step.reads + step.writes)
+            buffers = (self._places[x][0] if x in self._places else x for x in values)
+            used = list(dict.fromkeys([self._arena, *buffers]))
             if isinstance(run[0], Call):
                 yield _Stretch(run[0], [], used, released)
             else:
@@ -82,6 +84,9 @@ class CpuProgram(Program):
 
     def _run(self, call: Call, operands: list[Array], dtype: np.dtype | None) -> Array:
         return np.asarray(dispatch.run(call.op, operands, call.attrs, dtype))
+
+    def _accumulate(self, target: Array, values: Array, rows: Array) -> None:
+        movement.accumulate(target, values, rows)
 
     def _is_fresh(self, call: Call, operands: list[Array], result: Array) -> bool:
         is_view = call.op.kind is Kind.MOVEMENT and np.may_share_memory(result, operands[0])

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from amp import primitives as ops
-from amp.backends.cuda import dispatch, driver, elementwise, fusion, matmul, walk
+from amp.backends.cuda import dispatch, driver, elementwise, fusion, indexing, matmul, walk
 from amp.backends.program import BYTE, Memory, Program
 from amp.base.formats import Array
 from amp.ir.graph import Value
@@ -97,6 +97,10 @@ class CudaProgram(Program):
             *starts, size = itertools.accumulate(map(padded, values), initial=0)
             yield (block := Value((size,), BYTE))
             self._places |= {x: (block, start) for x, start in zip(values, starts, strict=True)}
+        for x, (host, offset) in self._plan.places.items():
+            if host:
+                block, start = self._places[host]
+                self._places[x] = block, start + offset
 
     def _strided(self, view: View, buffer: Array, start: int, strides: list[int]) -> Array:
         return driver.cupy.ndarray(view.shape, view.base.dtype, buffer.data + start, strides)
@@ -105,6 +109,11 @@ class CudaProgram(Program):
         if not call.reads:  # an op on numbers alone must still run on the device
             operands[0] = elementwise.as_array(operands[0])
         return dispatch.run(call.op, operands, call.attrs, dtype)
+
+    def _accumulate(self, target: Array, values: Array, rows: Array) -> None:
+        selection = indexing.select(target, (rows,))
+        assert selection is not None
+        indexing.add_into(selection, values)
 
 
 class _CudaGraph:
