@@ -1,4 +1,4 @@
-"""A whole AdamW step, beside PyTorch's fused one, and then in each way to keep the weights.
+"""A whole AdamW step, beside PyTorch's and the memory's bandwidth, and in each mode of weights.
 
 Run: python -m benchmarks.optimizer
 """
@@ -12,7 +12,12 @@ import torch
 import amp
 from benchmarks.timing import Contender, compare, machine
 
-CASES = {"64 arrays of 512x1024": (64, (512, 1024), 2.2), "2,000 of 16x16": (2000, (16, 16), 1.0)}
+CASES = {"64 arrays of 512x1024": (64, (512, 1024)), "2,000 of 16x16": (2000, (16, 16))}
+MOVED = 2 + 14 + 14
+"""For each parameter, a step reads the gradient for its norm. Then it reads the gradient, the
+master weight and two moments, and writes those three and the 16-bit weight."""
+STREAMED = 1 << 30
+"""The bytes that are read or written to measure the memory's bandwidth."""
 SCALE = 1024.0
 MODES = ("master", "kahan", "stochastic", "float32")
 
@@ -49,9 +54,9 @@ def pytorch(params: list[np.ndarray], grads: list[np.ndarray]) -> Contender:
     return step
 
 
-def memory_floor(params: list[np.ndarray]) -> Contender:
-    """Negate, in place, as many bytes as a step must write: 14 for each parameter."""
-    return torch.from_numpy(np.ones(sum(p.size for p in params) * 14 // 4, np.float32)).neg_
+def stream() -> Contender:
+    """Negate an array in place on all cores, which reads and writes as the update does."""
+    return torch.ones(STREAMED // 8).neg_
 
 
 def weight_modes(rng: np.random.Generator) -> None:
@@ -72,18 +77,20 @@ def weight_modes(rng: np.random.Generator) -> None:
 
 def main() -> None:
     print(machine("torch"))
-    print(f"{'':24}{'amp ms':>9}{'torch ms':>10}{'ratio':>7}{'target':>8}{'floor ms':>10}")
+    print(f"{'':24}{'amp ms':>9}{'torch ms':>10}{'ratio':>7}{'GB/s':>7}{'memory':>8}{'share':>7}")
     rng = np.random.default_rng(0)
-    for name, (count, shape, target) in CASES.items():
+    for name, (count, shape) in CASES.items():
         params = [rng.standard_normal(shape, np.float32) for _ in range(count)]
         grads = [rng.standard_normal(shape, np.float32).astype(np.float16) for _ in range(count)]
         contenders = {
             "amp": ours(params, grads),
             "torch": pytorch(params, grads),
-            "floor": memory_floor(params),
+            "memory": stream(),
         }
-        mine, theirs, floor = (t * 1e3 for t in compare(contenders, rounds=21, burst=0.1).values())
-        print(f"{name:24}{mine:9.2f}{theirs:10.2f}{theirs / mine:7.2f}{target:8.1f}{floor:10.2f}")
+        mine, theirs, streaming = compare(contenders, rounds=21, burst=0.1).values()
+        rate, most = MOVED * sum(p.size for p in params) / mine / 1e9, STREAMED / streaming / 1e9
+        times = f"{mine * 1e3:9.2f}{theirs * 1e3:10.2f}{theirs / mine:7.2f}"
+        print(f"{name:24}{times}{rate:7.1f}{most:8.1f}{rate / most:7.0%}")
     weight_modes(rng)
 
 
