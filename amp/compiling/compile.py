@@ -11,7 +11,7 @@ from amp.base.devices import common_device
 from amp.base.sites import caller
 from amp.compiling.signature import Path, Signature, difference
 from amp.tracing.boundary import check_traceable, entered, entering
-from amp.tracing.context import OBSERVERS, REGION
+from amp.tracing.context import OBSERVERS, REGION, Region
 from amp.tracing.tracer import Tracer
 
 P = ParamSpec("P")
@@ -44,23 +44,30 @@ def compile(fn: Callable[P, R]) -> Callable[P, R]:
     if isinstance(fn, staticmethod | classmethod):
         return type(fn)(compile(fn.__func__))
     check_traceable(fn, "compile")
-    cache = _Cache(fn)
+    recordings = Recordings(fn)
 
     @entering(fn)
     def compiled(*args: P.args, **kwargs: P.kwargs) -> R:
-        return cache.call(args, kwargs)
+        return recordings.call(args, kwargs)
 
     return compiled
 
 
-class _Cache:
-    def __init__(self, function: Callable[..., Any]) -> None:
+def is_watched(region: Region | None) -> bool:
+    """Return whether something needs to see each op, so that a compiled function runs eagerly."""
+    return bool(OBSERVERS.get() or (region and (region.scope.imposed or region.call.recording)))
+
+
+class Recordings:
+    """These are one function's latest recordings, by signature."""
+
+    def __init__(self, function: Callable[..., Any], warn_at: int = WARN_AT) -> None:
         self._function, self._inside = function, entered(function)
         self._names = _positional_names(function)
         self._replays: OrderedDict[Hashable, Any] = OrderedDict()
         self._latest: tuple[Any, ...] = ()
         self._stored: frozenset[Path] = frozenset()
-        self._recordings = 0
+        self._recordings, self._warn_at = 0, warn_at
         self._lock = threading.RLock()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -71,12 +78,7 @@ class _Cache:
         running = (x.current_region for x in tracers if x.region.call.running)
         region = REGION.get() or next(running, None)
         tapes = {tape for x in tracers for tape in x.term.open_tapes()}
-        # What watches each op, and a gradient of a gradient, need the function itself.
-        if (
-            OBSERVERS.get()
-            or len(tapes) > 1
-            or (region and (region.scope.imposed or region.call.recording))
-        ):
+        if is_watched(region) or len(tapes) > 1:  # a gradient of a gradient needs the ops too
             return self._function(*args, **kwargs)
 
         arrays = signature.data()
@@ -102,7 +104,7 @@ class _Cache:
 
     def _count(self, reason: str | None) -> None:
         self._recordings += 1
-        if self._recordings == WARN_AT:
+        if self._recordings == self._warn_at:
             name = getattr(self._function, "__qualname__", type(self._function).__name__)
             caller().warn(
                 f"amp.compile has recorded {name} {WARN_AT} times, this time because "

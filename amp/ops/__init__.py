@@ -13,6 +13,7 @@ from amp.ops.aliases import (
     tril,
     triu,
 )
+from amp.ops.attentions import attention
 from amp.ops.convolutions import conv1d, conv2d, conv2d_transpose, conv3d, conv3d_transpose
 from amp.ops.creation import logspace, randperm, uniform_
 from amp.ops.indexing import (
@@ -27,7 +28,7 @@ from amp.ops.indexing import (
 from amp.ops.losses import cross_entropy
 from amp.ops.norms import batch_norm, clip_by_norm, layer_norm, rms_norm
 from amp.ops.pooling import avg_pool2d, max_pool2d_with_index, max_pool3d_with_index, unfold
-from amp.ops.products import addmm, attention, matmul_with_flatten, multi_dot
+from amp.ops.products import addmm, matmul_with_flatten, multi_dot
 from amp.ops.quantization import fake_quantize
 
 __all__ = [

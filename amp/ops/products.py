@@ -1,16 +1,14 @@
-"""Define attention and the matrix products that NumPy lacks."""
+"""Define the matrix products that NumPy lacks."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from amp.base.formats import Array, is_float
-from amp.ops.activations import softmax
-from amp.ops.conventions import check_rank, floats, on_tracers
+from amp.base.formats import Array
+from amp.ops.conventions import check_rank, on_tracers
 from amp.primitives import linalg
 from amp.tracing.bind import bind
-from amp.tracing.conversions import cast_like
 from amp.tracing.lowerings.dispatch import array
 
 
@@ -66,46 +64,3 @@ def matmul_with_flatten(
 
     product = bind(linalg.multi_dot, matrix(x, "x", x_num_col_dims), matrix(y, "y", y_num_col_dims))
     return product.reshape(x.shape[:x_num_col_dims] + y.shape[y_num_col_dims:])
-
-
-@on_tracers
-def attention(
-    q: Array,
-    k: Array,
-    v: Array,
-    mask: Array = None,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-) -> Array:
-    """Return `softmax(q @ k.mT * scale + mask) @ v`, for arrays of (..., positions, features).
-
-    `scale` defaults to `features ** -0.5`. A boolean `mask` is true where a query may attend, and
-    a float one is added. With `causal`, the queries are the last of the keys' positions, as when
-    decoding with a cache. A query that may attend to nothing gives zeros. The scores and the
-    softmax stay in float32.
-
-    >>> attention(np.ones((2, 4)), np.ones((2, 4)), np.array([[1.0], [3.0]]), causal=True).tolist()
-    [[1.0], [2.0]]
-    """
-    if min(q.ndim, k.ndim, v.ndim) < 2 or (q.shape[-1], v.shape[-2]) != k.shape[:-3:-1]:
-        raise ValueError(f"q, k and v do not fit together: {q.shape}, {k.shape} and {v.shape}")
-    q, k, v = floats(q, "q"), floats(k, "k"), floats(v, "v")
-    scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
-    scores = bind(linalg.attention_scores, q, k.mT, scale=scale)
-
-    allowed = mask
-    if mask is not None and is_float(mask.dtype):
-        allowed = mask != -np.inf
-        scores = scores + cast_like(np.where(allowed, mask, 0), scores)
-    elif mask is not None and mask.dtype != bool:
-        raise TypeError(f"mask must be boolean, or floats to add, but has dtype {mask.dtype}")
-    if causal:
-        earlier = np.tri(q.shape[-2], k.shape[-2], k.shape[-2] - q.shape[-2], bool)
-        allowed = earlier if allowed is None else allowed & earlier
-    if allowed is not None:
-        attends = allowed.any(-1, keepdims=True)
-        scores = np.where(allowed | ~attends, scores, -np.inf)
-
-    out = bind(linalg.attention_values, cast_like(softmax(scores), v), v)
-    return out if allowed is None else np.where(attends, out, 0)

@@ -17,6 +17,7 @@ from amp.passes.fusible import barrier
 from amp.passes.rewriting import Rewriter, rewrite
 from amp.primitives import Kind
 from amp.primitives.movement import broadcast_to
+from amp.primitives.windows import windows
 
 
 def fold_constants(graph: Graph, run: Callable[..., Array]) -> Graph:
@@ -31,6 +32,8 @@ def fold_constants(graph: Graph, run: Callable[..., Array]) -> Graph:
             return node.inputs[0]
         if node.op is broadcast_to:
             spread[node.output] = sources[0]  # a kernel broadcasts for free
+            return None
+        if node.op is windows:  # and this view may be as large as the square of its operand
             return None
         operands = [
             np.broadcast_to(spread[x].constant, x.shape) if x in spread else x.constant
