@@ -1,4 +1,4 @@
-"""Continue a prompt with a pretrained GPT-2, written in plain NumPy and run under autocast.
+"""Continue a prompt with a pretrained GPT-2, written in plain NumPy and compiled in 16 bits.
 
 python examples/gpt2.py "Once upon a time" [--dtype bfloat16] [--tokens N] [--model NAME_OR_FOLDER]
 """
@@ -30,6 +30,9 @@ ARCHITECTURE = {
     "scale_attn_by_inverse_layer_idx": False,
     "tie_word_embeddings": True,
 }
+
+Position = int | np.ndarray
+"""An index into the sequence. As an array of rank 0, it is read afresh by compiled code."""
 
 
 @dataclass
@@ -71,19 +74,20 @@ class Block:
     up: Linear
     down: Linear
 
-    def __call__(self, x: np.ndarray, cache: np.ndarray) -> np.ndarray:
-        x = x + self.attend(self.norm1(x), cache)
+    def __call__(self, x: np.ndarray, cache: np.ndarray, start: Position) -> np.ndarray:
+        x = x + self.attend(self.norm1(x), cache, start)
         return x + self.down(gelu(self.up(self.norm2(x))))
 
-    def attend(self, x: np.ndarray, cache: np.ndarray) -> np.ndarray:
-        """`x` is the last few of the positions in `cache`. Its keys and values go there."""
+    def attend(self, x: np.ndarray, cache: np.ndarray, start: Position) -> np.ndarray:
+        """`x` has the positions from `start` on. Its keys and values go into `cache`."""
         new = len(x)
         keys, values = cache
-        heads, seen, depth = keys.shape
+        heads, length, depth = keys.shape
         q, k, v = self.qkv(x).reshape(new, 3, heads, depth).transpose(1, 2, 0, 3)
-        keys[:, -new:], values[:, -new:] = k, v
+        keys[:, start : start + new], values[:, start : start + new] = k, v
         scores = q / math.sqrt(depth) @ keys.mT
-        weights = softmax(np.where(np.tri(new, seen, seen - new, dtype=bool), scores, -np.inf))
+        visible = np.arange(length) <= start + np.arange(new)[:, None]
+        weights = softmax(np.where(visible, scores, -np.inf))
         return self.out((weights @ values).swapaxes(0, 1).reshape(x.shape))
 
 
@@ -96,12 +100,11 @@ class GPT2:
     heads: int
     end_of_text: int | None
 
-    def __call__(self, tokens: np.ndarray, cache: np.ndarray, start: int = 0) -> np.ndarray:
+    def __call__(self, tokens: np.ndarray, cache: np.ndarray, start: Position = 0) -> np.ndarray:
         """The logits that follow each of `tokens`, given a cache of the `start` before them."""
-        end = start + len(tokens)
-        x = self.embedding[tokens] + self.positions[start:end]
-        for block, layer in zip(self.blocks, cache[..., :end, :], strict=True):
-            x = block(x, layer)
+        x = self.embedding[tokens] + self.positions[start : start + len(tokens)]
+        for block, layer in zip(self.blocks, cache, strict=True):
+            x = block(x, layer, start)
         return self.norm(x) @ self.embedding.T
 
     def empty_cache(self, length: int) -> np.ndarray:
@@ -114,10 +117,12 @@ def generate(
 ) -> Iterator[int]:
     """Up to `count` more tokens, computed in the format in which the model was loaded."""
     forward = amp.autocast(model.embedding.dtype)(model)
+    step = amp.compile(forward)  # recorded once, since the position is passed as an array
     cache = model.empty_cache(len(prompt) + count)
     tokens, start = prompt, 0
     for _ in range(count):
-        logits = forward(np.array(tokens), cache, start)[-1].astype(np.float32)
+        run = step if start else forward  # the prompt is read once, so it is not worth compiling
+        logits = run(np.array(tokens), cache, np.array(start))[-1].astype(np.float32)
         # With Gumbel noise added, the largest logit is a sample of softmax(logits / temperature).
         token = int(np.argmax(logits + temperature * rng.gumbel(size=len(logits))))
         if token == model.end_of_text:

@@ -41,11 +41,16 @@ class Result:
 Results = dict[Entry, Result]
 
 
-def race(entries: Iterable[Entry], rounds: int, **environment: str) -> Results:
+def race(
+    entries: Iterable[Entry],
+    rounds: int,
+    module: str = "benchmarks.models.worker",
+    **environment: str,
+) -> Results:
     workers, results = {}, {}
     for entry in entries:
         workers[entry] = worker = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.models.worker", *entry],
+            [sys.executable, "-m", module, *entry],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -34,8 +34,13 @@ def peak_bytes() -> int:
 
 def main(contender: str, model: str, dtype: str) -> None:
     step = step_of(contender, workload(model), dtype)
+    serve(step, step)
+
+
+def serve(first: Callable[[], float], step: Callable[[], object]) -> None:
+    """Report the loss that `first` returns, and then time `step` whenever `race` asks."""
     start = time.perf_counter()
-    loss = step()
+    loss = first()
     print(json.dumps({"first": time.perf_counter() - start, "loss": loss}), flush=True)
     for line in sys.stdin:
         seconds = time_calls(step, float(line))

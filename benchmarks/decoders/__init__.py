@@ -1,0 +1,1 @@
+"""One token of a pretrained language model, for each contender of `benchmarks.generation`."""
