@@ -42,7 +42,8 @@ gemm::Batch batch_of(const Array* arrays, const AxisOrder& order) {
 bool multiply(const gemm::Batch& all, const gemm::Epilogue& epilogue = {}) {
   const gemm::Problem& p = all.first;
   if (gemm::is_matrix_times_vector(p) || gemm::is_matrix_times_vector(p.transposed())) {
-    gemm::multiply_vector(gemm::is_matrix_times_vector(p) ? all : all.transposed());
+    const bool is_on_left = gemm::is_matrix_times_vector(p);
+    if (!gemm::multiply_vector(is_on_left ? all : all.transposed())) return false;
     for (int64_t i = 0; epilogue.run && i < all.batch.size(); ++i) {
       epilogue.run(epilogue.context, all[i]);
     }

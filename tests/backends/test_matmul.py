@@ -57,7 +57,10 @@ def test_any_shapes_strides_and_formats(product, m, k, n, batch, sources, dtype,
 @pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
 @pytest.mark.parametrize(
     ("m", "k", "n"),
-    [(1031, 70, 531), (100, 2202, 80), (53, 1101, 70), (4500, 37, 1), (1, 9001, 75), (1, 9001, 1)],
+    [
+        *((1031, 70, 531), (100, 2202, 80), (53, 1101, 70)),
+        *((4500, 37, 1), (1, 9001, 75), (1, 9001, 1), (3, 4203, 71), (4133, 131, 4), (2, 70, 8200)),
+    ],
 )
 def test_products_that_span_several_blocks_and_threads(product, source, orders, m, k, n):
     rng = np.random.default_rng(0)
