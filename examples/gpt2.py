@@ -151,7 +151,7 @@ def load(name: str, dtype: str) -> GPT2:
     def read(key: str, dtype: str = "float32") -> np.ndarray:
         if key not in tensors:
             raise ValueError(f"it has no tensor {key}")
-        return tensors[key].astype(dtype, copy=False)
+        return tensors[key].astype(dtype)
 
     def linear(key: str) -> Linear:
         return Linear(read(f"{key}.weight", dtype), read(f"{key}.bias"))

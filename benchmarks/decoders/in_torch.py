@@ -12,8 +12,8 @@ from transformers.utils import logging
 def load(name: str, dtype: str) -> Any:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
-    torch.set_grad_enabled(False)
-    return AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).eval()
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    return model.eval().requires_grad_(False)
 
 
 def decoder(
@@ -21,6 +21,7 @@ def decoder(
 ) -> Callable[[int, int], np.ndarray]:
     """Read the prompt, and return a function from a token and its position to the next logits."""
     model = load(name, dtype)
+    torch.set_grad_enabled(False)
     cache: Any = (
         StaticCache(model.config, length) if compiled else DynamicCache(config=model.config)
     )
