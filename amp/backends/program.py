@@ -37,6 +37,7 @@ class Program(abc.ABC):
     def __init__(self, plan: Plan) -> None:
         self._plan, self._arena = plan, Value((plan.arena,), BYTE)
         self._places = {x: (host or self._arena, start) for x, (host, start) in plan.places.items()}
+        self._in_bytes: dict[View, tuple[Value, int, list[int]]] = {}
         self._inputs = [view.base for view in plan.inputs]
         read = (x for step in plan.steps for x in step.reads)
         self._constants: Memory = {x: np.ravel(x.constant) for x in read if x.constant is not None}
@@ -81,10 +82,12 @@ class Program(abc.ABC):
 
     def _array(self, view: View, memory: Memory) -> Array:
         """Return an array over the elements of `view`, without copying them."""
-        dtype, (buffer, start) = view.base.dtype, self._locate(view)
-        if not view.size:
-            return self._empty(view.shape, dtype)
-        strides = [stride * dtype.itemsize for stride in view.strides]
+        if 0 in view.shape:
+            return self._empty(view.shape, view.base.dtype)
+        if (found := self._in_bytes.get(view)) is None:
+            strides = [stride * view.base.dtype.itemsize for stride in view.strides]
+            found = self._in_bytes[view] = (*self._locate(view), strides)
+        buffer, start, strides = found
         return self._strided(view, memory[buffer], start, strides)
 
     def _released(self, stages: Sequence[Sequence[PlanStep]]) -> list[list[Value]]:
@@ -116,11 +119,13 @@ class Program(abc.ABC):
             memory |= self._allocated([out.base])
         self._assign(self._array(out, memory), result)
 
-    @np.errstate(over="ignore")
     def _overwrite(self, write: Write, operands: list[Array], memory: Memory) -> None:
         target, value, *arrays = operands
         index = fill(cast(Index, write.attrs["index"]), tuple(arrays))
         if self._keeps_journal:
             journal.save(self._write, target, index)
-        self._write(target, index, value)
-        memory[write.out.base] = memory[write.reads[0]]
+        if getattr(value, "dtype", None) == target.dtype:
+            self._write(target, index, value)
+        else:
+            np.errstate(over="ignore")(self._write)(target, index, value)
+        memory[write.out.base] = memory[write.old]

@@ -29,6 +29,9 @@ class Attribute(NamedTuple):
         return self.name
 
 
+_attribute = functools.lru_cache(maxsize=4096)(Attribute)  # a look-up is faster than a new one
+
+
 class Shell(NamedTuple):
     """Describes a mutable container without its children."""
 
@@ -69,25 +72,33 @@ def is_mutable_container(cls: Any) -> bool:
 def children_of(x: Any) -> dict[Any, Any] | None:
     """Return a mutable container's children by key, index or `Attribute`, and else None."""
     cls: Any = type(x)
+    if cls is dict:
+        return x.copy()
     if not is_mutable_container(cls):
         return None
-    items = (
-        x.items() if isinstance(x, dict) else enumerate(x) if isinstance(x, list | deque) else ()
-    )
-    children = dict(items)
+    children: dict[Any, Any] = {}
+    if isinstance(x, _COLLECTIONS):
+        children.update(x.items() if isinstance(x, dict) else enumerate(x))
     if cls not in _COLLECTIONS:
-        children.update((Attribute(name), child) for name, child in attributes(x).items())
+        for name, child in attributes(x).items():
+            children[_attribute(name)] = child
     return children
 
 
 def attributes(x: Any) -> dict[str, Any]:
     """Return an object's attributes, from its `__dict__` and from its slots."""
     found = {} if (own := _own_dict(x)) is x else dict(own)
-    for cls in type(x).__mro__:
-        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
-            if isinstance(slot, MemberDescriptorType) and hasattr(x, name):
-                found[name] = getattr(x, name)
+    cls: Any = type(x)
+    for name in _slots(cls):
+        if hasattr(x, name):
+            found[name] = getattr(x, name)
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(cls: Any) -> list[str]:
+    members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
+    return [name for items in members for name, x in items if isinstance(x, MemberDescriptorType)]
 
 
 def store(x: Any, children: dict[Any, Any], unwanted: Iterable[Any] = ()) -> None:

@@ -2,8 +2,7 @@
 
 import inspect
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from amp import backends
@@ -64,8 +63,8 @@ class Recordings:
     def __init__(self, function: Callable[..., Any], warn_at: int = WARN_AT) -> None:
         self._function, self._inside = function, entered(function)
         self._names = _positional_names(function)
-        self._replays: OrderedDict[Hashable, Any] = OrderedDict()
-        self._latest: tuple[Any, ...] = ()
+        self._replays: dict[Any, Any] = {}
+        """Each key has a replay and its guard. The latest to be used comes last."""
         self._stored: frozenset[Path] = frozenset()
         self._recordings, self._warn_at = 0, warn_at
         self._lock = threading.RLock()
@@ -85,7 +84,11 @@ class Recordings:
         backend, device = backends.of(arrays), common_device(arrays)
         key = (signature.key, region and region.scope, backend, device and device.id)
         with self._lock:
-            replay, guard = self._replays.get(key, (None, None))
+            # Most calls are like the last, and a long key is slow to hash.
+            latest, found = next(reversed(self._replays.items()), ([()], None))
+            if key != latest and (found := self._replays.pop(key, None)):
+                self._replays[key] = found
+            replay, guard = found or (None, None)
             reason = guard and guard.objection(signature)
             if replay is None or reason:
                 from amp.compiling.record import record
@@ -93,13 +96,11 @@ class Recordings:
 
                 made, guard = record((self._function, args, kwargs), signature, region)
                 replay = Replay(made, (backend, device))
-                self._count(reason or difference(self._latest, signature.key))
+                self._count(reason or difference(latest[0], signature.key))
                 self._replays[key] = replay, guard
                 self._stored |= made.stored
-            self._replays.move_to_end(key)
             if len(self._replays) > MOST_RECORDS:
-                self._replays.popitem(last=False)
-            self._latest = signature.key
+                del self._replays[next(iter(self._replays))]
         return replay(signature, region, next(iter(tapes), None))
 
     def _count(self, reason: str | None) -> None:

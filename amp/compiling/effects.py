@@ -107,21 +107,35 @@ def refuse_shared_writes(effects: Effects, signature: Signature) -> None:
 
 def _neighbours(arrays: Sequence[Array], written: set[int]) -> Iterator[tuple[int, int]]:
     """Yield the pairs of positions, at least one in `written`, whose address ranges meet."""
-    if all(type(x) is np.ndarray and x.base is None for x in arrays):  # each has its own memory
-        return
+    # Addresses are slow to get, and arrays with different owners lie apart.
+    owners = list(map(_owner_id, arrays))
+    suspects = {owners[i] for i in written}
+    near = [i for i, x in enumerate(owners) if x in suspects or x is None or None in suspects]
     begun: list[tuple[int, int]] = []
-    for (start, end), i in sorted((address_range(x), i) for i, x in enumerate(arrays)):
+    for (start, end), i in sorted((address_range(arrays[i]), i) for i in near if len(near) > 1):
         begun = [earlier for earlier in begun if earlier[0] > start]
         yield from ((i, j) for _, j in begun if i in written or j in written)
         begun.append((end, i))
 
 
+def _owner_id(x: Any) -> int | None:
+    """Return the id of the object that allocated an array's memory, or None if that is unknown."""
+    while type(x) is np.ndarray and (base := x.base) is not None:
+        x = base
+    x = x.obj if type(x) is memoryview else x
+    is_owner = x.flags.owndata if type(x) is np.ndarray else type(x) in (bytes, bytearray)
+    return id(x) if is_owner and getattr(x, "base", None) is None else None
+
+
 def replay_effects(effects: Effects, signature: Signature, results: Sequence[Array]) -> Any:
     """Write to and store in these arguments what the recorded call did, and return its result."""
     filling = [*signature.objects(), *results]
-    result, stores = copy_with(
-        effects[:2], lambda x: type(x) is Slot, lambda slot: filling[slot.index]
-    )
+    if type(effects.result) is Slot and not effects.stores:  # the usual case needs no walk
+        result, stores = filling[effects.result.index], []
+    else:
+        result, stores = copy_with(
+            effects[:2], lambda x: type(x) is Slot, lambda slot: filling[slot.index]
+        )
     for target, value in effects.writes:
         if filling[target.index] is not filling[value.index]:  # or else it was written in place
             _write(filling[target.index], filling[value.index])

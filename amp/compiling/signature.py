@@ -56,6 +56,12 @@ class Signature:
             entries.append((path, repr(x)))
         elif id(x) in self._paths:
             entries.append((path, ("the same object as", self._paths[id(x)])))
+        elif cls is np.ndarray and is_numeric(dtype := x.dtype):  # the next case, but faster
+            self._paths[id(x)] = path
+            self.arrays.append(x)
+            entries.append(
+                (path, _ArrayType((dtype, x.shape, x.strides, cls, not x.flags.writeable)))
+            )
         elif cls is Tracer or is_plain_array(x) or self._is_result(path, x):
             self._paths[id(x)] = path
             self.arrays.append(x)
@@ -70,7 +76,7 @@ class Signature:
             self.containers.append((x, children))
             entries.append((path, cls))
             for key, child in children.items():
-                if not isinstance(key, str | int | tuple):
+                if not isinstance(key, (tuple, str, int)):
                     self._visit((*path, "key"), key)
                 self._visit((*path, key), child)
         elif cls.__name__ == "Generator" and isinstance(x, np.random.Generator):

@@ -142,8 +142,12 @@ class Call:
         return [self.out.base]
 
 
+@dataclass(eq=False)
 class Write(Call):
-    """A write is a `setitem` done in place. `out` takes over the first operand's whole base."""
+    """A write is a `setitem` done in place. `out` then takes over the memory of `old`."""
+
+    old: Value
+    """The base of the first operand."""
 
 
 class Accumulate(Call):

@@ -64,7 +64,9 @@ class _Finder:
                 return {}
             first = nest[-1]
             changes |= dict.fromkeys(nest)
-            changes[first] = Write(call.out, setitem, first.operands, first.attrs, first.site)
+            changes[first] = Write(
+                call.out, setitem, first.operands, first.attrs, first.site, old.base
+            )
             new = old.base
         return changes if new is argument.base and _is_whole(argument) else {}
 

@@ -39,17 +39,17 @@ class Span:
     def __repr__(self) -> str:
         return f"start:start+{self.extent}" + f":{self.step}" * (self.step > 1)
 
-    def at(self, start: Array) -> slice:
-        return slice(first := int(start), first + self.extent, self.step)
-
 
 def fill(index: Index, arrays: tuple[Array, ...]) -> Index:
     """Return the NumPy index that an `index` attribute and the op's index operands make."""
     remaining = iter(arrays)
-    return tuple(
-        next(remaining) if x is OPERAND else x.at(next(remaining)) if type(x) is Span else x
-        for x in index
-    )
+    filled = list(index)
+    for position, item in enumerate(index):
+        if item is OPERAND:
+            filled[position] = next(remaining)
+        elif type(item) is Span:
+            filled[position] = slice(start := int(next(remaining)), start + item.extent, item.step)
+    return tuple(filled)
 
 
 def movement(

@@ -23,6 +23,8 @@ class _Stretch(NamedTuple):
 
     work: Call | np.ndarray
     """This is one eager call, or consecutive steps as `Encoder` writes them."""
+    address: int
+    """The address of those words."""
     allocated: list[Value]
     used: list[Value]
     released: list[Value]
@@ -51,12 +53,13 @@ class CpuProgram(Program):
         memory = self._constants.copy()
         memory.update(zip(self._inputs, inputs))  # noqa: B905
         memory |= self._allocated(self._hosts)
-        for work, allocated, used, released in self._stretches:
-            memory |= self._allocated(allocated)
+        for work, address, allocated, used, released in self._stretches:
+            if allocated:
+                memory |= self._allocated(allocated)
             if isinstance(work, Call):
                 self._call(work, memory)
             else:
-                core.amp_run_steps(work.ctypes.data, tuple([memory[x] for x in used]))
+                core.amp_run_steps(address, tuple([memory[x] for x in used]))
             for x in released:
                 del memory[x]
         return [self._array(view, memory) for view in self._plan.outputs]
@@ -73,10 +76,11 @@ class CpuProgram(Program):
             buffers = (self._places[x][0] if x in self._places else x for x in values)
             used = list(dict.fromkeys([self._arena, *buffers]))
             if isinstance(run[0], Call):
-                yield _Stretch(run[0], [], used, released)
+                yield _Stretch(run[0], 0, [], used, released)
             else:
                 words = Encoder(self._code, used, self._locate).encode(run)
-                yield _Stretch(words, [x for x in used[1:] if x not in present], used, released)
+                fresh = [x for x in used[1:] if x not in present]
+                yield _Stretch(words, words.ctypes.data, fresh, used, released)
             present.update(used)
 
     def _strided(self, view: View, buffer: Array, start: int, strides: list[int]) -> Array:

@@ -51,7 +51,7 @@ class CudaProgram(Program):
         self._freed = self._released([[step] for step in plan.steps])
         self._can_capture = all(_can_capture(x) for x in plan.steps if isinstance(x, Call))
         self._keeps_journal = not self._can_capture  # what can be captured checks on the device
-        targets = {step.reads[0] for step in plan.steps if isinstance(step, Write)}
+        targets = {step.old for step in plan.steps if isinstance(step, Write)}
         self._written = {i for i, x in enumerate(self._inputs) if x in targets}
         self._lock = threading.Lock()
         self._homes: list[int] | None = None
