@@ -49,13 +49,10 @@ class Executable:
                 self._graph, by_value, self._kept, program.block_rows, chains=program.runs_chains()
             )
             plan, in_place = write_in_place(plan, self._replacing)
-            self._built = (
-                program(plan),
-                [None if list(x) == sorted(x) else x for x in orders],
-                in_place,
-            )
-        built, orders, in_place = self._built
-        outputs = built(inputs := list(map(self._dense, inputs, orders)))
+            unusual = [None if list(x) == sorted(x) else x for x in orders]
+            self._built = program(plan), unusual, in_place
+        built, unusual, in_place = self._built
+        outputs = built(inputs := list(map(self._dense, inputs, unusual)))
         for position, argument in in_place.items():
             outputs.insert(position, inputs[argument])
         return outputs
