@@ -54,9 +54,10 @@ def pytorch(params: list[np.ndarray], grads: list[np.ndarray]) -> Contender:
     return step
 
 
-def stream() -> Contender:
-    """Negate an array in place on all cores, which reads and writes as the update does."""
-    return torch.ones(STREAMED // 8).neg_
+def streams() -> dict[str, Contender]:
+    """Copy an array on all cores, as STREAM does, and negate one in place, which is faster."""
+    source, target = torch.ones(2, STREAMED // 8)
+    return {"copy": lambda: target.copy_(source), "in place": target.neg_}
 
 
 def weight_modes(rng: np.random.Generator) -> None:
@@ -77,7 +78,7 @@ def weight_modes(rng: np.random.Generator) -> None:
 
 def main() -> None:
     print(machine("torch"))
-    print(f"{'':24}{'amp ms':>9}{'torch ms':>10}{'ratio':>7}{'GB/s':>7}{'memory':>8}{'share':>7}")
+    print(f"{'':24}{'amp ms':>9}{'torch ms':>10}{'ratio':>7}{'GB/s':>7}  share of the bandwidth")
     rng = np.random.default_rng(0)
     for name, (count, shape) in CASES.items():
         params = [rng.standard_normal(shape, np.float32) for _ in range(count)]
@@ -85,12 +86,15 @@ def main() -> None:
         contenders = {
             "amp": ours(params, grads),
             "torch": pytorch(params, grads),
-            "memory": stream(),
+            **streams(),
         }
-        mine, theirs, streaming = compare(contenders, rounds=21, burst=0.1).values()
-        rate, most = MOVED * sum(p.size for p in params) / mine / 1e9, STREAMED / streaming / 1e9
+        seconds = compare(contenders, rounds=15, burst=0.1)
+        mine, theirs = seconds.pop("amp"), seconds.pop("torch")
+        rate = MOVED * sum(p.size for p in params) / mine / 1e9
+        rates = {kind: STREAMED / each / 1e9 for kind, each in seconds.items()}
+        shares = ", ".join(f"{rate / x:.0%} of {x:.0f} GB/s ({kind})" for kind, x in rates.items())
         times = f"{mine * 1e3:9.2f}{theirs * 1e3:10.2f}{theirs / mine:7.2f}"
-        print(f"{name:24}{times}{rate:7.1f}{most:8.1f}{rate / most:7.0%}")
+        print(f"{name:24}{times}{rate:7.1f}  {shares}")
     weight_modes(rng)
 
 

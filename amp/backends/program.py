@@ -38,6 +38,7 @@ class Program(abc.ABC):
         self._plan, self._arena = plan, Value((plan.arena,), BYTE)
         self._places = {x: (host or self._arena, start) for x, (host, start) in plan.places.items()}
         self._in_bytes: dict[View, tuple[Value, int, list[int]]] = {}
+        self._shapes = {view.base: view.shape for view in plan.outputs}
         self._inputs = [view.base for view in plan.inputs]
         read = (x for step in plan.steps for x in step.reads)
         self._constants: Memory = {x: np.ravel(x.constant) for x in read if x.constant is not None}
@@ -73,7 +74,7 @@ class Program(abc.ABC):
         return call.op.kind is not Kind.MOVEMENT
 
     def _allocated(self, values: Iterable[Value]) -> Memory:
-        return {x: self._empty((math.prod(x.shape),), x.dtype) for x in values}
+        return {x: self._empty(self._shapes.get(x, (math.prod(x.shape),)), x.dtype) for x in values}
 
     def _locate(self, x: View | Access) -> tuple[Value, int]:
         """Return the buffer that holds `x`, and the byte in it at which `x` starts."""

@@ -76,3 +76,15 @@ def test_an_array_that_changes_between_its_uses_gives_two_constants():
         return first * (x + mask)
 
     assert amp.compile(function)(np.ones(3, np.float32)).tolist() == [1, 6, 1]
+
+
+def test_a_compiled_backward_pass_hands_over_its_gradients_without_a_copy():
+    gradient = amp.grad(amp.compile(lambda w, x: (x @ w).sum()))
+    w, x = np.ones((512, 512), np.float32), np.ones((2, 512), np.float32)
+    gradient(w, x)
+    tracemalloc.start()
+    found = gradient(w, x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (found == 2).all()
+    assert peak < 1.5 * w.nbytes

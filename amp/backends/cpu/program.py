@@ -9,7 +9,7 @@ from amp.backends.cpu import dispatch, movement
 from amp.backends.cpu.code import compile_steps
 from amp.backends.cpu.encoding import Encoder
 from amp.backends.cpu.runtime import core, empty
-from amp.backends.program import Program
+from amp.backends.program import Memory, Program
 from amp.base.formats import Array
 from amp.ir.graph import Value
 from amp.ir.plan import Call, Matmul, Plan, PlanStep, View
@@ -62,7 +62,13 @@ class CpuProgram(Program):
                 core.amp_run_steps(address, tuple([memory[x] for x in used]))
             for x in released:
                 del memory[x]
-        return [self._array(view, memory) for view in self._plan.outputs]
+        return [self._result(view, memory) for view in self._plan.outputs]
+
+    def _result(self, view: View, memory: Memory) -> np.ndarray:
+        """Return the output's own array if it can, since a gradient that is a view gets copied."""
+        whole = memory[view.base]
+        is_same = whole.shape == view.shape and view.is_layout_of(whole)
+        return whole if is_same else self._array(view, memory)
 
     def _cut(self, steps: Sequence[PlanStep]) -> Iterator[_Stretch]:
         runs: list[list[PlanStep]] = []
