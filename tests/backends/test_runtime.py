@@ -111,6 +111,26 @@ def test_idle_memory_is_bounded(configure):
     assert cpu.runtime.core.amp_idle_bytes() == 8 * MIB
 
 
+@pytest.mark.parametrize(("setting", "idle"), [("", "640 512 512"), ("128", "128 128 128")])
+def test_a_reservation_raises_the_default_limit_but_never_the_peak(setting, idle):
+    script = """
+        from amp.backends.cpu import runtime
+
+        def allocate(*mib):  # the pages are never touched
+            return [runtime.empty((n << 20,), "uint8") for n in mib]
+
+        owner = set()
+        runtime.reserve(owner, 2 << 30)
+        allocate(*[64] * 10)
+        print(runtime.core.amp_idle_bytes() >> 20, end=" ")
+        other = allocate(256)  # no idle block fits
+        print(runtime.core.amp_idle_bytes() >> 20, end=" ")
+        del other, owner
+        print(runtime.core.amp_idle_bytes() >> 20)
+    """
+    assert python(script, AMP_IDLE_MEMORY_MB=setting) == idle
+
+
 def test_results_are_ordinary_arrays_and_the_users_own_are_untouched():
     usual = get_handler_name(np.empty(MIB))
     tracemalloc.start()

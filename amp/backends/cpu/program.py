@@ -8,11 +8,11 @@ import numpy as np
 from amp.backends.cpu import dispatch, movement
 from amp.backends.cpu.code import compile_steps
 from amp.backends.cpu.encoding import Encoder
-from amp.backends.cpu.runtime import core, empty
+from amp.backends.cpu.runtime import core, empty, reserve
 from amp.backends.program import Memory, Program
 from amp.base.formats import Array
 from amp.ir.graph import Value
-from amp.ir.plan import Call, Matmul, Plan, PlanStep, View
+from amp.ir.plan import Call, Matmul, Plan, PlanStep, View, nbytes
 from amp.primitives import Kind
 
 _MOST_RANK = 16  # kMaxRank
@@ -48,6 +48,7 @@ class CpuProgram(Program):
         steps = [part for step in plan.steps for part in _runnable(step)]
         self._code = compile_steps(steps)
         self._stretches = list(self._cut(steps))
+        reserve(self, plan.arena + sum(nbytes(view.base) for view in plan.outputs))
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         memory = self._constants.copy()

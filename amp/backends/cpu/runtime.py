@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Sequence
 from ctypes import c_bool, c_int, c_int64, c_void_p, py_object
 from typing import Any
@@ -72,6 +73,7 @@ core = Library(
     *(including(*(f"cpu/{name}.cpp" for name in half.split())) for half in _CORE_HALVES),
     amp_empty=(py_object, py_object, c_int, c_void_p),
     amp_idle_bytes=(c_int64,),
+    amp_reserve_memory=(None, c_int64),
     amp_cast=BUILTIN,
     amp_assign=BUILTIN,
     amp_elementwise=BUILTIN,
@@ -93,7 +95,8 @@ def start() -> tuple[Compiler, int]:
             compiler = find_compiler()
             loaded = compiler.load(core._name, *core._sources)
             _connect_numpy(loaded)
-            ctypes.CFUNCTYPE(None, c_int64)(("amp_start_memory", loaded))(idle_limit)
+            start_memory = ctypes.CFUNCTYPE(None, c_int64, c_bool)(("amp_start_memory", loaded))
+            start_memory(idle_limit, not os.environ.get("AMP_IDLE_MEMORY_MB", "").strip())
             pool = ctypes.CFUNCTYPE(c_void_p, c_int64)(("amp_start_pool", loaded))(threads)
             core._bind(loaded)
             _started = compiler, pool
@@ -126,6 +129,13 @@ def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     if math.prod(shape) * dtype.itemsize < _LARGE_BYTES:
         return np.empty(shape, dtype)
     return core.amp_empty(dtype, len(shape), (ctypes.c_ssize_t * len(shape))(*shape))
+
+
+def reserve(owner: object, size: int) -> None:
+    """Let this many bytes stay idle while `owner` lives, so that its calls need no fresh pages."""
+    size += size // 8  # blocks are rounded up
+    core.amp_reserve_memory(size)
+    weakref.finalize(owner, core.amp_reserve_memory, -size)
 
 
 def _setting(name: str, *, default: int, least: int) -> int:
