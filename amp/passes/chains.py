@@ -137,7 +137,7 @@ def _block(height: int, products: Sequence[Product]) -> int:
     """
     if any(x.depth > MOST_DEPTH for x in products):
         return 192
-    return 96 if height >= 768 else 32
+    return 96 if height >= 768 else 48
 
 
 def _draw(call: Call) -> Draw | None:

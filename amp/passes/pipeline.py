@@ -14,6 +14,7 @@ from amp.passes.chains import form_chains
 from amp.passes.common_subexpressions import merge_common_subexpressions
 from amp.passes.constant_folding import fold_constants
 from amp.passes.dead_code import remove_dead_code
+from amp.passes.diagonal_constants import keep_diagonals
 from amp.passes.dropout_masks import split_dropouts
 from amp.passes.epilogues import attach_epilogues
 from amp.passes.fusion import fuse
@@ -38,6 +39,7 @@ def optimise(graph: Graph, run: Callable[..., Array], *, chains: bool = False) -
     graph = order_scores(split_dropouts(graph)) if chains else graph
     graph = merge_common_subexpressions(remove_dead_code(fuse_picks(graph)))
     graph = remove_dead_code(place_weight_gradients(graph))
+    graph = keep_diagonals(graph) if chains else graph
     return remove_dead_code(rematerialise(graph, find_scores(graph) if chains else ()))
 
 

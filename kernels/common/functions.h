@@ -24,6 +24,7 @@ constexpr float kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
 struct Scaled {
   float fraction;
   int exponent;
+  float float_exponent;
 };
 
 // exp(x + tail) as fraction * 2^exponent, for |x| up to 110 and a tiny tail.
@@ -33,7 +34,7 @@ AMP_INLINE Scaled split_exp(float x, float tail = -0.0f) {
   const float n = shifted - kRounder;
   const float r = mad(n, -kLn2Low, mad(n, -kLn2High, x)) + tail;  // |r| < 0.3469
   const float p = polynomial(r, 0.49999994f, 0.16666521f, 0.04166827f, 0.008368683f, 0.0013820521f);
-  return {1 + mad(r * r, p, r), int(to_bits(shifted) - to_bits(kRounder))};
+  return {1 + mad(r * r, p, r), int(to_bits(shifted) - to_bits(kRounder)), n};
 }
 
 AMP_INLINE float power_of_two(int n) { return from_bits((unsigned(n) + 127) << 23); }

@@ -270,7 +270,7 @@ class Chain {
   bool bound_folds(const Block& block, Interval* ranges) const {
     for (int64_t i = 0; i < ranges_.count; ++i) {
       if (ranges_[i].source != Source::fold) continue;
-      ranges[i] = range_of(local(block, ranges_[i].index), {block.rows, 1});
+      ranges[i] = range_of_column(local(block, ranges_[i].index), block.rows);
       if (!ranges[i].is_finite()) return false;
     }
     return true;

@@ -61,6 +61,33 @@ AMP_INLINE Lanes<Width> map(const Operands&... operands) {
   }
 }
 
+// Computes `amp::exp` to the same bits. AVX-512 has one instruction for its scaling.
+template <class Op, int Width, class Operand>
+AMP_INLINE Lanes<Width> map_exp(const Operand& operand) {
+#if defined(AMP_SIMD) && defined(__AVX512BW__) && !defined(__clang__)
+  constexpr int kAll = -1, kNotLess = 5, kSameMode = 4;
+  const Floats zero = {};
+  Lanes<Width> x = operand, fraction, exponent;
+  AMP_EACH(i, x.kParts) {
+    x.part[i] = __builtin_ia32_minps512_mask(89 - zero, x.part[i], zero, kAll, kSameMode);
+  }
+#pragma omp simd
+  for (int i = 0; i < x.kSize; ++i) {
+    const detail::Scaled e = detail::split_exp(x[i]);
+    fraction[i] = e.fraction;
+    exponent[i] = e.float_exponent;
+  }
+  AMP_EACH(i, x.kParts) {
+    Floats &out = x.part[i], &scale = exponent.part[i];
+    const auto remains = __builtin_ia32_cmpps512_mask(out, -104 - zero, kNotLess, kAll, kSameMode);
+    out = __builtin_ia32_scalefps512_mask(fraction.part[i], scale, zero, remains, kSameMode);
+  }
+  return x;
+#else
+  return map<Op, Width>(operand);
+#endif
+}
+
 // The C library's scalar function, each of its vector forms and the compiler's own evaluation of a
 // constant all differ in the last bit. The backward pass recomputes values and compares them with
 // saved ones, so an op that calls the library is always computed here. With `noipa` the code is
@@ -131,7 +158,7 @@ AMP_INLINE float folded(const Lanes<Width>& running) {
   return total.part[0][0];
 }
 
-// These widen `kLanes` elements into one register, and round one register into memory.
+// These widen `kLanes` elements into one register, and store one that is already rounded to `T`.
 template <class T>
 AMP_INLINE Floats load_vector(const T* from) {
 #ifdef AMP_SIMD
@@ -146,6 +173,7 @@ AMP_INLINE Floats load_vector(const T* from) {
 template <class T>
 AMP_INLINE void store_vector(T* to, Floats x) {
 #ifdef AMP_SIMD
+  if constexpr (std::is_same_v<T, BFloat16>) return simd::write(to, simd::truncate(simd::Words(x) >> 16));
   if constexpr (sizeof(T) > 1) return simd::store(to, x);
 #endif
   AMP_EACH(i, kLanes) to[i] = narrow<T>(x[i]);

@@ -11,34 +11,38 @@ namespace amp::chain {
 
 constexpr int64_t kTileColumns = 32;  // TILE_COLUMNS
 
-// Returns the range of a matrix that has at most kTileColumns columns, or else one column.
-inline Interval range_of(View x, Extent extent) {
-  if (x.row_stride == 0) extent.rows = 1;
-  if (extent.columns == 1) x = x.transposed(), extent = {1, extent.rows};
-  float low[kTileColumns], high[kTileColumns], tile[kTileColumns];
-  int has_nan = 0;
-  for (int i = 0; i < kTileColumns; ++i) low[i] = INFINITY, high[i] = -INFINITY;
-  for (int64_t row = 0; row < extent.rows; ++row) {
-    for (int64_t column = 0; column < extent.columns; column += kTileColumns) {
-      const int64_t count = min(kTileColumns, extent.columns - column);
-      with_type(x.format, [&](auto type) {
-        const auto* from = reinterpret_cast<const decltype(type)*>(x.at(row, column).data);
-        if (count == kTileColumns && x.column_stride == 1) {
-          for (int i = 0; i < kTileColumns; ++i) tile[i] = widen(from[i]);
-        } else {
-          for (int i = 0; i < kTileColumns; ++i) tile[i] = widen(from[i % count * x.column_stride]);
-        }
-      });
-#pragma omp simd reduction(| : has_nan)
-      for (int i = 0; i < kTileColumns; ++i) {
-        low[i] = tile[i] < low[i] ? tile[i] : low[i];
-        high[i] = tile[i] > high[i] ? tile[i] : high[i];
-        has_nan |= tile[i] != tile[i];
-      }
+// Widens each of `ranges` to hold one tile of a matrix's columns, of which there are at most kTile.
+inline void add_ranges(const View& x, Extent extent, Interval* ranges) {
+  using simd::Floats, simd::kLanes;
+  const int64_t count = extent.columns, vectors = ceil_div(count, kLanes);
+  Floats low[kTile / kLanes], high[kTile / kLanes];
+  simd::Ints has_nan[kTile / kLanes];
+  for (int64_t i = 0; i < vectors; ++i) {
+    low[i] = simd::splat(INFINITY), high[i] = -low[i], has_nan[i] = simd::Ints{};
+  }
+  alignas(64) float values[kTile] = {};
+  for (int64_t row = 0; row < (x.row_stride ? extent.rows : 1); ++row) {
+    transfer(x.at(row, 0), view_of(values, count), {1, count});
+    for (int64_t i = 0; i < vectors; ++i) {
+      const Floats value = simd::load(values + i * kLanes);
+      low[i] = value < low[i] ? value : low[i];
+      high[i] = value > high[i] ? value : high[i];
+      has_nan[i] |= value != value;
     }
   }
+  for (int64_t column = 0; column < count; ++column) {
+    const int64_t i = column / kLanes, lane = column % kLanes;
+    Interval& range = ranges[column / kTileColumns];
+    range = range.with({low[i][lane], high[i][lane], has_nan[i][lane] != 0});
+  }
+}
+
+// Returns the range of the first column of a matrix that has at most kTile rows.
+inline Interval range_of_column(const View& x, int64_t rows) {
+  alignas(64) float staged[kTile];
+  const float* values = gather(x.transposed(), {1, rows}, staged);
   Interval range;
-  for (int i = 0; i < kTileColumns; ++i) range = range.with({low[i], high[i], has_nan});
+  for (int64_t i = 0; i < rows; ++i) range = range.with(values[i]);
   return range;
 }
 
@@ -68,13 +72,16 @@ inline void run_survey(Words& words) {
   Interval* const table = reinterpret_cast<Interval*>(words.address());
   const int64_t grain = ceil_div(kTaskElements, block * matrix.columns);
   parallel_ranges(operand.count * blocks, grain, [&](int64_t begin, int64_t end, int) {
-    for (int64_t i = begin * tiles; i < end * tiles; ++i) {
-      const int64_t row = i / tiles % blocks * block, column = i % tiles * kTileColumns;
-      const int64_t columns = min(kTileColumns, matrix.columns - column);
-      table[i] = {};
-      for_parts({row, min(row + block, matrix.rows)}, period, [&](Span rows) {
-        const View tile = operand[i / tiles / blocks].at(rows.first % period, column);
-        table[i] = table[i].with(range_of(tile, {rows.size(), columns}));
+    for (int64_t i = begin; i < end; ++i) {
+      Interval* const ranges = table + i * tiles;
+      for (int64_t tile = 0; tile < tiles; ++tile) ranges[tile] = {};
+      const int64_t top = i % blocks * block;
+      for_parts({top, min(top + block, matrix.rows)}, period, [&](Span rows) {
+        const View x = operand[i / blocks].at(rows.first % period, 0);
+        if (matrix.columns == 1) return void(*ranges = ranges->with(range_of_column(x, rows.size())));
+        for_parts({0, matrix.columns}, kTile, [&](Span part) {
+          add_ranges(x.at(0, part.first), {rows.size(), part.size()}, ranges + part.first / kTileColumns);
+        });
       });
     }
   });

@@ -86,7 +86,9 @@ class _CppWriter(KernelWriter):
         i = self._instructions[at]
         operands = arguments(i)
         if i.action is Action.MAP:
-            function = "map_call" if calls_library(i) else "map"
+            function = (
+                "map_call" if calls_library(i) else "map_exp" if str(i.op) == "exp" else "map"
+            )
             value, to = f"{function}<op_{i.op}, W>({operands})", rounding(i)
             return f"const Lanes<W> v{at} = {f'rounded<{to}>({value})' if to else value};"
         if i.action is Action.FOLD:
