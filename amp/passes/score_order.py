@@ -5,7 +5,8 @@
     dv = matmul(g, p.T)                dp = transpose(matmul(g.T, v))
     dp = matmul(v.T, g)                dv = matmul(g, p.T)
 
-With `dp` first, the kernel that recomputes `p` can go on to the scores' gradient.
+With `dp` first, the kernel that recomputes `p` can go on to the scores' gradient. The keys'
+gradient, `transpose(matmul(q.T, ds))`, is also turned, so that no copy has to transpose it.
 """
 
 import math
@@ -32,10 +33,25 @@ def order_scores(graph: Graph) -> Graph:
         for x in scores
         if reduced[x.output] == len(x.output.shape) - 2 and len(x.inputs[1].shape) > 2
     }
+    flipped = across | _key_gradients(graph, {math.prod(x.output.shape) for x in scores})
     return rewrite(
         Graph(graph.inputs, nodes, graph.outputs),
-        lambda node, new: _transposed(node, new) if node.output in across else None,
+        lambda node, new: _transposed(node, new) if node.output in flipped else None,
     )
+
+
+def _key_gradients(graph: Graph, sizes: set[int]) -> set[Value]:
+    """Return the products with scores on their right that are transposed before they are used."""
+    swapped = {
+        x.inputs[0]
+        for x in graph.nodes
+        if x.op is transpose and x.attrs["axes"][-1:] == (len(x.output.shape) - 2,)
+    }
+    return {
+        x.output
+        for x in graph.nodes
+        if x.op is matmul and x.output in swapped and math.prod(x.inputs[1].shape) in sizes
+    }
 
 
 def _take_other_gradient(nodes: list[Node], scores: Node) -> list[Node]:

@@ -24,10 +24,17 @@ struct Sums {
   View at(int64_t column) const {
     return view_of(data + column / kColumns * kColumns * rows + column % kColumns, kColumns);
   }
-  // Rounds these columns into `out`.
+  // Rounds these columns into `out`. `transfer` is quick to transpose only within one format.
   void write(Span span, const View& out) const {
+    alignas(64) float tile[kLanes * kColumns];
+    const View rounded = {reinterpret_cast<char*>(tile), out.format, kColumns, 1};
     for_parts(span, kColumns, [&](Span part) {
-      transfer(at(part.first), out.at(0, part.first), {rows, part.size()});
+      const View from = at(part.first), to = out.at(0, part.first);
+      if (out.column_stride == 1) return transfer(from, to, {rows, part.size()});
+      for_parts({0, rows}, kLanes, [&](Span some) {
+        transfer(from.at(some.first, 0), rounded, {some.size(), part.size()});
+        transfer(rounded, to.at(some.first, 0), {some.size(), part.size()});
+      });
     });
   }
 };
