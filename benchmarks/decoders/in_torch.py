@@ -27,7 +27,7 @@ def decoder(
     )
 
     def forward(tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        return model(tokens, position_ids=positions, past_key_values=cache).logits[0, -1].float()
+        return model(tokens, position_ids=positions, cache=cache).logits[0, -1].float()
 
     forward(torch.tensor([prompt]), torch.arange(len(prompt))[None])
     options = {"freezing": True}
