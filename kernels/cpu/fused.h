@@ -218,8 +218,24 @@ AMP_INLINE void scatter(At at, const Lanes<Width>& x) {
   for (int i = 0; i < Width; ++i) *at(i) = packed[i];
 }
 
-// Rounds to the format `T`, and returns the result as floats.
-template <class T, int Width>
+#ifdef AMP_SIMD
+// Rounds to bfloat16. A NaN must have its low half clear, or a carry could make a number of it.
+AMP_INLINE Floats round_to_high_half(Floats x) {
+  using simd::Words;
+#if defined(__AVX512BW__) && !defined(__clang__)
+  // Half a unit is added, except to a tie that is even already. GCC does not find the masked form.
+  const simd::Ints ints = simd::Ints(x), none = {};
+  const auto carries = __builtin_ia32_ptestmd512(ints, none + 0x17fff, -1);
+  return Floats(Words(__builtin_ia32_paddd512_mask(ints, none + 0x8000, ints, carries)) & ~0xffffu);
+#else
+  return Floats(shift_to_nearest_even<16>(Words(x)) << 16);
+#endif
+}
+#endif
+
+// Rounds to the format `T`, and returns the result as floats. `HasShortNans` says that any NaN
+// fits in bfloat16, as it does after arithmetic on bfloat16 operands. That saves a test.
+template <class T, bool HasShortNans = false, int Width>
 AMP_INLINE Lanes<Width> rounded(Lanes<Width> x) {
   AMP_EACH(i, x.kParts) {
     Floats& part = x.part[i];
@@ -227,9 +243,9 @@ AMP_INLINE Lanes<Width> rounded(Lanes<Width> x) {
       part = part != 0 ? 1 - Floats{} : Floats{};
     } else {
 #ifdef AMP_SIMD
-      using simd::Words;
       if constexpr (std::is_same_v<T, Float16>) part = simd::from_float16(simd::to_float16(part));
-      else part = part != part ? part : Floats(shift_to_nearest_even<16>(Words(part)) << 16);
+      else if constexpr (HasShortNans) part = round_to_high_half(part);
+      else part = part != part ? NAN - Floats{} : round_to_high_half(part);
 #else
       AMP_EACH(j, kLanes) part[j] = widen(narrow<T>(part[j]));
 #endif

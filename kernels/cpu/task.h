@@ -1,9 +1,13 @@
 // How the core library calls a fused kernel.
 #pragma once
 
-#include <stdint.h>
+#include "cpu/vector.h"
 
 namespace amp {
+
+// A matmul's epilogue takes this many columns at a time. It is often one long chain of roundings,
+// whose latency takes four registers to hide.
+constexpr int kEpilogueTile = simd::kLanes == 16 ? 64 : 32;
 
 // A rectangle of the kernel's matrix. Its columns start at a whole tile.
 struct Task {

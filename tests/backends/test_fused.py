@@ -46,3 +46,16 @@ def test_tails_strides_folds_and_epilogues(isa, columns):
     rng = np.random.default_rng(0)
     x, w = (rng.integers(-2, 3, shape).astype(np.float32) for shape in ((900, 40), (40, columns)))
     assert_identical(amp.compile(function)(x, w), function(x, w))
+
+
+def test_a_chain_of_bfloat16_ops_rounds_each_to_even_and_keeps_every_nan(isa):
+    def chain(x, wide):
+        return x * np.array(1.5, BF16) + wide.astype(BF16) * np.array(3, BF16)
+
+    x = np.arange(1 << 16, dtype=np.uint16).view(BF16)
+    wide = np.random.default_rng(0).integers(1 << 32, size=x.size, dtype=np.uint32)
+    wide[:4] = 0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001, 0x7F7FFFFF
+    wide = wide.view(np.float32)
+    with np.errstate(all="ignore"):
+        expected = chain(x, wide).astype(np.float32)  # by ml_dtypes
+    np.testing.assert_array_equal(amp.compile(chain)(x, wide).astype(np.float32), expected)

@@ -11,7 +11,7 @@ from amp.backends.fused_source import op_definitions
 from amp.base.formats import FLOAT32
 from amp.ir.blocks import TILE_COLUMNS
 from amp.ir.graph import Value
-from amp.ir.plan import Access, Action, Chain, Instruction, Kernel, PlanStep, kernel_of
+from amp.ir.plan import Access, Action, Chain, Instruction, Kernel, Matmul, PlanStep, kernel_of
 
 
 class Compiled(NamedTuple):
@@ -31,7 +31,10 @@ def compile_steps(steps: Iterable[PlanStep]) -> dict[PlanStep, Compiled]:
         for step in steps
         if (kernel := kernel_of(step))
     }
-    sources = {step: fused.kernel_source(kernel) for step, kernel in kernels.items()}
+    sources = {
+        step: fused.kernel_source(kernel, is_epilogue=isinstance(step, Matmul))
+        for step, kernel in kernels.items()
+    }
     proofs: dict[PlanStep, str] = {
         x: proof_source(x.kernel) for x in kernels if isinstance(x, Chain) and x.ranges
     }

@@ -13,10 +13,14 @@ from amp.backends.fused_source import (
     rounding,
     row_sweeps,
 )
-from amp.ir.plan import Access, Action, Kernel, split
+from amp.base.formats import BFLOAT16
+from amp.ir.plan import Access, Action, Instruction, Kernel, split
+from amp.primitives.elementwise import add, divide, multiply, subtract
 
 TILE = 32
-"""A tile has this many floats on every processor. It divides `kColumnStep` in gemm.h."""
+"""A tile has this many floats on every processor. It divides `kEpilogueTile` in task.h."""
+
+_ARITHMETIC = {add, subtract, multiply, divide}
 
 PREAMBLE = """\
 #include "cpu/fused.h"
@@ -36,8 +40,8 @@ class KernelSource(NamedTuple):
     """A thread needs this many floats for the values that it keeps between sweeps."""
 
 
-def kernel_source(kernel: Kernel) -> KernelSource:
-    writer = _CppWriter(kernel, row_sweeps(kernel))
+def kernel_source(kernel: Kernel, *, is_epilogue: bool = False) -> KernelSource:
+    writer = _CppWriter(kernel, is_epilogue)
     text = "\n".join(["(char* const* operands, const Task& task) {", *writer.body(), "}\n"])
     return KernelSource(text, len(writer.carried) * _pitch(kernel))
 
@@ -47,6 +51,10 @@ def _pitch(kernel: Kernel) -> int:
 
 
 class _CppWriter(KernelWriter):
+    def __init__(self, kernel: Kernel, is_epilogue: bool) -> None:
+        super().__init__(kernel, row_sweeps(kernel))
+        self._tile = "kEpilogueTile" if is_epilogue else str(TILE)
+
     def body(self) -> Iterator[str]:
         in_memory = [(at, i) for at, i in enumerate(self._instructions) if i.access]
         for slot, (at, i) in enumerate(in_memory):
@@ -62,12 +70,12 @@ class _CppWriter(KernelWriter):
         yield "  }"
 
     def _loop(self, sweep: Sweep) -> Iterator[str]:
-        columns = self._kernel.columns
+        columns, tile = self._kernel.columns, self._tile
         for at in sweep.folds:
             identity = f"op_{self._instructions[at].op}::identity()"
             yield f"Lanes<{min(columns, TILE)}> running{at} = {identity};"
         yield (
-            f"along_row<{TILE}, {columns % TILE}, {str(columns >= TILE).lower()}>"
+            f"along_row<{tile}, {columns} % {tile}, ({columns} >= {tile})>"
             "(task, [&](int64_t column, auto width) __attribute__((always_inline)) {"
         )
         yield "  constexpr int W = decltype(width)::value;"
@@ -90,6 +98,8 @@ class _CppWriter(KernelWriter):
                 "map_call" if calls_library(i) else "map_exp" if str(i.op) == "exp" else "map"
             )
             value, to = f"{function}<op_{i.op}, W>({operands})", rounding(i)
+            if to and self._has_short_nans(i):
+                to += ", true"
             return f"const Lanes<W> v{at} = {f'rounded<{to}>({value})' if to else value};"
         if i.action is Action.FOLD:
             return f"fold<op_{i.op}>(running{at}, Lanes<W>({operands}));"
@@ -107,6 +117,11 @@ class _CppWriter(KernelWriter):
             )
         value = {0: f"widen(*({first}))", 1: f"load<W>({first})"}.get(step, f"gather<W>({each})")
         return f"const Lanes<W> v{at} = {value};"
+
+    def _has_short_nans(self, i: Instruction) -> bool:
+        """Return whether a map can only give the default NaN, or that of a bfloat16 operand."""
+        operands = (self._instructions[x] for x in i.operands if isinstance(x, int))
+        return i.op in _ARITHMETIC and all(x.dtype == BFLOAT16 for x in operands)
 
     def _address(self, access: Access) -> tuple[str, int]:
         """Return an offset's template over `{column}`, and its step in a tile, or -1 if uneven."""
