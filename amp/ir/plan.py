@@ -112,6 +112,8 @@ class Matmul:
     right: View
     epilogue: Kernel | None = None
     """This kernel covers the product, and may run on each part of it as that is finished."""
+    rounds_right: bool = False
+    """Whether `right` is float32, and is rounded to the format of `left` as it is read."""
 
     @property
     def reads(self) -> list[Value]:

@@ -26,6 +26,7 @@ from amp.passes.rematerialise import rematerialise
 from amp.passes.score_order import order_scores
 from amp.passes.scores import find_scores
 from amp.passes.slice_gradients import join_slice_gradients
+from amp.passes.weight_casts import fold_weight_casts
 from amp.passes.weight_gradients import place_weight_gradients
 
 
@@ -57,4 +58,5 @@ def make_plan(
     steps = fuse(pieces, stored)
     if chains:
         steps = skip_masked_tiles(form_chains(steps, stored))
-    return reuse_buffers(Plan(inputs, attach_epilogues(steps), outputs))
+        steps = fold_weight_casts(steps, {view.base for view in inputs}, stored)
+    return reuse_buffers(Plan(inputs, attach_epilogues(steps, stored), outputs))

@@ -5,6 +5,7 @@
 
 #include "cpu/gemm_pack.h"
 #include "cpu/memory.h"
+#include "cpu/task.h"
 
 namespace amp::gemm {
 
@@ -12,8 +13,14 @@ namespace amp::gemm {
 struct Problem {
   View out, left, right;
   int64_t m, n, k;
+  bool rounds_right = false;  // whether `right` is float32, and is first rounded to left's format
 
-  // The same product, as out.T = right.T @ left.T.
+  Problem part(int64_t row, int64_t column, Extent size) const {
+    return {out.at(row, column), left.at(row, 0), right.at(0, column),
+            min(size.rows, m - row), min(size.columns, n - column), k, rounds_right};
+  }
+
+  // The same product, as out.T = right.T @ left.T. It must not round an operand.
   Problem transposed() const {
     return {out.transposed(), right.transposed(), left.transposed(), n, m, k};
   }
@@ -27,7 +34,7 @@ struct Batch {
   Problem operator[](int64_t index) const {
     const Offsets offsets = batch.locate(index);
     return {first.out.shifted(offsets.of[0]), first.left.shifted(offsets.of[1]),
-            first.right.shifted(offsets.of[2]), first.m, first.n, first.k};
+            first.right.shifted(offsets.of[2]), first.m, first.n, first.k, first.rounds_right};
   }
   Batch transposed() const {
     Batch result = {first.transposed(), {}};
@@ -43,26 +50,36 @@ struct Batch {
 constexpr int kLeftPanel = 3 * kLanes;  // whole vectors, and whole blocks of rows
 static_assert(kLeftPanel % kRows == 0);
 
-// These limits keep a task's packed right operand in L2.
-constexpr int64_t kMaxWords = 256;
-constexpr Extent kMaxRectangle = {512, 256};
-// The rows of the left operand that are prepared at a time. Processors without AVX-512 have too
-// small an L2 for a whole rectangle's.
-constexpr int64_t kStripRows = kLanes == 16 ? kMaxRectangle.rows : kLeftPanel;
+// These limits keep a task's packed right operand in L2, which is smaller without AVX-512.
+constexpr int64_t kMaxWords = kLanes == 16 ? 512 : 256;
+constexpr Extent kMaxRectangle = {1024, 256};
+// The rows of the left operand that meet one panel of the right before the next.
+constexpr int64_t kStripRows = (kLanes == 16 ? 2 : 1) * kLeftPanel;
+// A thread keeps a packed left operand of up to this many words for its next task.
+constexpr int64_t kMaxKeptWords = 1 << 20;
 // A task has at least this much work, since less takes about as long to hand to another thread.
 constexpr int64_t kTaskMultiplications = 1 << 19;
 
-// Is called on each finished rectangle of a result, by the thread that has it in its cache.
+// Is called on each finished part of a result, by the thread that has it in its cache.
 struct Epilogue {
+  static constexpr int kMaxStreams = 3;
+
   void (*run)(const void* context, const Problem& part);
   const void* context;
+  // It also touches these arrays, which are laid out like the result that starts at `origin`.
+  // They are prefetched while the product is computed.
+  const char* origin;
+  int streams;
+  View stream[kMaxStreams];
 };
 
 // A rectangle's width is a multiple of this, which is whole blocks and whole fused tiles.
-constexpr int64_t kColumnStep = max(kColumns, 32);
+constexpr int64_t kColumnStep = max(kColumns, kEpilogueTile);
 
 struct Workspace {
   float *left, *right, *sums;
+  bool keeps_left;  // whether `left` has room for all of a task's rows and slabs
+  bool has_left;    // whether the thread's last task has packed them there
 };
 
 // A strip of the left operand, as the kernel reads it.
@@ -75,6 +92,11 @@ struct Strip {
     return data + row / kLeftPanel * panel_bytes + row % kLeftPanel * row_bytes;
   }
 };
+
+inline Strip packed_strip(const float* space, int64_t words) {
+  constexpr int64_t kWordBytes = kLeftPanel * sizeof(float);
+  return {reinterpret_cast<const char*>(space), sizeof(float), kWordBytes, words * kWordBytes};
+}
 
 // Contiguous rows are read where they lie, or only widened. Any others are packed.
 template <class Product>
@@ -94,56 +116,96 @@ Strip prepare_strip(const View& left, Extent extent, float* space) {
     }
   }
   pack<Product>(left, extent, Panels<kLeftPanel>{space, words});
-  constexpr int64_t kWordBytes = kLeftPanel * sizeof(float);
-  return {reinterpret_cast<char*>(space), sizeof(float), kWordBytes, words * kWordBytes};
+  return packed_strip(space, words);
+}
+
+// The processor does not foresee rows that are far apart, and stores wait for their lines.
+AMP_INLINE void prefetch_rows(const View& x, int64_t rows) {
+  const int64_t size = size_of(x.format);
+  for (int64_t row = 0; row < rows; ++row) {
+    const char* const first = x.data + row * x.row_stride * size;
+    for (int64_t i = 0; i < kColumns * size; i += 64) __builtin_prefetch(first + i);
+  }
+}
+
+// Multiplies a strip by a slab of the right operand. `sums` carries it from one slab to the next.
+template <class Product>
+void multiply_strip(const Problem& p, const Strip& left, const Panels<kColumns>& right, float* sums,
+                    bool is_first, bool is_last, const Epilogue& epilogue) {
+  Block block;
+  block.left_row_bytes = left.row_bytes;
+  block.left_word_bytes = left.word_bytes;
+  block.words = right.words;
+  block.earlier_stride = kColumns;
+  for (int64_t column = 0; column < p.n; column += kColumns, sums += p.m * kColumns) {
+    const int64_t columns = min(kColumns, p.n - column);
+    const bool writes_out = is_last && columns % kLanes == 0;
+    const View out = p.out.at(0, column), partial = view_of(sums, kColumns);
+    block.right = right.at(column, 0);
+    for (int64_t row = 0, rows; row < p.m; row += rows) {
+      rows = block_height(p.m - row);
+      block.left = left.at(row);
+      block.earlier = is_first ? nullptr : sums + row * kColumns;
+      block.out = (writes_out ? out : partial).at(row, 0);
+      prefetch_rows(block.out, rows);
+      if (writes_out && !is_first) prefetch_rows(partial.at(row, 0), rows);
+      for (int i = 0; is_last && i < epilogue.streams; ++i) {
+        const int64_t at = (out.at(row, 0).data - epilogue.origin) / size_of(out.format);
+        prefetch_rows(epilogue.stream[i].shifted(at), rows);
+      }
+      kernel_for<Product>(int(rows), int(ceil_div(columns, kLanes)))(block);
+    }
+    if (is_last && !writes_out) transfer(partial, out, {p.m, columns});
+  }
 }
 
 // Adds the part of the product from `start` to `start + depth` along the summed axis.
 template <class Product>
-void multiply_slab(const Problem& p, int64_t start, int64_t depth, const Workspace& space) {
-  const Panels<kColumns> right = {space.right, ceil_div(depth, Product::kPerWord)};
-  pack<Product>(p.right.at(start, 0).transposed(), {p.n, depth}, right);
+void multiply_slab(const Problem& p, int64_t start, int64_t depth, const Workspace& space,
+                   const Epilogue& epilogue) {
+  const int64_t words = ceil_div(depth, Product::kPerWord);
+  const Panels<kColumns> right = {space.right, words};
+  const View columns = p.right.at(start, 0).transposed();
+  if (p.rounds_right) pack_rounded<Product>(columns, p.left.format, {p.n, depth}, right);
+  else pack<Product>(columns, {p.n, depth}, right);
+
+  const int64_t before = space.keeps_left ? start / Product::kPerWord : 0;
+  const Panels<kLeftPanel> kept = {space.left + round_up(p.m, kLeftPanel) * before, words};
+  if (space.keeps_left && !space.has_left) pack<Product>(p.left.at(0, start), {p.m, depth}, kept);
+
   const bool is_last = start + depth == p.k;
-  Block block;
-  block.words = right.words;
-  block.earlier_stride = kColumns;
-  float* sums = space.sums;
   for (int64_t top = 0; top < p.m; top += kStripRows) {
-    const int64_t height = min(kStripRows, p.m - top);
-    const Strip left = prepare_strip<Product>(p.left.at(top, start), {height, depth}, space.left);
-    block.left_row_bytes = left.row_bytes;
-    block.left_word_bytes = left.word_bytes;
-    for (int64_t column = 0; column < p.n; column += kColumns, sums += height * kColumns) {
-      const int64_t columns = min(kColumns, p.n - column);
-      const bool writes_out = is_last && columns % kLanes == 0;
-      const View out = p.out.at(top, column);
-      block.right = right.at(column, 0);
-      for (int64_t row = 0, rows; row < height; row += rows) {
-        rows = block_height(height - row);
-        block.left = left.at(row);
-        block.earlier = start > 0 ? sums + row * kColumns : nullptr;
-        block.out = writes_out ? out.at(row, 0) : view_of(sums + row * kColumns, kColumns);
-        kernel_for<Product>(int(rows), int(ceil_div(columns, kLanes)))(block);
-      }
-      if (is_last && !writes_out) transfer(view_of(sums, kColumns), out, {height, columns});
-    }
+    const Problem strip = p.part(top, 0, {kStripRows, p.n});
+    const Strip left = space.keeps_left ? packed_strip(kept.at(top, 0), words)
+                                        : prepare_strip<Product>(strip.left.at(0, start),
+                                                                 {strip.m, depth}, space.left);
+    float* const sums = space.sums + top * round_up(p.n, kColumns);
+    multiply_strip<Product>(strip, left, right, sums, start == 0, is_last, epilogue);
+    if (is_last && epilogue.run) epilogue.run(epilogue.context, strip);
   }
 }
 
-// Chooses the largest rectangle that fits the caches and gives each thread as many tasks.
+// Chooses the rectangle that fits the caches and leaves the busiest thread with the least work.
 inline Extent rectangle_for(const Batch& all) {
   const Problem& p = all.first;
-  Extent grid = {ceil_div(p.m, kMaxRectangle.rows), ceil_div(p.n, kMaxRectangle.columns)};
-  for (;;) {
-    const Extent size = {round_up(ceil_div(p.m, grid.rows), kLanes),
-                         round_up(ceil_div(p.n, grid.columns), kColumnStep)};
-    const int64_t tasks = all.batch.size() * grid.size();
-    if (tasks % pool.threads == 0 || tasks >= 4 * pool.threads || size.size() <= 64 * 64 ||
-        all.multiplications() < 2.0 * kTaskMultiplications * tasks) {
-      return size;
+  // Reading an element of an operand takes about as long as this many multiplications.
+  const int64_t right_cost = 32, left_cost = p.left.column_stride == 1 ? 6 : 16;
+  const double worth = all.multiplications() / kTaskMultiplications;
+  const int64_t threads = worth < pool.threads ? max(int64_t(worth), 1) : pool.threads;
+  const int64_t widest = min(round_up(p.n, kColumnStep), kMaxRectangle.columns);
+  const int64_t fewest = ceil_div(p.m, kMaxRectangle.rows);
+  Extent best = {};
+  double least = INFINITY;
+  for (int64_t columns = widest; columns > 0; columns -= kColumnStep) {
+    for (int64_t parts = fewest; parts < fewest + threads; ++parts) {
+      const Extent size = {round_up(ceil_div(p.m, parts), kLanes), columns};
+      const int64_t tasks = all.batch.size() * ceil_div(p.m, size.rows) * ceil_div(p.n, columns);
+      const double work = double(ceil_div(tasks, threads)) *
+                          (size.size() + size.rows * left_cost + columns * right_cost);
+      if (work < least) least = work, best = size;
     }
-    ++(size.rows > size.columns || size.columns == kColumnStep ? grid.rows : grid.columns);
   }
+  return best;
 }
 
 // Returns false if memory runs out.
@@ -158,25 +220,31 @@ bool multiply(const Batch& all, const Epilogue& epilogue) {
 
   const int64_t tasks = all.batch.size() * grid.size();
   const int64_t grain = ceil_div(kTaskMultiplications, size.size() * first.k);
-  const int64_t left_size = round_up(min(size.rows, kStripRows), kLeftPanel) * words;
+  const int64_t padded_rows = round_up(size.rows, kLeftPanel);
+  const bool keeps_left = first.left.column_stride != 1 && grid.columns > 1 &&
+                          padded_rows * all_words <= kMaxKeptWords;
+  const int64_t left_size = keeps_left ? padded_rows * all_words
+                                       : min(padded_rows, kStripRows) * words;
   const int64_t right_size = size.columns * words;
   const int64_t space_size = left_size + right_size + size.size();
-  const memory::Scratch<float> scratch(space_size * min(pool.threads, ceil_div(tasks, grain)));
+  const int64_t threads = min(pool.threads, ceil_div(tasks, grain));
+  const memory::Scratch<float> scratch(space_size * threads);
   if (!scratch.data()) return false;
 
+  int64_t last_band[kMaxThreads];  // a band is the tasks that share their rows of `left`
+  for (int thread = 0; thread < threads; ++thread) last_band[thread] = -1;
   parallel_ranges(tasks, grain, [&](int64_t begin, int64_t end, int thread) {
     float* const own = scratch.data() + thread * space_size;
-    const Workspace space = {own, own + left_size, own + left_size + right_size};
     for (int64_t task = begin; task < end; ++task) {
-      const Problem p = all[task / grid.size()];
-      const int64_t row = task % grid.size() / grid.columns * size.rows;
-      const int64_t column = task % grid.columns * size.columns;
-      const Problem part = {p.out.at(row, column), p.left.at(row, 0), p.right.at(0, column),
-                            min(size.rows, p.m - row), min(size.columns, p.n - column), p.k};
-      for (int64_t start = 0; start < p.k; start += depth) {
-        multiply_slab<Product>(part, start, min(depth, p.k - start), space);
+      const int64_t band = task / grid.columns;
+      const Workspace space = {own, own + left_size, own + left_size + right_size, keeps_left,
+                               last_band[thread] == band};
+      const int64_t row = band % grid.rows * size.rows, column = task % grid.columns * size.columns;
+      const Problem part = all[band / grid.rows].part(row, column, size);
+      for (int64_t start = 0; start < part.k; start += depth) {
+        multiply_slab<Product>(part, start, min(depth, part.k - start), space, epilogue);
       }
-      if (epilogue.run) epilogue.run(epilogue.context, part);
+      last_band[thread] = band;
     }
   });
   return true;

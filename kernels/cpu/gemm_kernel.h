@@ -57,8 +57,7 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
   Floats sums[Rows][Vectors] = {};
   const char* left = block.left;
   const float* right = block.right;
-  const auto add_word = [&]() __attribute__((always_inline)) {
-    Floats b[Vectors];
+  const auto add_word = [&]() __attribute__((always_inline)) {    Floats b[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) b[v] = simd::load(right + v * kLanes);
 #pragma GCC unroll 6
@@ -72,8 +71,10 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
   };
   int64_t words = block.words;
   // Where a word has only twelve products, the loop's own instructions would hold them up.
+  // Unrolled in the source, the loop would have its sums moved between registers, and spilled.
   if constexpr (kVectors == 2 && Rows * Vectors == 12) {
-    for (; words >= 4; words -= 4) add_word(), add_word(), add_word(), add_word();
+#pragma GCC unroll 2
+    for (; words > 0; --words) add_word();
   }
   for (; words > 0; --words) add_word();
   if (block.earlier) {

@@ -21,6 +21,8 @@ struct Panels {
 // Reads words of `PerWord` elements, whose neighbours along the summed axis are `step` apart.
 template <int PerWord, class T>
 struct Reader {
+  using Element = T;
+
   static AMP_INLINE float one(const T* x, int64_t step, bool is_whole) {
     if constexpr (PerWord == 1) return widen(*x);
     else return from_bits(x->bits | (is_whole ? unsigned(x[step].bits) << 16 : 0));
@@ -37,9 +39,48 @@ struct Reader {
   }
 };
 
-template <int PerWord, class T, int Width>
+// Reads floats as `Reader` would read them after a cast to `T`.
+template <int PerWord, class T>
+struct RoundingReader {
+  using Element = float;
+  using Narrow = Reader<PerWord, T>;
+
+  static AMP_INLINE float one(const float* x, int64_t step, bool is_whole) {
+    const T pair[] = {narrow<T>(*x), narrow<T>(PerWord == 2 && is_whole ? x[step] : 0)};
+    return Narrow::one(pair, 1, true);
+  }
+
+  static AMP_INLINE Floats across_lanes(const float* x, int64_t step) {
+    T rounded[PerWord * kLanes];
+    for (int i = 0; i < PerWord; ++i) simd::store(rounded + i * kLanes, simd::load(x + i * step));
+    return Narrow::across_lanes(rounded, kLanes);
+  }
+
+  static AMP_INLINE Floats along_lane(const float* x) {
+    T rounded[PerWord * kLanes];
+    for (int i = 0; i < PerWord; ++i) simd::store(rounded + i * kLanes, simd::load(x + i * kLanes));
+    return Narrow::along_lane(rounded);
+  }
+};
+
+#ifdef __AVX512BF16__
+// The conversion flushes subnormals to zero, which the product would do anyway.
+template <>
+AMP_INLINE Floats RoundingReader<2, BFloat16>::along_lane(const float* x) {
+  return Floats(_mm512_cvtne2ps_pbh(simd::load(x + kLanes), simd::load(x)));
+}
+
+template <>
+AMP_INLINE Floats RoundingReader<2, BFloat16>::across_lanes(const float* x, int64_t step) {
+  const simd::Words lane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const __m512bh halves = _mm512_cvtne2ps_pbh(simd::load(x + step), simd::load(x));
+  return Floats(_mm512_permutexvar_epi16(__m512i(lane | (lane + 16) << 16), __m512i(halves)));
+}
+#endif
+
+template <int PerWord, class Read, int Width>
 void pack_as(const View& from, Extent extent, const Panels<Width> to) {
-  using Read = Reader<PerWord, T>;
+  using T = typename Read::Element;
   const int64_t lanes = extent.rows, depth = extent.columns;
   const int64_t lane_stride = from.row_stride, step = from.column_stride;
   const T* const data = reinterpret_cast<const T*>(from.data);
@@ -96,8 +137,15 @@ void pack_as(const View& from, Extent extent, const Panels<Width> to) {
 template <class Product, int Width>
 void pack(const View& from, Extent extent, const Panels<Width>& to) {
   static_assert(Width % kLanes == 0);
-  if constexpr (Product::kPerWord == 2) return pack_as<2, BFloat16>(from, extent, to);
-  AMP_DISPATCH_FLOAT(from.format, pack_as<1, T>(from, extent, to));
+  if constexpr (Product::kPerWord == 2) return pack_as<2, Reader<2, BFloat16>>(from, extent, to);
+  AMP_DISPATCH_FLOAT(from.format, pack_as<1, Reader<1, T>>(from, extent, to));
+}
+
+// Packs float32 elements as if they had been cast to a 16-bit format.
+template <class Product, int Width>
+void pack_rounded(const View& from, Format format, Extent extent, const Panels<Width>& to) {
+  if constexpr (Product::kPerWord == 2) pack_as<2, RoundingReader<2, BFloat16>>(from, extent, to);
+  else AMP_DISPATCH_NARROW(format, pack_as<1, RoundingReader<1, T>>(from, extent, to));
 }
 
 }  // namespace amp::gemm

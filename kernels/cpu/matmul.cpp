@@ -41,8 +41,8 @@ gemm::Batch batch_of(const Array* arrays, const AxisOrder& order) {
 // Returns false if memory runs out.
 bool multiply(const gemm::Batch& all, const gemm::Epilogue& epilogue = {}) {
   const gemm::Problem& p = all.first;
-  if (gemm::is_matrix_times_vector(p) || gemm::is_matrix_times_vector(p.transposed())) {
-    const bool is_on_left = gemm::is_matrix_times_vector(p);
+  const bool is_on_left = gemm::is_matrix_times_vector(p);
+  if (!p.rounds_right && (is_on_left || gemm::is_matrix_times_vector(p.transposed()))) {
     if (!gemm::multiply_vector(is_on_left ? all : all.transposed())) return false;
     for (int64_t i = 0; epilogue.run && i < all.batch.size(); ++i) {
       epilogue.run(epilogue.context, all[i]);
@@ -50,7 +50,7 @@ bool multiply(const gemm::Batch& all, const gemm::Epilogue& epilogue = {}) {
     return true;
   }
 #ifdef __AVX512BF16__
-  if (p.left.format == Format::bfloat16 && p.right.format == Format::bfloat16) {
+  if (p.left.format == Format::bfloat16 && (p.right.format == Format::bfloat16 || p.rounds_right)) {
     return gemm::multiply<gemm::PairProduct>(all, epilogue);
   }
 #endif

@@ -11,7 +11,6 @@
 namespace amp {
 namespace {
 
-constexpr int kMaxThreads = 256;
 // Long enough to bridge the Python between two ops, since a wake-up costs more than most ops do.
 constexpr int64_t kSpinNanoseconds = 200'000;
 

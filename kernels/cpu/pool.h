@@ -8,6 +8,8 @@
 
 namespace amp {
 
+constexpr int kMaxThreads = 256;
+
 struct Job {
   int64_t tasks;
   void (*run)(const void* body, int64_t task, int thread);

@@ -2,7 +2,8 @@
 // matmul.cpp. The steps are 64-bit words, which amp/backends/cpu/encoding.py writes:
 //
 //   steps  = work, count, count * (0, launch | 1, matmul | 2, chain | 3, survey)
-//   matmul = rank, 3 * (address, format, shape, strides), (0 | 1, launch of its epilogue)
+//   matmul = rank, 3 * (address, format, shape, strides), rounds_right,
+//            (0 | 1, launch of its epilogue, count, count * (address, format) to prefetch)
 #include "cpu/layout.h"
 #include "cpu/memory.h"
 #include "cpu/words.h"
@@ -41,7 +42,8 @@ bool run_matmul(Words& words) {
     for (int axis = 0; axis < rank; ++axis) x.shape[axis] = words.number();
     for (int axis = 0; axis < rank; ++axis) x.strides[axis] = words.number();
   }
-  const gemm::Batch all = batch_of(arrays, AxisOrder(rank));
+  gemm::Batch all = batch_of(arrays, AxisOrder(rank));
+  all.first.rounds_right = words.number();
   if (!words.number()) return multiply(all);
 
   const Launch launch(words);
@@ -53,7 +55,12 @@ bool run_matmul(Words& words) {
   const auto erased = [](const void* context, const gemm::Problem& part) {
     (*static_cast<decltype(finish)*>(context))(part);
   };
-  return multiply(all, {erased, &finish});
+  gemm::Epilogue epilogue = {erased, &finish, arrays[0].data};
+  for (int64_t left = words.number(); left > 0; --left) {
+    const View stream = {words.address(), Format(words.number()), launch.matrix.columns, 1};
+    if (epilogue.streams < epilogue.kMaxStreams) epilogue.stream[epilogue.streams++] = stream;
+  }
+  return multiply(all, epilogue);
 }
 #endif
 

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy._core._multiarray_umath import __cpu_features__
 
+import amp
 from amp.backends import cpu
 from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 from amp.primitives.linalg import matmul
@@ -67,6 +68,27 @@ def test_products_that_span_several_blocks_and_threads(product, source, orders, 
     x = np.asarray(integers(rng, (m, k), source), order=orders[0])
     y = np.asarray(integers(rng, (k, n), source), order=orders[1])
     check_exactly(product, x, y, source)
+
+
+@each_format
+def test_a_transposed_left_operand_is_packed_anew_for_each_matrix_of_a_batch(product, source):
+    rng = np.random.default_rng(0)
+    x, y = integers(rng, (3, 1101, 53), source), integers(rng, (3, 1101, 531), source)
+    check_exactly(product, x.mT, y, source)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("order", "CF")
+def test_a_weight_that_is_rounded_as_it_is_packed_has_the_bits_of_its_cast(isa, dtype, order):
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((1101, 531), FLOAT32).copy(order)
+    w[::3] = rng.integers(4096, size=w[::3].shape) / 2  # many of these are ties
+    w[-1, :2], w[0, -1] = (np.inf, 3.4e38), np.uint32(0x7FFFFFFF).view(FLOAT32)
+    picks = np.eye(len(w), dtype=dtype)[[*range(40), *range(-40, 0)]]
+    actual = amp.compile(lambda x, w: x @ w.astype(dtype))(picks, w)
+    with np.errstate(all="ignore"):
+        exact = picks.astype(np.float64) @ w.astype(dtype).astype(np.float64)
+    assert_rounds_from(actual, exact, 0)
 
 
 @examples(30)

@@ -76,6 +76,29 @@ def test_what_follows_a_matmul_is_its_epilogue(plans):
     assert "tanh" in ops_of(plans[0])
 
 
+def test_a_large_weight_and_its_gradient_are_cast_by_the_matmuls(plans):
+    loss = amp.autocast("bfloat16")(lambda w, v, x: np.tanh(np.tanh(x @ w) @ v.T).sum())
+    w = np.ones((1024, 512), np.float32)
+    amp.compile(amp.grad(loss, (0, 1)))(w, w.copy(), np.ones((8, 1024), np.float32))
+    assert not any(isinstance(x, Kernel) and x.rows * x.columns == w.size for x in plans[0].steps)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, v: (x @ v, v),
+        lambda x, v: x @ v + v.sum(),
+        lambda x, v: x.astype(np.float32) @ v,
+        lambda x, v: x @ v @ v @ v,
+    ],
+    ids=["returned", "summed", "with a wide operand", "packed often"],
+)
+def test_a_weight_keeps_its_cast_where_the_matmul_cannot_replace_it(plans, function):
+    x, w = np.ones((8, 1024), np.float16), np.ones((1024, 1024), np.float32)
+    amp.compile(lambda x, w: function(x, w.astype(np.float16)))(x, w)
+    assert not any(isinstance(step, Matmul) and step.rounds_right for step in plans[0].steps)
+
+
 def test_repeated_dead_and_constant_work_is_dropped(plans):
     def function(x):
         np.sin(x)

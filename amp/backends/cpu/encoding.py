@@ -79,7 +79,15 @@ class Encoder:
             added = rank - len(x.shape)
             words += [*self._address(x), KERNEL_CODES[x.base.dtype]]
             words += [*[1] * added, *x.shape, *[0] * added, *x.strides]
-        return [*words, 1, *self._launch(step)] if step.epilogue else [*words, 0]
+        words.append(step.rounds_right)
+        if not step.epilogue:
+            return [*words, 0]
+        streams = (
+            [*self._address(x), KERNEL_CODES[x.base.dtype]]
+            for x in step.epilogue.accesses(*Action)
+            if x.axes == ((step.out.size, 1),) and x.base is not step.out.base
+        )
+        return [*words, 1, *self._launch(step), *_listed(streams)]
 
     def _chain(self, chain: Chain) -> Words:
         kernel, _, _, proof = self._code[chain]
