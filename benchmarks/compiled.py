@@ -111,8 +111,9 @@ def main() -> None:
     print(machine("torch", "jax") + ", held to AVX2" * args.avx2)
     for dtype in field.slow_in_pytorch:
         print(f"PyTorch has no fast {dtype} matmul here, and is not run in that format.")
-    print(f"\n{'':33}{'ms':>9}{'peak MiB':>10}{'first, s':>10}", end="")
-    print(f"{'speed-up':>10}{'target':>8}{'peak / leanest':>16}")
+    if set(args.names).difference(PARTS["memory"], PARTS["start"]):
+        print(f"\n{'':33}{'ms':>9}{'peak MiB':>10}{'first, s':>10}", end="")
+        print(f"{'speed-up':>10}{'target':>8}{'peak / leanest':>16}")
     sizes = {}
     for group in (("small",), LIKE_LONG, ("gpt2",), ("rotary",)):
         if models := [model for model in group if model in args.names]:

@@ -13,6 +13,8 @@ AVX2 = {
     "TORCHINDUCTOR_CPP_MARCH": "haswell",
     "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2".strip(),
 }
+"""oneDNN, ATen and amp report that they obey these. On AMD processors MKL's speed does not change,
+and XLA's flag limits the code that it generates, which may not cover the products of a library."""
 
 
 def slow_in_pytorch() -> list[str]:
