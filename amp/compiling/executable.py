@@ -88,7 +88,8 @@ class Halves:
         replacing: Mapping[int, int],
     ) -> None:
         program = target[0].Program
-        graph = optimise(graph, reference.run, chains=program is not None and program.runs_chains())
+        chains = program is not None and program.runs_chains()
+        graph = optimise(graph, reference.run, chains=chains, replacing=replacing)
         forward, backward = split_phases(graph) if seeds else (graph.nodes, [])
         arguments = [x for x in graph.inputs.values() if x not in seeds]
         read = dict.fromkeys([*(x for n in backward for x in n.inputs), *graph.outputs[results:]])

@@ -28,14 +28,22 @@ from amp.passes.scores import find_scores
 from amp.passes.slice_gradients import join_slice_gradients
 from amp.passes.weight_casts import fold_weight_casts
 from amp.passes.weight_gradients import place_weight_gradients
+from amp.passes.widened_writes import narrow_writes
 
 
-def optimise(graph: Graph, run: Callable[..., Array], *, chains: bool = False) -> Graph:
+def optimise(
+    graph: Graph,
+    run: Callable[..., Array],
+    *,
+    chains: bool = False,
+    replacing: Mapping[int, int] = {},
+) -> Graph:
     """Return a simpler graph that rounds where this one does.
 
     `run` computes ops on constants, and `chains` says whether the backend runs a `Chain`.
+    `replacing` maps the outputs that are new values of inputs to those inputs, by position.
     """
-    graph = fold_constants(remove_dead_code(graph), run)
+    graph = fold_constants(narrow_writes(remove_dead_code(graph), replacing), run)
     graph = remove_redundant_casts(join_slice_gradients(canonicalise(graph)))
     graph = order_scores(split_dropouts(graph)) if chains else graph
     graph = merge_common_subexpressions(remove_dead_code(fuse_picks(graph)))

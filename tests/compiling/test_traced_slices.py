@@ -66,6 +66,17 @@ def assert_acts_like(ours, function, given, upload=np.copy):
         np.testing.assert_array_equal(to_host(x), y, strict=True)
 
 
+def peak_of(compiled, *given):
+    """Return the most bytes that a replay holds at once."""
+    with backends.use("cpu"):
+        compiled(*given)
+        tracemalloc.start()
+        compiled(*given)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    return peak
+
+
 @pytest.mark.parametrize("text", PROGRAMS)
 def test_one_recording_reads_and_writes_as_numpy_does(backend, text):
     function, recordings = function_of(text), []
@@ -180,15 +191,21 @@ def test_a_bound_must_be_an_integer():
     ],
 )
 def test_a_write_to_an_argument_copies_only_what_it_changes(text):
-    compiled = amp.compile(function_of(text))
-    given = np.zeros((3, 1 << 16, 4)), np.ones(4), np.array(5)
-    with backends.use("cpu"):
-        compiled(*given)
-        tracemalloc.start()
-        compiled(*given)
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-    assert peak < given[0].nbytes / 100
+    x = np.zeros((3, 1 << 16, 4))
+    assert peak_of(amp.compile(function_of(text)), x, np.ones(4), np.array(5)) < x.nbytes / 100
+
+
+@pytest.mark.parametrize(
+    ("use", "in_place"),
+    [("y[None] @ rows.T", True), ("y[None] @ rows.T + rows[t : t + 1, :1]", False)],
+)
+def test_float32_values_in_a_16_bit_cache_round_as_they_do_eagerly(use, in_place):
+    text = f"for rows in x: rows[t : t + 1] = y[None] / 3; y = y + ({use})[0, t]"
+    eager = amp.autocast("bfloat16")(function_of(text))
+    compiled, y = amp.compile(eager), np.float32([1, 0, 0, 0])
+    assert_acts_like(compiled, eager, (np.zeros((2, 1 << 12, 4), "bfloat16"), y, np.array(5)))
+    x = np.zeros((16, 1 << 12, 4), "bfloat16")
+    assert (peak_of(compiled, x, y, np.array(5)) < x.nbytes / 4) == in_place
 
 
 @pytest.mark.parametrize("lay_out", [np.asfortranarray, lambda x: np.repeat(x, 2, 1)[:, ::2]])
