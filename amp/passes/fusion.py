@@ -91,12 +91,18 @@ class _Grouping:
             # A constant does not count, since no fence keeps its two passes apart.
             shared = (x.base for x in accesses if x.base.constant is None)
             near += [self._last_reader[x] for x in shared if x in self._last_reader]
+        else:  # a product with one reader can stay in cache
+            products = (x.base for x in accesses if self._is_product(x.base))
+            near += [self._last_reader[x] for x in products if x in self._last_reader]
         for other in sorted(dict.fromkeys(near), key=lambda other: -other.position):
             if other.pieces and other in self._groups:
                 group = self._merged(group, other) or group
         if piece.action is not Action.TALLY and _is_whole(piece.out):
             self._in_register.add(piece.out.base)
         self._enter(group, [piece.out.base])
+
+    def _is_product(self, value: Value) -> bool:
+        return any(isinstance(maker.step, Matmul) for maker in self._makers[value])
 
     def _merged(self, group: _Group, other: _Group) -> _Group | None:
         """Merge `group`, which has the newest piece, into `other` if they can be one kernel."""

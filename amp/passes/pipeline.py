@@ -21,6 +21,7 @@ from amp.passes.fusion import fuse
 from amp.passes.layouts import BlockRows, Order, lay_out
 from amp.passes.masked_tiles import skip_masked_tiles
 from amp.passes.picks import fuse_picks
+from amp.passes.recomputed_scores import repeat_recomputed_scores
 from amp.passes.redundant_casts import remove_redundant_casts
 from amp.passes.rematerialise import rematerialise
 from amp.passes.score_order import order_scores
@@ -48,7 +49,7 @@ def optimise(
     graph = order_scores(split_dropouts(graph)) if chains else graph
     graph = merge_common_subexpressions(remove_dead_code(fuse_picks(graph)))
     graph = remove_dead_code(place_weight_gradients(graph))
-    graph = keep_diagonals(graph) if chains else graph
+    graph = repeat_recomputed_scores(keep_diagonals(graph)) if chains else graph
     return remove_dead_code(rematerialise(graph, find_scores(graph) if chains else ()))
 
 

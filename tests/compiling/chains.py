@@ -92,6 +92,11 @@ class RandomChain:
         self.cotangent = normal(batch, heads, rows, width)
 
     def __call__(self, given, fixed, rng):
+        if self.seed % 4 == 3:
+            return amp.recompute(lambda *args: np.tanh(self.attend(*args)))(given, fixed, rng)
+        return self.attend(given, fixed, rng)
+
+    def attend(self, given, fixed, rng):
         masking, shaping, weighing, products = self.choices
         score, attend = PRODUCTS[products]
         seen = fixed["seen"] if self.is_argument else self.seen

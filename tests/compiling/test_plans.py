@@ -13,24 +13,6 @@ X = np.ones((8, 50, 64), np.float32)
 V, W = np.ones(64, np.float32), np.ones((64, 64), np.float32)
 
 
-@pytest.fixture
-def plans(monkeypatch):
-    """The plans that are made. None is built or run."""
-    made = []
-
-    class Program(cpu.Program):
-        def __init__(self, plan):
-            made.append(plan)
-            self.outputs = plan.outputs
-
-        def __call__(self, inputs):
-            return [np.zeros(view.shape, view.base.dtype) for view in self.outputs]
-
-    monkeypatch.setattr(cpu, "Program", Program)
-    with amp.backends.use("cpu"):
-        yield made
-
-
 def ops_of(plan):
     return [i.op.name for kernel in plan.kernels() for i in kernel.instructions if i.op]
 

@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+import amp
+from amp.backends import cpu
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The plans that are made. None is built or run."""
+    made = []
+
+    class Program(cpu.Program):
+        def __init__(self, plan):
+            made.append(plan)
+            self.outputs = plan.outputs
+
+        def __call__(self, inputs):
+            return [np.zeros(view.shape, view.base.dtype) for view in self.outputs]
+
+    monkeypatch.setattr(cpu, "Program", Program)
+    with amp.backends.use("cpu"):
+        yield made
