@@ -10,7 +10,7 @@ import numpy as np
 import amp
 from amp import backends
 from amp.backends.cpu import runtime
-from amp.backends.cpu.compiler import BuildError, cache_directory, find_compiler
+from amp.backends.cpu.compiler import AMX_FLAG, BuildError, cache_directory, find_compiler
 from amp.base.errors import DeviceError
 from amp.cli.failures import reported
 
@@ -20,6 +20,7 @@ _FEATURES = {
     "f16c": "__F16C__",
     "avx512f": "__AVX512F__",
     "avx512_bf16": "__AVX512BF16__",
+    "amx_bf16": "__AMX_BF16__",
     "neon": "__ARM_NEON",
 }
 _BUILT = (".so", ".cubin")
@@ -52,6 +53,7 @@ def _toolchain() -> dict[str, str]:
     macros = dict(re.findall(r'^#define (\S+) "?(.*?)"?$', compiler.macros, re.MULTILINE))
     features = [name for name, macro in _FEATURES.items() if macro in macros]
     bfloat16 = "in hardware" if "avx512_bf16" in features else "through float32"
+    bfloat16 += ", on AMX tiles" if AMX_FLAG in compiler.command else ""
     return {
         "compiler": f"{compiler.command[0]} {macros.get('__VERSION__', '')}",
         "processor": f"{' '.join([platform.machine(), *features])}; bfloat16 matmul {bfloat16}",

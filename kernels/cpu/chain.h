@@ -65,8 +65,8 @@ struct Product {
   // Calls `body` with the `Products` that suit the formats.
   template <class Body>
   void with(const Body& body) const {
-#ifdef __AVX512BF16__
-    if (is_paired) return body(Products<gemm::PairProduct>());
+#ifdef AMP_BFLOAT16_PRODUCT
+    if (is_paired) return body(Products<AMP_BFLOAT16_PRODUCT>());
 #endif
     body(Products<gemm::FloatProduct>());
   }
@@ -346,7 +346,7 @@ inline Chain::Chain(Words& words)
         p.in_block = block_.take(rows * round_up(p.depth, kColumns));
       } else {
         p.in_item = item_.take(padded_columns * p.depth);
-        p.in_block = block_.take(rows * round_up(p.depth, gemm::kLeftPanel));
+        p.in_block = block_.take(round_up(rows, kLanes) * round_up(p.depth, gemm::kLeftPanel));
         sums_down_ = true;
       }
     });

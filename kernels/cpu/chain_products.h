@@ -39,10 +39,12 @@ struct Sums {
   }
 };
 
-// `Arithmetic` is gemm::FloatProduct or gemm::PairProduct.
+// `Arithmetic` is gemm::FloatProduct or AMP_BFLOAT16_PRODUCT.
 template <class Arithmetic>
 struct Products {
-  static constexpr int64_t words_in(int64_t count) { return ceil_div(count, Arithmetic::kPerWord); }
+  using Registers = typename Arithmetic::Registers;
+
+  static constexpr int64_t words_in(int64_t count) { return gemm::words_in<Arithmetic>(count); }
 
   // out = left @ right, or out += that. `extent` is of `out`, which is rounded up to whole vectors.
   static void multiply(const Strip& left, const float* right, int64_t words, const View& out,
@@ -54,11 +56,11 @@ struct Products {
     block.words = words;
     block.earlier_stride = out.row_stride;
     for (int64_t row = 0, rows; row < extent.rows; row += rows) {
-      rows = gemm::block_height(extent.rows - row);
+      rows = Arithmetic::block_height(extent.rows - row);
       block.left = left.at(row);
       block.out = out.at(row, 0);
       block.earlier = adds ? reinterpret_cast<const float*>(block.out.data) : nullptr;
-      gemm::kernel_for<Arithmetic>(int(rows), int(ceil_div(extent.columns, kLanes)))(block);
+      Arithmetic::multiply(block, int(rows), int(ceil_div(extent.columns, kLanes)));
     }
   }
 
@@ -70,6 +72,7 @@ struct Products {
   // local = by_row @ by_column.T
   static void fill(const View& local, const View& by_row, float* packed, Extent extent, Span span,
                    float* space) {
+    [[maybe_unused]] const Registers registers;
     const Strip left = gemm::prepare_strip<Arithmetic>(by_row, extent, space);
     const Panels<kColumns> right = {packed, words_in(extent.columns)};
     for_parts(span, kColumns, [&](Span part) {
@@ -90,6 +93,7 @@ struct Products {
   // sums = local @ by_column, which has `columns` rows
   static void across(const View& local, const Sums& sums, float* packed, int64_t depth,
                      int64_t columns, Span span, float* space) {
+    [[maybe_unused]] const Registers registers;
     for_parts(span, kSlab, [&](Span part) {
       const int64_t start = part.first - part.first % kSlab;
       const auto right = slab_for_across(packed, {start, min(start + kSlab, columns)}, depth);
@@ -109,6 +113,7 @@ struct Products {
   // sums += by_row.T @ local, which is the transpose of the result
   static void down(const View& local, const Sums& sums, const Strip& by_row, int64_t rows,
                    Span span, float* space) {
+    [[maybe_unused]] const Registers registers;
     const Panels<kColumns> right = {space, words_in(rows)};
     for_parts(span, kColumns, [&](Span part) {
       gemm::pack<Arithmetic>(local.at(0, part.first).transposed(), {part.size(), rows}, right);

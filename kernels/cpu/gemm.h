@@ -3,9 +3,17 @@
 // same order however the rectangles are cut.
 #pragma once
 
-#include "cpu/gemm_pack.h"
+#include "cpu/gemm_strip.h"
 #include "cpu/memory.h"
+#include "cpu/span.h"
 #include "cpu/task.h"
+
+#if defined(__AMX_BF16__) && defined(__AVX512BF16__) && defined(AMP_MAY_USE_AMX)
+#include "cpu/gemm_amx.h"
+#define AMP_BFLOAT16_PRODUCT gemm::TileProduct
+#elif defined(__AVX512BF16__)
+#define AMP_BFLOAT16_PRODUCT gemm::PairProduct
+#endif
 
 namespace amp::gemm {
 
@@ -47,15 +55,8 @@ struct Batch {
   double multiplications() const { return double(batch.size()) * first.m * first.n * first.k; }
 };
 
-constexpr int kLeftPanel = 3 * kLanes;  // whole vectors, and whole blocks of rows
-static_assert(kLeftPanel % kRows == 0);
-
-// These limits keep a task's packed right operand in L2, which is smaller without AVX-512.
-constexpr int64_t kMaxWords = kLanes == 16 ? 512 : 256;
-constexpr Extent kMaxRectangle = {1024, 256};
-// The rows of the left operand that meet one panel of the right before the next.
-constexpr int64_t kStripRows = (kLanes == 16 ? 2 : 1) * kLeftPanel;
-// A thread keeps a packed left operand of up to this many words for its next task.
+// A thread keeps a packed left operand of up to this many words for its next task. The AMX kernel
+// does better to pack each strip again, while the next one is prefetched.
 constexpr int64_t kMaxKeptWords = 1 << 20;
 // A task has at least this much work, since less takes about as long to hand to another thread.
 constexpr int64_t kTaskMultiplications = 1 << 19;
@@ -71,6 +72,11 @@ struct Epilogue {
   const char* origin;
   int streams;
   View stream[kMaxStreams];
+
+  // Returns the part of a stream that matches `out`.
+  View at(int i, const View& out) const {
+    return stream[i].shifted((out.data - origin) / size_of(out.format));
+  }
 };
 
 // A rectangle's width is a multiple of this, which is whole blocks and whole fused tiles.
@@ -82,43 +88,6 @@ struct Workspace {
   bool has_left;    // whether the thread's last task has packed them there
 };
 
-// A strip of the left operand, as the kernel reads it.
-struct Strip {
-  const char* data;
-  int64_t row_bytes, word_bytes;
-  int64_t panel_bytes;  // from one kLeftPanel rows to the next
-
-  const char* at(int64_t row) const {
-    return data + row / kLeftPanel * panel_bytes + row % kLeftPanel * row_bytes;
-  }
-};
-
-inline Strip packed_strip(const float* space, int64_t words) {
-  constexpr int64_t kWordBytes = kLeftPanel * sizeof(float);
-  return {reinterpret_cast<const char*>(space), sizeof(float), kWordBytes, words * kWordBytes};
-}
-
-// Contiguous rows are read where they lie, or only widened. Any others are packed.
-template <class Product>
-Strip prepare_strip(const View& left, Extent extent, float* space) {
-  const int64_t words = ceil_div(extent.columns, Product::kPerWord), size = size_of(left.format);
-  const auto rows_at = [](const void* data, int64_t row_bytes) {
-    return Strip{static_cast<const char*>(data), row_bytes, sizeof(float), kLeftPanel * row_bytes};
-  };
-  if (left.column_stride == 1 && extent.columns % Product::kPerWord == 0) {
-    const bool are_words = size * Product::kPerWord == sizeof(float);
-    if (are_words) return rows_at(left.data, left.row_stride * size);
-    if (extent.columns >= 2 * kLanes) {
-      for (int64_t row = 0; row < extent.rows; ++row) {
-        load(left.format, left.at(row, 0).data, space + row * words, words);
-      }
-      return rows_at(space, words * sizeof(float));
-    }
-  }
-  pack<Product>(left, extent, Panels<kLeftPanel>{space, words});
-  return packed_strip(space, words);
-}
-
 // The processor does not foresee rows that are far apart, and stores wait for their lines.
 AMP_INLINE void prefetch_rows(const View& x, int64_t rows) {
   const int64_t size = size_of(x.format);
@@ -128,72 +97,94 @@ AMP_INLINE void prefetch_rows(const View& x, int64_t rows) {
   }
 }
 
+// Returns what the strip at `top` and the next one will touch, paced for the AMX kernel.
+inline Lookahead lookahead_from(const Problem& p, int64_t top, int64_t rows, Span slab,
+                                const Epilogue& epilogue) {
+  static_assert(2 + Epilogue::kMaxStreams <= Lookahead::kCapacity);
+  const Problem strip = p.part(top, 0, {rows, p.n}), next = p.part(top + rows, 0, {rows, p.n});
+  Lookahead ahead;
+  ahead.add(next.left.at(0, slab.first), {next.m, slab.size()});
+  if (slab.end == p.k) {
+    ahead.add(next.out, {next.m, p.n});
+    for (int i = 0; i < epilogue.streams; ++i) ahead.add(epilogue.at(i, strip.out), {strip.m, p.n});
+  }
+  // The kernel advances once for 32 columns by 32 terms. The last lines need time to arrive.
+  ahead.spread_over(max(1, slab.size() / 32 * (p.n / 32) * 3 / 4));
+  return ahead;
+}
+
 // Multiplies a strip by a slab of the right operand. `sums` carries it from one slab to the next.
 template <class Product>
 void multiply_strip(const Problem& p, const Strip& left, const Panels<kColumns>& right, float* sums,
-                    bool is_first, bool is_last, const Epilogue& epilogue) {
+                    Span slab, const Epilogue& epilogue, Lookahead& ahead) {
+  const bool is_first = slab.first == 0, is_last = slab.end == p.k;
   Block block;
   block.left_row_bytes = left.row_bytes;
   block.left_word_bytes = left.word_bytes;
   block.words = right.words;
   block.earlier_stride = kColumns;
+  block.ahead = &ahead;
   for (int64_t column = 0; column < p.n; column += kColumns, sums += p.m * kColumns) {
     const int64_t columns = min(kColumns, p.n - column);
     const bool writes_out = is_last && columns % kLanes == 0;
     const View out = p.out.at(0, column), partial = view_of(sums, kColumns);
     block.right = right.at(column, 0);
     for (int64_t row = 0, rows; row < p.m; row += rows) {
-      rows = block_height(p.m - row);
+      rows = Product::block_height(p.m - row);
       block.left = left.at(row);
       block.earlier = is_first ? nullptr : sums + row * kColumns;
       block.out = (writes_out ? out : partial).at(row, 0);
-      prefetch_rows(block.out, rows);
-      if (writes_out && !is_first) prefetch_rows(partial.at(row, 0), rows);
-      for (int i = 0; is_last && i < epilogue.streams; ++i) {
-        const int64_t at = (out.at(row, 0).data - epilogue.origin) / size_of(out.format);
-        prefetch_rows(epilogue.stream[i].shifted(at), rows);
+      if constexpr (!Product::kUsesTiles) {
+        prefetch_rows(block.out, rows);
+        if (writes_out && !is_first) prefetch_rows(partial.at(row, 0), rows);
+        for (int i = 0; is_last && i < epilogue.streams; ++i) {
+          prefetch_rows(epilogue.at(i, out.at(row, 0)), rows);
+        }
       }
-      kernel_for<Product>(int(rows), int(ceil_div(columns, kLanes)))(block);
+      Product::multiply(block, int(rows), int(ceil_div(columns, kLanes)));
     }
     if (is_last && !writes_out) transfer(partial, out, {p.m, columns});
   }
 }
 
-// Adds the part of the product from `start` to `start + depth` along the summed axis.
+// Adds the part of the product that `slab` covers along the summed axis.
 template <class Product>
-void multiply_slab(const Problem& p, int64_t start, int64_t depth, const Workspace& space,
-                   const Epilogue& epilogue) {
-  const int64_t words = ceil_div(depth, Product::kPerWord);
+void multiply_slab(const Problem& p, Span slab, const Workspace& space, const Epilogue& epilogue) {
+  const int64_t start = slab.first, depth = slab.size(), words = words_in<Product>(depth);
   const Panels<kColumns> right = {space.right, words};
   const View columns = p.right.at(start, 0).transposed();
   if (p.rounds_right) pack_rounded<Product>(columns, p.left.format, {p.n, depth}, right);
   else pack<Product>(columns, {p.n, depth}, right);
 
   const int64_t before = space.keeps_left ? start / Product::kPerWord : 0;
-  const Panels<kLeftPanel> kept = {space.left + round_up(p.m, kLeftPanel) * before, words};
-  if (space.keeps_left && !space.has_left) pack<Product>(p.left.at(0, start), {p.m, depth}, kept);
+  float* const kept = space.left + round_up(p.m, kLeftPanel) * before;
+  if (space.keeps_left && !space.has_left) {
+    pack_strip<Product>(p.left.at(0, start), {p.m, depth}, kept);
+  }
 
-  const bool is_last = start + depth == p.k;
-  for (int64_t top = 0; top < p.m; top += kStripRows) {
-    const Problem strip = p.part(top, 0, {kStripRows, p.n});
-    const Strip left = space.keeps_left ? packed_strip(kept.at(top, 0), words)
+  constexpr int64_t kRows = Product::kStripRows;
+  for (int64_t top = 0; top < p.m; top += kRows) {
+    const Problem strip = p.part(top, 0, {kRows, p.n});
+    const Strip left = space.keeps_left ? packed_strip<Product>(kept + top * words, words)
                                         : prepare_strip<Product>(strip.left.at(0, start),
                                                                  {strip.m, depth}, space.left);
     float* const sums = space.sums + top * round_up(p.n, kColumns);
-    multiply_strip<Product>(strip, left, right, sums, start == 0, is_last, epilogue);
-    if (is_last && epilogue.run) epilogue.run(epilogue.context, strip);
+    Lookahead ahead;
+    if constexpr (Product::kUsesTiles) ahead = lookahead_from(p, top, kRows, slab, epilogue);
+    multiply_strip<Product>(strip, left, right, sums, slab, epilogue, ahead);
+    if (slab.end == p.k && epilogue.run) epilogue.run(epilogue.context, strip);
   }
 }
 
 // Chooses the rectangle that fits the caches and leaves the busiest thread with the least work.
-inline Extent rectangle_for(const Batch& all) {
+inline Extent rectangle_for(const Batch& all, Extent most) {
   const Problem& p = all.first;
   // Reading an element of an operand takes about as long as this many multiplications.
   const int64_t right_cost = 32, left_cost = p.left.column_stride == 1 ? 6 : 16;
   const double worth = all.multiplications() / kTaskMultiplications;
   const int64_t threads = worth < pool.threads ? max(int64_t(worth), 1) : pool.threads;
-  const int64_t widest = min(round_up(p.n, kColumnStep), kMaxRectangle.columns);
-  const int64_t fewest = ceil_div(p.m, kMaxRectangle.rows);
+  const int64_t widest = min(round_up(p.n, kColumnStep), most.columns);
+  const int64_t fewest = ceil_div(p.m, most.rows);
   Extent best = {};
   double least = INFINITY;
   for (int64_t columns = widest; columns > 0; columns -= kColumnStep) {
@@ -212,19 +203,19 @@ inline Extent rectangle_for(const Batch& all) {
 template <class Product>
 bool multiply(const Batch& all, const Epilogue& epilogue) {
   const Problem& first = all.first;
-  const Extent size = rectangle_for(all);
+  const Extent size = rectangle_for(all, Product::kMaxRectangle);
   const Extent grid = {ceil_div(first.m, size.rows), ceil_div(first.n, size.columns)};
-  const int64_t all_words = ceil_div(first.k, Product::kPerWord);
-  const int64_t words = round_up(ceil_div(all_words, ceil_div(all_words, kMaxWords)), kLanes);
+  const int64_t all_words = words_in<Product>(first.k);
+  const int64_t words = round_up(ceil_div(all_words, ceil_div(all_words, Product::kMaxWords)), kLanes);
   const int64_t depth = words * Product::kPerWord;
 
   const int64_t tasks = all.batch.size() * grid.size();
   const int64_t grain = ceil_div(kTaskMultiplications, size.size() * first.k);
   const int64_t padded_rows = round_up(size.rows, kLeftPanel);
-  const bool keeps_left = first.left.column_stride != 1 && grid.columns > 1 &&
-                          padded_rows * all_words <= kMaxKeptWords;
+  const bool keeps_left = !Product::kUsesTiles && first.left.column_stride != 1 &&
+                          grid.columns > 1 && padded_rows * all_words <= kMaxKeptWords;
   const int64_t left_size = keeps_left ? padded_rows * all_words
-                                       : min(padded_rows, kStripRows) * words;
+                                       : min(padded_rows, Product::kStripRows) * words;
   const int64_t right_size = size.columns * words;
   const int64_t space_size = left_size + right_size + size.size();
   const int64_t threads = min(pool.threads, ceil_div(tasks, grain));
@@ -234,6 +225,7 @@ bool multiply(const Batch& all, const Epilogue& epilogue) {
   int64_t last_band[kMaxThreads];  // a band is the tasks that share their rows of `left`
   for (int thread = 0; thread < threads; ++thread) last_band[thread] = -1;
   parallel_ranges(tasks, grain, [&](int64_t begin, int64_t end, int thread) {
+    [[maybe_unused]] const typename Product::Registers registers;
     float* const own = scratch.data() + thread * space_size;
     for (int64_t task = begin; task < end; ++task) {
       const int64_t band = task / grid.columns;
@@ -241,9 +233,8 @@ bool multiply(const Batch& all, const Epilogue& epilogue) {
                                last_band[thread] == band};
       const int64_t row = band % grid.rows * size.rows, column = task % grid.columns * size.columns;
       const Problem part = all[band / grid.rows].part(row, column, size);
-      for (int64_t start = 0; start < part.k; start += depth) {
-        multiply_slab<Product>(part, start, min(depth, part.k - start), space, epilogue);
-      }
+      for_parts({0, part.k}, depth,
+                [&](Span slab) { multiply_slab<Product>(part, slab, space, epilogue); });
       last_band[thread] = band;
     }
   });

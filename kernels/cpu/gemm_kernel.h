@@ -4,7 +4,7 @@
 // neighbouring bfloat16 values for `PairProduct`, so both share their packing and their loops.
 #pragma once
 
-#include "cpu/nest.h"
+#include "cpu/lookahead.h"
 
 namespace amp::gemm {
 
@@ -16,21 +16,6 @@ constexpr int kRows = 6;
 constexpr int kVectors = kLanes == 16 ? 4 : 2;
 constexpr int kColumns = kVectors * kLanes;
 
-struct FloatProduct {
-  static constexpr int kPerWord = 1;
-  static AMP_INLINE Floats add(Floats sum, Floats a, Floats b) { return simd::fma(a, b, sum); }
-};
-
-#ifdef __AVX512BF16__
-// The instruction treats subnormal inputs as zero, and flushes subnormal sums.
-struct PairProduct {
-  static constexpr int kPerWord = 2;
-  static AMP_INLINE Floats add(Floats sum, Floats a, Floats b) {
-    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-  }
-};
-#endif
-
 // out = earlier + left @ right
 struct Block {
   const char* left;
@@ -40,6 +25,7 @@ struct Block {
   const float* earlier;  // the sums over earlier words, or null
   int64_t earlier_stride;
   View out;  // with contiguous rows
+  Lookahead* ahead = nullptr;  // for the AMX kernel to advance
 };
 
 template <class T, int Rows, int Vectors>
@@ -57,7 +43,8 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
   Floats sums[Rows][Vectors] = {};
   const char* left = block.left;
   const float* right = block.right;
-  const auto add_word = [&]() __attribute__((always_inline)) {    Floats b[Vectors];
+  const auto add_word = [&]() __attribute__((always_inline)) {
+    Floats b[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) b[v] = simd::load(right + v * kLanes);
 #pragma GCC unroll 6
@@ -98,19 +85,53 @@ BlockKernel kernel_with_rows(int vectors) {
   return vectors == 2 ? multiply_block<Product, Rows, 2> : multiply_block<Product, Rows, 1>;
 }
 
-// Only these heights are compiled. An edge of 3 or 5 rows takes two blocks.
-constexpr int block_height(int64_t rows_left) {
-  return rows_left >= kRows ? kRows : rows_left >= 4 ? 4 : rows_left >= 2 ? 2 : 1;
-}
+// What the loops around a kernel need to know of it. gemm_amx.h has another such type.
+template <class Product>
+struct VectorProduct {
+  static constexpr bool kUsesTiles = false;
+  // Packed operands have a multiple of this many words.
+  static constexpr int kWordStep = 1;
+  // These limits keep a task's packed right operand in L2, which is smaller without AVX-512.
+  static constexpr int64_t kMaxWords = kLanes == 16 ? 512 : 256;
+  static constexpr Extent kMaxRectangle = {1024, 256};
+  // The rows of the left operand that meet one panel of the right before the next.
+  static constexpr int64_t kStripRows = kLanes == 16 ? 96 : 24;
+
+  struct Registers {};  // they need no setting up
+
+  // Only these heights are compiled. An edge of 3 or 5 rows takes two blocks.
+  static constexpr int block_height(int64_t rows_left) {
+    return rows_left >= kRows ? kRows : rows_left >= 4 ? 4 : rows_left >= 2 ? 2 : 1;
+  }
+
+  static void multiply(const Block& block, int rows, int vectors) {
+    switch (rows) {
+      case kRows: return kernel_with_rows<Product, kRows>(vectors)(block);
+      case 4: return kernel_with_rows<Product, 4>(vectors)(block);
+      case 2: return kernel_with_rows<Product, 2>(vectors)(block);
+      default: return kernel_with_rows<Product, 1>(vectors)(block);
+    }
+  }
+};
+
+struct FloatProduct : VectorProduct<FloatProduct> {
+  static constexpr int kPerWord = 1;
+  static AMP_INLINE Floats add(Floats sum, Floats a, Floats b) { return simd::fma(a, b, sum); }
+};
+
+#ifdef __AVX512BF16__
+// The instruction treats subnormal inputs as zero, and flushes subnormal sums.
+struct PairProduct : VectorProduct<PairProduct> {
+  static constexpr int kPerWord = 2;
+  static AMP_INLINE Floats add(Floats sum, Floats a, Floats b) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  }
+};
+#endif
 
 template <class Product>
-BlockKernel kernel_for(int rows, int vectors) {
-  switch (rows) {
-    case kRows: return kernel_with_rows<Product, kRows>(vectors);
-    case 4: return kernel_with_rows<Product, 4>(vectors);
-    case 2: return kernel_with_rows<Product, 2>(vectors);
-    default: return kernel_with_rows<Product, 1>(vectors);
-  }
+constexpr int64_t words_in(int64_t elements) {
+  return round_up(ceil_div(elements, Product::kPerWord), Product::kWordStep);
 }
 
 }  // namespace amp::gemm

@@ -125,6 +125,7 @@ void pack_as(const View& from, Extent extent, const Panels<Width> to) {
       float* out = to.at(lane, word);
       const bool is_whole = (word + 1) * PerWord <= depth;
       simd::store(out, Floats{});
+      if (word * PerWord >= depth) continue;
 #pragma GCC unroll 1
       for (int64_t i = 0; i < count; ++i) {
         out[i] = Read::one(source(lane + i, word), step, is_whole);
@@ -139,6 +140,35 @@ void pack(const View& from, Extent extent, const Panels<Width>& to) {
   static_assert(Width % kLanes == 0);
   if constexpr (Product::kPerWord == 2) return pack_as<2, Reader<2, BFloat16>>(from, extent, to);
   AMP_DISPATCH_FLOAT(from.format, pack_as<1, Reader<1, T>>(from, extent, to));
+}
+
+// Copies bfloat16 elements into contiguous rows of `words` words, which zeros fill up.
+inline void pack_rows(const View& from, Extent extent, float* to, int64_t words) {
+  const auto* const data = reinterpret_cast<const BFloat16*>(from.data);
+  const int64_t depth = extent.columns, step = from.column_stride;
+  Extent fast = {};
+  if (from.row_stride == 1 && step != 1) {
+    fast = {extent.rows / kLanes * kLanes, depth / (2 * kLanes) * (2 * kLanes)};
+    for (int64_t k = 0; k < fast.columns; k += 2 * kLanes) {
+      for (int64_t row = 0; row < fast.rows; row += kLanes) {
+        Floats square[kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) {
+          square[i] = Reader<2, BFloat16>::across_lanes(data + row + (k + 2 * i) * step, step);
+        }
+        simd::transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) simd::store(to + (row + i) * words + k / 2, square[i]);
+      }
+    }
+  }
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const BFloat16* const in = data + row * from.row_stride;
+    auto* const out = reinterpret_cast<BFloat16*>(to + row * words);
+    if (depth < 2 * words) simd::store(to + (row + 1) * words - kLanes, Floats{});
+    if (step == 1) memcpy(out, in, depth * sizeof(BFloat16));
+    else for (int64_t k = row < fast.rows ? fast.columns : 0; k < depth; ++k) out[k] = in[k * step];
+  }
 }
 
 // Packs float32 elements as if they had been cast to a 16-bit format.

@@ -49,9 +49,9 @@ bool multiply(const gemm::Batch& all, const gemm::Epilogue& epilogue = {}) {
     }
     return true;
   }
-#ifdef __AVX512BF16__
+#ifdef AMP_BFLOAT16_PRODUCT
   if (p.left.format == Format::bfloat16 && (p.right.format == Format::bfloat16 || p.rounds_right)) {
-    return gemm::multiply<gemm::PairProduct>(all, epilogue);
+    return gemm::multiply<AMP_BFLOAT16_PRODUCT>(all, epilogue);
   }
 #endif
   return gemm::multiply<gemm::FloatProduct>(all, epilogue);

@@ -35,6 +35,7 @@ _ISA_FLAGS = {
     "avx2": ("-mavx2", "-mfma", "-mf16c"),
     "portable": (),
 }
+AMX_FLAG = "-DAMP_MAY_USE_AMX"
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,18 @@ def find_compiler() -> Compiler:
     macros = _run((*program, *_ISA_FLAGS["native"], "-dM", "-E", "-x", "c++", "-"), "")
     if isa == "avx2" and not all(f"__{name}__" in macros for name in ("AVX2", "FMA", "F16C")):
         raise BuildError("AMP_CPU_ISA is avx2, but this processor lacks AVX2, FMA or F16C")
-    return Compiler((*program, *_FLAGS, *_ISA_FLAGS[isa]), "\n".join(sorted(macros.splitlines())))
+    command = (*program, *_FLAGS, *_ISA_FLAGS[isa])
+    if isa == "native" and "__AMX_BF16__" in macros and _request_amx():
+        command += (AMX_FLAG,)
+    return Compiler(command, "\n".join(sorted(macros.splitlines())))
+
+
+def _request_amx() -> bool:
+    """Ask Linux to let this process use the tile registers. It can grant that from 5.16 on."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    if sys.platform != "linux":
+        return False
+    return bool(ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0)
 
 
 def _run(command: tuple[str, ...], source: str) -> str:
