@@ -143,11 +143,8 @@ def _is_worth_compiling(q: Array, k: Array, v: Array, mask: Array) -> bool:
     if min(q.shape[-2], k.shape[-2]) < _LEAST_POSITIONS or is_watched(current_region()):
         return False
     terms = [term_of(x) for x in (q, k, v)]
-    fits = np.shape(mask)[-2:-1] in (
-        (),
-        (1,),
-        q.shape[-2:-1],
-    )  # or else padding would hide an error
+    # Padding would hide the error that a mask with the wrong number of rows should raise.
+    fits = np.shape(mask)[-2:-1] in ((), (1,), q.shape[-2:-1])
     program = backends.of([term.data for term in terms]).Program
     return (
         fits and all(x.dtype in FORMATS for x in terms) and bool(program and program.runs_chains())

@@ -51,7 +51,7 @@ def workload(name: str) -> Workload:
         params |= {"gate": matrix(384, 1024), "up": matrix(384, 1024), "down": matrix(1024, 384)}
         params |= {key: np.ones(384, np.float32) for key in ("norm1", "norm2")}
         x = rng.standard_normal((4, 256, 384), np.float32)
-        return Workload(name, llama, params, (x, *attentions.rotations(256, 48)))
+        return Workload(name, llama, params, (x, *attentions.rotations(256, 384 // gpt.HEADS)))
     import digits_cnn
 
     trained, stats = digits_cnn.init(rng)
