@@ -109,10 +109,27 @@ bool transposed(const View& from, const View& to, Extent extent) {
   return done;
 }
 
+// Moves the longest of the nearby loops into the tile, if the tile's own second loop is short. The
+// taps of an unfolded convolution make such tiles, which take longer to locate than to copy.
+Nest with_tall_tiles(const Nest& nest) {
+  if (nest[1].length >= 8 || nest[0].length * nest[1].length >= kTile) return nest;
+  int tallest = 1;
+  for (int i = 2; i < nest.rank() && nest.size() / nest.size(i + 1) <= 2 * kTaskElements; ++i) {
+    if (nest[i].length > nest[tallest].length) tallest = i;
+  }
+  Nest result;
+  result.wrap(nest[0]);
+  result.wrap(nest[tallest]);
+  for (int i = 1; i < nest.rank(); ++i) {
+    if (i != tallest) result.wrap(nest[i]);
+  }
+  return result;
+}
+
 // arrays[0] = arrays[1], which has been broadcast to its shape.
 void copy(const Array (&arrays)[2], const AxisOrder& order) {
   const Array &to = arrays[0], &from = arrays[1];
-  const Nest nest = nest_over(arrays, 2, order, to.rank);
+  const Nest nest = with_tall_tiles(nest_over(arrays, 2, order, to.rank));
   const Tiling tiles(nest, kTaskElements);
   const WithoutGil unlocked(nest.size());
   const int64_t grain = tiles.tiles_for(2 * kTaskElements);

@@ -38,7 +38,7 @@ def test_dropout_has_the_mask_of_numpys_philox(compiled, dtype, threshold):
 )
 def test_pooling_finds_the_first_largest_value_or_a_nan(compiled, dtype, space, size, stride, pad):
     values = [-np.inf, -np.inf, -1, 0, 1, 1, np.nan]
-    x = np.random.default_rng(0).choice(values, (40, *space, 5)).astype(dtype)
+    x = np.random.default_rng(0).choice(values, (40, *space, 21)).astype(dtype)
     along = tuple(Window(2 + i, size, stride) for i in range(len(space)))
     for operand in (np.moveaxis(x, -1, 1), np.moveaxis(x, -1, 1).copy()):
         agree(
