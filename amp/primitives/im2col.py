@@ -36,12 +36,17 @@ class Geometry(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolver:
-    """A convolver runs the convolutions with four array functions, which are NumPy's by default."""
+    """A convolver runs the convolutions with a few array functions, which are NumPy's by default."""
 
     empty: Callable[[Shape, np.dtype], Array] = np.empty
     assign: Callable[[Array, Array], object] = lambda target, x: target.__setitem__(..., x)
     add: Binary = lambda x, y, dtype: (x + y).astype(dtype, copy=False)
     matmul: Binary = lambda x, y, dtype: (x @ y).astype(dtype, copy=False)
+    matmul_flattened: Callable[[Array, int, Array, np.dtype], Array] | None = None
+    """This multiplies patches where they lie, given how many of their axes are the rows.
+
+    Without it, or if it returns None, they are first copied into a matrix.
+    """
     tile_factor: int = 1
     """How many times `TILE_BYTES` a tile may take."""
 
@@ -92,9 +97,9 @@ class Convolver:
         inputs, outputs = x.shape[1] // groups, y.shape[1] // groups
         y, wide = _channels_last(y), widened(dtype)
         total = None
-        for tile, columns in self._unfold(_channels_last(x), to, geometry, y.shape):
+        for tile, patches in self._unfold(_channels_last(x), to, geometry, y.shape):
             rows = self._packed(y[tile]).reshape(-1, groups, outputs).swapaxes(0, 1)
-            part = self.matmul(columns.mT, rows, wide)
+            part = self._multiply(patches, rows, wide, transposed=True)
             total = part if total is None else self.add(total, part, wide)
         out = self.empty((groups * outputs, inputs, *to), dtype)
         target = np.moveaxis(_grouped(out, geometry), (1, 2), (-1, -2))
@@ -109,8 +114,8 @@ class Convolver:
         matrix = self._packed(np.moveaxis(kernel, 2, -1))
         matrix = matrix.reshape(groups, outputs, math.prod(taps) * inputs).mT
         has_bias = np.ndim(bias) > 0
-        for tile, columns in self._unfold(x, taps, geometry, out.shape):
-            product = self.matmul(columns, matrix, widened(out.dtype) if has_bias else out.dtype)
+        for tile, patches in self._unfold(x, taps, geometry, out.shape):
+            product = self._multiply(patches, matrix, widened(out.dtype) if has_bias else out.dtype)
             if has_bias:
                 product = self.add(product, bias.reshape(groups, 1, outputs), out.dtype)
             target = out[tile].reshape(*out[tile].shape[:-1], groups, outputs)
@@ -142,10 +147,11 @@ class Convolver:
     def _unfold(
         self, x: np.ndarray, taps: Sequence[int], geometry: Geometry, output: Shape
     ) -> Iterator[tuple[Tile, np.ndarray]]:
-        """Yield each tile of the output, and its patches as (groups, places, taps and channels)."""
+        """Yield each tile of the output, and a view of (*places, groups, *taps, channels)."""
         rank, groups = len(taps), geometry.groups
         along = tuple(map(Window, itertools.count(1), taps, geometry.stride, geometry.dilation))
-        depth = math.prod(taps) * x.shape[-1]
+        is_copied = groups > 1 or not self.matmul_flattened
+        depth = math.prod(taps if is_copied else geometry.stride) * x.shape[-1]
         # Each tile reads the whole weight, so a large weight needs a large tile.
         room = max(
             self.tile_factor * TILE_BYTES // max(depth * x.itemsize, output[-1] * 4, 1),
@@ -154,9 +160,26 @@ class Convolver:
         for tile in _tiles(output[:-1], room):
             slab = self._padded(x[tile[0]], _spans(tile, along, geometry))
             slab = slab.reshape(*slab.shape[:-1], groups, x.shape[-1] // groups)
-            patches = self._packed(np.moveaxis(windows(slab, along=along), rank + 2, -1))
-            places = math.prod(patches.shape[: rank + 1])
-            yield tile, patches.reshape(places, groups, depth // groups).swapaxes(0, 1)
+            yield tile, np.moveaxis(windows(slab, along=along), rank + 2, -1)
+
+    def _multiply(
+        self, patches: np.ndarray, right: np.ndarray, dtype: np.dtype, *, transposed: bool = False
+    ) -> np.ndarray:
+        """Multiply each group's matrix of places by taps and channels, or its transpose."""
+        axes = patches.ndim // 2
+        places, groups = math.prod(patches.shape[:axes]), patches.shape[axes]
+        if self.matmul_flattened and groups == 1:
+            left = (
+                patches.transpose(*range(axes, patches.ndim), *range(axes))
+                if transposed
+                else patches
+            )
+            product = self.matmul_flattened(left, axes + transposed, right[0], dtype)
+            if product is not None:
+                return product[None]
+        depth = math.prod(patches.shape[axes + 1 :])
+        left = self._packed(patches).reshape(places, groups, depth).swapaxes(0, 1)
+        return self.matmul(left.mT if transposed else left, right, dtype)
 
     def _padded(self, x: np.ndarray, spans: Sequence[tuple[int, int]]) -> np.ndarray:
         """Return these spans of the spatial axes, zero outside `x`, with contiguous channels."""

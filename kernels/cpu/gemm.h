@@ -3,7 +3,7 @@
 // same order however the rectangles are cut.
 #pragma once
 
-#include "cpu/gemm_strip.h"
+#include "cpu/gemm_gather.h"
 #include "cpu/memory.h"
 #include "cpu/span.h"
 #include "cpu/task.h"
@@ -22,13 +22,14 @@ struct Problem {
   View out, left, right;
   int64_t m, n, k;
   bool rounds_right = false;  // whether `right` is float32, and is first rounded to left's format
+  Gather gather = {};         // if it is set, it stands in for the strides of `left`, which are 0
 
   Problem part(int64_t row, int64_t column, Extent size) const {
     return {out.at(row, column), left.at(row, 0), right.at(0, column),
-            min(size.rows, m - row), min(size.columns, n - column), k, rounds_right};
+            min(size.rows, m - row), min(size.columns, n - column), k, rounds_right, gather.at(row, 0)};
   }
 
-  // The same product, as out.T = right.T @ left.T. It must not round an operand.
+  // The same product, as out.T = right.T @ left.T. It must not round or gather an operand.
   Problem transposed() const {
     return {out.transposed(), right.transposed(), left.transposed(), n, m, k};
   }
@@ -41,8 +42,11 @@ struct Batch {
 
   Problem operator[](int64_t index) const {
     const Offsets offsets = batch.locate(index);
-    return {first.out.shifted(offsets.of[0]), first.left.shifted(offsets.of[1]),
-            first.right.shifted(offsets.of[2]), first.m, first.n, first.k, first.rounds_right};
+    Problem p = first;
+    p.out = p.out.shifted(offsets.of[0]);
+    p.left = p.left.shifted(offsets.of[1]);
+    p.right = p.right.shifted(offsets.of[2]);
+    return p;
   }
   Batch transposed() const {
     Batch result = {first.transposed(), {}};
@@ -83,7 +87,7 @@ struct Epilogue {
 constexpr int64_t kColumnStep = max(kColumns, kEpilogueTile);
 
 struct Workspace {
-  float *left, *right, *sums;
+  float *left, *right, *sums, *staged;
   bool keeps_left;  // whether `left` has room for all of a task's rows and slabs
   bool has_left;    // whether the thread's last task has packed them there
 };
@@ -165,9 +169,11 @@ void multiply_slab(const Problem& p, Span slab, const Workspace& space, const Ep
   constexpr int64_t kRows = Product::kStripRows;
   for (int64_t top = 0; top < p.m; top += kRows) {
     const Problem strip = p.part(top, 0, {kRows, p.n});
-    const Strip left = space.keeps_left ? packed_strip<Product>(kept + top * words, words)
-                                        : prepare_strip<Product>(strip.left.at(0, start),
-                                                                 {strip.m, depth}, space.left);
+    const Extent extent = {strip.m, depth};
+    const Strip left =
+        space.keeps_left ? packed_strip<Product>(kept + top * words, words)
+        : p.gather ? gather_strip<Product>(p.left, strip.gather.at(0, start), extent, space.staged, space.left)
+                   : prepare_strip<Product>(strip.left.at(0, start), extent, space.left);
     float* const sums = space.sums + top * round_up(p.n, kColumns);
     Lookahead ahead;
     if constexpr (Product::kUsesTiles) ahead = lookahead_from(p, top, kRows, slab, epilogue);
@@ -212,12 +218,13 @@ bool multiply(const Batch& all, const Epilogue& epilogue) {
   const int64_t tasks = all.batch.size() * grid.size();
   const int64_t grain = ceil_div(kTaskMultiplications, size.size() * first.k);
   const int64_t padded_rows = round_up(size.rows, kLeftPanel);
-  const bool keeps_left = !Product::kUsesTiles && first.left.column_stride != 1 &&
+  const bool keeps_left = !Product::kUsesTiles && !first.gather && first.left.column_stride != 1 &&
                           grid.columns > 1 && padded_rows * all_words <= kMaxKeptWords;
   const int64_t left_size = keeps_left ? padded_rows * all_words
                                        : min(padded_rows, Product::kStripRows) * words;
   const int64_t right_size = size.columns * words;
-  const int64_t space_size = left_size + right_size + size.size();
+  const int64_t staged_size = first.gather ? Product::kStripRows * words : 0;
+  const int64_t space_size = left_size + right_size + size.size() + staged_size;
   const int64_t threads = min(pool.threads, ceil_div(tasks, grain));
   const memory::Scratch<float> scratch(space_size * threads);
   if (!scratch.data()) return false;
@@ -229,8 +236,8 @@ bool multiply(const Batch& all, const Epilogue& epilogue) {
     float* const own = scratch.data() + thread * space_size;
     for (int64_t task = begin; task < end; ++task) {
       const int64_t band = task / grid.columns;
-      const Workspace space = {own, own + left_size, own + left_size + right_size, keeps_left,
-                               last_band[thread] == band};
+      const Workspace space = {own, own + left_size, own + left_size + right_size,
+                               own + space_size - staged_size, keeps_left, last_band[thread] == band};
       const int64_t row = band % grid.rows * size.rows, column = task % grid.columns * size.columns;
       const Problem part = all[band / grid.rows].part(row, column, size);
       for_parts({0, part.k}, depth,

@@ -42,7 +42,8 @@ gemm::Batch batch_of(const Array* arrays, const AxisOrder& order) {
 bool multiply(const gemm::Batch& all, const gemm::Epilogue& epilogue = {}) {
   const gemm::Problem& p = all.first;
   const bool is_on_left = gemm::is_matrix_times_vector(p);
-  if (!p.rounds_right && (is_on_left || gemm::is_matrix_times_vector(p.transposed()))) {
+  const bool is_plain = !p.rounds_right && !p.gather;
+  if (is_plain && (is_on_left || gemm::is_matrix_times_vector(p.transposed()))) {
     if (!gemm::multiply_vector(is_on_left ? all : all.transposed())) return false;
     for (int64_t i = 0; epilogue.run && i < all.batch.size(); ++i) {
       epilogue.run(epilogue.context, all[i]);
@@ -57,7 +58,53 @@ bool multiply(const gemm::Batch& all, const gemm::Epilogue& epilogue = {}) {
   return gemm::multiply<gemm::FloatProduct>(all, epilogue);
 }
 
+// Returns the loops over axes `first` to `end` of an array, in C order.
+Nest loops_over(const Array& x, int64_t first, int64_t end) {
+  Nest nest;
+  for (int64_t i = end - 1; i >= first; --i) nest.wrap({x.shape[i], {x.strides[i]}});
+  return nest;
+}
+
+// Writes the offset of each iteration. An outer loop repeats what the inner ones have written.
+void list_offsets(const Nest& nest, int64_t* offsets) {
+  offsets[0] = 0;
+  for (int64_t axis = 0, inner = 1; axis < nest.rank(); inner *= nest[axis++].length) {
+    for (int64_t i = inner; i < inner * nest[axis].length; ++i) {
+      offsets[i] = offsets[i - inner] + nest[axis].strides.of[0];
+    }
+  }
+}
+
 }  // namespace
+
+// x.reshape(prod(x.shape[:row_axes]), -1) @ y, without the copy that the reshape would make.
+PyObject* matmul_flattened(PyObject* x, int64_t row_axes, PyObject* y, PyObject* dtype) {
+  Array out, left, right;
+  if (!parse_array(x, left) || !parse_array(y, right) || !parse_format(dtype, out.format) ||
+      right.rank != 2 || row_axes < 0 || row_axes > left.rank) {
+    return decline();
+  }
+  const Nest rows = loops_over(left, 0, row_axes), columns = loops_over(left, row_axes, left.rank);
+  if (columns.size() != right.shape[0]) return decline();
+  out.rank = 2;
+  const int64_t m = out.shape[0] = rows.size(), n = out.shape[1] = right.shape[1], k = columns.size();
+  PyObject* result = new_array(out, AxisOrder(2));
+  if (!result) return nullptr;
+
+  const int64_t down = rows[0].strides.of[0], across = columns[0].strides.of[0];
+  gemm::Problem p = {matrix_of(out), {left.data, left.format, down, across}, matrix_of(right), m, n, k};
+  const memory::Scratch<int64_t> offsets(m + k);
+  if (!offsets.data()) return out_of_memory(result);
+  if (rows.rank() > 1 || columns.rank() > 1) {
+    list_offsets(rows, offsets.data());
+    list_offsets(columns, offsets.data() + m);
+    p.left.row_stride = p.left.column_stride = 0;
+    p.gather = {offsets.data(), offsets.data() + m, down == 1 && (across != 1 || m < k)};
+  }
+  const gemm::Batch all = {p, {}};
+  const bool done = (WithoutGil(all.multiplications() / 8), multiply(all));
+  return done ? result : out_of_memory(result);
+}
 
 PyObject* matmul(PyObject* x, PyObject* y, PyObject* dtype) {
   Array arrays[3];
@@ -86,9 +133,11 @@ PyObject* matmul(PyObject* x, PyObject* y, PyObject* dtype) {
 
 // Without AVX2, widening the operands for NumPy's BLAS is faster than anything written here.
 PyObject* matmul(PyObject*, PyObject*, PyObject*) { return decline(); }
+PyObject* matmul_flattened(PyObject*, int64_t, PyObject*, PyObject*) { return decline(); }
 
 #endif
 
 AMP_BUILTIN(matmul)
+AMP_BUILTIN(matmul_flattened)
 
 }  // namespace amp

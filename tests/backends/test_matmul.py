@@ -6,6 +6,7 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 import amp
 from amp.backends import cpu
+from amp.backends.cpu.runtime import core
 from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
 from amp.primitives.linalg import matmul
 from tests.backends.operands import (
@@ -47,9 +48,9 @@ def check_exactly(product, x, y, dtype):
 @examples(300)
 @given(sizes, sizes, sizes, batches, pairs, floats, generators)
 def test_any_shapes_strides_and_formats(product, m, k, n, batch, sources, dtype, rng):
-    def operand(core, source):
+    def operand(matrix, source):
         own = [rng.choice([1, length]) for length in batch[rng.integers(len(batch) + 1) :]]
-        return scrambled(rng, integers(rng, (*own, *core), source), repeats=True)
+        return scrambled(rng, integers(rng, (*own, *matrix), source), repeats=True)
 
     check_exactly(product, operand((m, k), sources[0]), operand((k, n), sources[1]), dtype)
 
@@ -137,3 +138,15 @@ def test_empty_products_are_zero(m, k, n):
 def test_bad_shapes_raise_numpys_error(left, right, message):
     with pytest.raises(ValueError, match=message):
         cpu.run(matmul, (np.ones(left, FLOAT16), np.ones(right, FLOAT16)), {}, FLOAT16)
+
+
+@examples(150)
+@given(st.lists(sizes, min_size=4, max_size=4), st.integers(1, 70), pairs, floats, generators)
+def test_rows_and_columns_that_each_run_over_two_axes(isa, shape, n, sources, dtype, rng):
+    if not core.amp_has_matmul():
+        pytest.skip("this build has no matmul of its own")
+    shape[0], shape[2] = 1 + shape[0] % 7, 1 + shape[2] % 11
+    x = scrambled(rng, integers(rng, shape, sources[0]), repeats=True)
+    y = scrambled(rng, integers(rng, (shape[2] * shape[3], n), sources[1]))
+    exact = np.tensordot(x.astype(np.float64), y.astype(np.float64).reshape(*shape[2:], n))
+    assert_rounds_from(core.amp_matmul_flattened(x, 2, y, dtype), exact.reshape(-1, n), 0)

@@ -49,6 +49,22 @@ def test_any_geometry_agrees_with_pytorch_however_it_is_tiled(
         np.testing.assert_array_equal(result, exact.astype(dtype), strict=True)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, BF16])
+@pytest.mark.parametrize(("inputs", "outputs", "stride"), [(3, 20, 2), (37, 70, 1), (128, 33, 2)])
+def test_many_channels_and_their_gradients_are_exact(inputs, outputs, stride, dtype):
+    rng, side = np.random.default_rng(0), -(-19 // stride)
+    shapes = (5, inputs, 19, 19), (outputs, inputs, 3, 3), (5, outputs, side, side)
+    x, w, g = (rng.integers(-2, 3, shape) / 2 for shape in shapes)
+    tensors = [torch.tensor(array, requires_grad=True) for array in (x, w)]
+    expected = F.conv2d(*tensors, stride=stride, padding=1)
+    expected = expected.detach(), *torch.autograd.grad(expected, tensors, torch.tensor(g))
+    y, pullback = amp.vjp(
+        lambda x, w: ops.conv2d(x, w, stride=stride, padding=1), x.astype(dtype), w.astype(dtype)
+    )
+    for ours, theirs in zip((y, *pullback(g.astype(dtype))), expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs.numpy().astype(dtype), strict=True)
+
+
 def test_under_autocast_the_operands_are_narrowed_but_the_bias_is_not(backend):
     x, w, b = np.full((1, 1, 2048), 1.001), np.full((1, 1, 1), 256.0), np.array([1.001], np.float32)
     y, pullback = amp.vjp(amp.autocast("bfloat16")(ops.conv1d), x, w, b)

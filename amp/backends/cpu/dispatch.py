@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
 from ctypes import c_void_p
 
 import numpy as np
@@ -46,6 +45,8 @@ def restart() -> None:
 def _kernel_for(op: Primitive) -> Implementation:
     if op in _WRITTEN_BY_HAND:
         return _WRITTEN_BY_HAND[op]
+    if op in (convolution.conv, convolution.conv_transpose, convolution.conv_weight):
+        return _convolution(op)
     if op is elementwise.power:
         return _power(op)
     if op.scalar is not None and op.kind is Kind.ELEMENTWISE:
@@ -110,8 +111,16 @@ def _matmul(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
     return core.amp_matmul(operands[0], operands[1], dtype)
 
 
-def _on_formats(convolve: Callable[..., Array]) -> Implementation:
-    """Wrap a method of the convolver so that it declines dtypes that the kernels lack."""
+def _convolution(op: Primitive) -> Implementation:
+    """Return the convolver's method for `op`, made to decline dtypes that the kernels lack."""
+    convolver = Convolver(
+        runtime.empty,
+        movement.assign,
+        add=lambda x, y, dtype: run(elementwise.add, (x, y), {}, dtype),
+        matmul=lambda x, y, dtype: run(linalg.matmul, (x, y), {}, dtype),
+        matmul_flattened=core.amp_matmul_flattened if core.amp_has_matmul() else None,
+    )
+    convolve = getattr(convolver, op.name)
 
     def kernel(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
         dtypes = {dtype, *(x.dtype for x in operands if hasattr(x, "dtype"))}
@@ -120,12 +129,6 @@ def _on_formats(convolve: Callable[..., Array]) -> Implementation:
     return kernel
 
 
-_CONVOLVER = Convolver(
-    runtime.empty,
-    movement.assign,
-    add=lambda x, y, dtype: run(elementwise.add, (x, y), {}, dtype),
-    matmul=lambda x, y, dtype: run(linalg.matmul, (x, y), {}, dtype),
-)
 _WRITTEN_BY_HAND: dict[Primitive, Implementation] = {
     elementwise.cast: _cast,
     linalg.matmul: _matmul,
@@ -135,7 +138,4 @@ _WRITTEN_BY_HAND: dict[Primitive, Implementation] = {
     random.dropout: layers.dropout,
     random.dropout_mask: layers.dropout_mask,
     ordering.pool_argmax: layers.pool_argmax,
-    convolution.conv: _on_formats(_CONVOLVER.conv),
-    convolution.conv_transpose: _on_formats(_CONVOLVER.conv_transpose),
-    convolution.conv_weight: _on_formats(_CONVOLVER.conv_weight),
 }

@@ -80,6 +80,7 @@ core = Library(
     amp_reduce=BUILTIN,
     amp_scatter_rows=BUILTIN,
     amp_matmul=BUILTIN,
+    amp_matmul_flattened=BUILTIN,
     amp_run_steps=BUILTIN,
     amp_has_matmul=(c_bool,),
 )
