@@ -36,7 +36,7 @@ class Geometry(NamedTuple):
 
 @dataclass(frozen=True)
 class Convolver:
-    """A convolver runs the convolutions with a few array functions, which are NumPy's by default."""
+    """A convolver runs the convolutions with these array functions, NumPy's by default."""
 
     empty: Callable[[Shape, np.dtype], Array] = np.empty
     assign: Callable[[Array, Array], object] = lambda target, x: target.__setitem__(..., x)

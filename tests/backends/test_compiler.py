@@ -115,3 +115,11 @@ def test_another_library_shares_the_pool(configure):
     for _ in range(2000):
         assert library.visit(visits.ctypes.data, visits.size) == 3
     assert (visits == 2000).all()
+
+
+@pytest.mark.parametrize("is_granted", [False, True])
+def test_amx_is_used_only_if_the_system_grants_it(monkeypatch, is_granted):
+    monkeypatch.setenv("CXX", "c++ -D__AMX_BF16__=1")
+    monkeypatch.setenv("AMP_CPU_ISA", "native")
+    monkeypatch.setattr(compiler, "_request_amx", lambda: is_granted)
+    assert (compiler.AMX_FLAG in find_compiler().command) == is_granted
