@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, TypeVar
 from amp import backends
 from amp.base.devices import common_device
 from amp.base.sites import caller
+from amp.compiling.effects import writes_to
 from amp.compiling.signature import Path, Signature, difference
 from amp.tracing.boundary import check_traceable, entered, entering
 from amp.tracing.context import OBSERVERS, REGION, Region
@@ -90,7 +91,7 @@ class Recordings:
                 self._replays[key] = found
             replay, guard = found or (None, None)
             reason = guard and guard.objection(signature)
-            if replay is None or reason:
+            if replay is None or guard is None or reason:
                 from amp.compiling.record import record
                 from amp.compiling.replay import Replay
 
@@ -101,6 +102,9 @@ class Recordings:
                 self._stored |= made.stored
             if len(self._replays) > MOST_RECORDS:
                 del self._replays[next(iter(self._replays))]
+        # The graph holds a captured array as a constant, which would not see the write.
+        if writes_to(list(guard.captures.arrays.values()), replay.record.effects, signature):
+            return self._function(*args, **kwargs)
         return replay(signature, region, next(iter(tapes), None))
 
     def _count(self, reason: str | None) -> None:

@@ -105,6 +105,17 @@ def refuse_shared_writes(effects: Effects, signature: Signature) -> None:
         raise TracingError(caller().explain(problem, "Pass a copy of one of them."))
 
 
+def writes_to(captured: Sequence[Array], effects: Effects, signature: Signature) -> bool:
+    """Return whether the call writes to an argument that shares memory with one of `captured`."""
+    if not captured or not effects.writes:
+        return False
+    data = signature.data()
+    count = len(written := [data[slot.index] for slot, _ in effects.writes])
+    arrays = [*written, *(x.term.data if type(x) is Tracer else x for x in captured)]
+    pairs = _neighbours(arrays, set(range(count)))
+    return any(max(i, j) >= count and overlap(arrays[i], arrays[j]) for i, j in pairs)
+
+
 def _neighbours(arrays: Sequence[Array], written: set[int]) -> Iterator[tuple[int, int]]:
     """Yield the pairs of positions, at least one in `written`, whose address ranges meet."""
     # Addresses are slow to get, and arrays with different owners lie apart.

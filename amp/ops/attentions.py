@@ -49,8 +49,8 @@ def attention(
     softmax stay in float32.
 
     Heads are the axis before the positions. If `k` and `v` have fewer heads than `q`, each serves
-    a run of consecutive query heads. On a processor, from 256 queries and keys on, the scores are
-    computed in blocks and never stored, also outside `amp.compile`.
+    a run of consecutive query heads. From 256 queries and keys on, the scores are computed in
+    blocks even outside `amp.compile`, within the limits that docs/compile.md gives for that.
 
     >>> attention(np.ones((2, 4)), np.ones((2, 4)), np.array([[1.0], [3.0]]), causal=True).tolist()
     [[1.0], [2.0]]
@@ -59,6 +59,9 @@ def attention(
         raise ValueError(f"q, k and v do not fit together: {q.shape}, {k.shape} and {v.shape}")
     if mask is not None and not is_float(mask.dtype) and mask.dtype != bool:
         raise TypeError(f"mask must be boolean, or floats to add, but has dtype {mask.dtype}")
+    if not k.shape[-2]:
+        raise ValueError(f"there are no keys to attend to: k has shape {k.shape}")
+    _check_broadcast(q, k, v, mask)
     q, k, v = floats(q, "q"), floats(k, "k"), floats(v, "v")
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
 
@@ -74,6 +77,19 @@ def attention(
     q, k, v, mask = (_grouped(x, groups) for x in (q, k, v, mask))
     out = _masked(q, k, v, mask, causal, scale)
     return out.reshape(*out.shape[:-4], heads, *out.shape[-2:])
+
+
+def _check_broadcast(q: Array, k: Array, v: Array, mask: Array) -> None:
+    """Raise with the caller's shapes, which grouping and padding would change."""
+    scores = (q.shape[-2], k.shape[-2])
+    shapes = [(*x.shape[:-3], 1, *scores) for x in (k, v)]
+    try:
+        np.broadcast_shapes((*q.shape[:-2], *scores), *shapes, np.shape(mask))
+    except ValueError:
+        given = f"{q.shape}, {k.shape}, {v.shape} and {None if mask is None else mask.shape}"
+        raise ValueError(
+            f"q, k, v and mask do not broadcast to scores of {scores}: {given}"
+        ) from None
 
 
 def _heads(x: Array) -> int:
@@ -103,7 +119,7 @@ def _masked(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: floa
     elif causal and queries > keys:
         attends = last_key >= 0
 
-    if not _is_worth_compiling(q, k, v, mask):
+    if not _is_worth_compiling(q, k, v):
         diagonals = np.arange(queries + keys - 1) < keys if causal and queries else None
         return _attend((q, k, v, bias), _Masks(allowed, diagonals, attends), scale)
 
@@ -139,16 +155,12 @@ def _attend(operands: tuple[Array, ...], masks: _Masks, scale: float) -> Array:
     return out if attends is None else np.where(attends, out, 0)
 
 
-def _is_worth_compiling(q: Array, k: Array, v: Array, mask: Array) -> bool:
+def _is_worth_compiling(q: Array, k: Array, v: Array) -> bool:
     if min(q.shape[-2], k.shape[-2]) < _LEAST_POSITIONS or is_watched(current_region()):
         return False
     terms = [term_of(x) for x in (q, k, v)]
-    # Padding would hide the error that a mask with the wrong number of rows should raise.
-    fits = np.shape(mask)[-2:-1] in ((), (1,), q.shape[-2:-1])
     program = backends.of([term.data for term in terms]).Program
-    return (
-        fits and all(x.dtype in FORMATS for x in terms) and bool(program and program.runs_chains())
-    )
+    return all(x.dtype in FORMATS for x in terms) and bool(program and program.runs_chains())
 
 
 def _rounded_up(length: int) -> int:

@@ -21,7 +21,8 @@ from amp.ir.plan import Action, Call, Chain, Kernel, Matmul, PlanStep, View
 from amp.passes.scores import MOST_DEPTH, is_wide
 from amp.primitives.random import dropout_mask
 
-_MOST_PARTS = 16  # kMaxParts
+_MOST_MEMBERS = 16  # kMaxParts
+_TALLEST_BLOCK = 192  # kMaxDownRows
 
 
 def form_chains(steps: Sequence[PlanStep], outputs: Collection[Value]) -> list[PlanStep]:
@@ -106,7 +107,7 @@ def _join(
         }
         if len(onward) == len(readers):
             parts.update(onward)
-    if len(parts) > _MOST_PARTS or not (is_reduced or dependants & parts.keys()):
+    if len(parts) > _MOST_MEMBERS or not (is_reduced or dependants & parts.keys()):
         return None
 
     products = [x for x in parts.values() if isinstance(x, Product)]
@@ -136,7 +137,7 @@ def _block(height: int, products: Sequence[Product]) -> int:
     A tall block reads the other operands less often, and a short one follows a mask more closely.
     """
     if any(x.depth > MOST_DEPTH for x in products):
-        return 192
+        return _TALLEST_BLOCK
     return 96 if height >= 768 else 48
 
 
@@ -150,7 +151,11 @@ def _draw(call: Call) -> Draw | None:
 
 
 def _product(step: Matmul, local: Value, matrix: tuple[int, int]) -> Product | None:
-    """Describe a matmul as one on `local`, cut into items of the shape `matrix`, if it is one."""
+    """Describe a matmul as one on `local`, cut into items of the shape `matrix`, if it is one.
+
+    For `s = q @ k.mT`, `s` is `local`, `q` goes by row and `k` by column, and each head is an item.
+    With grouped queries an item may be several of the matmul's matrices, which share their keys.
+    """
     views = (step.out, step.left, step.right)
     if step.op.tf32 or sum(view.base is local for view in views) != 1:
         return None
@@ -168,10 +173,8 @@ def _product(step: Matmul, local: Value, matrix: tuple[int, int]) -> Product | N
             if left_over:
                 return None
             first, second = (x[order].reshape(-1, count) for x in offsets)
-            is_one = (np.diff(first) == rows * by_row.strides[-2]).all() and not np.diff(
-                second
-            ).any()
-            if not is_one:
+            rows_continue = (np.diff(first) == rows * by_row.strides[-2]).all()
+            if not rows_continue or np.diff(second).any():
                 return None
             stacks = (_stack(by_row, first[:, 0]), _stack(by_column, second[:, 0]))
             return Product(role, local, *stacks, depth=by_row.shape[-1])

@@ -1,6 +1,7 @@
 """These tests say which nodes a generated kernel can compute, and which are only views."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -29,6 +30,10 @@ def is_storable(value: Value) -> bool:
     return value.dtype in KERNEL_CODES and math.prod(value.shape) > 0
 
 
+def is_float_array(value: Value) -> bool:
+    return value.dtype in FORMATS and is_storable(value)
+
+
 def fits_in_rows(rows: int, columns: int) -> bool:
     """Return whether one thread or block should take each row, keeping its values in cache.
 
@@ -46,13 +51,20 @@ def is_view(node: Node) -> bool:
     return node.op in _VIEWS
 
 
+def is_computed(x: Value, makers: Mapping[Value, Node]) -> bool:
+    """Return whether all of `x` is computed anyway. An argument is better indexed than read."""
+    while (maker := makers.get(x)) and (is_view(maker) or maker.op is movement.setitem):
+        x = maker.inputs[0]
+    return maker is not None
+
+
 def adds_rows(node: Node) -> bool:
     """Return whether a `scatter_add` or an `index_add` adds whole rows to a float32 array."""
     out, index = node.output, node.attrs["index"]
     if len(index) != 1 or index[0] is not movement.OPERAND or out.dtype != FLOAT32:
         return False
     *values, rows = node.inputs
-    are_floats = all(x.dtype in FORMATS and is_storable(x) and x.shape for x in values)
+    are_floats = all(is_float_array(x) and x.shape for x in values)
     are_indices = rows.dtype.kind in "iu" and rows.shape != ()
     return are_floats and are_indices and values[-1].shape == rows.shape + out.shape[1:]
 

@@ -5,16 +5,17 @@
                                                 d = pick(c, columns, g, 0)
 
 A classifier's shifted logits then need not be stored, nor its gradient built in an array of zeros.
-The small gather that is left resolves negative indices, and raises NumPy's IndexError.
+The small gather that is left resolves negative indices, and raises NumPy's IndexError. A one-hot
+comparison of integers, `t[:, None] == np.arange(5)`, is done in float32 so that it fuses too.
 """
 
 import math
 
 import numpy as np
 
-from amp.base.formats import FLOAT32, FORMATS, is_inexact
+from amp.base.formats import FLOAT32, is_inexact
 from amp.ir.graph import Graph, Node, Value, literal
-from amp.passes.fusible import fits_in_rows, is_storable, is_view
+from amp.passes.fusible import fits_in_rows, is_computed, is_float_array
 from amp.passes.patterns import Pattern, Rules, apply_rules
 from amp.passes.rewriting import Rewriter
 from amp.primitives import Kind, Primitive
@@ -49,7 +50,9 @@ def fuse_picks(graph: Graph) -> Graph:
         return _reshaped(new, node, found, (*leading, 1)), _constant(columns)
 
     def gather(new: Rewriter, node: Node, x: Value) -> Value | None:
-        if not _is_computed(new, x) or not _is_one_in_each_row(node, node.inputs[1:], x.shape):
+        if not is_computed(x, new.makers) or not _is_one_in_each_row(
+            node, node.inputs[1:], x.shape
+        ):
             return None
         alone = new.emit(
             node, pick, *as_floats(new, node, x.shape), x, literal(-math.inf), shape=x.shape
@@ -80,23 +83,16 @@ def fuse_picks(graph: Graph) -> Graph:
         return new.emit(node, node.op, found, _constant(numbers))
 
     rules: Rules = {
-        Pattern(getitem, _is_float): gather,
-        Pattern(scatter_add, _is_float, gives=_is_float): (
+        Pattern(getitem, is_float_array): gather,
+        Pattern(scatter_add, is_float_array, gives=is_float_array): (
             lambda new, node, y: place(new, node, y, literal(0.0))
         ),
-        Pattern(setitem, _is_float, _is_float_or_number, gives=_is_float): (
-            lambda new, node, x, y: place(new, node, y, x) if _is_computed(new, x) else None
+        Pattern(setitem, is_float_array, _is_float_or_number, gives=is_float_array): (
+            lambda new, node, x, y: place(new, node, y, x) if is_computed(x, new.makers) else None
         ),
         **{Pattern(op, _is_integer, _is_integer): one_hot for op in (equal, not_equal)},
     }
     return _hoisted(apply_rules(graph, rules), targets)
-
-
-def _is_computed(new: Rewriter, x: Value) -> bool:
-    """Return whether all of `x` is computed anyway. An argument is better indexed than read."""
-    while (maker := new.makers.get(x)) and (is_view(maker) or maker.op is setitem):
-        x = maker.inputs[0]
-    return maker is not None
 
 
 def _is_one_in_each_row(node: Node, indices: tuple[Value, ...], shape: tuple[int, ...]) -> bool:
@@ -141,12 +137,8 @@ def _constant(array: np.ndarray) -> Value:
     return Value(array.shape, array.dtype, array[()])
 
 
-def _is_float(x: Value) -> bool:
-    return x.dtype in FORMATS and is_storable(x)
-
-
 def _is_float_or_number(x: Value) -> bool:
-    return _is_float(x) or type(x.constant) in (int, float)
+    return is_float_array(x) or type(x.constant) in (int, float)
 
 
 def _is_integer(x: Value) -> bool:

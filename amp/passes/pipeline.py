@@ -24,6 +24,7 @@ from amp.passes.picks import fuse_picks
 from amp.passes.recomputed_scores import repeat_recomputed_scores
 from amp.passes.redundant_casts import remove_redundant_casts
 from amp.passes.rematerialise import rematerialise
+from amp.passes.scatters import fuse_scatters
 from amp.passes.score_order import order_scores
 from amp.passes.scores import find_scores
 from amp.passes.slice_gradients import join_slice_gradients
@@ -45,7 +46,7 @@ def optimise(
     `replacing` maps the outputs that are new values of inputs to those inputs, by position.
     """
     graph = fold_constants(narrow_writes(remove_dead_code(graph), replacing), run)
-    graph = remove_redundant_casts(join_slice_gradients(canonicalise(graph)))
+    graph = remove_redundant_casts(join_slice_gradients(fuse_scatters(canonicalise(graph))))
     graph = order_scores(split_dropouts(graph)) if chains else graph
     graph = merge_common_subexpressions(remove_dead_code(fuse_picks(graph)))
     graph = remove_dead_code(place_weight_gradients(graph))

@@ -28,8 +28,8 @@ The backward pass needs the forward pass's bits, or the gradient of a `max` woul
 def is_wide(rows: int, columns: int, depth: int, *, is_reduced: bool) -> bool:
     """Return whether a product is so much larger than its operands that blocking it pays.
 
-    A dense layer is up to about four times as wide as deep, and an epilogue serves it better. That
-    is no choice if the product's rows are reduced.
+    A dense layer is up to about four times as wide as deep, and an epilogue serves it better. An
+    epilogue cannot reduce along a row, so a product whose rows are reduced qualifies sooner.
     """
     return min(rows, columns) >= max(32, (1.5 if is_reduced else 8) * depth)
 

@@ -22,6 +22,11 @@ _STAY_TRACED = (
 )
 _GATHER = (
     "To index a plain array with it, write amp.ops.gather(plain, index), or pass it as an argument."
+    " For np.arange(t, t + n), write t + np.arange(n)."
+)
+AS_INDEX = (
+    "To slice a plain array at it, pass that array as an argument. A length or a count must be a "
+    "Python value."
 )
 _STOP = "If no gradient should flow here, wrap the array in amp.stop_gradient()."
 

@@ -149,7 +149,7 @@ class Tracer(Box):
         return int(escapes.look(self))
 
     def __index__(self) -> int:
-        return operator.index(escapes.look(self))
+        return operator.index(escapes.look(self, remedy=escapes.AS_INDEX))
 
     def __hash__(self) -> int:
         return hash(escapes.look(self))

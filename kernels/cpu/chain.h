@@ -59,7 +59,7 @@ struct Product {
   Role role;
   int64_t local, depth;
   Stack by_row, by_column;
-  bool is_paired;
+  bool is_paired;  // whether both operands are bfloat16, and so are multiplied in pairs
   int64_t in_item, in_block, norms_in_item;
 
   // Calls `body` with the `Products` that suit the formats.
@@ -304,7 +304,7 @@ class Chain {
     return {reinterpret_cast<char*>(block.space + x.in_block), x.format, x.row_stride, 1};
   }
 
-  static constexpr int64_t kMaxDownRows = 192;
+  static constexpr int64_t kMaxDownRows = 192;  // _TALLEST_BLOCK in amp/passes/chains.py
 
   const Launch launch_;
   const int64_t height_, columns_, blocks_;

@@ -51,6 +51,23 @@ def normalised_last(q, k, v, *_):
     return e @ v / e.sum(-1, keepdims=True)
 
 
+def without_keepdims(q, k, v, *_):
+    e = np.exp((scores := q @ k.mT + mask(q)) - scores.max(-1)[..., None])
+    return e / e.sum(-1)[:, :, :, None] @ v
+
+
+def masked_by_assignment(q, k, v, *_):
+    scores = q @ k.mT
+    scores[..., mask(q) < 0] = -np.inf
+    return gpt.softmax(scores) @ v
+
+
+def masked_by_indices(q, k, v, *_):
+    scores = q @ k.mT
+    scores[:, :, *np.triu_indices(q.shape[-2], 1)] = -np.inf
+    return gpt.softmax(scores) @ v
+
+
 def repeated_keys(q, k, v, *_):
     return plain(q, np.repeat(k[:, :2], 2, 1), np.repeat(v[:, :2], 2, 1))
 
@@ -95,6 +112,9 @@ def held(plans, spelling, time):
         by_loop,
         keys_first,
         normalised_last,
+        without_keepdims,
+        masked_by_assignment,
+        masked_by_indices,
         repeated_keys,
         grouped_by_einsum,
         padded_with_dropout,

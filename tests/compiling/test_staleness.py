@@ -66,6 +66,7 @@ def test_one_array_given_twice_is_not_taken_for_two():
         (lambda x: x.tolist(), "becomes a Python number"),
         (lambda x: np.asarray(x), "becomes a plain one"),
         (lambda x: TABLE[x.argmax(-1)], "pass it as an argument"),
+        (lambda x: TABLE[x.argmax() : x.argmax() + 1], "pass that array as an argument"),
         (lambda x: np.add(x[0], 1, out=np.zeros(3)), "written into a plain one"),
     ],
 )
@@ -158,6 +159,20 @@ def test_a_write_to_memory_that_two_arguments_share_is_refused():
     assert f(x[:2], x[2:]).tolist() == [1, 1]
     with pytest.raises(amp.TracingError, match="shares memory"):
         f(x[:2], x[1:3])
+
+
+@pytest.mark.parametrize("is_recorded_apart", [False, True])
+def test_a_write_to_an_argument_is_seen_through_a_captured_array(is_recorded_apart):
+    captured = np.zeros(5, np.float32)
+
+    @amp.compile
+    def count(x):
+        x[0] += 1
+        return captured.sum() + x.sum()
+
+    if is_recorded_apart:
+        assert count(np.zeros(3, np.float32)) == 1
+    assert [count(captured[1:4]) for _ in range(3)] == [2, 4, 6]
 
 
 def test_a_changed_closure_array_is_honoured():

@@ -1,3 +1,4 @@
+import re
 import tracemalloc
 
 import numpy as np
@@ -157,3 +158,13 @@ def test_a_policy_tells_apart_two_lines_that_call_a_long_one():
     )
     run = amp.autocast(policy=policy)(lambda q: (first(q), second(q)))
     assert [x.dtype for x in run(long_operands(256, 256)[0])] == [BF16, np.float32]
+
+
+@pytest.mark.parametrize("time", [8, 300])
+def test_shapes_that_do_not_fit_are_named_as_they_were_given(time):
+    q = np.ones((4, time, 8), np.float32)
+    for shape in ((3, time, time), (time + 1, time), (time + 1,)):
+        with pytest.raises(ValueError, match=re.escape(f"{q.shape} and {shape}")):
+            attention(q, q, q, np.ones(shape, bool))
+    with pytest.raises(ValueError, match="no keys"):
+        attention(q, q[:, :0], q[:, :0])
