@@ -127,7 +127,7 @@ class Recording:
         inside = Region(self._call, fixed_to(widened(node.output.dtype), node.op.tf32))
         terms = [self._terms[value] for value in node.inputs]
         operands = [
-            Tracer(_renamed(term, value), inside) if hasattr(term.data, "dtype") else term.data
+            Tracer(self._alias(value), inside) if hasattr(term.data, "dtype") else term.data
             for term, value in zip(terms, node.inputs, strict=True)
         ]
         with setting(REGION, inside), setting(OBSERVERS, ()):
@@ -139,6 +139,14 @@ class Recording:
             for part in (*parts, replace(last, outputs=node.outputs))
             for piece in self._parts(replace(part, site=node.site, backward_of=node.backward_of))
         ]
+
+    def _alias(self, value: Value) -> Term:
+        """Return a term on no tape that stands for `value`, even if that was recomputed since."""
+        alias = Term(self._terms[value].data)
+        self._values[alias.identity()] = value
+        if value in self._unknown:
+            self._unknown.add(alias.identity())
+        return alias
 
     def _define(self, term: Term) -> None:
         value, data = term.identity(), term.data
@@ -168,10 +176,3 @@ class Recording:
 
     def _is_unknown_mask(self, index: Term) -> bool:
         return index.dtype == np.bool_ and self.is_unknown(index)
-
-
-def _renamed(term: Term, value: Value) -> Term:
-    """Return a term with the data of `term` that stands for `value`, and is on no tape."""
-    bare = Term(term.data)
-    bare.value = value
-    return bare

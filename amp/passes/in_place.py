@@ -41,6 +41,8 @@ def write_in_place(plan: Plan, replacing: Mapping[int, int]) -> tuple[Plan, dict
 
 
 class _Finder:
+    """This finds the calls that lead from an argument to its new value, and their readers."""
+
     def __init__(self, plan: Plan) -> None:
         self._positions = {step: i for i, step in enumerate(plan.steps)}
         self._outputs = {view.base for view in plan.outputs}

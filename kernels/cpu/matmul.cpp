@@ -84,6 +84,10 @@ PyObject* matmul_flattened(PyObject* x, int64_t row_axes, PyObject* y, PyObject*
       right.rank != 2 || row_axes < 0 || row_axes > left.rank) {
     return decline();
   }
+  const Format formats[] = {out.format, left.format, right.format};
+  for (const Format format : formats) {
+    if (format == Format::boolean) return decline();
+  }
   const Nest rows = loops_over(left, 0, row_axes), columns = loops_over(left, row_axes, left.rank);
   if (columns.size() != right.shape[0]) return decline();
   out.rank = 2;

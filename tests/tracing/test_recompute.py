@@ -122,6 +122,17 @@ def test_under_compile_it_gives_the_same_gradients_and_keeps_less(backend):
     assert kept_bytes(nested, x, w) < 0.3 * kept_bytes(plain, x, w)
 
 
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "log_softmax", "softmax", "gelu"])
+def test_under_compile_a_fused_op_reads_the_forward_value_of_what_is_recomputed(name):
+    def loss(wrap, x):
+        return (wrap(lambda x: np.exp(getattr(amp.ops, name)(np.sin(x))))(x) * W).sum()
+
+    value, gradient = amp.compile(amp.value_and_grad(loss, 1))(amp.recompute, X)
+    expected = amp.value_and_grad(loss, 1)(plainly, X.astype(np.float64))
+    np.testing.assert_allclose(value, expected[0], rtol=1e-4)
+    np.testing.assert_allclose(gradient, expected[1], rtol=1e-4, atol=1e-5)
+
+
 def test_a_twelve_layer_gpt_keeps_a_quarter_at_most(monkeypatch):
     for name, value in {"LAYERS": 12, "WIDTH": 64, "TIME": 64}.items():
         monkeypatch.setattr(gpt, name, value)
