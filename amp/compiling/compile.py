@@ -8,7 +8,6 @@ from typing import Any, ParamSpec, TypeVar
 from amp import backends
 from amp.base.devices import common_device
 from amp.base.sites import caller
-from amp.compiling.effects import writes_to
 from amp.compiling.signature import Path, Signature, difference
 from amp.tracing.boundary import check_traceable, entered, entering
 from amp.tracing.context import OBSERVERS, REGION, Region
@@ -102,8 +101,7 @@ class Recordings:
                 self._stored |= made.stored
             if len(self._replays) > MOST_RECORDS:
                 del self._replays[next(iter(self._replays))]
-        # The graph holds a captured array as a constant, which would not see the write.
-        if writes_to(list(guard.captures.arrays.values()), replay.record.effects, signature):
+        if guard.would_miss_a_write(replay.record.effects, signature):
             return self._function(*args, **kwargs)
         return replay(signature, region, next(iter(tapes), None))
 

@@ -1,6 +1,6 @@
 """Note what a call returned, stored and wrote, so that it can be done again with other arrays."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,7 +105,7 @@ def refuse_shared_writes(effects: Effects, signature: Signature) -> None:
         raise TracingError(caller().explain(problem, "Pass a copy of one of them."))
 
 
-def writes_to(captured: Sequence[Array], effects: Effects, signature: Signature) -> bool:
+def writes_to(captured: Collection[Array], effects: Effects, signature: Signature) -> bool:
     """Return whether the call writes to an argument that shares memory with one of `captured`."""
     if not captured or not effects.writes:
         return False

@@ -9,7 +9,7 @@ from amp.base.devices import device_of, on_device, zeros
 from amp.base.formats import Array
 from amp.compiling.captures import Captures
 from amp.compiling.draws import RecordedGenerator
-from amp.compiling.effects import Effects, Results, form_of, undo_stores
+from amp.compiling.effects import Effects, Results, form_of, undo_stores, writes_to
 from amp.compiling.randomness import refusing_frozen_draws
 from amp.compiling.reach import Reach
 from amp.compiling.recording import Recording
@@ -60,6 +60,10 @@ class Guard:
             return "an argument is no longer the array that the function also closes over"
         name = self.captures.changed()
         return name and f"{name}, which is not an argument, changed"
+
+    def would_miss_a_write(self, effects: Effects, signature: Signature) -> bool:
+        """Return whether the call writes to a captured array, which the graph holds constant."""
+        return writes_to(self.captures.arrays.values(), effects, signature)
 
 
 def record(

@@ -50,9 +50,8 @@ def fuse_picks(graph: Graph) -> Graph:
         return _reshaped(new, node, found, (*leading, 1)), _constant(columns)
 
     def gather(new: Rewriter, node: Node, x: Value) -> Value | None:
-        if not is_computed(x, new.makers) or not _is_one_in_each_row(
-            node, node.inputs[1:], x.shape
-        ):
+        indices = node.inputs[1:]
+        if not is_computed(x, new.makers) or not _is_one_in_each_row(node, indices, x.shape):
             return None
         alone = new.emit(
             node, pick, *as_floats(new, node, x.shape), x, literal(-math.inf), shape=x.shape

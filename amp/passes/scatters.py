@@ -62,9 +62,8 @@ def _takes_last_axes(index: Index, rank: int, x: Value) -> bool:
 def _mask_of(indices: tuple[Value, ...], shape: tuple[int, ...]) -> Value | None:
     if any(i.constant is None or i.dtype == BOOL for i in indices):
         return None
-    if math.prod(np.broadcast_shapes(*(i.shape for i in indices))) < _LEAST_SHARE * math.prod(
-        shape
-    ):
+    count = math.prod(np.broadcast_shapes(*(i.shape for i in indices)))
+    if count < _LEAST_SHARE * math.prod(shape):
         return None
     mask = np.zeros(shape, BOOL)
     mask[tuple(i.constant for i in indices)] = True

@@ -169,12 +169,10 @@ class Convolver:
         axes = patches.ndim // 2
         places, groups = math.prod(patches.shape[:axes]), patches.shape[axes]
         if self.matmul_flattened and groups == 1:
-            left = (
-                patches.transpose(*range(axes, patches.ndim), *range(axes))
-                if transposed
-                else patches
-            )
-            product = self.matmul_flattened(left, axes + transposed, right[0], dtype)
+            first = axes if transposed else 0
+            left = patches.transpose(*range(first, patches.ndim), *range(first))
+            row_axes = patches.ndim - axes if transposed else axes
+            product = self.matmul_flattened(left, row_axes, right[0], dtype)
             if product is not None:
                 return product[None]
         depth = math.prod(patches.shape[axes + 1 :])

@@ -110,7 +110,7 @@ bool transposed(const View& from, const View& to, Extent extent) {
 }
 
 // Moves the longest of the nearby loops into the tile, if the tile's own second loop is short. The
-// taps of an unfolded convolution make such tiles, which take longer to locate than to copy.
+// taps of a grouped convolution make such tiles, which take longer to locate than to copy.
 Nest with_tall_tiles(const Nest& nest) {
   if (nest[1].length >= 8 || nest[0].length * nest[1].length >= kTile) return nest;
   int tallest = 1;
