@@ -12,11 +12,11 @@ from rich.text import Text
 
 from amp import api
 from amp.auditor.text import policy_text
-from amp.base.files import write_atomically
 from amp.base.formats import NARROW_NAMES
+from amp.cli import destinations
 from amp.cli.failures import reported
 from amp.cli.inputs import as_call, load_batch, load_call
-from amp.cli.options import Headroom, Inputs, KeepIoTypes, Rtol
+from amp.cli.options import Headroom, Inputs, Json, KeepIoTypes, Rtol, Strict, document_option
 from amp.cli.progress import progress_bar
 from amp.cli.targets import load_model
 
@@ -51,17 +51,19 @@ def audit(
     keep_io_types: KeepIoTypes = True,
     rtol: Rtol = None,
     headroom: Headroom = 2,
-    json: Annotated[Path | None, typer.Option(help="Write the report here, as JSON.")] = None,
-    html: Annotated[Path | None, typer.Option(help="Write the report here, as a page.")] = None,
+    strict: Strict = False,
+    json: Json = None,
+    html: Annotated[str | None, document_option("Write the report here, as a page.")] = None,
     write_policy: Annotated[
-        Path | None, typer.Option(help="Write the fix here, and exit 0 if it passes.")
+        str | None, document_option("Write the fix here, and exit 0 if it passes.")
     ] = None,
 ) -> None:
     """Name the line that breaks in 16 bits, and write the fix."""
     with reported():
         written = [json, html, write_policy]
-        check_destinations(written, [target, *(inputs or ())])
-        check_destinations([json, html], [str(policy)] if policy else [])
+        destinations.check(written, [target, *(inputs or ())])
+        destinations.check([json, html], [str(policy)] if policy else [])
+        unverified: list[str] = []
         with progress_bar():
             if _is_model_file(target):
                 if grad or keep_fp32:
@@ -71,11 +73,11 @@ def audit(
                 batches = [(x, load_batch(x)) for x in inputs or ()]
                 shapes = dict(map(_shape, shape or ()))
                 job = Job(target, dtype, level, policy, keep_io_types)
-                for destination in filter(None, written):
+                for destination in destinations.files(written):
                     job.source.protect(destination)
-                report, _ = job.audit(batches, shapes, rtol, headroom)
-            elif shape or not keep_io_types:
-                raise ValueError("--shape and --no-keep-io-types are for ONNX models")
+                report, _, unverified = job.audit(batches, shapes, rtol, headroom)
+            elif shape or strict or not keep_io_types:
+                raise ValueError("--shape, --strict and --no-keep-io-types are for ONNX models")
             else:
                 model, calls = _load(target, inputs or [])
                 options: dict[str, Any] = {"dtype": dtype, "level": level, "policy": policy}
@@ -85,16 +87,21 @@ def audit(
         text.highlight_regex(r"\AFAIL|(?m:^ +\^+$)", "bold red")
         text.highlight_regex(r"\APASS", "bold green")
         plain = os.environ.get("NO_COLOR")
-        Console(soft_wrap=True, color_system=None if plain else "auto").print(text)
+        stream = destinations.text_stream(written)
+        Console(file=stream, soft_wrap=True, color_system=None if plain else "auto").print(text)
         if json:
-            report.to_json(json)
+            destinations.write(json, report.to_json())
         if html:
-            report.to_html(html)
+            destinations.write(html, report.to_html())
         if write_policy and report.policy:
-            write_atomically(write_policy, policy_text(report).encode())
-            print(f"Wrote the policy to {write_policy}.")
+            destinations.write(write_policy, policy_text(report))
+            print(f"Wrote the policy to {destinations.described(write_policy)}.", file=stream)
         elif write_policy:
-            print(f"Did not write {write_policy}, since no policy passes.")
+            unwritten = "a policy" if write_policy == destinations.STDOUT else write_policy
+            print(f"Did not write {unwritten}, since no policy passes.", file=stream)
+    if strict and unverified:
+        print("FAIL: --strict allows nothing to be left unverified.", file=stream)
+        raise typer.Exit(1)
     raise typer.Exit(0 if report.passed or (write_policy and report.policy) else 1)
 
 
@@ -119,16 +126,3 @@ def _shape(text: str) -> tuple[str, list[int]]:
     if not name or not re.fullmatch(r"[\[(]?\s*(\d+\s*([,x]\s*|(?!\s*\d)))*[\])]?", sizes):
         raise ValueError(f"--shape takes NAME=SIZE,SIZE,..., as in input_ids=1,128; not {text!r}")
     return name, list(map(int, re.findall(r"\d+", sizes)))
-
-
-def check_destinations(destinations: list[Path | None], sources: list[str]) -> None:
-    """Refuse output paths that cannot be written or are in use, before a long audit starts."""
-    taken = {
-        Path(part).resolve() for source in sources for part in (source, source.rpartition(":")[0])
-    }
-    for path in filter(None, destinations):
-        if path.is_dir() or not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: it must be a file in a folder that exists")
-        if path.resolve() in taken:
-            raise ValueError(f"cannot write {path}: the command uses that file for something else")
-        taken.add(path.resolve())

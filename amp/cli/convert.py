@@ -9,16 +9,16 @@ from typing import Annotated
 import typer
 
 from amp.base.formats import NARROW_NAMES
-from amp.cli.audit import check_destinations
+from amp.cli import destinations
 from amp.cli.failures import reported
 from amp.cli.inputs import load_batch
-from amp.cli.options import Headroom, Inputs, KeepIoTypes, Rtol
+from amp.cli.options import Headroom, Inputs, Json, KeepIoTypes, Rtol, Strict
 from amp.cli.progress import progress_bar
 
 
 def convert(
     source: Annotated[Path, typer.Argument(help="The ONNX model, which is only read.")],
-    destination: Annotated[Path, typer.Argument(help="Where to write the 16-bit model.")],
+    destination: Annotated[str, typer.Argument(help="Where to write the 16-bit model.")],
     inputs: Inputs = None,
     dtype: Annotated[
         str | None, typer.Option(help=f"{NARROW_NAMES} [default: the policy's, or float16].")
@@ -29,24 +29,35 @@ def convert(
     rtol: Rtol = None,
     headroom: Headroom = 2,
     keep_io_types: KeepIoTypes = True,
+    strict: Strict = False,
+    json: Json = None,
 ) -> None:
     """Write a 16-bit copy of an ONNX model, and verify it.
 
     With --inputs, what would break stays in float32 and the written file is verified.
     """
     with reported(), _unwinding_when_terminated():
-        from amp.interop.onnx import conversion
+        from amp.interop.onnx import conversion, document, writing
         from amp.interop.onnx.job import Job
 
-        check_destinations([destination], [*(inputs or ()), str(policy or "")])
+        if destination == destinations.STDOUT:
+            raise ValueError("the model cannot go to standard output; name a file for it")
+        destinations.check([destination, json], [*(inputs or ()), str(policy or "")])
+        path = Path(destination)
+        result: conversion.Conversion | conversion.ConversionError
         try:
             with progress_bar():
                 batches = [(x, load_batch(x)) for x in inputs or ()]
                 job = Job(source, dtype, None, policy, keep_io_types)
-                result: object = conversion.convert(job, destination, batches, rtol, headroom)
+                destinations.check([json], [str(writing.data_file(path))])
+                for file in destinations.files([json]):
+                    job.source.protect(file)
+                result = conversion.convert(job, path, batches, rtol, headroom, strict=strict)
         except conversion.ConversionError as refusal:
             result = refusal
-        print(result)
+        print(result, file=destinations.text_stream([json]))
+        if json:
+            destinations.write(json, document.render(result, source, path))
     raise typer.Exit(1 if isinstance(result, conversion.ConversionError) else 0)
 
 

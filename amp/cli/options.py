@@ -1,6 +1,6 @@
 """Declare the options that `amp audit` and `amp convert` share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -8,11 +8,25 @@ from amp.base.formats import NARROW_FORMATS
 
 _DEFAULTS = ", ".join(f"{f.rtol:g} for {f.name}" for f in NARROW_FORMATS)
 
+
+def document_option(purpose: str) -> Any:
+    """Declare an option that names a file to write. It is a string, since `./-` is not `-`."""
+    return typer.Option(metavar="FILE", help=f"{purpose} `-` is standard output.")
+
+
 Inputs = Annotated[
     list[str] | None,
     typer.Option(
         help="A .npz or .safetensors file of arrays by argument name, a .npy file, or a "
         "FILE.py:FUNCTION that returns the arguments. Repeat it for more batches."
+    ),
+]
+Json = Annotated[str | None, document_option("Write the report here, as JSON.")]
+Strict = Annotated[
+    bool,
+    typer.Option(
+        "--strict",
+        help="ONNX: exit 1 if anything is left unverified, such as a branch that no input enters.",
     ),
 ]
 KeepIoTypes = Annotated[

@@ -1,5 +1,6 @@
 """Convert a model: search for a policy, rewrite, write a draft, verify it, and then publish it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,14 +25,18 @@ from amp.interop.onnx.tensors import is_narrow
 from amp.policy import Policy
 
 _CHECKER_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+_NOTHING_RUN = "NOT VERIFIED: without inputs, nothing was run, and it may overflow."
 
 
 class ConversionError(ArithmeticError):
-    """No conversion meets the tolerance, so nothing was written. `report` is the audit."""
+    """Nothing was written: no conversion meets the tolerance, or `strict` found a gap.
 
-    def __init__(self, message: str, report: Report) -> None:
+    `report` is the audit, or None without inputs. `unverified` is as in `Conversion`.
+    """
+
+    def __init__(self, message: str, report: Report | None, unverified: Sequence[str]) -> None:
         super().__init__(message)
-        self.report = report
+        self.report, self.unverified = report, tuple(unverified)
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,6 +57,8 @@ class Conversion:
     """The written model's bytes, with its external data. `source_size` is counted likewise."""
     source_size: int
     notes: tuple[str, ...]
+    unverified: tuple[str, ...]
+    """The notes that name something which was not verified."""
 
     def __repr__(self) -> str:
         lines = [
@@ -62,16 +69,20 @@ class Conversion:
         ]
         if kept := [str(entry.node) for entry in self.policy.sites]:
             lines.append(f"Kept in float32: {summary(kept)}.")
-        if self.report is None:
-            lines.append("NOT VERIFIED: without inputs, nothing was run, and it may overflow.")
-        else:
+        if self.report is not None:
             figures = f"error {self.error:.2g}, tolerance {self.report.given.rtol:g}"
             lines.append(f"Verified: the written file, under true rounding, has {figures}.")
         return printable("\n".join([*lines, *self.notes]))
 
 
 def convert(
-    job: Job, destination: Path, inputs: LabelledBatches, rtol: float | None, headroom: float
+    job: Job,
+    destination: Path,
+    inputs: LabelledBatches,
+    rtol: float | None,
+    headroom: float,
+    *,
+    strict: bool,
 ) -> Conversion:
     source, policy, report, error = job.source, job.policy, None, None
     writing.check_destination(destination, source)
@@ -79,15 +90,18 @@ def convert(
         raise ValueError(f"the policy's site entry ({stale[0]}) matches no node of {source.path}")
     if rtol is not None and not inputs:
         raise ValueError("a tolerance can be checked only on inputs, and none are given")
-    notes = caveats.of_model(job.planner, policy)
+    notes, unverified = caveats.of_model(job.planner, policy), [_NOTHING_RUN]
     if inputs:
-        report, subject = job.audit(inputs, {}, rtol, headroom)
+        report, subject, unverified = job.audit(inputs, {}, rtol, headroom)
         if report.policy is None:
-            raise ConversionError(f"{report}\n\nDid not write {destination}.", report)
-        if not any(output.values.size for batch in subject.expected.values() for output in batch):
+            raise ConversionError(f"{report}\n\nDid not write {destination}.", report, unverified)
+        if subject.is_empty:
             raise ValueError("every output is empty on these inputs, so they can verify nothing")
         policy = report.policy
-        notes = caveats.of_runs(job.planner, policy, subject.reached) + notes
+    if strict and unverified:
+        verdict = "FAIL: a strict conversion allows nothing to be left unverified."
+        lines = [verdict, *unverified, f"Did not write {destination}."]
+        raise ConversionError(printable("\n".join(lines)), report, unverified)
 
     PROGRESS.get()("writing", report.runs if report else 0)
     rewrite(source.model, job.planner.plan_to_write(policy))
@@ -100,12 +114,22 @@ def convert(
             error = _error_of(draft, subject)
             if error > report.given.rtol:
                 problem = f"FAIL: the converted file has error {error:.2g}, unlike its plan."
-                raise ConversionError(f"{problem} Did not write {destination}.", report)
+                raise ConversionError(f"{problem} Did not write {destination}.", report, unverified)
         size = sum(file.stat().st_size for file in draft.parent.iterdir())
         writing.publish(draft, destination)
     if is_extension(low := parse_format(policy.dtype)):
         notes.append(f"onnxruntime's CPU provider lacks {low} for most ops, and may not load it.")
-    return Conversion(destination, policy, error, report, *counts, size, source.size, tuple(notes))
+    return Conversion(
+        destination,
+        policy,
+        error,
+        report,
+        *counts,
+        size,
+        source.size,
+        (*unverified, *notes),
+        tuple(unverified),
+    )
 
 
 def census(model: ir.Model) -> tuple[int, int, int]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from amp.auditor.report import Report
+from amp.base.arguments import flag
 from amp.base.files import FilePath
 from amp.interop.onnx import conversion, feeds, tensors
 from amp.interop.onnx.emulation import Emulator, Run
@@ -60,6 +61,7 @@ def convert(
     rtol: float | None = None,
     headroom: float = 2,
     keep_io_types: bool = True,
+    strict: bool = False,
 ) -> conversion.Conversion:
     """Write a 16-bit copy of a model.
 
@@ -69,16 +71,21 @@ def convert(
         inputs: Batches as in `audit`, like the remaining arguments. With them, what would break
             stays in float32, and the file is verified under true rounding. Without them, the lists
             and `policy` are applied, and nothing is verified.
+        strict: Whether to refuse a conversion that leaves anything unverified, such as a branch
+            that no batch enters.
 
     Returns:
         A `Conversion`, which describes the written file.
 
     Raises:
-        ConversionError: No conversion meets the tolerance. Nothing is written.
+        ConversionError: No conversion meets the tolerance, or `strict` refuses it. Nothing is
+            written.
         ValueError: The file is not a valid model, or the inputs or options do not fit it.
     """
     job = Job(source, dtype, None, policy, keep_io_types)
-    return conversion.convert(job, Path(destination), _labelled(inputs), rtol, headroom)
+    return conversion.convert(
+        job, Path(destination), _labelled(inputs), rtol, headroom, strict=flag("strict", strict)
+    )
 
 
 def run(model: FilePath, inputs: Feeds) -> dict[str, Any]:

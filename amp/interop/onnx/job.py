@@ -1,7 +1,7 @@
 """Define `Job`, the loaded model and policy from which an audit or a conversion starts."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from amp.auditor import procedure
 from amp.auditor.report import Report
@@ -18,6 +18,13 @@ from amp.policy.policy import chosen_policy
 
 LabelledBatches = Sequence[tuple[str, Any]]
 """Batches of inputs, each with what an error should call it."""
+
+
+class Audited(NamedTuple):
+    report: Report
+    subject: OnnxSubject
+    unverified: list[str]
+    """The report's notes that name something which its verdict does not cover."""
 
 
 class Job:
@@ -41,7 +48,7 @@ class Job:
 
     def audit(
         self, inputs: LabelledBatches, shapes: Shapes, rtol: float | None, headroom: float
-    ) -> tuple[Report, OnnxSubject]:
+    ) -> Audited:
         graph, planner, policy = self.source.model.graph, self.planner, self.policy
         if inputs and shapes:
             raise ValueError("shapes are for made-up inputs, so give them or real inputs, not both")
@@ -56,12 +63,16 @@ class Job:
         warning = f"The inputs are SYNTHETIC ({described}), and real ones may reach other ranges."
 
         subject = OnnxSubject(self.source.path.name, planner, batches, policy)
-        subject.notes += [warning] * bool(made_up) + caveats.of_model(planner, policy)
+        synthetic = [warning] * bool(made_up)
+        subject.notes += synthetic + caveats.of_model(planner, policy)
         try:
             report = procedure.audit(subject, policy, rtol, headroom)
         except NodeError as error:
             if made_up:
                 error.add_note(f"The inputs were made up ({described}): give shapes, or real ones.")
             raise
-        report.notes += caveats.of_runs(planner, report.policy or policy, subject.reached)
-        return report, subject
+        gaps = caveats.of_runs(planner, report.policy or policy, subject.reached)
+        if subject.is_empty:
+            gaps.append("NOT VERIFIED: these inputs give no value to compare.")
+        report.notes += gaps
+        return Audited(report, subject, synthetic + gaps)

@@ -44,6 +44,11 @@ class OnnxSubject:
         self._plan_for = functools.lru_cache(maxsize=1)(planner.plan)
         self._limits: dict[int, float] = {}
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether every output of every batch is empty in float32."""
+        return not any(output.values.size for batch in self.expected.values() for output in batch)
+
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
         plan, limit = self._plan_for(policy), self._limits.get(batch, math.inf)
         run = _ObservedRun(self._emulator, plan, limit, self._facts, observer)
