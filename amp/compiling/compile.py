@@ -9,7 +9,7 @@ from amp import backends
 from amp.base.devices import common_device
 from amp.base.sites import caller
 from amp.compiling.signature import Path, Signature, difference
-from amp.tracing.boundary import check_traceable, entered, entering
+from amp.tracing.boundary import Boundary, check_traceable, entered, entering
 from amp.tracing.context import OBSERVERS, REGION, Region
 from amp.tracing.tracer import Tracer
 
@@ -77,6 +77,8 @@ class Recordings:
         running = (x.current_region for x in tracers if x.region.call.running)
         region = REGION.get() or next(running, None)
         tapes = {tape for x in tracers for tape in x.term.open_tapes()}
+        if region and region.scope.imposed:
+            return _on_tracers(self._function, args, kwargs)
         if is_watched(region) or len(tapes) > 1:  # a gradient of a gradient needs the ops too
             return self._function(*args, **kwargs)
 
@@ -115,6 +117,16 @@ class Recordings:
                 "varies as an array.",
                 RuntimeWarning,
             )
+
+
+def _on_tracers(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a function eagerly for an audit, with its plain arguments traced as a recording has them.
+
+    Otherwise the precision rule would read them as constants, which it cannot do in compiled code.
+    """
+    with Boundary() as boundary:
+        function, args, kwargs = boundary.enter((function, args, kwargs))
+        return boundary.release(function(*args, **kwargs))
 
 
 def _positional_names(function: Callable[..., Any]) -> tuple[str, ...]:

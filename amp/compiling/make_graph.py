@@ -21,7 +21,7 @@ from amp.primitives.movement import getitem, identity
 from amp.tracing.bind import run_node
 from amp.tracing.boundary import Boundary, check_traceable, entered
 from amp.tracing.context import OBSERVERS, GraphNotes, TracedCall, current_region, setting
-from amp.tracing.term import Scalar, Term
+from amp.tracing.term import Literal, Term
 from amp.tracing.tracer import Tracer
 
 _AGAIN = "Make a graph with these arguments."
@@ -207,5 +207,5 @@ class _Collector:
                 self.notes.forbid_calls("a differentiated array comes from a closure here")
             is_mutable = is_array(term.data) and not isinstance(term.data, np.generic)
             data = term.data.copy("K") if is_mutable else term.data
-            self.known[value] = Value(value.shape, value.dtype, data, type(term) is Scalar)
+            self.known[value] = Value(value.shape, value.dtype, data, isinstance(term, Literal))
         return self.known[value]

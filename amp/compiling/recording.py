@@ -29,7 +29,7 @@ from amp.tracing.context import OBSERVERS, REGION, Feed, Region, TracedCall, set
 from amp.tracing.escapes import refuse_compiling
 from amp.tracing.saved import owner
 from amp.tracing.tape import Tape
-from amp.tracing.term import Scalar, Term
+from amp.tracing.term import Literal, Term
 from amp.tracing.tracer import Tracer
 
 
@@ -169,7 +169,7 @@ class Recording:
         elif on_device(data):
             self.borrowed.append(weakref.ref(data if data.base is None else data.base))
             contents = to_host(data)[()]
-        value = Value(np.shape(data), term.dtype, contents, type(term) is Scalar)
+        value = Value(np.shape(data), term.dtype, contents, isinstance(term, Literal))
         self._values[term.identity()] = self._values[value] = value
         self._terms[value] = Term(data, operand=term.operand)
         self._terms[value].value = value

@@ -10,13 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from amp.base.formats import COMPLEX64, FLOAT32, Array, is_inexact, is_narrow, widened, widest
-from amp.policy.rule import Decision, Operand, Reason, decide
+from amp.base.formats import (
+    COMPLEX64,
+    FLOAT32,
+    NARROW,
+    Array,
+    is_inexact,
+    is_narrow,
+    widened,
+    widest,
+)
+from amp.policy.rule import Decision, Operand, Reason, constant_hazard, decide
 from amp.policy.scope import Scope
 from amp.primitives import Primitive, promotion
 from amp.primitives.tf32 import IN_TF32
 
 _PYTHON_NUMBERS = (bool, int, float, complex)
+_LONGEST_KEY = 1 << 15
 
 
 def describe(dtype: np.dtype, rank: int, literal: Array = None) -> Operand:
@@ -39,18 +49,26 @@ def weakened(operands: Sequence[Operand]) -> list[int]:
     return [position for position in scalars if not operands[position].weak]
 
 
-@functools.lru_cache(maxsize=256)
-def chooser(scope: Scope) -> Callable[..., Decision]:
-    """Return `choose(op, at_site_entry, *operands)`, which memoises the decisions in `scope`.
+def decision_in(
+    scope: Scope,
+    op: Primitive,
+    pinned: Reason | None,
+    operands: Sequence[tuple[Any, ...]],
+    vectors: Sequence[np.ndarray],
+) -> Decision:
+    """Return the precision of `op`. `pinned` is set if a site entry names it.
 
     Each operand is an `Operand`, or a plain tuple of its first fields, which is cheaper to make.
+    `vectors` has the contents of the constant vectors among them. Those may change from one op to
+    the next, so they are read each time, but only if the result would be 16-bit.
     """
-
-    @functools.lru_cache(maxsize=4096)
-    def choose(op: Primitive, at_site_entry: bool, *described: tuple[Any, ...]) -> Decision:
-        return _decide(op, scope, [Operand(*fields) for fields in described], at_site_entry)
-
-    return choose
+    choose = _chooser(scope)
+    decision = choose(op, pinned, *operands)
+    if vectors and decision.reason is Reason.FOLLOW and decision.dtype in NARROW:
+        for vector in vectors:
+            if hazard := _vector_hazard(op.listed_name, vector, decision.dtype):
+                return choose(op, hazard, *operands)
+    return decision
 
 
 def variant(op: Primitive, decision: Decision, scope: Scope) -> Primitive:
@@ -60,14 +78,38 @@ def variant(op: Primitive, decision: Decision, scope: Scope) -> Primitive:
     return IN_TF32.get(op.plain, op) if takes_tf32 else op.plain
 
 
-def _decide(op: Primitive, scope: Scope, operands: list[Operand], at_site_entry: bool) -> Decision:
+@functools.lru_cache(maxsize=256)
+def _chooser(scope: Scope) -> Callable[..., Decision]:
+    @functools.lru_cache(maxsize=4096)
+    def choose(op: Primitive, pinned: Reason | None, *described: tuple[Any, ...]) -> Decision:
+        operands = (Operand(*fields) for fields in described)
+        return _decide(op, scope, [x._replace(elements=x.constant) for x in operands], pinned)
+
+    return choose
+
+
+def _vector_hazard(op: str, vector: np.ndarray, dtype: np.dtype) -> Reason | None:
+    """Return `constant_hazard`. For a short vector it costs more than the op, so is memoised."""
+    if vector.nbytes > _LONGEST_KEY:
+        return constant_hazard(op, vector, dtype)
+    return _hazard_of_bytes(op, vector.tobytes(), vector.dtype, dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _hazard_of_bytes(op: str, contents: bytes, held: np.dtype, dtype: np.dtype) -> Reason | None:
+    return constant_hazard(op, np.frombuffer(contents, held), dtype)
+
+
+def _decide(
+    op: Primitive, scope: Scope, operands: list[Operand], pinned: Reason | None
+) -> Decision:
     stand_ins = [np.ones((1, 1), x.dtype) for x in operands]
     natural = op.natural_dtype(
         [a.item() if x.weak else a for x, a in zip(operands, stand_ins, strict=True)]
     )
     if scope.policy is None:
         return _without_policy(op, scope, operands, natural)
-    pinned = Reason.SITE_ENTRY if at_site_entry else Reason.KEEP_FP32 if scope.keep_fp32 else None
+    pinned = pinned or (Reason.KEEP_FP32 if scope.keep_fp32 else None)
     dtype, casts, reason = decide(scope.policy, op.listed_name, operands, natural, pinned)
     if op.uncast is not None:
         spared = op.operands.index(op.uncast)

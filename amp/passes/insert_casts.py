@@ -24,7 +24,7 @@ from amp.base.files import FilePath
 from amp.base.formats import widest
 from amp.base.sites import caller
 from amp.ir.graph import Assumption, Graph, Node, Value, literal
-from amp.passes.decisions import chooser, describe, variant, weakened
+from amp.passes.decisions import decision_in, describe, variant, weakened
 from amp.policy.policy import Policy, entries_at, resolve
 from amp.policy.rule import Decision, Operand, Reason, entry_casts
 from amp.policy.scope import PLAIN, under
@@ -163,7 +163,9 @@ def _decide(node: Node, inputs: Sequence[Value]) -> Decision:
     # A backward node has the site of its forward op, which is not where its own code stands.
     if policy is not None and policy.sites and node.backward_of is None:
         at_site_entry = bool(entries_at(policy, node.op.listed_name, node.site))
-    return chooser(node.scope)(node.op, at_site_entry, *_operands(node, inputs))
+    pinned = Reason.SITE_ENTRY if at_site_entry else None
+    vectors = [x.constant for x in node.op.values(inputs) if x.literal and x.shape]
+    return decision_in(node.scope, node.op, pinned, _operands(node, inputs), vectors)
 
 
 def _fixed_dtype(node: Node, inputs: Sequence[Value]) -> np.dtype:
@@ -230,6 +232,6 @@ def _differ(node: Node, moved: Node) -> bool:
 
 def _operands(node: Node, inputs: Sequence[Value]) -> list[Operand]:
     return [
-        describe(x.dtype, len(x.shape), x.constant if x.literal else None)
+        describe(x.dtype, len(x.shape), x.constant if x.literal and not x.shape else None)
         for x in node.op.values(inputs)
     ]

@@ -1,7 +1,7 @@
 """The precision rule. Eager execution and the cast-insertion pass both call `decide`.
 
-It sees dtypes, ranks and constant scalars, never an array's values, so it gives the same answer
-on every device and for every batch.
+It sees dtypes, ranks and constants, never a traced array's values, so it gives the same answer
+for every batch.
 """
 
 import enum
@@ -15,6 +15,7 @@ import numpy as np
 from amp.base.formats import (
     COMPLEX64,
     FLOAT32,
+    Array,
     is_float,
     is_inexact,
     is_narrow,
@@ -24,14 +25,26 @@ from amp.base.formats import (
 )
 from amp.policy.policy import Policy, listing
 
+# NumPy's ops are in lower case, and ONNX's are capitalised.
+_SELECTING = frozenset(
+    {"clip", "copysign", "fmax", "fmin", "heaviside", "index_maximum", "index_minimum", "maximum"}
+    | {"minimum", "setitem", "where", "Clip", "Max", "Min", "Pad", "Where"}
+)
+"""The ops that may put a constant itself in their result, as a clamp does with its bound."""
+_ARITHMETIC = frozenset({"add", "divide", "multiply", "subtract", "Add", "Div", "Mul", "Sub"})
+_MARGIN = 1 / 64
+"""A factor or a term that is this close to a whole number was set off from it on purpose."""
+
 
 class Operand(NamedTuple):
     dtype: np.dtype
     rank: int
     constant: complex | None = None
-    """The value, if this is a constant scalar."""
+    """The value, if this is a constant scalar. It does not choose the dtype, and is not cast."""
     weak: bool = False
     """It is a Python number, which takes the dtype of what it meets."""
+    elements: Array = None
+    """The contents of a constant of any rank, for `constant_hazard` to read."""
 
 
 class Reason(enum.StrEnum):
@@ -43,6 +56,7 @@ class Reason(enum.StrEnum):
     DENY = "deny"
     FOLLOW = "follow"
     CONSTANT_OUT_OF_RANGE = "constant out of range"
+    CONSTANT_NEAR_BOUNDARY = "constant near a boundary"
     COMPLEX = "complex"
     FLOAT32_POLICY = "float32"
     LEVEL_OD = "level OD"
@@ -84,7 +98,7 @@ def decide(
     """The precision of one op.
 
     `operands` leaves out indices. `natural` is the dtype that NumPy would give the result.
-    `pinned` names what holds the op in float32, if a region or a site entry does.
+    `pinned` names what holds the op in float32, such as a region or a site entry.
     """
     casts = _to_single_precision(operands, integers_too=is_inexact(natural))
     if not is_inexact(natural):
@@ -111,7 +125,38 @@ def decide(
         for x in operands:
             if x.constant is not None and not _in_normal_range(abs(x.constant), dtype):
                 return Decision(FLOAT32, casts, Reason.CONSTANT_OUT_OF_RANGE)
+            if x.elements is not None and (hazard := constant_hazard(op, x.elements, dtype)):
+                return Decision(FLOAT32, casts, hazard)
     return Decision(dtype, casts, Reason.FOLLOW)
+
+
+def constant_hazard(op: str, elements: Array, dtype: np.dtype) -> Reason | None:
+    """Return why a real constant of any rank keeps `op` out of the 16-bit `dtype`, if it does.
+
+    An array may be a learnt weight, in which some element is tiny or close to 1 by chance. So only
+    its largest magnitude must be in range, and a single element near a boundary counts only if the
+    op selects it. In arithmetic, the array must be that one number throughout.
+
+    >>> float16 = np.dtype(np.float16)
+    >>> constant_hazard("add", np.array([0, -1e9]), float16).value
+    'constant out of range'
+    >>> constant_hazard("minimum", 1 - 1e-6, float16).value
+    'constant near a boundary'
+    >>> constant_hazard("minimum", 0.9, float16) is None
+    True
+    """
+    values = np.asarray(elements, None if hasattr(elements, "dtype") else float)
+    values = values[np.isfinite(values)]
+    if not values.size:
+        return None
+    low, high = float(values.min()), float(values.max())
+    if not _in_normal_range(max(-low, high), dtype):
+        return Reason.CONSTANT_OUT_OF_RANGE
+    if op in _SELECTING:
+        is_near = _rounds_onto_boundary(values, dtype, math.inf)
+    else:
+        is_near = op in _ARITHMETIC and low == high and _rounds_onto_boundary(low, dtype, _MARGIN)
+    return Reason.CONSTANT_NEAR_BOUNDARY if is_near else None
 
 
 def entry_casts(policy: Policy, argument: Operand) -> tuple[np.dtype, ...]:
@@ -153,3 +198,21 @@ def _widest_chooser(operands: Sequence[Operand]) -> np.dtype:
 def _in_normal_range(magnitude: float, dtype: np.dtype) -> bool:
     smallest, largest = normal_range(dtype)
     return not (0 < magnitude < smallest or largest < magnitude < math.inf)
+
+
+@np.errstate(all="ignore")
+def _rounds_onto_boundary(values: Array, dtype: np.dtype, margin: float) -> bool:
+    """Return whether `dtype` rounds a value onto a number that float32 keeps it apart from.
+
+    Domains and integer types end at whole numbers and at powers of two, and code stays clear of
+    them with constants such as `1 - 1e-6`, `n - 0.001` and `32767`. A whole number counts if the
+    value is a fraction within `margin` of it, and a power of two counts from 1/2 up.
+    """
+    single = np.asarray(values, FLOAT32)
+    rounded = single.astype(dtype).astype(FLOAT32)
+    if not (moved := rounded != single).any():
+        return False
+    fraction, exponent = np.frexp(rounded)
+    onto_power = (abs(fraction) == 0.5) & (exponent >= 0)
+    onto_whole = (rounded % 1 == 0) & (single % 1 != 0) & (abs(rounded - single) < margin)
+    return bool((moved & (onto_power | onto_whole)).any())

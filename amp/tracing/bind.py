@@ -11,7 +11,7 @@ from amp.base.errors import DeviceError
 from amp.base.formats import NARROW, Array, is_inexact, widened
 from amp.base.sites import caller
 from amp.ir.graph import Node, asked_dtype
-from amp.passes.decisions import chooser, variant, weakened
+from amp.passes.decisions import decision_in, variant, weakened
 from amp.policy.policy import entries_at
 from amp.policy.rule import Decision, Operand, Reason
 from amp.policy.scope import fixed_to
@@ -22,7 +22,7 @@ from amp.tracing import integers
 from amp.tracing.box import Origin
 from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Region, TracedCall, setting
 from amp.tracing.steps import add_step, flows_through
-from amp.tracing.term import Scalar, Term, constant, is_host_float
+from amp.tracing.term import Scalar, Term, Vector, constant, is_host_float
 from amp.tracing.tracer import LOWERINGS, Tracer, term_of
 
 _MOVED = Decision(None, (), Reason.NONE)
@@ -72,16 +72,19 @@ def run_node(node: Node, operands: Sequence[Array]) -> Array:
 
 
 def choose(op: Primitive, terms: list[Term], region: Region) -> Decision:
-    policy, at_site_entry = region.scope.policy, False
+    policy, pinned, vectors = region.scope.policy, None, []
+    values = op.values(terms)
     if policy is not None:
-        for term in terms:
-            if type(term) is Scalar and hasattr(term.data, "dtype"):
+        for term in values:
+            if type(term) is Vector:
+                vectors.append(term.data)
+            elif type(term) is Scalar and hasattr(term.data, "dtype"):
                 _weaken_scalars(op, terms)
-                break
+                values = op.values(terms)
         if policy.sites and (entries := entries_at(policy, op.listed_name, caller())):
             region.call.matched.update(entries)
-            at_site_entry = True
-    return chooser(region.scope)(op, at_site_entry, *[term.operand for term in op.values(terms)])
+            pinned = Reason.SITE_ENTRY
+    return decision_in(region.scope, op, pinned, [term.operand for term in values], vectors)
 
 
 def convert(

@@ -51,8 +51,20 @@ class Term:
         return term
 
 
-class Scalar(Term):
-    """A scalar is a constant of rank 0, whose value the precision rule may read."""
+class Literal(Term):
+    """A literal is an untraced operand on the host, whose values the precision rule may read."""
+
+    __slots__ = ()
+
+
+class Scalar(Literal):
+    """A scalar is a literal of rank 0."""
+
+    __slots__ = ()
+
+
+class Vector(Literal):
+    """A vector is a literal of rank 1. Higher ranks choose their op's dtype, so are not read."""
 
     __slots__ = ()
 
@@ -89,6 +101,8 @@ def constant(x: Any) -> Term:
         raise TypeError(f"expected numbers, got an operand of dtype {x.dtype}")
     if not x.dtype.isnative:
         x = x.astype(x.dtype.newbyteorder())
+    if x.ndim == 1 and x.dtype.kind != "b":
+        return Vector(x, borrowed=True)
     if x.ndim:
         return Term(x, borrowed=True)
     return Scalar(x[()], False, describe(x.dtype, 0, x))
