@@ -19,7 +19,7 @@ from amp.tracing.context import REGION
 
 if TYPE_CHECKING:
     from amp.auditor.report import Report
-    from amp.auditor.subject import Subject
+    from amp.auditor.traced import TracedSubject
 
 
 def audit(
@@ -33,6 +33,8 @@ def audit(
     headroom: float = 2,
     grad: bool = False,
     keep_fp32: Sequence[str] = (),
+    frozen: Sequence[str] = (),
+    metric: str | Callable[[np.ndarray, np.ndarray], float] | None = None,
 ) -> "Report":
     """Check whether `fn(*args)` is safe in 16 bits. If not, name the lines at fault and find a fix.
 
@@ -44,10 +46,13 @@ def audit(
             else to float16.
         level: "OD", "O1" or "O2". It defaults in the same way, and else to O1.
         policy: A `Policy` to start from, or the path of one.
-        rtol: The relative L2 error to allow. Each format has a default.
+        rtol: The error to allow. Each metric has a default.
         headroom: A 16-bit value within this factor of overflow fails the audit.
         grad: Whether to check the gradient of the first argument, or of a module's parameters.
         keep_fp32: With `grad`, globs of the parameters to store in float32, as in `MixedPrecision`.
+        frozen: With `grad`, globs of the parameters that are not trained, as in `MixedPrecision`.
+        metric: "l2", which is the default, "kl", "top1" or "cosine"; or a function that takes one
+            output's reference and result as NumPy arrays, and returns an error.
 
     Returns:
         A report with the verdict, the findings and a verified policy. Print it to read it.
@@ -71,10 +76,13 @@ def audit(
         raise TypeError("amp.audit runs the function itself, so call it outside traced code")
     if not (grad := flag("grad", grad)) and keep_fp32:
         raise ValueError("keep_fp32 says how parameters are stored, which matters only with grad")
+    if frozen and not grad:
+        raise ValueError("frozen says which parameters are trained, which matters only with grad")
     calls = [_call(fn, x) for x in ([args, *batches] if args or not len(batches) else batches)]
     if not is_torch_module(fn):
         chosen = chosen_policy("numpy", declared_policy(fn), policy, dtype, level)
-        subject = _numpy_subject(fn, calls, chosen, grad, keep_fp32)
+        traced = _numpy_subject(fn, calls, chosen, grad, keep_fp32, frozen)
+        return procedure.audit(traced, chosen, rtol, headroom, metric, traced.finish)
     elif keep_fp32:
         raise ValueError("a PyTorch module is audited as it is stored, so keep_fp32 does not apply")
     else:
@@ -83,7 +91,7 @@ def audit(
 
         chosen = chosen_policy("torch", applied_policy(fn), policy, dtype, level)
         subject = TorchSubject(fn, calls, chosen, grad)
-    return procedure.audit(subject, chosen, rtol, headroom)
+    return procedure.audit(subject, chosen, rtol, headroom, metric)
 
 
 def is_torch_module(model: Any) -> bool:
@@ -106,8 +114,13 @@ def _call(fn: Callable[..., Any], batch: Any) -> Arguments:
 
 
 def _numpy_subject(
-    fn: Any, calls: Sequence[Arguments], policy: Policy, grad: bool, keep_fp32: Sequence[str]
-) -> "Subject":
+    fn: Any,
+    calls: Sequence[Arguments],
+    policy: Policy,
+    grad: bool,
+    keep_fp32: Sequence[str],
+    frozen: Sequence[str],
+) -> "TracedSubject":
     from amp.auditor.traced import TracedSubject
 
     check_traceable(fn, "audit")
@@ -117,7 +130,7 @@ def _numpy_subject(
         )
 
     def store(params: Any, dtype: np.dtype) -> tuple[Any, dict[str, np.ndarray]]:
-        stored = Parameters(params, dtype, StateLayout(), keep_fp32)
+        stored = Parameters(params, dtype, StateLayout(), keep_fp32, frozen)
         return stored.tree, {stored.paths([i])[0]: x for i, x in enumerate(stored.weights.working)}
 
     return TracedSubject(fn, calls, policy, store if grad else None)

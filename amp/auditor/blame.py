@@ -50,7 +50,10 @@ def findings(given: Trial, search: Search, headroom: float) -> list[Finding]:
     """
     needed = search.entries
     found = list(_range_findings(given, headroom, needed, ("overflow", "headroom")))
-    evidence = search.evidence
+    for later in search.measured[1:]:  # A mask is a suspect only once the other overflows are gone.
+        exposed = _range_findings(later, headroom, _unexplained(needed or [], found), ("overflow",))
+        found += (finding for finding in exposed if finding.entries)
+    evidence = search.measured[-1]
     rest = None if needed is None else _unexplained(needed, found)
     if search.spread:
         found += (_spread_finding(evidence, given, entry, needed or []) for entry in rest or ())
@@ -68,6 +71,24 @@ def broken_in_float32(event: Event) -> Finding:
         return Finding("overflow", event.phase, event.op, event.place, message)
     message = f"{_subject(event)} gives an inf or a NaN in float32 too"
     return Finding("nonfinite", event.phase, event.op, event.place, message)
+
+
+def beyond_float32(trial: Trial) -> list[Finding]:
+    """Name the op at which a float32 run first departs from a float64 reference."""
+    batch = trial.worst.batch
+    readings, flow = trial.readings[batch], suspects.shares(trial)[batch]
+    harmful = [reading for key, reading in readings.items() if flow.get(key)]
+    limit = min(trial.criterion.l2_rtol, max((r.error for r in harmful), default=0))
+    if (reading := next((r for r in harmful if r.error >= limit), None)) is None:
+        return []
+    event = reading.event
+    if reading.largest > event.limit:
+        kind, cause = "overflow", f"its largest value, {reading.largest:.3g}, overflows float32"
+    else:
+        kind = "choice" if reading.changed else "cancellation" if event.adds else "precision"
+        cause = f"in float32 it has error {reading.error:.2g}"
+    message = f"{_subject(event)} needs float64: {cause}"
+    return [Finding(kind, event.phase, event.op, event.place, message)]
 
 
 def _unexplained(entries: list[SiteEntry], found: list[Finding]) -> list[SiteEntry]:

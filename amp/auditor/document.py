@@ -11,7 +11,7 @@ from amp.auditor.trials import Trial
 
 VERSION = 1
 _FINDING_KEYS = ("kind", "phase", "op", "site", "name", "message", "count")
-_OUTPUT_KEYS = ("name", "batch", "error", "worst_row", "worst_row_error")
+_OUTPUT_KEYS = ("name", "batch", "error", "worst_row", "worst_row_error", "rtol", "argmax_changed")
 
 
 def render(report: Outcome) -> str:
@@ -29,7 +29,9 @@ def _document(report: Outcome) -> dict[str, Any]:
         "status": report.status,
         "dtype": given.policy.dtype,
         "level": given.policy.level,
+        "metric": given.criterion.metric.name,
         "rtol": given.rtol,
+        "reference": report.reference,
         "headroom": report.headroom,
         "error": report.error,
         "low_precision_share": report.low_precision_share,
@@ -45,9 +47,15 @@ def _document(report: Outcome) -> dict[str, Any]:
             "sites": [entry.fields() for entry in fixed.policy.sites],
             "error": fixed.error,
             "low_precision_share": fixed.low_share,
+            "held_out": report.held_out,
+            "code": report.plain_fix and report.plain_fix.code,
         },
         "notes": report.notes,
-        "outputs": [{key: getattr(x, key) for key in _OUTPUT_KEYS} for x in given.errors],
+        "outputs": [
+            {key: getattr(x, key) for key in _OUTPUT_KEYS} | {"metric": x.metric.name}
+            for x in given.errors
+        ],
+        **report.details,
         "ops": op_rows(given),
     }
 

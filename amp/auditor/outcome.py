@@ -2,10 +2,18 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from amp.auditor.blame import Finding
 from amp.auditor.trials import Trial
 from amp.policy.policy import Policy
+
+
+class PlainFix(NamedTuple):
+    """Gives the fix as code that needs only the model's own framework."""
+
+    heading: str
+    code: str
 
 
 @dataclass(repr=False)
@@ -21,6 +29,13 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     runs: int = 0
+    reference: str = "float32"
+    """The precision of the run that the others are compared with."""
+    held_out: list[int] = field(default_factory=list)
+    """The batches on which the fix passes, though the search did not see them."""
+    plain_fix: PlainFix | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    """Further keys of the JSON, which a front end may add."""
 
     @property
     def passed(self) -> bool:
@@ -29,7 +44,7 @@ class Outcome:
 
     @property
     def error(self) -> float:
-        """The largest relative error of an output or a gradient."""
+        """The largest error by the audit's metric. By default that is the relative L2 error."""
         return self.given.error if self.given.errors else math.nan
 
     @property

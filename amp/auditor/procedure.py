@@ -2,39 +2,52 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
+from typing import Any
 
-from amp.auditor import blame
+from amp.auditor import blame, text
+from amp.auditor.metrics import L2, parse_metric
 from amp.auditor.report import Report
 from amp.auditor.search import search
 from amp.auditor.subject import Output, Subject
 from amp.auditor.trials import Bench, Trial
-from amp.auditor.verdict import OutputError
+from amp.auditor.verdict import FINITE, Criterion, OutputError
 from amp.base.arguments import real
-from amp.base.formats import NARROW_FORMATS, format_named
+from amp.base.formats import NARROW_FORMATS
 from amp.base.trees import summary
 from amp.policy import Policy
 
 _SPREAD = (
-    "No few ops are the cause. The fix keeps the stretches that add the most error for their cost, "
-    "and aims at half the tolerance, so a shorter one may pass on these inputs."
+    "No few ops are the cause: the error is spread out. The fix keeps the stretches that add the "
+    "most error for their cost, and aims at half the tolerance. A shorter one may pass on these "
+    "inputs, but by the luck of its roundings."
 )
 _BEYOND_POLICIES = {
     "numpy": "a parameter stored in 16 bits (keep it with keep_fp32, here and in the optimizer)",
     "onnx": "a 16-bit input or output",
-    "torch": "an op that is in no list or a hook on the outermost module",
+    "torch": "an op that is in no list or outside the module's forward",
 }
 
 
-def audit(subject: Subject, policy: Policy, rtol: float | None, headroom: float) -> Report:
+def audit(
+    subject: Subject,
+    policy: Policy,
+    rtol: float | None,
+    headroom: float,
+    metric: Any = None,
+    finish: Callable[[Report, Bench], None] | None = None,
+) -> Report:
+    """Audit a model. With `finish`, a front end may run more trials and amend the report."""
     rtol = None if rtol is None else real("rtol", rtol, above=0)
-    tolerance = rtol or format_named(policy.dtype).rtol
+    criterion = Criterion.of(policy.dtype, parse_metric(metric), rtol)
     headroom = real("headroom", headroom, at_least=1)
     bench = Bench(subject, policy, headroom)
-    if (refusal := _check_float32(bench, Trial(policy, tolerance))) is not None:
+    if (refusal := _check_float32(bench, Trial(policy, criterion))) is not None:
         return refusal
+    _check_metric(bench, criterion)
 
     bench.doing = f"measuring in {policy.dtype}"
-    given = bench.trial(policy, tolerance, measured=True)
+    given = bench.trial(policy, criterion, measured=True)
     report = Report(subject.name, "passed", given, headroom, given, notes=subject.notes)
     if not given.passed:
         bench.doing = "searching for a policy"
@@ -42,13 +55,34 @@ def audit(subject: Subject, policy: Policy, rtol: float | None, headroom: float)
         report.findings = blame.findings(given, found, headroom)
         report.status = "unfixable" if found.entries is None else "failed"
         report.fixed = None if found.entries is None else found.verified
+        report.held_out = found.held_out
         report.notes += [_SPREAD] * found.spread + _advice(bench, given, found.verified, rtol)
     elif not any(o.values.size for batch in bench.references for o in batch.outputs):
         report.notes.append("Every output is empty, so passing says nothing.")
     elif not any(r.event.rounded_to for r in given.all_readings()):
         report.notes.append(f"No op ran in {policy.dtype}, so passing says little.")
+    if finish is not None:
+        finish(report, bench)
     report.runs = bench.runs
     return report
+
+
+def _check_metric(bench: Bench, criterion: Criterion) -> None:
+    """Refuse a metric that fits no output, and note the outputs that it does not judge."""
+    metric, outputs = criterion.metric, bench.references[0].outputs
+    judges = {x.name: criterion.metric_of(x, outputs) for x in outputs}
+    if metric not in judges.values():
+        raise ValueError(
+            f"the metric {metric.name!r} compares float vectors along the last axis, but "
+            f"{bench.subject.name} returns none. Return its logits or embeddings too."
+        )
+    by_l2 = [name for name, judge in judges.items() if judge is L2 is not metric]
+    aside = [name for name, judge in judges.items() if judge is FINITE]
+    if by_l2:
+        held = f"a relative L2 error of {criterion.l2_rtol:g}"
+        bench.subject.notes.append(f"Held to {held}, not to {metric.name}: {summary(by_l2, 3)}.")
+    if aside:
+        bench.subject.notes.append(f"Not logits, so only held to be finite: {summary(aside, 3)}.")
 
 
 def _check_float32(bench: Bench, blank: Trial) -> Report | None:
@@ -60,12 +94,12 @@ def _check_float32(bench: Bench, blank: Trial) -> Report | None:
             findings = [blame.broken_in_float32(culprit)] if culprit else []
             status = "unfixable" if culprit and culprit.rounded_to else "float32_nonfinite"
             if status == "unfixable":
-                blank.errors = [OutputError(broken.name, batch)]
+                blank.errors = [OutputError(broken.name, batch, L2, blank.criterion.l2_rtol)]
             notes = bench.subject.notes
             return Report(name, status, blank, bench.headroom, None, findings, notes, bench.runs)
     errors, noise = bench.repeat_float32()
-    if max(error.error for error in errors) > min(blank.rtol / 10, 1e-4):
-        blank.errors = errors
+    if max(error.error for error in errors) > min(blank.criterion.l2_rtol / 10, 1e-4):
+        blank = Trial(blank.policy, Criterion(L2, *[blank.criterion.l2_rtol] * 2), errors)
         return Report(name, "not_repeatable", blank, bench.headroom, None, runs=bench.runs)
     if noise:
         bench.subject.notes.append(
@@ -85,7 +119,7 @@ def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list
     if given.exception:
         notes.append(f"In {policy.dtype} it stops with {given.exception}")
     if not last.passed and not last.exception:
-        failing = [output.name for output in last.errors if output.error > last.rtol]
+        failing = [output.name for output in last.errors if not output.passed]
         names = summary(list(dict.fromkeys(failing)))
         what = f"{names} still fails" if failing else "a value is still too large"
         causes = ["an explicit cast"]
@@ -96,9 +130,10 @@ def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list
         notes.append(f"With every op in float32, {what}. No policy reaches {' or '.join(causes)}.")
     for other in (f for f in NARROW_FORMATS if f.name != policy.dtype):
         bench.doing = f"trying {other.name}"
-        trial = bench.trial(dataclasses.replace(policy, dtype=other.name), rtol or other.rtol)
-        if trial.passed:
-            figures = f"error {trial.error:.2g}, tolerance {trial.rtol:g}"
+        criterion = Criterion.of(other.name, given.criterion.metric, rtol)
+        trial = bench.trial(dataclasses.replace(policy, dtype=other.name), criterion)
+        if trial.passed and not text.changed_answers(trial):
+            figures = text.figures(trial)
             # An old ONNX opset has no bfloat16 products, and a model passes easily without them.
             fewer = f", but only {trial.low_share:.0%} of its FLOPs can be 16-bit"
             is_fewer = trial.low_flops < given.low_flops and trial.low_share < given.low_share

@@ -12,6 +12,8 @@ from amp.policy.site_entry import SiteEntry
 
 _FIRST_STRETCHES = 8
 _RUNS = 48
+_RUINED = 100
+"""An error counts as at most this many times its tolerance, which keeps the sums finite."""
 
 
 class SurveyedStretch(NamedTuple):
@@ -30,8 +32,9 @@ def survey(
 
     `entries` are in order of execution.
 
-    `error_with` runs the model with the given entries in float32. A stretch is measured with all
-    the others in float32, since any change reshuffles the later roundings and drowns its effect.
+    `error_with` runs the model with the given entries in float32, and returns its error as a
+    multiple of the tolerance. A stretch is measured with all the others in float32, since any
+    change reshuffles the later roundings and drowns its effect.
     """
     floor = error_with(entries) ** 2
 
@@ -40,7 +43,7 @@ def survey(
         cuts = sorted({len(whole) * i // parts for i in range(parts + 1)})
         for start, end in itertools.pairwise(cuts):
             inside = set(part := whole[start:end])
-            error = min(error_with([entry for entry in entries if entry not in inside]), 1)
+            error = min(error_with([entry for entry in entries if entry not in inside]), _RUINED)
             harm = max(error**2 - floor, 0)
             stretches.append(SurveyedStretch(part, harm, sum(costs[x] for x in part)))
         return stretches

@@ -32,8 +32,10 @@ def shares(trial: Trial) -> list[dict[Key, float]]:
     for batch, readings in enumerate(trial.readings):
         flow: defaultdict[Key, float] = defaultdict(float)
         for output in trial.errors:
-            if output.batch == batch and output.error > trial.rtol:
-                _hand_on(min(output.error, 1), output.sources, readings, flow)
+            if output.batch == batch and not output.passed:
+                _hand_on(
+                    min(output.excess * trial.criterion.l2_rtol, 1), output.sources, readings, flow
+                )
         for key, reading in reversed(readings.items()):
             inherited = flow[key] * (1 - own_part(reading, readings))
             _hand_on(inherited, reading.event.sources, readings, flow)

@@ -3,8 +3,10 @@
 import math
 
 from amp.auditor.blame import Finding
+from amp.auditor.metrics import L2, TOP1
 from amp.auditor.outcome import Outcome
 from amp.auditor.subject import Place
+from amp.auditor.trials import Trial
 from amp.base.errors import printable
 from amp.base.formats import format_named
 from amp.base.sites import underlined
@@ -12,6 +14,8 @@ from amp.policy.policy import dump
 from amp.policy.site_entry import ROOT, SiteEntry
 
 _MOST_FINDINGS, _MOST_ENTRIES = 10, 20
+_MANY_CHANGED = 0.05
+"""Near ties flip a few of a healthy model's argmaxes. A larger share than this gets a warning."""
 _LOADERS = {
     "numpy": "amp.autocast(policy=...)",
     "onnx": "`amp convert --policy`",
@@ -23,7 +27,7 @@ def render(report: Outcome) -> str:
     shown, hidden = report.findings[:_MOST_FINDINGS], report.findings[_MOST_FINDINGS:]
     paragraphs = [[verdict(report), *worst_output(report)], *map(_finding, shown)]
     paragraphs += [[f"The JSON and the HTML have {len(hidden)} more."] * bool(hidden)]
-    paragraphs += [fix(report), advice(report)]
+    paragraphs += [fix(report), plain_fix(report), advice(report)]
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
@@ -37,31 +41,58 @@ def verdict(report: Outcome) -> str:
             "Seed its random numbers, or pass it a Generator as an argument."
         )
     under = f"{given.policy.dtype} at level {given.policy.level}"
-    if any(output.reshaped for output in given.errors):
-        figures = "an output changes its shape"
-    elif math.isinf(given.error):
-        figures = "an output is inf, NaN or missing"
-    else:
-        figures = f"error {given.error:.2g}, tolerance {given.rtol:g}"
+    if report.passed and (changed := changed_answers(given)):
+        return f"PASS in relative L2 error only: {name} in {under} ({figures(given)}). {changed}"
     if report.passed:
-        return f"PASS: {name} is safe in {under} ({figures})."
-    if given.error <= given.rtol:
-        return f"FAIL: {name} has too little headroom in {under} ({figures})."
-    return f"FAIL: {name} is not safe in {under} ({figures})."
+        return f"PASS: {name} is safe in {under} ({figures(given)})."
+    if given.excess <= 1:
+        return f"FAIL: {name} has too little headroom in {under} ({figures(given)})."
+    return f"FAIL: {name} is not safe in {under} ({figures(given)})."
+
+
+def figures(trial: Trial) -> str:
+    """Return a trial's error and tolerance, and also a worse error by another metric."""
+    if any(output.reshaped for output in trial.errors):
+        return "an output changes its shape"
+    if math.isinf(trial.error):
+        return "an output is inf, NaN or missing"
+    said, worst = f"{_error(trial)}, tolerance {trial.rtol:g}", trial.worst
+    if worst.metric is trial.criterion.metric or not worst.error:
+        return said
+    return f"{said}; relative L2 error {worst.error:.2g}, tolerance {worst.rtol:g}"
+
+
+def changed_answers(trial: Trial) -> str:
+    """Return a warning if the relative L2 error hides that many argmaxes change, and else ""."""
+    worst = max(trial.errors, key=lambda output: output.argmax_changed or 0)
+    if trial.criterion.metric is not L2 or (worst.argmax_changed or 0) <= _MANY_CHANGED:
+        return ""
+    return (
+        f"WARNING: the argmax of {worst.name} changes in {worst.argmax_changed:.0%} of its rows. "
+        'If those are logits, audit with the metric "kl" or "top1".'
+    )
+
+
+def _error(trial: Trial) -> str:
+    metric = trial.criterion.metric
+    return f"{metric.name} " * (metric is not L2) + f"error {trial.error:.2g}"
 
 
 def worst_output(report: Outcome) -> list[str]:
     if report.status in ("float32_nonfinite", "not_repeatable"):
         return []
     given = report.given
-    worst = max(given.errors, key=lambda output: output.error)
-    line = f"Furthest from float32: {worst.name}"
+    worst = given.worst
+    line = f"Furthest from {report.reference}: {worst.name}"
     if len(given.readings) > 1:
         line += f" of batch {worst.batch}"
     if worst.worst_row:
         line += f", in which row {list(worst.worst_row)} has error {worst.worst_row_error:.2g}"
     if worst.reshaped:
         line += ", which has the shape {} in place of {}".format(*worst.reshaped)
+    logits = max(given.errors, key=lambda output: output.argmax_changed or 0)
+    if logits.argmax_changed and given.criterion.metric is not TOP1:
+        line += f". The argmax of {logits.name} changes in {logits.argmax_changed:.1%} of its rows"
     if given.flops:
         line += f". {given.low_share:.0%} of the traced matmul and convolution FLOPs are 16-bit"
     return [f"{line}."]
@@ -77,15 +108,37 @@ def fix(report: Outcome) -> list[str]:
     places = {e: event.place for event in events if event.phase == "forward" for e in event.entries}
     added = fixed.policy.sites[len(report.given.policy.sites) :]
     share = f", 16-bit FLOPs {fixed.low_share:.0%}" * bool(fixed.flops)
-    framework = fixed.policy.framework
+    framework, verified = fixed.policy.framework, f"verified: {_error(fixed)}{share}"
+    if not added:
+        return [f"The fix ({verified}) is {_LOADERS[framework]}, with a policy that has no sites."]
     return [
-        f"The fix (verified: error {fixed.error:.2g}{share}) keeps in float32:",
+        f"The fix ({verified}) keeps in float32:",
         *(f"    {_kept(entry, places.get(entry))}" for entry in added[:_MOST_ENTRIES]),
         *[f"    and {len(added) - _MOST_ENTRIES} more"] * (len(added) > _MOST_ENTRIES),
+        _generality(report, fixed),
+        *filter(None, [changed_answers(fixed)]),
         "Use `with amp.keep_fp32():` there, or pass the policy that --write-policy saves."
         if framework == "numpy"
         else f"Save the policy with --write-policy, and load it with {_LOADERS[framework]}.",
     ]
+
+
+def _generality(report: Outcome, fixed: Trial) -> str:
+    """Say whether the fix was tried on batches that the search did not see."""
+    if report.held_out:
+        batches = f"{len(report.held_out)} of the {len(fixed.readings)} batches"
+        error = _error(fixed.only(report.held_out))
+        return f"The search did not see {batches}, and the fix holds there too ({error})."
+    if len(fixed.readings) == 1:
+        return "It was found and verified on one batch. Give several, to verify it on unseen ones."
+    return "The search needed every batch, so none was left to verify it on. Give more."
+
+
+def plain_fix(report: Outcome) -> list[str]:
+    if report.plain_fix is None:
+        return []
+    heading, code = report.plain_fix
+    return [heading, *(f"    {line}".rstrip() for line in code.splitlines())]
 
 
 def policy_text(report: Outcome) -> str:
@@ -94,7 +147,7 @@ def policy_text(report: Outcome) -> str:
     header = (
         f"For {report.name}, written by `amp audit`. "
         f"Load it with {_LOADERS[report.fixed.policy.framework]}. "
-        f"Verified: error {report.fixed.error:.2g}, tolerance {report.fixed.rtol:g}."
+        f"Verified: {figures(report.fixed)}."
     )
     reasons = {entry: str(finding) for finding in report.findings for entry in finding.entries}
     return dump(report.fixed.policy, header, reasons)

@@ -1,6 +1,7 @@
 """The front end for NumPy functions."""
 
 import copy
+import dataclasses
 import functools
 import math
 import warnings
@@ -11,12 +12,25 @@ from typing import Any
 import numpy as np
 
 from amp import backends
+from amp.auditor import blame
+from amp.auditor.report import Report
 from amp.auditor.subject import Event, Key, Observer, Output, Terms, place_of
+from amp.auditor.trials import Bench
 from amp.base import trees
 from amp.base.arguments import Arguments
 from amp.base.containers import reachable
 from amp.base.devices import on_device, to_host
-from amp.base.formats import FLOAT32, Array, is_float, is_narrow, is_numeric, parse_format
+from amp.base.formats import (
+    COMPLEX64,
+    FLOAT32,
+    FORMATS,
+    Array,
+    is_float,
+    is_inexact,
+    is_narrow,
+    is_numeric,
+    parse_format,
+)
 from amp.base.sites import Site, call_path
 from amp.ir.graph import Node, Value
 from amp.passes.autodiff import Step
@@ -26,7 +40,7 @@ from amp.policy.rule import Reason
 from amp.policy.site_entry import SiteEntry
 from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions, scans
 from amp.primitives.elementwise import add, cast, divide, maximum, subtract, where
-from amp.tracing.autocast import imposed
+from amp.tracing.autocast import imposed, keep_fp32
 from amp.tracing.boundary import Boundary
 from amp.tracing.context import OBSERVERS, TracedCall, setting
 from amp.tracing.grad import scaled_loss
@@ -40,6 +54,10 @@ Store = Callable[[Any, np.dtype], tuple[Any, dict[str, np.ndarray]]]
 
 _SUMS = (linalg.matmul, reductions.mean, reductions.sum_, reductions.var, scans.cumsum)
 _ADDS: dict[Primitive, Terms] = {add: "two", subtract: "two", **dict.fromkeys(_SUMS, "many")}
+_NEEDS_FLOAT64 = (
+    "float32 itself is not enough for these float64 inputs, and autocast narrows them to it. Do "
+    "that step before the call, or inside `with amp.autocast(enabled=False):`."
+)
 
 
 class TracedSubject:
@@ -62,6 +80,11 @@ class TracedSubject:
             if is_plain_array(x) and is_float(x.dtype) and np.isnan(x).any()
         ]
         self._function, self._batches, self._given, self._store = function, batches, given, store
+        self.in_float64 = any(
+            is_plain_array(x) and is_inexact(x.dtype) and x.dtype not in (*FORMATS, COMPLEX64)
+            for _, x in reachable((function, batches))
+        )
+        """Whether the reference runs as it would without amp, to keep its inputs' precision."""
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
         function, args, kwargs = _fresh((self._function, *self._batches[batch]))
@@ -77,7 +100,7 @@ class TracedSubject:
             with Variables(watched, in_place=True) as variables:
                 function, args, kwargs = boundary.enter((function, args, kwargs))
                 with setting(OBSERVERS, (translator.forward,)):
-                    result = imposed(function, policy)(*args, **kwargs)
+                    result = self._under(policy, function)(*args, **kwargs)
                 outputs = translator.outputs(result)
                 if weights:
                     loss = _loss(result)
@@ -92,6 +115,24 @@ class TracedSubject:
         if not outputs:
             raise ValueError(f"{self.name} returns no array or number to compare")
         return outputs
+
+    def _under(self, policy: Policy, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self.in_float64 and policy.dtype == "float32":
+            # NumPy's promotion holds, except that 16-bit arrays still give float32.
+            return imposed(keep_fp32()(function), None)
+        return imposed(function, policy)
+
+    def finish(self, report: Report, bench: Bench) -> None:
+        """If the reference is in float64 and no policy passes, see whether float32 does."""
+        if not self.in_float64:
+            return
+        report.reference, self.in_float64 = "float64", False
+        if report.status == "unfixable":
+            policy = dataclasses.replace(self._given, dtype="float32")
+            trial = bench.trial(policy, report.given.criterion, measured=True)
+            if not trial.passed:
+                report.findings = blame.beyond_float32(trial) or report.findings
+                report.notes.append(_NEEDS_FLOAT64)
 
     def _note(self, policy: Policy, call: TracedCall) -> None:
         if policy == self._given:
@@ -139,7 +180,7 @@ class _Translator:
         event = Event(key, op, place, entries, _ADDS.get(listed.plain))
         sources = [self._sources(value) for value in node.inputs]
 
-        if entries and not node.backward_of and listing(self._given, op).list == "allow":
+        if rounds and not node.backward_of and listing(self._given, op).list == "allow":
             for i, (value, term) in enumerate(zip(node.inputs, operands, strict=True)):
                 if value.shape and is_float(value.dtype):
                     low = value.dtype if value in self._narrowed else None

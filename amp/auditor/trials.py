@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -10,12 +10,15 @@ import numpy as np
 
 from amp.auditor import measure
 from amp.auditor.measure import Baseline, Reading
+from amp.auditor.metrics import L2
 from amp.auditor.subject import Event, Key, Output, Subject
-from amp.auditor.verdict import OutputError, compare
+from amp.auditor.verdict import Criterion, OutputError, compare
 from amp.base.formats import format_named, normal_range
 from amp.policy import Policy
 
 _DEFAULT_SCALE, _LARGEST_SCALE = 2.0**16, 2.0**60
+_REPEATABLE = Criterion(L2, 1e-4, 1e-4)
+"""How close two float32 runs must be. They may differ in the order of their sums."""
 
 PROGRESS: ContextVar[Callable[[str, int], None]] = ContextVar("progress", default=lambda *_: None)
 """The callback that is told what an audit is doing, and how many runs it has made."""
@@ -23,13 +26,13 @@ PROGRESS: ContextVar[Callable[[str, int], None]] = ContextVar("progress", defaul
 
 @dataclass
 class Trial:
-    """Records how one policy did, over all the batches."""
+    """Records how one policy did, over some or all of the batches."""
 
     policy: Policy
-    rtol: float
+    criterion: Criterion
     errors: list[OutputError] = field(default_factory=list)
-    crowded: bool = False
-    """Whether a 16-bit forward value overflows, or comes within the headroom of overflowing."""
+    crowded: set[int] = field(default_factory=set)
+    """The batches in which a 16-bit forward value overflows, or is within the headroom of it."""
     scale: float = math.inf
     flops: float = 0
     low_flops: float = 0
@@ -38,12 +41,42 @@ class Trial:
     """Each batch's readings in order of execution. They are empty unless it was measured."""
 
     @property
+    def rtol(self) -> float:
+        return self.criterion.rtol
+
+    @property
     def error(self) -> float:
-        return max((output.error for output in self.errors), default=0.0)
+        """The largest error by the criterion's metric, or inf if any output is not finite."""
+        metric = self.criterion.metric
+        judged = (x.error for x in self.errors if x.metric is metric or math.isinf(x.error))
+        return max(judged, default=0.0)
+
+    @property
+    def worst(self) -> OutputError:
+        return max(self.errors, key=lambda output: output.excess)
+
+    @property
+    def excess(self) -> float:
+        """The largest error of any output or gradient, as a multiple of its tolerance."""
+        return max((output.excess for output in self.errors), default=0.0)
+
+    @property
+    def failing(self) -> set[int]:
+        """The batches that do not pass."""
+        return self.crowded | {output.batch for output in self.errors if not output.passed}
 
     @property
     def passed(self) -> bool:
-        return self.error <= self.rtol and not self.crowded
+        return not self.failing
+
+    def only(self, batches: Collection[int]) -> "Trial":
+        """Return the part of this trial that concerns some of the batches."""
+        return dataclasses.replace(
+            self,
+            errors=[output for output in self.errors if output.batch in batches],
+            crowded=self.crowded.intersection(batches),
+            readings=[x if batch in batches else {} for batch, x in enumerate(self.readings)],
+        )
 
     @property
     def low_share(self) -> float:
@@ -124,14 +157,23 @@ class Bench:
         if batch == 0:
             self._count()
         again = self.subject.run(self._float32, batch, Reference(scale, recording=False))
-        return compare(again, self.references[batch].outputs, batch)
+        return compare(again, self.references[batch].outputs, batch, _REPEATABLE)
 
-    def trial(self, policy: Policy, rtol: float, *, measured: bool = False) -> Trial:
+    def trial(
+        self,
+        policy: Policy,
+        criterion: Criterion,
+        batches: Sequence[int] | None = None,
+        *,
+        measured: bool = False,
+    ) -> Trial:
+        """Run `policy` on `batches`, or on all of them."""
         # The scale is predicted from each gradient's parts. Their sum may need a lower one.
         for backoff in (1, 2, 16):
             self._count()
-            trial, overflowed = Trial(policy, rtol), False
-            for batch in range(self.subject.batches):
+            trial = Trial(policy, criterion, readings=[{} for _ in self.references])
+            overflowed = False
+            for batch in range(self.subject.batches) if batches is None else batches:
                 overflowed |= self._run(trial, batch, measured, backoff)
             if not overflowed or trial.scale == 1:
                 break
@@ -145,19 +187,28 @@ class Bench:
             outputs = self.subject.run(trial.policy, batch, observer)
         except Exception as error:  # it ran in float32, so this is what 16 bits did to it
             outputs, trial.exception = [], f"{type(error).__name__}: {error}"
-        errors = compare(outputs, expected.outputs, batch)
+        errors = compare(outputs, expected.outputs, batch, trial.criterion)
         trial.errors += errors
-        trial.readings.append(observer.readings)
+        trial.readings[batch] = observer.readings
         if any(math.isinf(error.error) for error in errors):
-            for reading in observer.readings.values():  # An overflowing mask may be the cause.
-                if reading.event.phase == "forward":
-                    reading.largest = max(reading.largest, reading.mask)
+            _suspect_masks(observer.readings.values())
         pairs = zip(expected.outputs, errors, strict=True)
         return {wanted.is_gradient for wanted, e in pairs if math.isinf(e.error)} == {True}
 
     def _count(self) -> None:
         self.runs += 1
         PROGRESS.get()(self.doing, self.runs)
+
+
+def _suspect_masks(readings: Collection[Reading]) -> None:
+    """Count masks as overflows in a run that is not finite, if nothing else in it overflows.
+
+    Most masks become -inf and do no harm. One that does is found once the other causes are fixed.
+    """
+    if not any(r.event.rounded_to and r.largest > r.event.limit for r in readings):
+        for reading in readings:
+            if reading.event.phase == "forward":
+                reading.largest = max(reading.largest, reading.mask)
 
 
 class _TrialObserver:
@@ -168,14 +219,15 @@ class _TrialObserver:
     ) -> None:
         self.readings: dict[Key, Reading] = {}
         self._bench, self._trial, self._measured, self._backoff = bench, trial, measured, backoff
-        self._expected, self._scale = bench.references[batch].values, 1.0
+        self._batch, self._expected, self._scale = batch, bench.references[batch].values, 1.0
 
     def see(self, event: Event, values: np.ndarray) -> None:
         trial, expected = self._trial, self._expected.get(event.key)
         trial.flops += event.flops
         trial.low_flops += event.flops * event.low_flops
-        if event.phase == "forward" and event.rounded_to is not None and expected is not None:
-            trial.crowded |= expected.largest * self._bench.headroom > event.limit
+        is_rounded = event.phase == "forward" and event.rounded_to is not None
+        if is_rounded and expected and expected.largest * self._bench.headroom > event.limit:
+            trial.crowded.add(self._batch)
         if self._measured:
             self.readings[event.key] = measure.reading(event, values, expected, self._scale)
 

@@ -1,76 +1,127 @@
 """Compare a run's outputs and gradients, in full, with those of the float32 run."""
 
+import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from amp.auditor.measure import MASK
+from amp.auditor.metrics import BUILT_IN, KL, L2, TOP1, Distance, Metric, is_lost
 from amp.auditor.subject import Key, Output
-from amp.base.formats import is_inexact
+from amp.base.formats import format_named, is_float, is_inexact
+
+_NOT_LOGITS = re.compile(r"cache|embed|feature|hidden|key|pool|present|state|value", re.IGNORECASE)
+
+FINITE = Metric("finite", lambda reference, result: Distance(0.0))
+"""Asks only that an output stays finite, which every other metric asks too."""
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """Says how the outputs are measured, and how much error is allowed."""
+
+    metric: Metric
+    rtol: float
+    l2_rtol: float
+    """The tolerance of what the metric does not apply to, such as a loss or a gradient."""
+
+    @classmethod
+    def of(cls, dtype: str, metric: Metric = L2, rtol: float | None = None) -> "Criterion":
+        """Return the criterion for a format. Without `rtol`, it has the metric's default."""
+        default = format_named(dtype).rtol
+        rtol = rtol or metric.rtol or default
+        return cls(metric, rtol, rtol if metric is L2 else default)
+
+    def metric_of(self, output: Output, beside: Sequence[Output]) -> Metric:
+        """Return the metric that judges one of a batch's outputs."""
+        metric, is_discrete = self.metric, not is_inexact(output.values.dtype)
+        if output.is_gradient:
+            return L2
+        if metric not in BUILT_IN.values() or (metric is TOP1 and is_discrete):
+            return metric
+        if not _has_rows(output):
+            return L2
+        is_aside = metric in (KL, TOP1) and _names_logits(beside) and not _names_logits([output])
+        return FINITE if is_aside else metric
 
 
 @dataclass(frozen=True)
 class OutputError:
     name: str
     batch: int
+    metric: Metric
+    rtol: float
     error: float = math.inf
-    """The relative L2 error, or the share of discrete values that differ. It is inf for a NaN."""
+    """The error by `metric`. It is inf if the output is missing, reshaped or not finite."""
     worst_row: tuple[int, ...] = ()
     worst_row_error: float = math.inf
     sources: tuple[Key, ...] = ()
     reshaped: tuple[tuple[int, ...], tuple[int, ...]] | None = None
     """Its shape and float32's, if they differ."""
+    argmax_changed: float | None = None
+    """The share of rows whose argmax changed, if the output looks like logits."""
+
+    @property
+    def excess(self) -> float:
+        """The error as a multiple of its tolerance, which makes two metrics comparable."""
+        return self.error / self.rtol
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.rtol
 
 
-def compare(actual: Sequence[Output], expected: Sequence[Output], batch: int) -> list[OutputError]:
-    """Return the error of each expected output.
+def compare(
+    actual: Sequence[Output], expected: Sequence[Output], batch: int, criterion: Criterion
+) -> list[OutputError]:
+    """Return the error of each expected output."""
+    by_name, errors = {output.name: output for output in actual}, []
+    for wanted in expected:
+        got, metric = by_name.get(wanted.name), criterion.metric_of(wanted, expected)
+        rtol = criterion.l2_rtol if metric is L2 else criterion.rtol
+        error = OutputError(wanted.name, batch, metric, rtol, sources=(got or wanted).sources)
+        if got is not None and got.values.shape != wanted.values.shape:
+            error = dataclasses.replace(error, reshaped=(got.values.shape, wanted.values.shape))
+        elif got is not None:
+            with np.errstate(all="ignore"):
+                error = _measured(error, wanted.values, got.values)
+            if math.isfinite(error.error) and _looks_like_logits(wanted, expected):
+                changed = TOP1.distance(wanted.values, got.values).error
+                error = dataclasses.replace(error, argmax_changed=changed)
+        errors.append(error)
+    return errors
 
-    It is infinite if the output is missing or has changed its shape.
-    """
-    by_name = {output.name: output for output in actual}
-    return [_compared(by_name.get(wanted.name), wanted, batch) for wanted in expected]
 
-
-def _compared(got: Output | None, wanted: Output, batch: int) -> OutputError:
-    if got is not None and got.values.shape == wanted.values.shape:
-        return OutputError(wanted.name, batch, *_errors(got.values, wanted.values), got.sources)
-    reshaped = None if got is None else (got.values.shape, wanted.values.shape)
-    return OutputError(wanted.name, batch, sources=(got or wanted).sources, reshaped=reshaped)
-
-
-def _errors(actual: np.ndarray, expected: np.ndarray) -> tuple[float, tuple[int, ...], float]:
-    """Return the overall error, and the index and error of the worst row along the last axis."""
-    if not expected.size:
-        return 0.0, (), 0.0
-    actual, expected = np.atleast_1d(actual, expected)
-    with np.errstate(all="ignore"):
-        if is_inexact(expected.dtype):
-            wide = complex if expected.dtype.kind == "c" else float
-            expected = expected.astype(wide)
-            difference = actual.astype(wide) - expected
-            # A masked element only has to stay masked, and does not count towards the norm.
-            masks = _masks(expected.real)
-            difference[masks] = np.where(actual[masks].real < MASK, 0, np.inf)
-            expected[masks] = 0
-            wrong, sizes = (np.vecdot(x, x).real for x in (difference, expected))
-            power = 0.5
-        else:
-            wrong = np.count_nonzero(actual != expected, -1)
-            sizes, power = np.full(np.shape(wrong), expected.shape[-1]), 1
-        whole = _ratio(np.sum(wrong), np.sum(sizes)) ** power
-        rows = _ratio(wrong, sizes) ** power
+def _measured(blank: OutputError, reference: np.ndarray, result: np.ndarray) -> OutputError:
+    if not reference.size:
+        return dataclasses.replace(blank, error=0.0, worst_row_error=0.0)
+    metric, is_discrete = blank.metric, not is_inexact(reference.dtype)
+    if (metric is TOP1 and is_discrete) or (not is_discrete and is_lost(reference, result)):
+        metric = L2  # It counts the answers that differ, or finds the row that is not finite.
+    error, rows = metric.distance(reference, result)
+    error = math.inf if math.isnan(error) else error
+    if rows is None:
+        return dataclasses.replace(blank, error=error, worst_row_error=math.nan)
     worst = tuple(map(int, np.unravel_index(np.argmax(rows), rows.shape)))
-    return float(whole), worst, float(rows[worst])
+    return dataclasses.replace(
+        blank, error=error, worst_row=worst, worst_row_error=float(rows[worst])
+    )
 
 
-def _masks(x: np.ndarray) -> np.ndarray:
-    """Return where `x` is masked: -inf, or far below other elements of ordinary size."""
-    low = x < MASK
-    stands_out = low.any() and not low.all() and np.abs(x[~low]).max() < -MASK / 100
-    return low if stands_out else x == -np.inf
+def _has_rows(output: Output) -> bool:
+    """Return whether an output holds real vectors along its last axis."""
+    x = output.values
+    return is_float(x.dtype) and x.ndim > 0 and x.shape[-1] > 1 and not output.is_gradient
 
 
-def _ratio(wrong: np.ndarray, size: np.ndarray) -> np.ndarray:
-    return np.where(wrong == 0, 0, np.where(np.isnan(wrong), np.inf, np.divide(wrong, size)))
+def _names_logits(outputs: Sequence[Output]) -> bool:
+    return any("logit" in output.name.lower() and _has_rows(output) for output in outputs)
+
+
+def _looks_like_logits(output: Output, beside: Sequence[Output]) -> bool:
+    """Return whether an output may be logits. Any rows may be, unless the names say otherwise."""
+    if not (_has_rows(output) and output.values.size):
+        return False
+    return _names_logits([output]) if _names_logits(beside) else not _NOT_LOGITS.search(output.name)

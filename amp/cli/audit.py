@@ -16,9 +16,18 @@ from amp.base.formats import NARROW_NAMES
 from amp.cli import destinations
 from amp.cli.failures import reported
 from amp.cli.inputs import as_call, load_batch, load_call
-from amp.cli.options import Headroom, Inputs, Json, KeepIoTypes, Rtol, Strict, document_option
+from amp.cli.options import (
+    Headroom,
+    Inputs,
+    Json,
+    KeepIoTypes,
+    Metric,
+    Rtol,
+    Strict,
+    document_option,
+)
 from amp.cli.progress import progress_bar
-from amp.cli.targets import load_model
+from amp.cli.targets import load_metric, load_model
 
 
 def audit(
@@ -44,11 +53,16 @@ def audit(
         list[str] | None,
         typer.Option(help="With --grad: a glob of parameters to store in float32."),
     ] = None,
+    frozen: Annotated[
+        list[str] | None,
+        typer.Option(help="With --grad: a glob of parameters that are not trained."),
+    ] = None,
     shape: Annotated[
         list[str] | None,
         typer.Option(help="ONNX, without --inputs: the shape of a made-up input, as ids=1,128."),
     ] = None,
     keep_io_types: KeepIoTypes = True,
+    metric: Metric = None,
     rtol: Rtol = None,
     headroom: Headroom = 2,
     strict: Strict = False,
@@ -66,7 +80,7 @@ def audit(
         unverified: list[str] = []
         with progress_bar():
             if _is_model_file(target):
-                if grad or keep_fp32:
+                if grad or keep_fp32 or frozen:
                     raise ValueError("an ONNX model is only run forward, so it takes no --grad")
                 from amp.interop.onnx.job import Job
 
@@ -75,13 +89,16 @@ def audit(
                 job = Job(target, dtype, level, policy, keep_io_types)
                 for destination in destinations.files(written):
                     job.source.protect(destination)
-                report, _, unverified = job.audit(batches, shapes, rtol, headroom)
+                report, _, unverified = job.audit(
+                    batches, shapes, rtol, headroom, load_metric(metric)
+                )
             elif shape or strict or not keep_io_types:
                 raise ValueError("--shape, --strict and --no-keep-io-types are for ONNX models")
             else:
                 model, calls = _load(target, inputs or [])
                 options: dict[str, Any] = {"dtype": dtype, "level": level, "policy": policy}
                 options |= {"rtol": rtol, "headroom": headroom, "keep_fp32": keep_fp32 or ()}
+                options |= {"frozen": frozen or (), "metric": load_metric(metric)}
                 report = api.audit(model, batches=calls, grad=grad, **options)
         text = Text(str(report))
         text.highlight_regex(r"\AFAIL|(?m:^ +\^+$)", "bold red")

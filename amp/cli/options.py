@@ -4,9 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
+from amp.auditor.metrics import BUILT_IN
 from amp.base.formats import NARROW_FORMATS
 
-_DEFAULTS = ", ".join(f"{f.rtol:g} for {f.name}" for f in NARROW_FORMATS)
+_DEFAULTS = ", ".join(
+    [f"{metric.rtol:g} for {name}" for name, metric in BUILT_IN.items() if metric.rtol]
+    + [f"else {' and '.join(f'{f.rtol:g} in {f.name}' for f in NARROW_FORMATS)}"]
+)
 
 
 def document_option(purpose: str) -> Any:
@@ -33,6 +37,11 @@ KeepIoTypes = Annotated[
     bool, typer.Option(help="ONNX: keep float32 inputs and outputs, or make them 16-bit too.")
 ]
 Headroom = Annotated[float, typer.Option(help="Fail a value within this factor of overflow.")]
-Rtol = Annotated[
-    float | None, typer.Option(help=f"Relative L2 error allowed [default: {_DEFAULTS}].")
+Rtol = Annotated[float | None, typer.Option(help=f"The error allowed [default: {_DEFAULTS}].")]
+Metric = Annotated[
+    str | None,
+    typer.Option(
+        help=f"How an error is measured: {', '.join(BUILT_IN)}, or a FILE.py:FUNCTION that takes "
+        "the reference and the result [default: l2]."
+    ),
 ]

@@ -36,6 +36,11 @@ def load_function(target: str) -> Callable[..., Any]:
     return found
 
 
+def load_metric(metric: str | None) -> Any:
+    """Return `--metric` as an audit takes it: a name, or the function that it names."""
+    return load_function(metric) if metric and ":" in metric else metric
+
+
 def _may_be_factory(found: Any) -> bool:
     """Return whether to call `found` to see if it makes a PyTorch module.
 

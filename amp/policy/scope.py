@@ -67,7 +67,9 @@ PLAIN = Scope()
 def entering(outer: Scope, request: Request) -> Scope:
     """Return the scope inside an autocast. The outer lists and site entries stay in force."""
     policy = request.policy
-    if policy is not None and outer.policy is not None:
+    if any(outermost.imposed and outermost.policy is None for outermost in outer.requests):
+        policy = None  # An audit is running the function as it would run without amp.
+    elif policy is not None and outer.policy is not None:
         if outer.imposed and (policy.dtype != "float32" or request.audited):
             policy = laid_over(policy, outer.policy, ())
         else:

@@ -169,7 +169,7 @@ def under_optimizer(function: Callable[P, R], policy: Policy) -> Callable[P, R]:
     return _Autocast(Request(policy, assumed=True))(function)
 
 
-def imposed(function: Callable[P, R], policy: Policy) -> Callable[P, R]:
+def imposed(function: Callable[P, R], policy: Policy | None) -> Callable[P, R]:
     """Return `function` as the current call, an audit's, runs it: under `policy` and no other."""
     current_region().call.audited = declared_policy(function)
     return _Autocast(Request(policy, imposed=True))(function)

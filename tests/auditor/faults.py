@@ -74,10 +74,10 @@ def product_underflows(x, w, v):
     return rms_norm(h)
 
 
-@planted("float16", X, W)
-def mask_becomes_infinite(x, w):
+@planted("float16", X, W, np.full(32, -1e9, np.float32))
+def mask_becomes_infinite(x, w, mask):
     scores = x @ w
-    masked = scores * 0.001 + np.full(32, -1e9)  # overflow forward
+    masked = scores * 0.001 + mask  # overflow forward
     return amp.ops.softmax(masked)
 
 

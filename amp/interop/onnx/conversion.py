@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from amp.auditor.report import Report
 from amp.auditor.trials import PROGRESS
-from amp.auditor.verdict import compare
+from amp.auditor.verdict import Criterion, compare
 from amp.base.errors import printable
 from amp.base.formats import is_extension, parse_format
 from amp.base.trees import summary
@@ -163,5 +163,5 @@ def _error_of(path: Path, subject: OnnxSubject) -> float:
     errors = []
     for batch, feeds in enumerate(subject.feeds):
         outputs = comparable(emulator.model.graph, Run(emulator, TypePlan())(feeds))
-        errors += compare(outputs, subject.expected[batch], batch)
+        errors += compare(outputs, subject.expected[batch], batch, Criterion.of("float16"))
     return max(output.error for output in errors)

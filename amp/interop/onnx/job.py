@@ -47,7 +47,12 @@ class Job:
             self.policy = chosen_policy("onnx", None, self.policy, converted.numpy(), None)
 
     def audit(
-        self, inputs: LabelledBatches, shapes: Shapes, rtol: float | None, headroom: float
+        self,
+        inputs: LabelledBatches,
+        shapes: Shapes,
+        rtol: float | None,
+        headroom: float,
+        metric: Any = None,
     ) -> Audited:
         graph, planner, policy = self.source.model.graph, self.planner, self.policy
         if inputs and shapes:
@@ -66,7 +71,7 @@ class Job:
         synthetic = [warning] * bool(made_up)
         subject.notes += synthetic + caveats.of_model(planner, policy)
         try:
-            report = procedure.audit(subject, policy, rtol, headroom)
+            report = procedure.audit(subject, policy, rtol, headroom, metric)
         except NodeError as error:
             if made_up:
                 error.add_note(f"The inputs were made up ({described}): give shapes, or real ones.")
