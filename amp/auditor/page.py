@@ -1,5 +1,7 @@
-"""Render an audit as one HTML page, with no script and nothing to fetch."""
+"""Render an audit as one HTML page, which fetches nothing and can be read without its script."""
 
+import base64
+import hashlib
 import linecache
 import math
 import operator
@@ -11,11 +13,11 @@ import jinja2
 
 from amp.auditor import text
 from amp.auditor.document import op_rows
+from amp.auditor.metrics import L2
 from amp.auditor.outcome import Outcome
+from amp.auditor.page_ranges import HISTOGRAM, Chart, Row, histogram
 from amp.base.formats import normal_range, parse_format
 
-_EXPONENTS = range(-40, 33)
-"""The axis of the range bars. What lies outside is drawn at its ends."""
 _DECADES = range(-6, 2)
 _MOST_POINTS = 900
 
@@ -24,29 +26,55 @@ def render(report: Outcome) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"figure": _figure, "label": _label}
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    rows = op_rows(report.given)
-    at_fault = {(f.site, f.name, f.op, f.phase) for f in report.findings}
-    identity = operator.itemgetter("site", "name", "op", "phase")
-    smallest, largest = normal_range(parse_format(report.given.policy.dtype))
-    return template.render(
+    environment.filters |= {"figure": _figure, "histogram": histogram, "label": _label}
+    template, script = (Path(__file__).with_suffix(x).read_text("utf-8") for x in (".html", ".js"))
+    rows, dtype = op_rows(report.given), parse_format(report.given.policy.dtype)
+    return environment.from_string(template).render(
         report=report,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         verdict=text.verdict(report),
+        is_clean=report.passed and not text.changed_answers(report.given),
         summary=[*text.worst_output(report), *text.advice(report)],
-        fix=text.fix(report)[:1],
+        # The indented lines list the entries, which the page shows in the policy instead.
+        fix=[line for line in text.fix(report) if not line.startswith(" ")],
         policy=text.policy_text(report) if report.status == "failed" else "",
         files=_annotated_source(report, rows),
-        rows=[row | {"bars": _bars(row), "at_fault": identity(row) in at_fault} for row in rows],
-        band=(_across(math.log2(smallest)), _across(math.log2(largest))),
-        ticks={exponent: _across(exponent) for exponent in range(-32, 33, 16)},
+        rows=_with_classes(rows, report),
+        chart=Chart(dtype),
+        axis=HISTOGRAM,
+        band=[HISTOGRAM.at(math.log2(limit)) for limit in normal_range(dtype)],
         curve=_curve(report),
         decades={f"1e{decade}": _down(10.0**decade) for decade in _DECADES},
-        tolerance=_down(report.given.rtol),
+        tolerance=_down(report.given.rtol) if report.given.criterion.metric is L2 else None,
     )
 
 
-def _label(row: dict[str, Any]) -> str:
+def _with_classes(rows: list[Row], report: Outcome) -> list[Row]:
+    """Give each row the CSS classes that colour it and its mark, and that the filter selects by.
+
+    A finding may fit several rows, such as an op's operands and its result. If some of those
+    overflow, the others are not at fault.
+    """
+    identity = operator.itemgetter("site", "name", "op", "phase")
+    found = {(f.site, f.name, f.op, f.phase) for f in report.findings}
+    overflowing = {identity(row) for row in rows if row["overflow"]}
+
+    def classes(row: Row) -> str:
+        is_cleared = identity(row) in overflowing and not row["overflow"]
+        holds = {
+            row["phase"]: True,
+            "low": row["rounded_to"],
+            "overflows": row["overflow"],
+            "outside": row["overflow"] or row["underflow"],
+            "fault": identity(row) in found and not is_cleared,
+        }
+        return " ".join(name for name, is_so in holds.items() if is_so)
+
+    return [row | {"classes": classes(row)} for row in rows]
+
+
+def _label(row: Row) -> str:
     """Return a row's label. A file's folder is dropped, but slashes in a node's name are kept."""
     if row["site"] == row["name"]:
         return row["name"]
@@ -57,35 +85,10 @@ def _figure(x: float | None) -> str:
     return "" if x is None or math.isnan(x) else f"{x:.2g}"
 
 
-def _across(exponent: float) -> float:
-    """Return an exponent's position on a range bar, in percent."""
-    return round(100 * min(max(exponent - _EXPONENTS.start, 0) / len(_EXPONENTS), 1), 2)
-
-
 def _down(error: float) -> float:
     """Return an error's height on the chart, in percent from the top."""
     decade = min(max(math.log10(error or 1e-99), _DECADES[0]), _DECADES[-1])
     return round(4 + 92 * (_DECADES[-1] - decade) / (len(_DECADES) - 1), 2)
-
-
-def _bars(row: dict[str, Any]) -> list[tuple[float, float, bool]]:
-    """Return each histogram bar's position and height, and whether it is out of range.
-
-    The largest value always gets a bar, even if the sample missed it.
-    """
-    counts = {int(exponent): count for exponent, count in row["exponents"].items()}
-    if 0 < row["largest"] < math.inf:
-        counts.setdefault(math.floor(math.log2(row["largest"])), 0)
-    smallest, largest = normal_range(parse_format(row["rounded_to"] or "float32"))
-    most = max([1, *counts.values()])
-    return [
-        (
-            min(_across(exponent), 98.8),
-            round(15 + 85 * count / most),
-            not smallest / 32 <= 2.0**exponent <= largest,
-        )
-        for exponent, count in counts.items()
-    ]
 
 
 def _curve(report: Outcome) -> list[dict[str, Any]]:
@@ -93,8 +96,7 @@ def _curve(report: Outcome) -> list[dict[str, Any]]:
     given = report.given
     if not given.readings:
         return []
-    batch = max(given.errors, key=lambda output: output.error).batch
-    readings = list(given.readings[batch].values())
+    readings = list(given.readings[given.worst.batch].values())
     step = math.ceil(len(readings) / _MOST_POINTS) or 1
     runs = (readings[i : i + step] for i in range(0, len(readings), step))
     peaks = [max(run, key=lambda r: r.error) for run in runs]
@@ -104,11 +106,9 @@ def _curve(report: Outcome) -> list[dict[str, Any]]:
     ]
 
 
-def _annotated_source(
-    report: Outcome, rows: list[dict[str, Any]]
-) -> dict[str, list[dict[str, Any]]]:
+def _annotated_source(report: Outcome, rows: list[Row]) -> dict[str, list[dict[str, Any]]]:
     """Return, for each file, the lines that ran ops and the two lines around each."""
-    by_site: dict[str, list[dict[str, Any]]] = {}
+    by_site: dict[str, list[Row]] = {}
     for row in rows:
         by_site.setdefault(row["site"], []).append(row)
     places = [reading.event.place for reading in report.given.all_readings()]
