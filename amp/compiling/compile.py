@@ -78,7 +78,7 @@ class Recordings:
         region = REGION.get() or next(running, None)
         tapes = {tape for x in tracers for tape in x.term.open_tapes()}
         if region and region.scope.imposed:
-            return _on_tracers(self._function, args, kwargs)
+            return _run_for_audit(self._function, args, kwargs)
         if is_watched(region) or len(tapes) > 1:  # a gradient of a gradient needs the ops too
             return self._function(*args, **kwargs)
 
@@ -119,7 +119,9 @@ class Recordings:
             )
 
 
-def _on_tracers(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_for_audit(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Run a function eagerly for an audit, with its plain arguments traced as a recording has them.
 
     Otherwise the precision rule would read them as constants, which it cannot do in compiled code.
