@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from amp.base.arguments import Arguments, flag
+from amp.base.arguments import Arguments
 from amp.base.files import FilePath
 from amp.optim.parameters import Parameters
 from amp.optim.store import StateLayout
@@ -39,12 +39,14 @@ def audit(
     """Check whether `fn(*args)` is safe in 16 bits. If not, name the lines at fault and find a fix.
 
     Args:
-        fn: A NumPy or CuPy function, or a `torch.nn.Module`, which is run under `torch.autocast`.
+        fn: A NumPy or CuPy function; or a `torch.nn.Module`, a method of one, or a function of
+            tensors.
         args: The arguments of one call.
         batches: The arguments of further calls, each as a tuple or as a dict by name.
         dtype: The format to test. It defaults to that of `policy`, then of the decorator, and
             else to float16.
-        level: "OD", "O1" or "O2". It defaults in the same way, and else to O1.
+        level: "OD", "O1" or "O2". It defaults in the same way, and else to O1. In PyTorch, O1 is
+            `torch.autocast` and O2 is a cast model, which is the default if it is 16-bit already.
         policy: A `Policy` to start from, or the path of one.
         rtol: The error to allow. Each metric has a default.
         headroom: A 16-bit value within this factor of overflow fails the audit.
@@ -67,6 +69,7 @@ def audit(
     (False, 'overflow', 'matmul')
     """
     from amp.auditor import procedure
+    from amp.auditor.options import Options
 
     if isinstance(fn, str | os.PathLike):
         raise TypeError(
@@ -74,24 +77,16 @@ def audit(
         )
     if REGION.get() is not None:
         raise TypeError("amp.audit runs the function itself, so call it outside traced code")
-    if not (grad := flag("grad", grad)) and keep_fp32:
-        raise ValueError("keep_fp32 says how parameters are stored, which matters only with grad")
-    if frozen and not grad:
-        raise ValueError("frozen says which parameters are trained, which matters only with grad")
+    options = Options(dtype, level, policy, rtol, headroom, grad, keep_fp32, frozen, metric)
     calls = [_call(fn, x) for x in ([args, *batches] if args or not len(batches) else batches)]
-    if not is_torch_module(fn):
-        chosen = chosen_policy("numpy", declared_policy(fn), policy, dtype, level)
-        traced = _numpy_subject(fn, calls, chosen, grad, keep_fp32, frozen)
-        return procedure.audit(traced, chosen, rtol, headroom, metric, traced.finish)
-    elif keep_fp32:
-        raise ValueError("a PyTorch module is audited as it is stored, so keep_fp32 does not apply")
-    else:
-        from amp.interop.torch.applied import applied_policy
-        from amp.interop.torch.subject import TorchSubject
+    if sys.modules.get("torch") is not None:
+        from amp.interop.torch import auditing, targets
 
-        chosen = chosen_policy("torch", applied_policy(fn), policy, dtype, level)
-        subject = TorchSubject(fn, calls, chosen, grad)
-    return procedure.audit(subject, chosen, rtol, headroom, metric)
+        if (target := targets.target_of(fn, calls)) is not None:
+            return auditing.audit(target, calls, options)
+    chosen = chosen_policy("numpy", declared_policy(fn), policy, dtype, level)
+    subject = _numpy_subject(fn, calls, chosen, grad, keep_fp32, frozen)
+    return procedure.audit(subject, chosen, rtol, headroom, metric, subject.finish)
 
 
 def is_torch_module(model: Any) -> bool:

@@ -56,7 +56,7 @@ def figures(trial: Trial) -> str:
         return "an output changes its shape"
     if math.isinf(trial.error):
         return "an output is inf, NaN or missing"
-    said, worst = f"{_error(trial)}, tolerance {trial.rtol:g}", trial.worst
+    said, worst = f"{error(trial)}, tolerance {trial.rtol:g}", trial.worst
     if worst.metric is trial.criterion.metric or not worst.error:
         return said
     return f"{said}; relative L2 error {worst.error:.2g}, tolerance {worst.rtol:g}"
@@ -73,7 +73,8 @@ def changed_answers(trial: Trial) -> str:
     )
 
 
-def _error(trial: Trial) -> str:
+def error(trial: Trial) -> str:
+    """Return a trial's error, with the name of its metric unless that is the default."""
     metric = trial.criterion.metric
     return f"{metric.name} " * (metric is not L2) + f"error {trial.error:.2g}"
 
@@ -108,7 +109,7 @@ def fix(report: Outcome) -> list[str]:
     places = {e: event.place for event in events if event.phase == "forward" for e in event.entries}
     added = fixed.policy.sites[len(report.given.policy.sites) :]
     share = f", 16-bit FLOPs {fixed.low_share:.0%}" * bool(fixed.flops)
-    framework, verified = fixed.policy.framework, f"verified: {_error(fixed)}{share}"
+    framework, verified = fixed.policy.framework, f"verified: {error(fixed)}{share}"
     if not added:
         return [f"The fix ({verified}) is {_LOADERS[framework]}, with a policy that has no sites."]
     return [
@@ -127,8 +128,8 @@ def _generality(report: Outcome, fixed: Trial) -> str:
     """Say whether the fix was tried on batches that the search did not see."""
     if report.held_out:
         batches = f"{len(report.held_out)} of the {len(fixed.readings)} batches"
-        error = _error(fixed.only(report.held_out))
-        return f"The search did not see {batches}, and the fix holds there too ({error})."
+        unseen = error(fixed.only(report.held_out))
+        return f"The search did not see {batches}, and the fix holds there too ({unseen})."
     if len(fixed.readings) == 1:
         return "It was found and verified on one batch. Give several, to verify it on unseen ones."
     return "The search needed every batch, so none was left to verify it on. Give more."

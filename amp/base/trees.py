@@ -1,10 +1,11 @@
 """Flatten and check trees of dicts, lists, tuples, namedtuples, dataclasses and plain objects."""
 
 import contextlib
+import fnmatch
 import gc
 from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import optree
@@ -15,6 +16,7 @@ from amp.base.devices import device_type, is_array
 from amp.base.errors import unknown_name
 from amp.base.formats import is_inexact
 
+T = TypeVar("T")
 Tree: TypeAlias = Any
 Structure: TypeAlias = Any
 """An `optree.PyTreeSpec`."""
@@ -68,6 +70,20 @@ def flatten_like(tree: Tree, structure: Structure, name: str, model: str) -> lis
 def summary(names: Sequence[str], most: int = 5) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(repr(name or "(root)") for name in names[:most]) + rest
+
+
+def matching(argument: str, patterns: Sequence[str], owners: list[tuple[str, T]]) -> set[T]:
+    """Return the owners of the paths that match a glob, or that lie under one that does."""
+    found: set[T] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"{argument} takes globs over dotted paths, not {pattern!r}")
+        globs = (pattern, f"{pattern}.*")
+        matched = [i for path, i in owners if any(fnmatch.fnmatchcase(path, g) for g in globs)]
+        if not matched:
+            raise unknown_name(f"parameter in {argument}", pattern, dict(owners))
+        found.update(matched)
+    return found
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:

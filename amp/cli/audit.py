@@ -4,13 +4,15 @@ import inspect
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
 from amp import api
+from amp.auditor.options import Options
+from amp.auditor.report import Report
 from amp.auditor.text import policy_text
 from amp.base.formats import NARROW_NAMES
 from amp.cli import destinations
@@ -27,7 +29,10 @@ from amp.cli.options import (
     document_option,
 )
 from amp.cli.progress import progress_bar
-from amp.cli.targets import load_metric, load_model
+from amp.cli.targets import load_metric, load_model, pretrained_name
+
+_MODEL_FILE = r"(config|index|map|merges|tokenizer|tokens|vocab)\.\w+$|\.(model|safetensors)$"
+"""Matches the files of a Hugging Face model's folder, which no report may replace."""
 
 
 def audit(
@@ -35,15 +40,23 @@ def audit(
         str,
         typer.Argument(
             help="FILE.py:FUNCTION or package.module:FUNCTION. It is the model, or it takes no "
-            "arguments and returns a torch.nn.Module. Or MODEL.onnx."
+            "arguments and returns a torch.nn.Module. Or MODEL.onnx. Or a Hugging Face model, as "
+            "hf:NAME or its folder."
         ),
     ],
     inputs: Inputs = None,
+    text: Annotated[
+        Path | None, typer.Option(help="Hugging Face: a file of prompts, one on each line.")
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option(help=f"{NARROW_NAMES} [default: the decorator's].")
     ] = None,
     level: Annotated[
-        str | None, typer.Option(help="OD, O1 or O2 [default: the decorator's].")
+        str | None,
+        typer.Option(
+            help="OD, O1 or O2. In PyTorch, O1 is torch.autocast and O2 is a model cast to 16 "
+            "bits [default: the decorator's, or O2 for a model that is cast already]."
+        ),
     ] = None,
     policy: Annotated[Path | None, typer.Option(help="A policy to audit the model under.")] = None,
     grad: Annotated[
@@ -75,11 +88,16 @@ def audit(
     """Name the line that breaks in 16 bits, and write the fix."""
     with reported():
         written = [json, html, write_policy]
-        destinations.check(written, [target, *(inputs or ())])
+        pretrained = pretrained_name(target)
+        in_folder = map(str, Path(pretrained).glob("*.*")) if pretrained else ()
+        model_files = [name for name in in_folder if re.search(_MODEL_FILE, name)]
+        destinations.check(written, [target, *(inputs or ()), str(text or ""), *model_files])
+        if text and (inputs or not pretrained):
+            raise ValueError("--text gives a Hugging Face model's prompts, in place of --inputs")
         destinations.check([json, html], [str(policy)] if policy else [])
         unverified: list[str] = []
         with progress_bar():
-            if _is_model_file(target):
+            if not pretrained and _is_model_file(target):
                 if grad or keep_fp32 or frozen:
                     raise ValueError("an ONNX model is only run forward, so it takes no --grad")
                 from amp.interop.onnx.job import Job
@@ -95,17 +113,16 @@ def audit(
             elif shape or strict or not keep_io_types:
                 raise ValueError("--shape, --strict and --no-keep-io-types are for ONNX models")
             else:
-                model, calls = _load(target, inputs or [])
                 options: dict[str, Any] = {"dtype": dtype, "level": level, "policy": policy}
-                options |= {"rtol": rtol, "headroom": headroom, "keep_fp32": keep_fp32 or ()}
-                options |= {"frozen": frozen or (), "metric": load_metric(metric)}
-                report = api.audit(model, batches=calls, grad=grad, **options)
-        text = Text(str(report))
-        text.highlight_regex(r"\AFAIL|(?m:^ +\^+$)", "bold red")
-        text.highlight_regex(r"\APASS", "bold green")
-        plain = os.environ.get("NO_COLOR")
+                options |= {"rtol": rtol, "headroom": headroom, "metric": load_metric(metric)}
+                options |= {"grad": grad, "keep_fp32": keep_fp32 or (), "frozen": frozen or ()}
+                if pretrained:
+                    report = _audit_pretrained(pretrained, text, inputs or [], Options(**options))
+                else:
+                    model, calls = _load(target, inputs or [])
+                    report = api.audit(model, batches=calls, **options)
         stream = destinations.text_stream(written)
-        Console(file=stream, soft_wrap=True, color_system=None if plain else "auto").print(text)
+        _show(report, stream)
         if json:
             destinations.write(json, report.to_json())
         if html:
@@ -120,6 +137,25 @@ def audit(
         print("FAIL: --strict allows nothing to be left unverified.", file=stream)
         raise typer.Exit(1)
     raise typer.Exit(0 if report.passed or (write_policy and report.policy) else 1)
+
+
+def _show(report: Report, stream: TextIO) -> None:
+    text = Text(str(report))
+    text.highlight_regex(r"\AFAIL|(?m:^ +\^+$)", "bold red")
+    text.highlight_regex(r"\APASS(?=:)", "bold green")
+    text.highlight_regex(r"\APASS(?!:)|WARNING", "bold yellow")
+    plain = os.environ.get("NO_COLOR")
+    Console(file=stream, soft_wrap=True, color_system=None if plain else "auto").print(text)
+
+
+def _audit_pretrained(name: str, text: Path | None, inputs: list[str], options: Options) -> Report:
+    from amp.interop.pretrained.auditing import Pretrained
+
+    model = Pretrained(name, text)
+    calls = [load_call(source, model.signature) for source in inputs]
+    names = model.signature.parameters
+    batches = [dict(zip(names, call.args, strict=False)) | call.kwargs for call in calls]
+    return model.audit(batches, options)
 
 
 def _load(target: str, inputs: list[str]) -> tuple[Any, list[inspect.BoundArguments]]:

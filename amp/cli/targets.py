@@ -1,4 +1,4 @@
-"""Find the function that `FILE.py:NAME` or `package.module:NAME` names."""
+"""Find the model that a target names: `FILE.py:NAME`, `package.module:NAME` or `hf:NAME`."""
 
 import functools
 import importlib
@@ -12,6 +12,17 @@ from typing import Any
 
 from amp.api import is_torch_module
 from amp.base.errors import unknown_name
+
+
+def pretrained_name(target: str) -> str | None:
+    """Return the name or the folder of a Hugging Face model, if that is what `target` gives."""
+    scheme, colon, name = target.partition(":")
+    is_function = name.isidentifier() and Path(f"{scheme}.py").is_file()
+    if colon and scheme.lower() == "hf" and not is_function:
+        if not name.strip():
+            raise ValueError("hf: needs a model's name, as in hf:google/flan-t5-small")
+        return name.strip()
+    return target if target and Path(target).is_dir() else None
 
 
 def load_model(target: str) -> tuple[Any, Any]:

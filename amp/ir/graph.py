@@ -23,7 +23,7 @@ class Value:
     constant: Array = None
     """The contents of a constant, and None for any other value."""
     literal: bool = False
-    """It is a constant that the program gave as a scalar, so the precision rule may read it."""
+    """It is a constant scalar or vector on the host, so the precision rule may read it."""
 
     @property
     def type(self) -> str:

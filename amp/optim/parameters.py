@@ -1,6 +1,5 @@
 """Hold the optimizer's own copy of a parameter tree, and lay out gradients to match it."""
 
-import fnmatch
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,6 @@ import numpy as np
 from amp.backends.updates import MultiTensor, Storage, Weights
 from amp.base import trees
 from amp.base.devices import Device, common_device, device_of, on_device
-from amp.base.errors import unknown_name
 from amp.base.formats import (
     COMPLEX64,
     FLOAT32,
@@ -54,9 +52,11 @@ class Parameters:
             check_on(device, leaves[i], f"the parameter {self._paths[i]!r}", "others")
         owners = [(self._paths[i], places[0]) for places in floats for i in places]
         whole = [(self._paths[i], -1) for i, x in enumerate(leaves) if is_plain_array(x)]
-        fixed = _matching("frozen", frozen, [*owners, *whole]) - {-1}  # integers are never trained
-        kept = _matching("keep_fp32", keep_fp32, owners)
-        undecayed = _matching("no_decay", no_decay, owners)
+        fixed = trees.matching("frozen", frozen, [*owners, *whole]) - {
+            -1
+        }  # integers are never trained
+        kept = trees.matching("keep_fp32", keep_fp32, owners)
+        undecayed = trees.matching("no_decay", no_decay, owners)
         self._places = [places for places in floats if places[0] not in fixed]
         """For each parameter, its positions among the leaves."""
         if not self._places:
@@ -210,20 +210,6 @@ class Parameters:
                 return f"the parameter {path!r} holds an inf or a NaN in float32"
             return f"the parameter {path!r} holds an inf or a NaN, and {end}; {remedy}"
         return None
-
-
-def _matching(argument: str, patterns: Sequence[str], owners: list[tuple[str, int]]) -> set[int]:
-    """Return the owners of the paths that match a glob, or that lie under one that does."""
-    found: set[int] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"{argument} takes globs over dotted paths, not {pattern!r}")
-        globs = (pattern, f"{pattern}.*")
-        matched = [i for path, i in owners if any(fnmatch.fnmatchcase(path, g) for g in globs)]
-        if not matched:
-            raise unknown_name(f"parameter in {argument}", pattern, dict(owners))
-        found.update(matched)
-    return found
 
 
 def _copy(tree: Tree, replacements: Mapping[int, Array]) -> Tree:

@@ -14,7 +14,7 @@ ROOT = "."
 """The path of the outermost module."""
 
 FRAMEWORK_OF_KEY = {"function": "numpy", "node": "onnx", "module": "torch"}
-_KEYS = (*FRAMEWORK_OF_KEY, "op", "source")
+_KEYS = (*FRAMEWORK_OF_KEY, "op", "source", "tensor")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class SiteEntry:
     """The name of an ONNX node, in which `*` stands for any text."""
     module: str | None = None
     """The path of a PyTorch module, with `*` as in `node`. It covers the submodules too."""
+    tensor: str | None = None
+    """The name of a parameter or buffer of `module`. The entry then keeps that, and no op."""
 
     @classmethod
     def parse(cls, entry: object) -> "SiteEntry":
@@ -50,6 +52,8 @@ class SiteEntry:
             raise ValueError(f"the site {dict(entry)!r} names {what}")
         if "node" in fields and "source" in fields:
             raise ValueError(f"the site {dict(entry)!r} gives a source, but a node has none")
+        if "tensor" in fields and fields.keys() != {"module", "tensor"}:
+            raise ValueError(f"the site {dict(entry)!r} gives a tensor, so it takes only a module")
         if "op" in fields:
             fields["op"] = op_name(fields["op"], FRAMEWORK_OF_KEY[keys[0]])
         return cls(**fields)
@@ -57,6 +61,11 @@ class SiteEntry:
     @property
     def framework(self) -> str:
         return next(name for key, name in FRAMEWORK_OF_KEY.items() if getattr(self, key))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it keeps all of its function, node or module."""
+        return self.op is None and self.source is None and self.tensor is None
 
     def unmatched(self, where: str = "") -> str:
         """Return the warning for an entry that matched no op, in `where` if that is given."""
@@ -73,7 +82,7 @@ class SiteEntry:
 @functools.lru_cache(maxsize=1 << 16)
 def matches(entry: SiteEntry, op: str, site: Site | None, name: str = "") -> bool:
     """Return whether `entry` covers an op. `name` is the op's ONNX node or PyTorch module path."""
-    if entry.op not in (None, op):
+    if entry.tensor is not None or entry.op not in (None, op):
         return False
     if entry.node is not None:
         return _fits(entry.node, name)
@@ -91,6 +100,13 @@ def covers_module(entry: SiteEntry, path: str) -> bool:
     if entry.module is None or "*" not in entry.module:
         return entry.module == ROOT or f"{path}.".startswith(f"{entry.module}.")
     return _fits(entry.module, path) or _fits(f"{entry.module}.*", path)
+
+
+def keeps_tensor(entry: SiteEntry, path: str, name: str) -> bool:
+    """Return whether `entry` keeps the parameter or buffer `name` of the module at `path`."""
+    if entry.tensor is None:
+        return entry.is_whole and covers_module(entry, path)
+    return entry.module is not None and _fits(entry.module, path) and _fits(entry.tensor, name)
 
 
 def _fits(pattern: str, name: str) -> bool:

@@ -3,34 +3,38 @@
 import sys
 import warnings
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
-from amp.base.errors import PrecisionWarning, unknown_name
+from amp.base.errors import PrecisionWarning
 from amp.base.files import FilePath
-from amp.interop.torch.mode import AppliedPolicy, PolicyMode, RunningModule
+from amp.base.trees import summary
+from amp.interop.torch import casting, paths, storage
+from amp.interop.torch.arrays import is_narrow, widen
+from amp.interop.torch.calls import map_tensors
+from amp.interop.torch.mode import AppliedPolicy, RunningModule
 from amp.policy.policy import Policy, resolve
 from amp.policy.site_entry import ROOT, SiteEntry, covers_module
 
 M = TypeVar("M", bound=torch.nn.Module)
 
-_MODE: ContextVar[PolicyMode | None] = ContextVar("amp.torch", default=None)
 _MARK = "_amp_forward"
 """A module's attribute for its `_Forward`, which others may since have wrapped in their own."""
 
 
 def apply_policy(module: M, policy: Policy | FilePath | None) -> M:
-    """Make `module` follow `policy` whenever it runs under `torch.autocast`, and return it.
+    """Make `module` follow `policy`, in place, and return it.
 
-    It is changed in place, but its parameters and its `state_dict` are not, nor what it computes
-    outside `torch.autocast`. A second policy replaces the first, and None removes it.
+    At level O1 it does so whenever it runs under `torch.autocast`, and its parameters are not
+    changed. At level O2 its parameters and buffers are cast, but for those that the policy keeps in
+    float32, and it runs with no autocast. A second policy replaces the first. None removes it, but
+    does not undo a cast.
 
     Args:
-        module: The model, as it was before `torch.jit` or `torch.compile`.
-        policy: A `Policy` of level O1, the path of one, or None.
+        module: The model, before `torch.jit` or `torch.compile`. DDP or PEFT may have wrapped it.
+        policy: A `Policy` of level O1 or O2, the path of one, or None.
 
     Raises:
         TypeError: `module` is not a module, or is scripted or compiled.
@@ -41,12 +45,35 @@ def apply_policy(module: M, policy: Policy | FilePath | None) -> M:
     >>> with torch.autocast("cpu", torch.float16):
     ...     model[0](torch.ones(2)).dtype, model(torch.ones(2)).dtype
     (torch.float16, torch.float32)
+    >>> model = apply_policy(model, Policy("float16", level="O2", sites=[{"module": "1"}]))
+    >>> model[0].weight.dtype, model[1].weight.dtype
+    (torch.float16, torch.float32)
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"apply_policy takes a torch.nn.Module, not {type(module).__name__}")
-    chosen = resolve(policy, "torch")
-    install(module, None if chosen is None else AppliedPolicy(chosen))
+    chosen, following = resolve(policy, "torch"), root_with_policy(module)
+    if chosen is None:
+        install(module if following is None else following, None)
+        return module
+    check(module, chosen)
+    root, chosen = paths.fitted(module, chosen)
+    install(root, AppliedPolicy(chosen))
+    if chosen.level == "O2":
+        rounded = storage.rounded_buffers(storage.kept_by(chosen, root))
+        storage.cast(root, chosen)
+        if rounded:
+            warnings.warn(
+                f"the policy keeps {rounded} in float32, but a cast has rounded the values "
+                "already. Load the model in float32, and let apply_policy cast it.",
+                PrecisionWarning,
+                2,
+            )
     return module
+
+
+def root_with_policy(model: torch.nn.Module) -> torch.nn.Module | None:
+    """Return the module that a policy was applied to: `model` itself, or one that it wraps."""
+    return next((module for module in paths.layers(model) if _MARK in vars(module)), None)
 
 
 def applied_policy(module: torch.nn.Module) -> Policy | None:
@@ -54,17 +81,32 @@ def applied_policy(module: torch.nn.Module) -> Policy | None:
     return forward and forward.plan.policy
 
 
+def check(model: torch.nn.Module, policy: Policy) -> None:
+    """Refuse a model that no policy can reach, and a policy that no model can follow."""
+    if policy.level not in ("O1", "O2"):
+        raise ValueError(f"PyTorch has only level O1 (autocast) and O2 (cast), not {policy.level}")
+    if policy.level == "O1" and (stored := [entry for entry in policy.sites if entry.tensor]):
+        raise ValueError(f"the site ({stored[0]}) needs level O2: at O1 no tensor is cast")
+    for path, module in paths.modules_of(model).items():
+        if isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod"):
+            raise TypeError(
+                f"the module {path!r} is scripted or compiled, so its ops cannot be seen. "
+                "Pass the model as it was before torch.jit or torch.compile."
+            )
+
+
 def install(root: torch.nn.Module, plan: AppliedPolicy | None) -> None:
     """Wrap the `forward` of every module, or with None unwrap it. On error nothing changes."""
-    modules = {path or ROOT: module for path, module in root.named_modules()}
-    entries = plan.policy.sites if plan else ()
-    _check(modules, plan)
-    covering = {path: tuple(e for e in entries if covers_module(e, path)) for path in modules}
-    used = {entry for found in covering.values() for entry in found}
-    for entry in entries:
-        if entry not in used:
-            error = unknown_name("module", entry.module, modules)
-            raise ValueError(f"the policy does not fit {type(root).__name__}: {error}")
+    modules = paths.modules_of(root)
+    whole = getattr(vars(root).get(_MARK), "plan", None)
+    for path, module in modules.items():
+        forward = vars(module).get(_MARK)
+        if forward and (forward.plan is not whole or path == ROOT != forward.path):
+            raise ValueError(
+                f"the module {path!r} follows a policy that was applied to a larger or a smaller "
+                "model. Remove that first, with apply_policy(that_model, None)."
+            )
+    entries = [entry for entry in plan.policy.sites if not entry.tensor] if plan else []
     for path, module in modules.items():
         own = vars(module)
         if old := own.pop(_MARK, None):
@@ -73,26 +115,8 @@ def install(root: torch.nn.Module, plan: AppliedPolicy | None) -> None:
                 del own["forward"]
                 own |= {"forward": old.own} if old.own else {}
         if plan:
-            forward = _Forward(module, own.get("forward"), plan, path, covering[path])
-            own["forward"] = own[_MARK] = forward
-
-
-def _check(modules: dict[str, torch.nn.Module], plan: AppliedPolicy | None) -> None:
-    if plan and plan.policy.level != "O1":
-        raise ValueError(f"torch.autocast has only level O1, not {plan.policy.level}")
-    whole = getattr(vars(modules[ROOT]).get(_MARK), "plan", None)
-    for path, module in modules.items():
-        if isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod"):
-            raise TypeError(
-                f"the module {path!r} is scripted or compiled, so its ops cannot be seen. "
-                "Pass the model as it was before torch.jit or torch.compile."
-            )
-        forward = vars(module).get(_MARK)
-        if forward and (forward.plan is not whole or path == ROOT != forward.path):
-            raise ValueError(
-                f"the module {path!r} follows a policy that was applied to a larger or a smaller "
-                "model. Remove that first, with apply_policy(that_model, None)."
-            )
+            covering = tuple(entry for entry in entries if covers_module(entry, path))
+            own["forward"] = own[_MARK] = _Forward(module, own.get("forward"), plan, path, covering)
 
 
 @dataclass(eq=False)
@@ -117,45 +141,72 @@ class _Forward:
         module = self.module
         return self.own or _class_forward(type(module)).__get__(module)
 
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__code__", "__name__", "__qualname__"):  # which torch.export reads
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.plan is None:
+        plan = self.plan
+        if plan is None:
             return self.__wrapped__(*args, **kwargs)
-        mode = _MODE.get()
-        if mode is None or mode.plan is not self.plan:
-            return self._outermost(self.plan, args, kwargs)
-        mode.scopes.append(RunningModule(self.path, self.entries, sys._getframe()))
+        mode = plan.active_mode()
+        if mode is None:
+            return self._outermost(plan, args, kwargs)
+        if plan.is_cast and any(entry.is_whole for entry in self.entries):
+            # The module may cast to the dtype of its argument, so that must be float32 too.
+            args = map_tensors(widen, args)
+            kwargs = {name: map_tensors(widen, x) for name, x in kwargs.items()}
+        frame = None if torch.compiler.is_dynamo_compiling() else sys._getframe()
+        mode.scopes.append(RunningModule(self.path, self.entries, frame))
         try:
             return self.__wrapped__(*args, **kwargs)
         finally:
             mode.scopes.pop()
 
     def _outermost(self, plan: AppliedPolicy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        mode = plan.mode()
         if self.path == ROOT:
-            _check_autocast(plan.policy)
-        token = _MODE.set(mode)
-        try:
-            with mode:
-                result = self(*args, **kwargs)
-        finally:
-            _MODE.reset(token)
-        if self.path == ROOT and not plan.checked:
+            _check_autocast(plan)
+        with plan.mode():
+            result = self(*args, **kwargs)
+        if self.path == ROOT and not torch.compiler.is_compiling() and not plan.checked:
             plan.checked = True
-            for entry in plan.policy.sites:
-                if entry not in plan.matched:
-                    warnings.warn(entry.unmatched(), PrecisionWarning, 2)
+            for problem in _problems(self.module, plan):
+                warnings.warn(problem, PrecisionWarning, 2)
         return result
 
 
 def _class_forward(cls: type) -> Any:
-    return next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+    return next(base.__dict__["forward"] for base in cls.__mro__ if "forward" in base.__dict__)
 
 
-def _check_autocast(policy: Policy) -> None:
-    for device in ("cpu", "cuda", "mps", "xpu"):
-        dtype = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
-        if torch.is_autocast_enabled(device) and policy.dtype not in (dtype, "float32"):
-            raise ValueError(
-                f"the policy is for {policy.dtype}, but torch.autocast is in {dtype}. "
-                f'Use torch.autocast("{device}", torch.{policy.dtype}).'
+def _problems(root: torch.nn.Module, plan: AppliedPolicy) -> list[str]:
+    """Say how the policy failed to act in the call that has just returned."""
+    problems = [entry.unmatched() for entry in plan.stale()]
+    if plan.is_cast:
+        kept = storage.kept_by(plan.policy, root)
+        if recast := [x.full_name for x in kept if is_narrow(x.tensor.dtype)]:
+            problems.append(
+                f"the policy keeps {summary(recast)} in float32, but the model was cast again "
+                "after apply_policy, which casts it itself."
             )
+    elif storage.narrow_dtype(root) and not casting.in_autocast(
+        casting.device_of(root.parameters())
+    ):
+        problems.append(
+            "the policy does nothing: at level O1 it acts only under torch.autocast, and this "
+            '16-bit model runs outside it. Audit the model with level="O2".'
+        )
+    return problems
+
+
+def _check_autocast(plan: AppliedPolicy) -> None:
+    for device in ("cpu", "cuda", "mps", "xpu"):
+        if torch.is_autocast_enabled(device):
+            dtype = torch.get_autocast_dtype(device)
+            if plan.low not in (dtype, torch.float32):
+                name = str(dtype).removeprefix("torch.")
+                raise ValueError(
+                    f"the policy is for {plan.policy.dtype}, but torch.autocast is in {name}. "
+                    f'Use torch.autocast("{device}", {plan.low}).'
+                )

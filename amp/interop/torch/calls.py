@@ -86,11 +86,15 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], x: Any) -> Any:
     return type(x)(*items) if hasattr(x, "_fields") else type(x)(items)
 
 
-def site_below(top: FrameType) -> Site | None:
+def is_pytorch(file: str) -> bool:
+    return file.startswith(_TORCH_FOLDER)
+
+
+def site_below(top: FrameType | None) -> Site | None:
     """Return the innermost line outside PyTorch and amp, among the frames that `top` called."""
     for frame in _frames_below(top):
         file = frame.f_code.co_filename
-        if not (file.startswith(_TORCH_FOLDER) or is_library(file)):
+        if not (is_pytorch(file) or is_library(file)):
             return Site(frame.f_code, frame.f_lasti)
     return None
 
@@ -100,7 +104,7 @@ def is_checkpointed_below(top: FrameType) -> bool:
     return any(frame.f_code.co_filename == _CHECKPOINT_FILE for frame in _frames_below(top))
 
 
-def _frames_below(top: FrameType) -> Iterator[FrameType]:
+def _frames_below(top: FrameType | None) -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(2)
     while frame is not None and frame is not top:
         yield frame
@@ -110,6 +114,10 @@ def _frames_below(top: FrameType) -> Iterator[FrameType]:
 def parse_name(function: Any) -> tuple[str, bool]:
     """Return the op that a function's name stands for, and whether it works in place."""
     return _parsed(getattr(function, "__name__", ""))
+
+
+# This is all that `torch.compiler.assume_constant_result` does, after seconds of imports.
+vars(parse_name)["_dynamo_marked_constant"] = True
 
 
 @functools.cache

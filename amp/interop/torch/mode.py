@@ -1,13 +1,16 @@
-"""Intercept each call of a PyTorch function, and cast its operands as the policy says."""
+"""Intercept each call of a PyTorch function, and cast its operands as the policy says.
 
-import functools
+`torch.compile` and `torch.export` run this code as they trace, so the casts end up in their graph.
+Dynamo, the compiler's tracer, has no frames to show and cannot warn, so those parts are skipped.
+"""
+
 import types
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from amp.base.errors import PrecisionWarning
 from amp.interop.torch import casting
@@ -16,7 +19,7 @@ from amp.policy.policy import Policy
 from amp.policy.site_entry import SiteEntry, matches
 
 CHECKPOINTED = (
-    "the ops of a checkpointed function are left to torch.autocast, since they run again where no "
+    "the ops of a checkpointed function are left to PyTorch, since they run again where no "
     "policy reaches them. Checkpoint a module instead."
 )
 
@@ -30,10 +33,32 @@ class AppliedPolicy:
     checkpointed: bool = False
     """Whether an op that the policy would have cast was in a checkpointed function."""
     checked: bool = False
-    """Whether the user has been warned of the entries that match no op."""
+    """Whether the first call has been checked for a policy that cannot act."""
+
+    def __post_init__(self) -> None:
+        self.actions = casting.actions(self.policy)
+        self.low: torch.dtype = getattr(torch, self.policy.dtype)
+        self.is_cast = self.policy.level == "O2"
+        """Whether the model is cast, so that the policy acts with no autocast."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def mode(self) -> "PolicyMode":
         return PolicyMode(self)
+
+    def stale(self) -> list[SiteEntry]:
+        """Return the entries that have had no effect. In a cast model some act on weights alone."""
+        entries = (e for e in self.policy.sites if not (e.tensor or (self.is_cast and e.is_whole)))
+        return [entry for entry in entries if entry not in self.matched]
+
+    def active_mode(self) -> "PolicyMode | None":
+        """Return this policy's mode, if a call of the model is under way in this thread."""
+        for mode in _get_current_function_mode_stack():
+            if isinstance(mode, PolicyMode) and mode.plan is self:
+                return mode
+        return None
 
 
 Plan = AppliedPolicy
@@ -45,7 +70,8 @@ class RunningModule(NamedTuple):
 
     path: str
     entries: tuple[SiteEntry, ...]
-    frame: types.FrameType
+    frame: types.FrameType | None
+    """The frame that called it, or None under Dynamo."""
 
 
 class PolicyMode(TorchFunctionMode):
@@ -56,18 +82,17 @@ class PolicyMode(TorchFunctionMode):
         self.plan = plan
         self._cast_weights: dict[tuple[Any, ...], torch.Tensor] = {}
         self.scopes: list[RunningModule] = []
-        self._departures = casting.departures(plan.policy)
 
     def __torch_function__(
         self, function: Any, classes: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if function is torch.nn.functional.multi_head_attention_forward:
             with self:
-                return _opened(function)(*args, **(kwargs or {}))
+                return _OPENED_ATTENTION(*args, **(kwargs or {}))
         return self.handle(function, args, kwargs or {})
 
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.scopes[-1].entries and parse_name(function)[0] not in self._departures:
+        if not self.scopes[-1].entries and parse_name(function)[0] not in self.plan.actions:
             return function(*args, **kwargs)
         call = TorchCall(function, args, kwargs)
         device, dtype = self.choose(call)
@@ -77,9 +102,12 @@ class PolicyMode(TorchFunctionMode):
 
     def cast(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Cast an operand. A weight is cast once in a model's call, however often it is used."""
-        if x.dtype == dtype or x.dtype not in casting.CASTABLE:
+        if x.dtype not in casting.CASTABLE:
             return x
-        if not (isinstance(x, torch.nn.Parameter) and x.requires_grad and torch.is_grad_enabled()):
+        if x.dtype == dtype:
+            return self._as_exported(x)
+        is_trained = isinstance(x, torch.nn.Parameter) and x.requires_grad
+        if not (is_trained and torch.is_grad_enabled()) or torch.compiler.is_compiling():
             return x.to(dtype)
         key = (id(x), x._version, dtype)  # The cast's graph keeps `x`, and so its id, alive.
         if key not in self._cast_weights:
@@ -88,28 +116,53 @@ class PolicyMode(TorchFunctionMode):
 
     def choose(self, call: TorchCall) -> tuple[str | None, torch.dtype | None]:
         """Return the device on which the policy governs a call, and the dtype that it imposes."""
-        op, scope = call.op, self.scopes[-1]
-        if op not in casting.LISTED or call.in_place:
-            return None, None
-        site = site_below(scope.frame) if any(entry.source for entry in scope.entries) else None
-        pins = [entry for entry in scope.entries if matches(entry, op, site, scope.path)]
-        self.plan.matched.update(pins)
-        device = casting.autocast_device(call.operands())
-        if device is None:
-            return None, None
-        if is_checkpointed_below(scope.frame):
-            self.plan.checkpointed |= op in self._departures
+        op, plan, frame = call.op, self.plan, self.scopes[-1].frame
+        action, device = plan.actions.get(op), casting.device_of(call.operands())
+        if call.in_place or op not in casting.LISTED:
+            if action not in ("narrow if mixed", "promote if mixed"):
+                return None, None
+            return device, casting.chosen_dtype(action, call, device, plan.low)
+        pins = self._pins(op)
+        if not (plan.is_cast or casting.in_autocast(device)):
+            return (
+                (device, torch.float32) if pins and torch.compiler.is_exporting() else (None, None)
+            )
+        if frame is not None and is_checkpointed_below(frame):
+            plan.checkpointed |= action is not None and not plan.is_cast
             if pins:
                 problem = f"the policy's site entry ({pins[0]}) cannot apply"
                 warnings.warn(f"{problem}: {CHECKPOINTED}", PrecisionWarning, 4)
             return None, None
-        return device, casting.chosen_dtype(self.plan.policy, call, device, bool(pins))
+        low = plan.low if plan.is_cast else torch.get_autocast_dtype(device)
+        return device, casting.chosen_dtype("widen" if pins else action, call, device, low)
+
+    def _pins(self, op: str) -> list[SiteEntry]:
+        """Return the entries that keep the running module's `op` in float32."""
+        path, entries, frame = self.scopes[-1]
+        if frame is None:  # With no source to tell them apart, an entry keeps every such op.
+            return [entry for entry in entries if entry.op is None or entry.op == op]
+        site = site_below(frame) if any(entry.source for entry in entries) else None
+        pins = [entry for entry in entries if matches(entry, op, site, path)]
+        self.plan.matched.update(pins)
+        return pins
+
+    def _as_exported(self, x: torch.Tensor) -> torch.Tensor:
+        """Return an operand that has its dtype already.
+
+        A graph that is exported outside autocast may yet be run inside it, so it gets a cast.
+        """
+        is_needed = torch.compiler.is_exporting() and not isinstance(x, torch.nn.Parameter)
+        if not is_needed or self.plan.is_cast or casting.in_autocast(x.device.type):
+            return x
+        return torch.ops.aten._to_copy.default(x, dtype=x.dtype)
 
 
-@functools.cache
 def _opened(function: Any) -> Any:
     """Copy a function without its `__torch_function__` check, so that the mode sees its ops."""
     scope = function.__globals__ | {"has_torch_function": lambda tensors: False}
     opened = types.FunctionType(function.__code__, scope, None, function.__defaults__)
     opened.__kwdefaults__ = function.__kwdefaults__
     return opened
+
+
+_OPENED_ATTENTION = _opened(torch.nn.functional.multi_head_attention_forward)

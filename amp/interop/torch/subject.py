@@ -1,9 +1,8 @@
 """Let the audit run PyTorch modules."""
 
 import contextlib
-import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,73 +11,107 @@ import torch
 from amp.auditor.subject import Key, Observer, Output
 from amp.base.arguments import Arguments
 from amp.base.containers import reachable
+from amp.interop.torch import storage
 from amp.interop.torch.applied import install
-from amp.interop.torch.arrays import (
-    from_numpy,
-    is_measurable,
-    is_narrow,
-    named_numbers,
-    to_numpy,
-    widen,
-)
+from amp.interop.torch.arrays import is_measurable, is_narrow, named_numbers, to_numpy, widen
 from amp.interop.torch.mode import CHECKPOINTED
-from amp.interop.torch.watching import Provenance, Watch
+from amp.interop.torch.targets import Target, fresh_copy
+from amp.interop.torch.watching import Watch
 from amp.policy.policy import Policy
+
+Preparation = Callable[[torch.nn.Module, Policy], None]
+"""Changes a module in place, as a user who does without `apply_policy` would."""
 
 
 class TorchSubject:
-    """Runs a fresh copy of `module` each time, from one seed, under the real `torch.autocast`."""
+    """Runs a fresh copy of the model each time, from one seed, with PyTorch's own dtypes."""
 
     def __init__(
-        self, module: torch.nn.Module, batches: Sequence[Arguments], given: Policy, grad: bool
+        self, target: Target, batches: Sequence[Arguments], given: Policy, trained: Collection[str]
     ) -> None:
-        self.name, self.batches = type(module).__name__, len(batches)
-        self._module, self._batches, self._given, self._grad = module, batches, given, grad
+        """`trained` names the parameters whose gradients are checked too."""
+        self.name, self.batches = target.name, len(batches)
+        self.target, self._batches, self._given, self._trained = target, batches, given, trained
         self._known: dict[int, set[Key]] = {}
-        state = [*module.parameters(), *module.buffers()]
-        if any(torch.nn.parameter.is_lazy(x) or x.is_meta for x in state):
-            raise ValueError(f"{self.name} has parameters without values: load or initialise them")
-        if grad and not any(x.requires_grad for x in module.parameters()):
-            raise ValueError(f"no parameter of {self.name} requires a gradient")
+        state = [*target.module.parameters(), *target.module.buffers()]
         inputs = [x for _, x in reachable(batches) if isinstance(x, torch.Tensor)]
         self._device = next((x.device for x in state + inputs if not x.is_cpu), torch.device("cpu"))
+        self._casts_arguments = not (
+            storage.narrow_dtype(target.module) or any(is_narrow(x.dtype) for x in inputs)
+        )
         self.notes = [
             f"The {name} of batch {batch} holds a NaN."
             for batch, (args, kwargs) in enumerate(batches)
             for name, x in named_numbers({**dict(enumerate(args)), **kwargs}, "argument")
             if torch.as_tensor(x).isnan().any()
         ]
-        if any(is_narrow(x.dtype) for x in state):
-            self.notes.append(
-                "Parameters or buffers are stored in 16 bits. The float32 run widens them, so what "
-                "they lost in being stored is not measured, and no policy reaches their gradients."
-            )
+        self.without_amp: Preparation | None = None
+        """If it is set, the runs have this in place of `apply_policy`."""
+        self.recasts: dict[Policy, set[tuple[str, torch.dtype]]] = {}
+        """For each policy that has been run, its `Watch.recasts`."""
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
-        learning, is_low = batch not in self._known, policy.dtype != "float32"
+        learning = batch not in self._known
         watch = Watch(policy, observer, self._known.setdefault(batch, set()), learning)
-        watch.originals = set(map(id, (*self._module.parameters(), *self._module.buffers())))
-        with self._isolated():
-            module, (args, kwargs) = self._fresh(self._batches[batch], widened=not is_low)
+        watch.is_passive, original = self.without_amp is not None, self.target.module
+        watch.originals = set(map(id, (*original.parameters(), *original.buffers())))
+        with self.prepared(policy, self._batches[batch]) as (module, function, (args, kwargs)):
             install(module, watch)
             try:
-                for name, parameter in module.named_parameters():
-                    watch.origins[parameter] = Provenance((name,))
-                dtype = getattr(torch, policy.dtype) if is_low else None
+                watch.expect(module, {**dict(enumerate(args)), **kwargs})
                 with watch.emulation:
-                    with torch.autocast(self._device.type, dtype, enabled=is_low):
-                        result = module(*args, **kwargs)
+                    with self.autocast(policy), watch.watching():
+                        result = function(*args, **kwargs)
                     numbers = dict(named_numbers(result, "output"))
                     outputs = self._outputs(numbers, watch)
-                    if self._grad:
+                    if self._trained:
                         outputs += self._gradients(module, numbers, watch)
             finally:
                 install(module, None)  # or its cycles keep the copy until the next collection
-        if policy == self._given:
+        if not watch.is_passive:
+            self.recasts.setdefault(policy, set()).update(watch.recasts)
+        if policy == self._given and not watch.is_passive:
             self._note_on(watch)
         if watch.refusal is not None:
             raise watch.refusal
         return outputs
+
+    def autocast(self, policy: Policy) -> contextlib.AbstractContextManager[Any]:
+        """Return the `torch.autocast` of a run, which is off but at level O1 in 16 bits."""
+        is_on = policy.dtype != "float32" and policy.level == "O1"
+        dtype = getattr(torch, policy.dtype) if is_on else None
+        return torch.autocast(self._device.type, dtype, enabled=is_on)
+
+    @contextlib.contextmanager
+    def prepared(
+        self, policy: Policy, batch: Arguments
+    ) -> Iterator[tuple[torch.nn.Module, Callable[..., Any], Arguments]]:
+        """Yield copies of the module and a batch with the dtypes of a run, and what to call."""
+        change = widen if policy.dtype == "float32" else lambda x: x
+        with self._isolated(), fresh_copy(self.target, batch, self._device, change) as copies:
+            module, _, arguments = copies
+            install(module, None)
+            for name, parameter in module.named_parameters():
+                parameter.requires_grad_(name in self._trained)
+            if self.without_amp is not None:
+                self.without_amp(module, policy)
+            if policy.level == "O2" and policy.dtype != "float32":
+                if self.without_amp is None:
+                    storage.cast(module, policy)
+                self._cast_arguments(arguments, batch, getattr(torch, policy.dtype))
+            yield copies
+
+    def _cast_arguments(self, copies: Arguments, given: Arguments, dtype: torch.dtype) -> None:
+        """Cast the arguments as the user of a cast model would, unless that user has done so."""
+        originals = dict(reachable(given))
+        for path, x in reachable(copies):
+            if isinstance(x, torch.Tensor) and x.is_floating_point():
+                was_array = isinstance(originals.get(path), np.ndarray)
+                is_cast = self._casts_arguments or was_array or is_narrow(x.dtype)
+                if is_cast and not any(
+                    key in ("_parameters", "_buffers") for key in map(str, path)
+                ):
+                    x.data = x.data.to(dtype)
 
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -94,33 +127,6 @@ class TorchSubject:
             warnings.simplefilter("ignore")  # each run would repeat them
             (torch if count else torch.default_generator).manual_seed(0)
             yield
-
-    def _fresh(self, batch: Arguments, *, widened: bool) -> tuple[torch.nn.Module, Arguments]:
-        """Copy the module and a batch.
-
-        Tensors are cloned first, since `deepcopy` refuses one that has a history.
-        """
-        copies: dict[int, Any] = {}
-        for _, x in reachable(batch):
-            if isinstance(x, np.ndarray):
-                tensor = from_numpy(x).to(self._device)
-                copies[id(x)] = widen(tensor) if widened else tensor
-        held = [vars(module) for module in self._module.modules()]
-        for _, x in reachable((batch, held)):
-            if isinstance(x, torch.Tensor):
-                data = (widen(x.detach()) if widened else x.detach()).clone()
-                if isinstance(x, torch.nn.Parameter):
-                    data = torch.nn.Parameter(data, x.requires_grad and self._grad)
-                else:
-                    data.requires_grad_(x.requires_grad and x.is_leaf)
-                vars(data).update(vars(x))
-                copies[id(x)] = data
-        try:
-            return copy.deepcopy((self._module, batch), copies)
-        except (TypeError, RuntimeError) as error:
-            raise TypeError(
-                f"the audit runs copies of {self.name} and its arguments, which fails: {error}"
-            ) from None
 
     def _outputs(self, numbers: dict[str, Any], watch: Watch) -> list[Output]:
         outputs = []
@@ -161,15 +167,9 @@ class TorchSubject:
         return (x * weights).mean().real, False
 
     def _note_on(self, watch: Watch) -> None:
-        stale = [entry for entry in self._given.sites if entry not in watch.matched]
-        self._note(*(f"The policy's site entry ({entry}) matched no op." for entry in stale))
+        self._note(*(f"The policy's site entry ({e}) matched no op." for e in watch.stale()))
         if watch.checkpointed:
             self._note(f"In this model, {CHECKPOINTED}")
-        if watch.beyond_autocast:
-            self._note(
-                "This holds under apply_policy. torch.autocast alone keeps fewer ops in float32, "
-                "above all on the CPU, so apply the policy even if it has no sites."
-            )
 
     def _note(self, *notes: str) -> None:
         self.notes += [note for note in notes if note not in self.notes]

@@ -4,9 +4,11 @@ An event is a call of a PyTorch function, and not an aten op: that is where auto
 the calls are the same under every policy, while the aten ops below them are not.
 """
 
+import contextlib
 import functools
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +17,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 from amp.auditor.subject import Event, Key, Observer, Place, Terms, place_of
 from amp.base.formats import NARROW_FORMATS
 from amp.base.sites import Site
-from amp.interop.torch import casting
-from amp.interop.torch.arrays import NARROW_DTYPES, is_measurable, is_narrow, to_numpy, widen
+from amp.interop.torch import casting, devices, paths, storage
+from amp.interop.torch.arrays import (
+    NARROW_DTYPES,
+    is_measurable,
+    is_narrow,
+    named_numbers,
+    to_numpy,
+    widen,
+)
 from amp.interop.torch.calls import TorchCall, map_tensors, site_below, tensors_in
 from amp.interop.torch.emulation import Emulation
-from amp.interop.torch.mode import AppliedPolicy, PolicyMode
+from amp.interop.torch.mode import AppliedPolicy, PolicyMode, RunningModule
 from amp.policy.policy import Policy, listing
-from amp.policy.site_entry import SiteEntry
+from amp.policy.site_entry import ROOT, SiteEntry
 
 _MOVEMENTS = {
     *("chunk", "clone", "contiguous", "detach", "embedding", "expand", "expand_as", "flatten"),
@@ -34,6 +43,8 @@ _CASTS = {"to", "type", "type_as", *(x for f in NARROW_FORMATS for x in (f.name,
 _FILLS = ("clamp", "clamp_min", "full", "full_like", "masked_fill", "setitem", "where")
 _SUMS = ("cumsum", "linear", "matmul", "mean", "sum", "var")
 _ADDS: dict[str, Terms] = {"add": "two", "sub": "two", **dict.fromkeys(_SUMS, "many")}
+_OUTSIDE = ""
+"""Stands for the path of the code around the model, which no policy reaches."""
 
 
 class Provenance(NamedTuple):
@@ -50,6 +61,7 @@ class Watch(AppliedPolicy):
     def __init__(self, policy: Policy, observer: Observer, known: set[Key], learning: bool) -> None:
         """Start a run. `known` holds the float32 run's calls; a `learning` run adds to it."""
         super().__init__(policy, checked=True)
+        self.actions = {**({} if self.is_cast else devices.AS_ON_CUDA), **self.actions}
         self.observer, self.emulation = observer, Emulation()
         self.known, self.learning = known, learning
         self.originals: set[int] = set()
@@ -58,15 +70,64 @@ class Watch(AppliedPolicy):
         self.low_gradients: list[Key] = []
         self.refusal: Exception | None = None
         """The first error of an op that runs in float32, but not in 16 bits."""
-        self.beyond_autocast = False
-        """Whether amp widened an op that `torch.autocast` alone may run in 16 bits, or refuse."""
+        self.is_passive = False
+        """Whether amp makes no casts of its own, so that the model runs as in PyTorch alone."""
+        self.recasts: set[tuple[str, torch.dtype]] = set()
+        """Where amp made a cast that PyTorch alone may not: the module's class, and the dtype."""
+        self.modules: dict[str, torch.nn.Module] = {}
+        self.unseen: dict[int, tuple[torch.Tensor, Event]] = {}
+        """In a cast model, the weights and arguments that no op has used yet, by their ids."""
         self.occurrences: Counter[Key] = Counter()
         self.origins = WeakIdKeyDictionary()
         self._users: defaultdict[Key, list[Key]] = defaultdict(list)
 
     def mode(self) -> PolicyMode:
-        # What a checkpoint recomputes has been measured already.
-        return PolicyMode(self) if self.backward else _WatchingMode(self)
+        """Return the mode of what a checkpoint recomputes, which has been measured already."""
+        return _JudgingMode(self)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Report the calls that are made in a block, inside the model and around it."""
+        mode = _WatchingMode(self)
+        mode.scopes.append(RunningModule(_OUTSIDE, (), sys._getframe(2)))
+        with mode:
+            yield
+
+    def expect(self, root: torch.nn.Module, arguments: Mapping[Any, Any]) -> None:
+        """Take note of the model and the arguments of this run, before it starts."""
+        self.modules = paths.modules_of(root)
+        for name, parameter in root.named_parameters():
+            self.origins[parameter] = Provenance((name,))
+        if not self.is_cast:
+            return
+        for name, x in named_numbers(arguments, "argument"):
+            if isinstance(x, torch.Tensor) and x.is_floating_point():
+                self._expect(x, Event(name, "the cast", Place(name=name.replace(".", " ", 1))))
+        for stored in storage.stored_in(root):
+            whole = None if stored.is_buffer else self._whole_layer(stored.path)
+            what = f"the {'buffer' if stored.is_buffer else 'parameter'} {stored.name}"
+            entries = (whole or stored.entry,)
+            self._expect(
+                stored.tensor, Event(stored.full_name, what, Place(name=stored.path), entries)
+            )
+
+    def _expect(self, x: torch.Tensor, event: Event) -> None:
+        if is_measurable(x):
+            event.rounded_to = NARROW_DTYPES.get(x.dtype)
+            self.unseen.setdefault(id(x), (x, event))
+
+    def entry(self, path: str, op: str, site: Site | None) -> SiteEntry:
+        """Return the entry that would keep an op of the module at `path` in float32."""
+        if self.is_passive:
+            return SiteEntry(module=path)
+        return (self.is_cast and self._whole_layer(path)) or _entry(path, op, site)
+
+    def _whole_layer(self, path: str) -> SiteEntry | None:
+        """Return the entry for a layer with weights and no submodules, which is kept as a whole."""
+        module = self.modules[path]
+        is_layer = module._parameters and not module._modules
+        is_model = path == ROOT and not type(module).__module__.startswith("torch.")
+        return SiteEntry(module=path) if is_layer and not is_model else None
 
     def origin(self, tensors: Iterable[torch.Tensor]) -> Provenance:
         """Return the provenance of a value that is computed from `tensors`."""
@@ -96,9 +157,19 @@ class Watch(AppliedPolicy):
             self.observer.see(event, to_numpy(gradient))
 
 
-class _WatchingMode(PolicyMode):
+class _JudgingMode(PolicyMode):
+    """Gives each op the narrower of the dtypes that it would have on the CPU and on CUDA."""
+
     plan: Watch
 
+    def choose(self, call: TorchCall) -> tuple[str | None, torch.dtype | None]:
+        device, dtype = super().choose(call)
+        if device is not None and (self.plan.is_passive or self.scopes[-1].path == _OUTSIDE):
+            return device, devices.worse_alone(call, device)
+        return device, dtype
+
+
+class _WatchingMode(_JudgingMode):
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = TorchCall(function, args, kwargs)
         watch, op, scope, given = self.plan, call.op, self.scopes[-1], call.operands()
@@ -107,6 +178,9 @@ class _WatchingMode(PolicyMode):
                 "the audit runs a copy of the module, but this reaches the original's weights, "
                 "as through a global or a closure. Reach them through `self`."
             )
+        for x in given:
+            if id(x) in watch.unseen:
+                watch.see(watch.unseen.pop(id(x))[1], x)
         if op in _MOVEMENTS:
             return self._passed_on(call)
         site = site_below(self.scopes[0].frame)
@@ -119,8 +193,13 @@ class _WatchingMode(PolicyMode):
 
         device, dtype = self.choose(call)
         entries = watch.origin(given).entries
-        if device is not None:
-            entries = (_entry(scope.path, op, site_below(scope.frame)),)
+        if (
+            device is not None
+            and scope.path != _OUTSIDE
+            and op in casting.LISTED
+            and not call.in_place
+        ):
+            entries = (watch.entry(scope.path, op, site_below(scope.frame)),)
         place = place_of(site, name=scope.path) if site else Place(name=scope.path)
         event = Event(key, op, place, entries, _ADDS.get(op))
 
@@ -128,8 +207,8 @@ class _WatchingMode(PolicyMode):
         listed = None if call.in_place else listing(watch.policy, op).list
         if listed == "allow":
             cast = self._with_seen_operands(cast, given, event)
-        elif dtype == torch.float32:
-            watch.beyond_autocast |= any(is_narrow(x.dtype) for x in given)
+        if dtype is not None and self._is_amps_own(call, dtype):
+            watch.recasts.add((type(watch.modules[scope.path]).__name__, dtype))
         event.sources = watch.origin(cast.operands() if listed == "allow" else given).sources
 
         flops_before = watch.emulation.flops
@@ -139,6 +218,12 @@ class _WatchingMode(PolicyMode):
             result = map_tensors(lambda x: _alias(x) if any(x is y for y in given) else x, result)
         self._see_results(call, result, event)
         return result
+
+    def _is_amps_own(self, call: TorchCall, dtype: torch.dtype) -> bool:
+        """Return whether a cast comes from the lists, and not from PyTorch or a site entry."""
+        if self.scopes[-1].path == _OUTSIDE or self._pins(call.op):
+            return False
+        return self.plan.is_cast or (dtype == torch.float32 and devices.may_be_narrow(call))
 
     def _passed_on(self, call: TorchCall) -> Any:
         result = super().handle(call.function, call.args, call.kwargs)

@@ -191,7 +191,7 @@ def locked():
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
-        (Projection, {"level": "O2"}, "only level O1"),
+        (Projection, {"level": "OD"}, "only level O1"),
         (Projection, {"grad": True, "keep_fp32": ["wo"]}, "does not apply"),
         (Projection, {"policy": amp.Policy(sites=[{"module": "w0"}])}, "did you mean 'wo'"),
         (Projection, {"policy": amp.Policy(sites=[{"function": "f"}])}, "for numpy models"),

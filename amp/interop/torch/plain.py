@@ -1,0 +1,102 @@
+"""Write a fix as a few lines of plain PyTorch, and run those very lines."""
+
+import os
+import textwrap
+from collections.abc import Collection, Iterable
+
+import torch
+
+from amp.interop.torch import paths
+from amp.interop.torch.storage import stored_in
+from amp.policy.policy import Policy
+from amp.policy.site_entry import SiteEntry, covers_module, keeps_tensor
+
+Recasts = Collection[tuple[str, torch.dtype]]
+"""Classes of modules, by name, each with the dtype that its operands must be cast to."""
+
+_RUN_IN = """\
+def run_in(dtype, module):
+    def cast(x):
+        if type(x) in (tuple, list):
+            return type(x)(map(cast, x))
+        return x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x
+    def region(*args, forward=module.forward, **kwargs):
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            return forward(*cast(args), **{name: cast(x) for name, x in kwargs.items()})
+    module.forward = region
+"""
+_FILE = os.path.join(os.path.dirname(__file__), "<plain fix>")
+"""It is in amp's folder so that no finding names a line of the fix."""
+
+
+def by_module(entries: Iterable[SiteEntry]) -> list[SiteEntry]:
+    """Widen each entry for an op to its whole module, which is the most that a wrapper can keep."""
+    return list(dict.fromkeys(e if e.tensor else SiteEntry(module=e.module) for e in entries))
+
+
+def source(model: torch.nn.Module, policy: Policy, recasts: Recasts) -> str:
+    """Return code that makes the variable `model` follow a policy's entries for whole modules."""
+    modules = paths.modules_of(model)
+    covered = [
+        path
+        for path in modules
+        if any(not e.tensor and covers_module(e, path) for e in policy.sites)
+    ]
+    kept = [path for path in covered if path.rpartition(".")[0] not in covered]
+    lines = [f"kept = {_looked_up('get_submodule', kept)}"] * bool(kept)
+    if policy.level == "O2":
+        return _cast_model(model, policy, lines, recasts)
+    lines += ["for module in kept:", "    run_in(torch.float32, module.float())"]
+    return "\n".join([_RUN_IN, *lines]) if kept else ""
+
+
+def _cast_model(model: torch.nn.Module, policy: Policy, kept: list[str], recasts: Recasts) -> str:
+    low, entries = f"torch.{policy.dtype}", [entry for entry in policy.sites if entry.tensor]
+    tensors = [x for x in stored_in(model) if any(keeps_tensor(e, x.path, x.name) for e in entries)]
+    if not (kept or tensors or recasts):
+        return f"model.to({low})"
+    widened, narrowed = (
+        sorted(name for name, dtype in recasts if (dtype == torch.float32) is is_wide)
+        for is_wide in (True, False)
+    )
+    lines = [*kept] or ["kept = []"] * bool(recasts)
+    if widened:
+        lines.append(f"kept += [m for m in model.modules() if type(m).__name__ in {widened}]")
+    has_modules = bool(kept or recasts)
+    lines.append(
+        "wide = {x for m in kept for x in (*m.parameters(), *m.buffers())}"
+        if has_modules
+        else "wide = set()"
+    )
+    for getter, is_buffer in (("get_buffer", True), ("get_parameter", False)):
+        if names := [x.full_name for x in tensors if x.is_buffer is is_buffer]:
+            lines.append(f"wide.update({_looked_up(getter, names)})")
+    lines += [
+        "for x in (*model.parameters(), *model.buffers()):  # in place of model.to(...)",
+        "    if x.is_floating_point():",
+        f"        x.data = x.data.to(torch.float32 if x in wide else {low})",
+    ]
+    if narrowed:
+        lines += [
+            "for m in set(model.modules()) - {part for m in kept for part in m.modules()}:",
+            f"    if type(m).__name__ in {narrowed}:",
+            f"        run_in(torch.float32 if wide & set(m.parameters(False)) else {low}, m)",
+        ]
+    lines += ["for m in kept:", "    run_in(torch.float32, m)"] * bool(kept or widened)
+    return "\n".join([_RUN_IN] * has_modules + lines)
+
+
+def _looked_up(getter: str, names: list[str]) -> str:
+    if len(names) == 1:
+        return f"[model.{getter}({names[0]!r})]"
+    rows = textwrap.wrap(
+        ", ".join(map(repr, names)), 88, break_long_words=False, break_on_hyphens=False
+    )
+    return "\n".join(
+        [f"[model.{getter}(name) for name in (", *(f"    {row}" for row in rows), ")]"]
+    )
+
+
+def apply(model: torch.nn.Module, code: str) -> None:
+    """Run code from `source` on a model. Names are in it only as string literals."""
+    exec(compile(code, _FILE, "exec"), {"model": model, "torch": torch})
