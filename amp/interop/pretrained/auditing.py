@@ -54,7 +54,7 @@ class Pretrained:
         def finish(report: Report, subject: TorchSubject) -> None:
             report.notes[:0] = self._notes
             if self._tokenizer is not None and self.model.can_generate():
-                self._decode(report, subject, has_policy=options.policy is not None)
+                self._decode(report, subject)
 
         return auditing.audit(target, calls, options, finish)
 
@@ -115,7 +115,7 @@ class Pretrained:
         embeddings = outputs.get("last_hidden_state")
         return "cosine" if embeddings is not None and embeddings.ndim < 4 else "l2"
 
-    def _decode(self, report: Report, subject: TorchSubject, has_policy: bool) -> None:
+    def _decode(self, report: Report, subject: TorchSubject) -> None:
         """Note where greedy decoding departs from float32's, as given and under the fix."""
         tokenizer, prompts = self._tokenizer, self._prompts[:_DECODED_PROMPTS]
         batch, pad = self._encoded(prompts, "left"), tokenizer.pad_token_id
@@ -129,7 +129,9 @@ class Pretrained:
             )
             return
         expected = decoding.greedy(self.model, batch, pad)
-        runs = {"given": (report.given.policy, has_policy, f"In {report.given.policy.dtype}")}
+        runs = {
+            "given": (report.given.policy, subject.has_policy, f"In {report.given.policy.dtype}")
+        }
         if report.policy is not None and not report.passed:
             runs["fix"] = (report.policy, True, "With the fix")
         details = report.details["greedy"] = {

@@ -1,6 +1,5 @@
 """Find where a 16-bit model's greedy decoding first departs from float32's."""
 
-import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -38,12 +37,8 @@ def greedy_under(
     subject: TorchSubject, policy: Policy, batch: Batch, pad: int, *, applied: bool
 ) -> torch.Tensor:
     """Decode with a copy of the model, at a policy's level and format, and with it if `applied`."""
-    with (
-        subject.prepared(policy, ((), batch)) as (model, _, (_, inputs)),
-        contextlib.ExitStack() as stack,
-    ):
+    with subject.prepared(policy, ((), batch)) as (model, _, (_, inputs)):
         install(model, AppliedPolicy(policy) if applied else None)
-        stack.callback(install, model, None)
         with Emulation(), subject.autocast(policy):
             return greedy(model, dict(inputs), pad)
 

@@ -19,8 +19,8 @@ def load_model(name: str) -> Any:
         raise ValueError(f"{name} is quantised, so it has no float32 weights to compare with")
     if config._attn_implementation not in _OWN_ATTENTION:
         config._attn_implementation = None
-    head = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
-    if not (isinstance(head, type) and issubclass(head, transformers.PreTrainedModel)):
+    head: Any = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
+    if transformers.PreTrainedModel not in getattr(head, "__mro__", ()):
         if config.architectures:
             raise ValueError(_needs_code(name, f"the class {config.architectures[0]}"))
         head = transformers.AutoModel

@@ -45,12 +45,12 @@ def audit(
     root, policy = paths.fitted(module, policy)
     if root is not module:
         target = Target(target.name, root, target.function or module)
-    subject = TorchSubject(target, calls, policy, _trained(target, options))
+    subject = TorchSubject(target, calls, policy, _trained(target, options), has_policy)
     subject.notes[:0] = _setting(target, policy)
 
     def finished(report: Report, bench: Bench) -> None:
         if report.status == "failed" or (report.passed and subject.recasts[policy]):
-            _without_amp(report, bench, subject, has_policy)
+            _without_amp(report, bench, subject)
         if report.status == "failed":
             report.notes.append(_restoring(target, policy))
         if finish is not None:
@@ -105,7 +105,7 @@ def _restoring(target: Target, policy: Policy) -> str:
     )
 
 
-def _without_amp(report: Report, bench: Bench, subject: TorchSubject, has_policy: bool) -> None:
+def _without_amp(report: Report, bench: Bench, subject: TorchSubject) -> None:
     """Run the model as PyTorch alone would, to confirm a pass or to verify the fix as plain code.
 
     `apply_policy` makes casts of its own. A model that needs them has not passed, unless its user
@@ -113,7 +113,7 @@ def _without_amp(report: Report, bench: Bench, subject: TorchSubject, has_policy
     """
     assert report.fixed is not None
     fixed, model = report.fixed, subject.target.module
-    if report.passed and has_policy:
+    if report.passed and subject.has_policy:
         report.notes.append(_NEEDS_AMP)
         return
     is_cast = fixed.policy.level == "O2"

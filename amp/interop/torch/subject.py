@@ -27,9 +27,16 @@ class TorchSubject:
     """Runs a fresh copy of the model each time, from one seed, with PyTorch's own dtypes."""
 
     def __init__(
-        self, target: Target, batches: Sequence[Arguments], given: Policy, trained: Collection[str]
+        self,
+        target: Target,
+        batches: Sequence[Arguments],
+        given: Policy,
+        trained: Collection[str],
+        has_policy: bool,
     ) -> None:
         """`trained` names the parameters whose gradients are checked too."""
+        self.has_policy = has_policy
+        """Whether the user gave a policy, and so will run the model under `apply_policy`."""
         self.name, self.batches = target.name, len(batches)
         self.target, self._batches, self._given, self._trained = target, batches, given, trained
         self._known: dict[int, set[Key]] = {}
@@ -53,21 +60,21 @@ class TorchSubject:
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
         learning = batch not in self._known
         watch = Watch(policy, observer, self._known.setdefault(batch, set()), learning)
-        watch.is_passive, original = self.without_amp is not None, self.target.module
+        # If another format is said to need no fix, it must not need amp's casts either.
+        is_other = policy.dtype not in (self._given.dtype, "float32") and not self.has_policy
+        watch.is_passive, original = self.without_amp is not None or is_other, self.target.module
         watch.originals = set(map(id, (*original.parameters(), *original.buffers())))
         with self.prepared(policy, self._batches[batch]) as (module, function, (args, kwargs)):
             install(module, watch)
-            try:
-                watch.expect(module, {**dict(enumerate(args)), **kwargs})
-                with watch.emulation:
-                    with self.autocast(policy), watch.watching():
-                        result = function(*args, **kwargs)
-                    numbers = dict(named_numbers(result, "output"))
-                    outputs = self._outputs(numbers, watch)
-                    if self._trained:
-                        outputs += self._gradients(module, numbers, watch)
-            finally:
-                install(module, None)  # or its cycles keep the copy until the next collection
+            watch.expect(module, {**dict(enumerate(args)), **kwargs})
+            with watch.emulation:
+                with self.autocast(policy), watch.watching():
+                    result = function(*args, **kwargs)
+                numbers = dict(named_numbers(result, "output"))
+                outputs = self._outputs(numbers, watch)
+                if self._trained:
+                    outputs += self._gradients(module, numbers, watch)
+            watch.forget()
         if not watch.is_passive:
             self.recasts.setdefault(policy, set()).update(watch.recasts)
         if policy == self._given and not watch.is_passive:

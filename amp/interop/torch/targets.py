@@ -158,3 +158,5 @@ def fresh_copy(
     finally:
         for original, attributes in zip(originals, held, strict=False):
             object.__setattr__(original, "__dict__", attributes)
+        for part in list(module.modules()):  # A wrapped `forward` is a cycle, and would keep them.
+            part._parameters, part._buffers = {}, {}

@@ -111,6 +111,10 @@ class Watch(AppliedPolicy):
                 stored.tensor, Event(stored.full_name, what, Place(name=stored.path), entries)
             )
 
+    def forget(self) -> None:
+        """Let go of the run's tensors at once, since the model's wrappers keep this object."""
+        self.unseen.clear()
+
     def _expect(self, x: torch.Tensor, event: Event) -> None:
         if is_measurable(x):
             event.rounded_to = NARROW_DTYPES.get(x.dtype)
