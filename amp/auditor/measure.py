@@ -37,6 +37,8 @@ class Baseline:
     """The magnitude of its finite mask, if it has one."""
     broken: bool = False
     """Whether the value holds a NaN or +inf."""
+    is_absorbed: bool = False
+    """Whether it has been shown that the value can overflow and change no result."""
 
 
 @dataclass(slots=True)
@@ -56,6 +58,7 @@ class Reading:
     """The relative L2 error, or for a discrete value the share of its elements that differ."""
     changed: int | None = None
     """For a discrete value, how many elements differ."""
+    is_absorbed: bool = False
 
     @property
     def inherited_error(self) -> float:
@@ -99,6 +102,7 @@ def reading(event: Event, values: np.ndarray, expected: Baseline | None, scale: 
         return result
 
     result.largest, result.mask = expected.largest * scale, expected.mask
+    result.is_absorbed = expected.is_absorbed
     with np.errstate(all="ignore"):
         wanted, actual = expected.sample * scale, _sample(values)
         if not (counted := (expected.sample.real >= expected.floor) & np.isfinite(wanted)).all():
@@ -111,7 +115,9 @@ def reading(event: Event, values: np.ndarray, expected: Baseline | None, scale: 
             smallest = normal_range(event.rounded_to)[0]
             result.underflow = np.count_nonzero(magnitudes < smallest / 32) / magnitudes.size
             result.overflow = np.count_nonzero(magnitudes > event.limit) / wanted.size
-    if event.rounded_to is not None and result.largest > event.limit:
+    if expected.is_absorbed:
+        result.own_error = result.error = 0.0
+    elif event.rounded_to is not None and result.largest > event.limit:
         result.own_error, result.overflow = math.inf, max(result.overflow, 1 / values.size)
     return result
 

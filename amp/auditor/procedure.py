@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from amp.auditor import blame, text
+from amp.auditor import blame, saturation, text
 from amp.auditor.metrics import L2, parse_metric
 from amp.auditor.report import Report
 from amp.auditor.search import search
@@ -45,6 +45,7 @@ def audit(
     if (refusal := _check_float32(bench, Trial(policy, criterion))) is not None:
         return refusal
     _check_metric(bench, criterion)
+    subject.notes += saturation.excuse(bench, policy.dtype, criterion)
 
     bench.doing = f"measuring in {policy.dtype}"
     given = bench.trial(policy, criterion, measured=True)

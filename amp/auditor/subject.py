@@ -74,6 +74,12 @@ class Event:
     low_flops: bool = False
     fill: float = 0.0
     """The constant that it fills in, if it is a masking op."""
+    saturates: bool = False
+    """Whether the op gives the same for inf as for any large value, as `tanh` does.
+
+    The audit then experiments, by writing to the values that it is shown before this op. So a front
+    end sets it only where those are the run's own arrays, and not copies.
+    """
 
     def sibling(self, key: Key, role: Role, to: np.dtype | None, sources: Keys) -> "Event":
         """Return the event of another value of the same op, which is rounded to `to`."""

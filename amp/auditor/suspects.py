@@ -13,7 +13,7 @@ _UNDERFLOWING_SHARE = 0.1
 
 def hazard(reading: Reading, headroom: float) -> str | None:
     """Return how a value fails to fit its format, if it does. That need not harm any output."""
-    if reading.event.rounded_to is None:
+    if reading.event.rounded_to is None or reading.is_absorbed:
         return None
     if reading.largest > reading.event.limit:
         return "overflow"

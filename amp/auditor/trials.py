@@ -11,7 +11,7 @@ import numpy as np
 from amp.auditor import measure
 from amp.auditor.measure import Baseline, Reading
 from amp.auditor.metrics import L2
-from amp.auditor.subject import Event, Key, Output, Subject
+from amp.auditor.subject import Event, Key, Observer, Output, Subject
 from amp.auditor.verdict import Criterion, OutputError, compare
 from amp.base.formats import format_named, normal_range
 from amp.policy import Policy
@@ -91,12 +91,14 @@ class Reference:
 
     def __init__(self, scale: float = 1.0, *, recording: bool = True) -> None:
         self.values: dict[Key, Baseline] = {}
+        self.events: dict[Key, Event] = {}
         self.first_broken: Event | None = None
         self.outputs: list[Output] = []
         self._scale, self._recording = scale, recording
 
     def see(self, event: Event, values: np.ndarray) -> None:
         if self._recording:
+            self.events[event.key] = event
             self.values[event.key] = record = measure.baseline(values, self._floor(event))
             if record.broken and self.first_broken is None:
                 self.first_broken = event
@@ -154,10 +156,13 @@ class Bench:
         return errors, list(dict.fromkeys(noise))
 
     def _repeated(self, batch: int, scale: float) -> list[OutputError]:
+        again = self.run_float32(batch, Reference(scale, recording=False))
+        return compare(again, self.references[batch].outputs, batch, _REPEATABLE)
+
+    def run_float32(self, batch: int, observer: Observer) -> list[Output]:
         if batch == 0:
             self._count()
-        again = self.subject.run(self._float32, batch, Reference(scale, recording=False))
-        return compare(again, self.references[batch].outputs, batch, _REPEATABLE)
+        return self.subject.run(self._float32, batch, observer)
 
     def trial(
         self,
@@ -205,7 +210,7 @@ def _suspect_masks(readings: Collection[Reading]) -> None:
 
     Most masks become -inf and do no harm. One that does is found once the other causes are fixed.
     """
-    if not any(r.event.rounded_to and r.largest > r.event.limit for r in readings):
+    if not any(r.overflow and not r.is_absorbed for r in readings):
         for reading in readings:
             if reading.event.phase == "forward":
                 reading.largest = max(reading.largest, reading.mask)
@@ -225,8 +230,9 @@ class _TrialObserver:
         trial, expected = self._trial, self._expected.get(event.key)
         trial.flops += event.flops
         trial.low_flops += event.flops * event.low_flops
+        largest = expected.largest if expected and not expected.is_absorbed else 0
         is_rounded = event.phase == "forward" and event.rounded_to is not None
-        if is_rounded and expected and expected.largest * self._bench.headroom > event.limit:
+        if is_rounded and largest * self._bench.headroom > event.limit:
             trial.crowded.add(self._batch)
         if self._measured:
             self.readings[event.key] = measure.reading(event, values, expected, self._scale)

@@ -1,25 +1,19 @@
-"""Audit a PyTorch model: choose how to run it, and check that the verdict holds without amp."""
+"""Audit a PyTorch model: choose how to run it, and say in the report what was judged."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 
-from amp.auditor import blame, procedure, text
+from amp.auditor import procedure
 from amp.auditor.options import Options
-from amp.auditor.outcome import PlainFix
 from amp.auditor.report import Report
-from amp.auditor.search import search
-from amp.auditor.trials import Bench, Trial
+from amp.auditor.trials import Bench
 from amp.base.arguments import Arguments
 from amp.base.trees import matching
-from amp.interop.torch import applied, paths, plain, storage
+from amp.interop.torch import applied, paths, storage, unaided
 from amp.interop.torch.subject import TorchSubject
 from amp.interop.torch.targets import Function, Target
 from amp.policy.policy import Policy, chosen_policy
-from amp.policy.site_entry import ROOT
-
-_MOST_NAMES = 40
-"""A fix that names more modules than this is no longer a few lines of code."""
 
 
 def audit(
@@ -49,8 +43,7 @@ def audit(
     subject.notes[:0] = _setting(target, policy)
 
     def finished(report: Report, bench: Bench) -> None:
-        if report.status == "failed" or (report.passed and subject.recasts[policy]):
-            _without_amp(report, bench, subject)
+        unaided.check(report, bench, subject)
         if report.status == "failed":
             report.notes.append(_restoring(target, policy))
         if finish is not None:
@@ -103,81 +96,3 @@ def _restoring(target: Target, policy: Policy) -> str:
         f"A state_dict holds no fix, so from_pretrained drops it. After each load {loaded}call "
         'amp.interop.torch.apply_policy(model, "policy.yaml").'
     )
-
-
-def _without_amp(report: Report, bench: Bench, subject: TorchSubject) -> None:
-    """Run the model as PyTorch alone would, to confirm a pass or to verify the fix as plain code.
-
-    `apply_policy` makes casts of its own. A model that needs them has not passed, unless its user
-    has shown that it will have them, by giving a policy.
-    """
-    assert report.fixed is not None
-    fixed, model = report.fixed, subject.target.module
-    if report.passed and subject.has_policy:
-        report.notes.append(_NEEDS_AMP)
-        return
-    is_cast = fixed.policy.level == "O2"
-    recasts = subject.recasts[fixed.policy] if is_cast and not report.passed else set()
-    subject.without_amp = lambda copy, policy: plain.apply(
-        copy, plain.source(copy, policy, recasts)
-    )
-    start = Policy(
-        fixed.policy.dtype,
-        level=fixed.policy.level,
-        framework="torch",
-        sites=plain.by_module(fixed.policy.sites),
-    )
-    bench.doing = "running without amp"
-    try:
-        if len(report.findings) > _MOST_NAMES or _keeps_all(start):
-            report.plain_fix = _by_hand(report)
-            return
-        trial = bench.trial(start, fixed.criterion)
-        if not trial.passed:
-            trial = _repaired(report, bench, bench.trial(start, fixed.criterion, measured=True))
-    finally:
-        subject.without_amp = None
-    if report.passed:
-        return
-    if trial.passed and not _keeps_all(trial.policy):
-        share = f", 16-bit FLOPs {trial.low_share:.0%}" * bool(trial.flops)
-        heading = f"Or without amp, in plain PyTorch (verified: {text.error(trial)}{share}):"
-        report.plain_fix = PlainFix(heading, plain.source(model, trial.policy, recasts))
-    else:
-        report.plain_fix = _by_hand(report)
-
-
-_NEEDS_AMP = (
-    "This holds under apply_policy, even with no sites. PyTorch alone refuses some mixed dtypes, "
-    "and its autocast keeps other ops in float32 on the CPU than on CUDA."
-)
-
-
-def _repaired(report: Report, bench: Bench, alone: Trial) -> Trial:
-    """Search for more modules to keep, since the model fails without amp's own casts."""
-    found = search(bench, alone)
-    if report.passed:
-        report.status, report.given = "failed", alone
-        report.findings = blame.findings(alone, found, bench.headroom)
-        stops = f"Without amp it stops with {alone.exception}"
-        report.notes += [*[stops] * bool(alone.exception), _NEEDS_AMP]
-    return found.verified
-
-
-def _keeps_all(policy: Policy) -> bool:
-    return any(entry.module == ROOT and not entry.tensor for entry in policy.sites)
-
-
-def _by_hand(report: Report) -> PlainFix:
-    """Show how to edit the source, for a fix that no wrapper of a few modules can make."""
-    places = (finding.place for finding in report.findings)
-    place = next((place for place in places if place.text), None)
-    code = [
-        'with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):',
-        f"    {place.text if place else '...'}",
-    ]
-    heading = (
-        "Without amp, no wrapper of a few modules makes this fix. Edit each line at fault: put it "
-        "in this block, and give its operands `.float()`. That edit has not been verified."
-    )
-    return PlainFix(heading, "\n".join(code))

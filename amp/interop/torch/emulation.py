@@ -46,6 +46,8 @@ def _rounded_once(name: str, call: TorchCall) -> Any:
     dtype = call.kwargs.get("dtype") or next((x.dtype for x in call.operands()), None)
     if not is_narrow(dtype) or "out" in call.kwargs:
         return call.run()
+    if not name.startswith(_ATTENTION) and any(x.dtype != dtype for x in call.operands()):
+        return call.run()  # PyTorch refuses mixed operands, and widening them would hide that.
     wide = call.mapped(widen)
     if "dtype" in wide.kwargs:
         wide.kwargs["dtype"] = torch.float32

@@ -18,6 +18,8 @@ from amp.interop.torch.calls import TorchCall, is_checkpointed_below, parse_name
 from amp.policy.policy import Policy
 from amp.policy.site_entry import SiteEntry, matches
 
+OUTSIDE = ""
+"""Stands for the path of the code around the model, which no site entry reaches."""
 CHECKPOINTED = (
     "the ops of a checkpointed function are left to PyTorch, since they run again where no "
     "policy reaches them. Checkpoint a module instead."
@@ -81,7 +83,7 @@ class PolicyMode(TorchFunctionMode):
         super().__init__()
         self.plan = plan
         self._cast_weights: dict[tuple[Any, ...], torch.Tensor] = {}
-        self.scopes: list[RunningModule] = []
+        self.scopes = [RunningModule(OUTSIDE, (), None)]
 
     def __torch_function__(
         self, function: Any, classes: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -116,7 +118,7 @@ class PolicyMode(TorchFunctionMode):
 
     def choose(self, call: TorchCall) -> tuple[str | None, torch.dtype | None]:
         """Return the device on which the policy governs a call, and the dtype that it imposes."""
-        op, plan, frame = call.op, self.plan, self.scopes[-1].frame
+        op, plan, frame = call.op, self.plan, self._frame()
         action, device = plan.actions.get(op), casting.device_of(call.operands())
         if call.in_place or op not in casting.LISTED:
             if action not in ("narrow if mixed", "promote if mixed"):
@@ -136,9 +138,13 @@ class PolicyMode(TorchFunctionMode):
         low = plan.low if plan.is_cast else torch.get_autocast_dtype(device)
         return device, casting.chosen_dtype("widen" if pins else action, call, device, low)
 
+    def _frame(self) -> types.FrameType | None:
+        """Return the running module's frame. After a graph break, Dynamo traces below it."""
+        return None if torch.compiler.is_dynamo_compiling() else self.scopes[-1].frame
+
     def _pins(self, op: str) -> list[SiteEntry]:
         """Return the entries that keep the running module's `op` in float32."""
-        path, entries, frame = self.scopes[-1]
+        path, entries, frame = self.scopes[-1].path, self.scopes[-1].entries, self._frame()
         if frame is None:  # With no source to tell them apart, an entry keeps every such op.
             return [entry for entry in entries if entry.op is None or entry.op == op]
         site = site_below(frame) if any(entry.source for entry in entries) else None

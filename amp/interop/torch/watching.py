@@ -28,7 +28,7 @@ from amp.interop.torch.arrays import (
 )
 from amp.interop.torch.calls import TorchCall, map_tensors, site_below, tensors_in
 from amp.interop.torch.emulation import Emulation
-from amp.interop.torch.mode import AppliedPolicy, PolicyMode, RunningModule
+from amp.interop.torch.mode import OUTSIDE, AppliedPolicy, PolicyMode, RunningModule
 from amp.policy.policy import Policy, listing
 from amp.policy.site_entry import ROOT, SiteEntry
 
@@ -41,10 +41,9 @@ _MOVEMENTS = {
 }
 _CASTS = {"to", "type", "type_as", *(x for f in NARROW_FORMATS for x in (f.name, *f.synonyms))}
 _FILLS = ("clamp", "clamp_min", "full", "full_like", "masked_fill", "setitem", "where")
+_SATURATING = ("erf", "hardsigmoid", "hardtanh", "sigmoid", "tanh")
 _SUMS = ("cumsum", "linear", "matmul", "mean", "sum", "var")
 _ADDS: dict[str, Terms] = {"add": "two", "sub": "two", **dict.fromkeys(_SUMS, "many")}
-_OUTSIDE = ""
-"""Stands for the path of the code around the model, which no policy reaches."""
 
 
 class Provenance(NamedTuple):
@@ -89,7 +88,7 @@ class Watch(AppliedPolicy):
     def watching(self) -> Iterator[None]:
         """Report the calls that are made in a block, inside the model and around it."""
         mode = _WatchingMode(self)
-        mode.scopes.append(RunningModule(_OUTSIDE, (), sys._getframe(2)))
+        mode.scopes[0] = RunningModule(OUTSIDE, (), sys._getframe(2))
         with mode:
             yield
 
@@ -168,7 +167,7 @@ class _JudgingMode(PolicyMode):
 
     def choose(self, call: TorchCall) -> tuple[str | None, torch.dtype | None]:
         device, dtype = super().choose(call)
-        if device is not None and (self.plan.is_passive or self.scopes[-1].path == _OUTSIDE):
+        if device is not None and (self.plan.is_passive or self.scopes[-1].path == OUTSIDE):
             return device, devices.worse_alone(call, device)
         return device, dtype
 
@@ -199,7 +198,7 @@ class _WatchingMode(_JudgingMode):
         entries = watch.origin(given).entries
         if (
             device is not None
-            and scope.path != _OUTSIDE
+            and scope.path != OUTSIDE
             and op in casting.LISTED
             and not call.in_place
         ):
@@ -216,7 +215,7 @@ class _WatchingMode(_JudgingMode):
         event.sources = watch.origin(cast.operands() if listed == "allow" else given).sources
 
         flops_before = watch.emulation.flops
-        result = self._run(cast, call, device, dtype)
+        result = self._run(cast, call, device, dtype, place)
         event.flops = watch.emulation.flops - flops_before
         if not call.in_place:  # an op that returns its operand must not take over its history
             result = map_tensors(lambda x: _alias(x) if any(x is y for y in given) else x, result)
@@ -225,7 +224,7 @@ class _WatchingMode(_JudgingMode):
 
     def _is_amps_own(self, call: TorchCall, dtype: torch.dtype) -> bool:
         """Return whether a cast comes from the lists, and not from PyTorch or a site entry."""
-        if self.scopes[-1].path == _OUTSIDE or self._pins(call.op):
+        if self.scopes[-1].path == OUTSIDE or self._pins(call.op):
             return False
         return self.plan.is_cast or (dtype == torch.float32 and devices.may_be_narrow(call))
 
@@ -256,7 +255,12 @@ class _WatchingMode(_JudgingMode):
         return cast.mapped(seen)
 
     def _run(
-        self, cast: TorchCall, call: TorchCall, device: str | None, dtype: torch.dtype | None
+        self,
+        cast: TorchCall,
+        call: TorchCall,
+        device: str | None,
+        dtype: torch.dtype | None,
+        at: Place,
     ) -> Any:
         """Run a call, and retry in float32 if it refuses 16 bits, as `masked_fill` does with -1e9.
 
@@ -268,7 +272,7 @@ class _WatchingMode(_JudgingMode):
             low = next((x.dtype for x in cast.operands() if is_narrow(x.dtype)), None)
             if low is None or self.plan.learning:
                 raise
-            self.plan.refusal = self.plan.refusal or error
+            self.plan.refusal = self.plan.refusal or RuntimeError(f"{error}, in {call.op} at {at}")
         wide = casting.run_as_cast(cast.mapped(widen), call, device or "cpu")
         if call.in_place:
             return wide if wide is None else call.args[0].copy_(wide)
@@ -284,6 +288,7 @@ class _WatchingMode(_JudgingMode):
             low = NARROW_DTYPES.get(x.dtype) if rounds else None
             event = of.sibling((of.key, position), "result", low, of.sources)
             event.flops, event.low_flops, event.fill = of.flops * (not position), bool(low), fill
+            event.saturates = of.op in _SATURATING and x.is_cpu
             # The rest of a buffer that is being filled may not be initialised.
             self.plan.see(event, x, x.detach()[call.args[1]] if is_setitem else None)
             if call.in_place and x._base is not None:

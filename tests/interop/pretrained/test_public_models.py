@@ -1,0 +1,158 @@
+"""Hold the audit of public models to what PyTorch alone does on other inputs.
+
+With `-s`, each case prints its row of the table in docs/pytorch.md.
+"""
+
+import copy
+import functools
+import json
+import resource
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_sample_images
+from torch.nn import functional as F
+
+from amp.auditor.options import Options
+from amp.interop.pretrained.auditing import Pretrained
+from amp.interop.torch import apply_policy
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::FutureWarning")]
+
+MODELS = [
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "distilbert/distilgpt2",
+    "HuggingFaceTB/SmolLM2-135M",
+    "google-t5/t5-small",
+    "google/flan-t5-small",
+    "microsoft/resnet-50",
+    "facebook/dinov2-small",
+]
+UNSEEN = [
+    "Answer the question: which river flows through Vienna, and into which sea does it drain?",
+    "Translate English to French: We missed the last bus, so we walked home along the canal.",
+    "The hotel was clean and quiet, but breakfast was cold and nobody at the desk cared.",
+    "import os\nfor name in sorted(os.listdir(folder)):\n    print(name, os.path.getsize(name))",
+    "Summarize: Heavy rain closed three mountain passes on Sunday, and more is expected by Friday.",
+    "In 1905, Albert Einstein published four papers that changed the course of physics.",
+]
+
+
+def photographs(index):
+    """Four crops of one of scikit-learn's two sample photographs, normalised as for ImageNet."""
+    image = torch.from_numpy(load_sample_images().images[index] / np.float32(255))
+    image = (image - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    corners = [(0, 60), (0, 330), (200, 100), (150, 260)]
+    return (
+        torch.stack([image[y : y + 224, x : x + 224] for y, x in corners])
+        .permute(0, 3, 1, 2)
+        .contiguous()
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def case(name):
+    """Return the model, the batches to audit on (none, for text), and the unseen batch."""
+    import transformers
+
+    pretrained = Pretrained(name, None)
+    model = pretrained.model
+    if model.main_input_name == "pixel_values":
+        seen = [{"pixel_values": x} for x in photographs(0).chunk(2)]
+        return seen, {"pixel_values": photographs(1)}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    encoded = tokenizer(UNSEEN, padding=True, return_tensors="pt")
+    batch = {key: encoded[key] for key in ("input_ids", "attention_mask")}
+    if model.config.is_encoder_decoder:
+        tokens = model.generate(**batch, max_new_tokens=12, min_new_tokens=12, do_sample=False)
+        batch["decoder_input_ids"] = tokens[:, :-1]
+    return [], batch
+
+
+class Served(torch.nn.Module):
+    def __init__(self, model, dtype=None):
+        super().__init__()
+        self.model, self.dtype = model, dtype
+        self.options = {"use_cache": False} if model.can_generate() else {}
+
+    def forward(self, batch):
+        if self.dtype is None:
+            return self.model(**batch, **self.options)[0]
+        with torch.autocast("cpu", self.dtype):
+            return self.model(**batch, **self.options)[0]
+
+
+def error(metric, reference, result, batch):
+    if "decoder_input_ids" not in batch and reference.ndim == 3 and "attention_mask" in batch:
+        reference, result = (x[batch["attention_mask"].bool()] for x in (reference, result))
+    reference, result = reference.double(), result.double()
+    if not result.isfinite().all():
+        return np.inf
+    if metric == "cosine":
+        return float(1 - F.cosine_similarity(reference, result, -1).min())
+    logs = result.log_softmax(-1), reference.log_softmax(-1)
+    return float(F.kl_div(*logs, log_target=True, reduction="none").sum(-1).mean())
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_verdict_is_what_happens_and_the_fix_holds_after_export(name, dtype, level):
+    seen, batch = case(name)
+    pretrained, low = Pretrained(name, None), getattr(torch, dtype)
+    report = pretrained.audit(seen, Options(dtype, level))
+    model, metric, rtol = pretrained.model, report.given.criterion.metric.name, report.given.rtol
+    with torch.no_grad():
+        reference = Served(model)(batch)
+        if level == "O2":
+            batch = {key: x.to(low) if x.is_floating_point() else x for key, x in batch.items()}
+
+        def real_error(model, *, exported):
+            served = Served(model, low if level == "O1" else None)
+            served = torch.export.export(served, (batch,)).module() if exported else served
+            return error(metric, reference, served(batch), batch)
+
+        alone = real_error(copy.deepcopy(model).to(low if level == "O2" else None), exported=False)
+        fixes = []
+        if not report.passed:
+            fixes.append(
+                real_error(apply_policy(copy.deepcopy(model), report.policy), exported=True)
+            )
+            exec(report.plain_fix.code, {"model": model, "torch": torch})
+            fixes.append(real_error(model, exported=True))
+
+    verdict = "PASS" if report.passed else f"FAIL, {len(report.policy.sites)} kept"
+    cells = [
+        name,
+        metric,
+        dtype,
+        level,
+        verdict,
+        *(f"{x:.1e}" for x in (report.error, alone, *fixes)),
+    ]
+    print(f"\n| {' | '.join(cells)} |")
+    assert report.passed == (alone <= rtol), report
+    assert max(fixes, default=0) <= rtol, report
+
+
+def command(*arguments):
+    line = [sys.executable, "-c", "import amp.cli; amp.cli.main()", "audit", *arguments, "--json=-"]
+    return json.loads(subprocess.run(line, capture_output=True, check=False).stdout)
+
+
+def test_one_command_names_the_three_wo_layers():
+    document = command("hf:google/flan-t5-small")
+    expected = {f"encoder.block.{i}.layer.1.DenseReluDense.wo" for i in (2, 6, 7)}
+    assert {finding["name"] for finding in document["findings"]} == expected
+    assert {site["module"] for site in document["fix"]["sites"]} == expected
+    assert (document["greedy"]["given"][0]["token"], document["greedy"]["fix"]) == (1, [])
+
+
+def test_a_model_of_135m_parameters_is_audited_in_6_gib():
+    assert command("hf:HuggingFaceTB/SmolLM2-135M")["passed"]
+    assert resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss < 6 * 2**20
