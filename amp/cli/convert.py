@@ -12,8 +12,9 @@ from amp.base.formats import NARROW_NAMES
 from amp.cli import destinations
 from amp.cli.failures import reported
 from amp.cli.inputs import load_batch
-from amp.cli.options import Headroom, Inputs, Json, KeepIoTypes, Rtol, Strict
+from amp.cli.options import Headroom, Inputs, Json, KeepIoTypes, Metric, Rtol, Strict
 from amp.cli.progress import progress_bar
+from amp.cli.targets import load_metric
 
 
 def convert(
@@ -26,6 +27,7 @@ def convert(
     policy: Annotated[
         Path | None, typer.Option(help="A policy to start from, as `amp audit` writes it.")
     ] = None,
+    metric: Metric = None,
     rtol: Rtol = None,
     headroom: Headroom = 2,
     keep_io_types: KeepIoTypes = True,
@@ -52,7 +54,15 @@ def convert(
                 destinations.check([json], [str(writing.data_file(path))])
                 for file in destinations.files([json]):
                     job.source.protect(file)
-                result = conversion.convert(job, path, batches, rtol, headroom, strict=strict)
+                result = conversion.convert(
+                    job,
+                    path,
+                    batches,
+                    metric=load_metric(metric),
+                    rtol=rtol,
+                    headroom=headroom,
+                    strict=strict,
+                )
         except conversion.ConversionError as refusal:
             result = refusal
         print(result, file=destinations.text_stream([json]))

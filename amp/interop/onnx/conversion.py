@@ -3,33 +3,32 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import onnx
 import onnx_ir as ir
 
+from amp.auditor.metrics import L2
 from amp.auditor.report import Report
-from amp.auditor.trials import PROGRESS
-from amp.auditor.verdict import Criterion, compare
+from amp.auditor.trials import PROGRESS, Trial
 from amp.base.errors import printable
-from amp.base.formats import is_extension, parse_format
 from amp.base.trees import summary
-from amp.interop.onnx import caveats, writing
+from amp.interop.onnx import caveats, verification, writing
 from amp.interop.onnx.emulation import Emulator, Run
 from amp.interop.onnx.job import Job, LabelledBatches
-from amp.interop.onnx.loading import load
+from amp.interop.onnx.loading import LoadedModel, load
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import TypePlan, is_cast
 from amp.interop.onnx.rewriting import rewrite
-from amp.interop.onnx.subject import OnnxSubject, comparable
+from amp.interop.onnx.subject import comparable
 from amp.interop.onnx.tensors import is_narrow
+from amp.interop.onnx.verification import Reference
 from amp.policy import Policy
 
-_CHECKER_ERRORS = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 _NOTHING_RUN = "NOT VERIFIED: without inputs, nothing was run, and it may overflow."
 
 
 class ConversionError(ArithmeticError):
-    """Nothing was written: no conversion meets the tolerance, or `strict` found a gap.
+    """Nothing was written: no conversion passes and loads, or `strict` found a gap.
 
     `report` is the audit, or None without inputs. `unverified` is as in `Conversion`.
     """
@@ -70,8 +69,12 @@ class Conversion:
         if kept := [str(entry.node) for entry in self.policy.sites]:
             lines.append(f"Kept in float32: {summary(kept)}.")
         if self.report is not None:
-            figures = f"error {self.error:.2g}, tolerance {self.report.given.rtol:g}"
-            lines.append(f"Verified: the written file, under true rounding, has {figures}.")
+            metric, rtol = self.report.given.criterion.metric, self.report.given.rtol
+            named = f"{metric.name} " * (metric is not L2)
+            lines.append(
+                f"{'Measured' if self.unverified else 'Verified'}: the written file, under true "
+                f"rounding, has {named}error {self.error:.2g}, tolerance {rtol:g}."
+            )
         return printable("\n".join([*lines, *self.notes]))
 
 
@@ -79,56 +82,63 @@ def convert(
     job: Job,
     destination: Path,
     inputs: LabelledBatches,
+    *,
+    metric: Any,
     rtol: float | None,
     headroom: float,
-    *,
     strict: bool,
 ) -> Conversion:
-    source, policy, report, error = job.source, job.policy, None, None
+    source, planner = job.source, job.planner
     writing.check_destination(destination, source)
-    if stale := job.planner.stale(policy):
+    if stale := planner.stale(job.policy):
         raise ValueError(f"the policy's site entry ({stale[0]}) matches no node of {source.path}")
-    if rtol is not None and not inputs:
-        raise ValueError("a tolerance can be checked only on inputs, and none are given")
-    notes, unverified = caveats.of_model(job.planner, policy), [_NOTHING_RUN]
+    if (rtol is not None or metric is not None) and not inputs:
+        raise ValueError(
+            "a tolerance or a metric can be checked only on inputs, and none are given"
+        )
+    job.widen_what_cuda_lacks()
+    policy, report, reference, error = job.policy, None, None, None
+    unverified = [_NOTHING_RUN]
+
+    def refusal(*lines: str) -> ConversionError:
+        message = printable("\n".join([*lines, f"Did not write {destination}."]))
+        return ConversionError(message, report, unverified)
+
     if inputs:
-        report, subject, unverified = job.audit(inputs, {}, rtol, headroom)
+        report, reference, unverified = job.search(inputs, {}, rtol, headroom, metric)
         if report.policy is None:
-            raise ConversionError(f"{report}\n\nDid not write {destination}.", report, unverified)
-        if subject.is_empty:
+            raise refusal(str(report), "")
+        if reference.is_empty:
             raise ValueError("every output is empty on these inputs, so they can verify nothing")
         policy = report.policy
-    if strict and unverified:
-        verdict = "FAIL: a strict conversion allows nothing to be left unverified."
-        lines = [verdict, *unverified, f"Did not write {destination}."]
-        raise ConversionError(printable("\n".join(lines)), report, unverified)
 
     PROGRESS.get()("writing", report.runs if report else 0)
-    rewrite(source.model, job.planner.plan_to_write(policy))
+    plan = planner.plan_to_write(policy)
+    notes = caveats.of_model(planner, policy) + caveats.of_float32_products(planner, plan)
+    rewrite(source.model, plan)
     counts = census(source.model)
     with writing.draft(destination) as draft:
         writing.write(source.model, draft, external=bool(source.data_files))
-        notes += _check(draft, source.path)
-        if report is not None:
-            PROGRESS.get()("verifying the written file", report.runs + 1)
-            error = _error_of(draft, subject)
-            if error > report.given.rtol:
-                problem = f"FAIL: the converted file has error {error:.2g}, unlike its plan."
-                raise ConversionError(f"{problem} Did not write {destination}.", report, unverified)
-        size = sum(file.stat().st_size for file in draft.parent.iterdir())
+        PROGRESS.get()("verifying the written file", report.runs + 1 if report else 0)
+        notes += verification.checker_notes(draft, source.path)
+        written = load(draft)
+        if reference is not None:
+            trial = _error_of(written, policy, reference)
+            if not trial.worst.passed:
+                worst = f"error {trial.worst.error:.2g} in {trial.worst.name}"
+                raise refusal(f"FAIL: the converted file has {worst}, unlike its plan.")
+            error = trial.error
+        checked = verification.in_onnxruntime(written, reference, source.path)
+        if checked.failure:
+            raise refusal(f"FAIL: the converted file {checked.failure}")
+        unverified += filter(None, [checked.gap])
+        if strict and unverified:
+            raise refusal("FAIL: a strict conversion leaves nothing unverified.", *unverified)
+        size = written.size
         writing.publish(draft, destination)
-    if is_extension(low := parse_format(policy.dtype)):
-        notes.append(f"onnxruntime's CPU provider lacks {low} for most ops, and may not load it.")
+    said = (*unverified, *filter(None, [checked.note]), *notes)
     return Conversion(
-        destination,
-        policy,
-        error,
-        report,
-        *counts,
-        size,
-        source.size,
-        (*unverified, *notes),
-        tuple(unverified),
+        destination, policy, error, report, *counts, size, source.size, said, tuple(unverified)
     )
 
 
@@ -139,29 +149,8 @@ def census(model: ir.Model) -> tuple[int, int, int]:
     return low, len(products), sum(map(is_cast, nodes))
 
 
-def _check(written: Path, source: Path) -> list[str]:
-    """Run ONNX's checker on the written file, and return a note if the source fails it too.
-
-    Models that onnxruntime has optimised fail the checker, although they run.
-    """
-    try:
-        onnx.checker.check_model(written, full_check=True)
-    except _CHECKER_ERRORS as error:
-        try:
-            onnx.checker.check_model(source, full_check=True)
-        except _CHECKER_ERRORS:
-            load(written)  # which still refuses a node that mixes types
-            cause = str(error).strip().partition("\n")[0]
-            return [f"Like the source, it fails ONNX's checker: {cause}"]
-        raise RuntimeError(f"amp made an invalid model, and did not write it: {error}") from None
-    return []
-
-
-def _error_of(path: Path, subject: OnnxSubject) -> float:
-    """Return the written file's error, rounding by the types in the file and not by the plan."""
-    emulator = Emulator(load(path).model)
-    errors = []
-    for batch, feeds in enumerate(subject.feeds):
-        outputs = comparable(emulator.model.graph, Run(emulator, TypePlan())(feeds))
-        errors += compare(outputs, subject.expected[batch], batch, Criterion.of("float16"))
-    return max(output.error for output in errors)
+def _error_of(file: LoadedModel, policy: Policy, reference: Reference) -> Trial:
+    """Measure the written file, rounding by the types in the file and not by the plan."""
+    emulator, graph = Emulator(file.model), file.model.graph
+    outputs = [comparable(graph, Run(emulator, TypePlan())(feeds)) for feeds in reference.feeds]
+    return Trial(policy, reference.criterion, errors=reference.errors(outputs))

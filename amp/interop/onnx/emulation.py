@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from amp.interop.onnx import schemas, tensors
+from amp.interop.onnx import compound, schemas, tensors
 from amp.interop.onnx.control import Control, Item, control_flow
 from amp.interop.onnx.operators import Operator, captured
 from amp.interop.onnx.plan import TypePlan
-from amp.interop.onnx.tensors import is_narrow, rounded
+from amp.interop.onnx.tensors import FLOAT, FLOATS, is_narrow, rounded
 
 NodeResults = Mapping[ir.Value, Any]
+Held = Mapping[str, np.ndarray]
+"""The values that a compound node holds inside, by name."""
 
 _KEPT_WEIGHTS = 1 << 30
 """The bytes of weights to cache. The rest are read from the file again in each run."""
@@ -27,6 +29,7 @@ _KEPT_WEIGHTS = 1 << 30
 class _ScheduledNode(NamedTuple):
     node: ir.Node
     action: Operator | Control
+    inside: compound.Steps | None
     outputs: list[ir.Value]
     dead: list[ir.Value]
     """The values that can be freed after this node."""
@@ -48,7 +51,8 @@ class Emulator:
                 touched = dict.fromkeys([*filter(None, node.inputs), *captured(node), *outputs])
                 dead = [x for x in touched if x.graph is graph and x not in needed]
                 needed.update(touched)
-                steps.append(_ScheduledNode(node, self._action(node), outputs, dead))
+                inside = compound.steps_of(node, self._operator)
+                steps.append(_ScheduledNode(node, self._action(node), inside, outputs, dead))
             self._steps[graph] = steps[::-1]
         return self._steps[graph]
 
@@ -69,11 +73,17 @@ class Emulator:
             inside += function.all_nodes()
         if any(is_narrow(x.dtype) for inner in inside for x in inner.outputs):
             raise ValueError(f"the 16-bit values inside the node {node.name} cannot be emulated")
+        return self._operator(node)
+
+    def _operator(self, node: ir.Node) -> Operator:
         return Operator(node, self.model, self._sessions)
 
 
 class Run:
     """Runs a model once under a type plan. It holds both 16-bit and 32-bit floats as float32."""
+
+    _wants_intermediates = False
+    """Whether to compute what a float32 node would hold inside, were it 16-bit."""
 
     def __init__(self, emulator: Emulator, plan: TypePlan, limit: float = math.inf) -> None:
         """Set up a run that raises after `limit` nodes, since a 16-bit loop counter can stall."""
@@ -96,8 +106,10 @@ class Run:
         """Wrap an input of the model. The audit overrides this to observe it."""
         return Item(data)
 
-    def _ran(self, node: ir.Node, operands: dict[int, Item], results: NodeResults) -> list[Item]:
-        """Wrap a node's results. The audit overrides this to observe them, and the operands."""
+    def _ran(
+        self, node: ir.Node, operands: dict[int, Item], inner: Held, results: NodeResults
+    ) -> list[Item]:
+        """Wrap a node's results. The audit overrides this to observe all the node's values."""
         return list(map(Item, results.values()))
 
     def _call(self, graph: ir.Graph, arguments: Sequence[Item]) -> list[Item]:
@@ -116,18 +128,33 @@ class Run:
         node, action, plan = step.node, step.action, self._plan
         if not isinstance(action, Operator):
             given = [self._read(x, plan.declared(x)) if x else Item(None) for x in node.inputs]
-            results = action(node, given, self._call)
-            return [item for value, item in zip(node.outputs, results, strict=False) if value.name]
+            items = action(node, given, self._call)
+            return [item for value, item in zip(node.outputs, items, strict=False) if value.name]
 
         self.nodes += 1
         operands = {i: self._read(x, plan.read_as(node, i, x)) for i, x in action.inputs.items()}
         computed = action([item.data for item in operands.values()], self._occurrences[node])
+        results, inner = self._rounded_inside(step, operands, computed)
         made = {
             value: rounded(data, plan.type_of(value))
-            for value, data in zip(step.outputs, computed, strict=True)
+            for value, data in zip(step.outputs, results, strict=True)
         }
         self._occurrences[node] += 1
-        return self._ran(node, operands, made)
+        return self._ran(node, operands, inner, made)
+
+    def _rounded_inside(
+        self, step: _ScheduledNode, operands: dict[int, Item], computed: Sequence[Any]
+    ) -> tuple[Sequence[Any], Held]:
+        """Redo a 16-bit compound node step by step. A float32 one keeps onnxruntime's results."""
+        dtype = step.inside and self._plan.type_of(step.outputs[0])
+        if not step.inside or dtype not in FLOATS or not computed[0].size:
+            return computed, {}
+        if dtype == FLOAT and not self._wants_intermediates:
+            return computed, {}
+        inner = compound.Intermediates(dtype)
+        with np.errstate(all="ignore"):
+            redone = step.inside({i: item.data for i, item in operands.items()}, computed, inner)
+        return computed if dtype == FLOAT else redone, inner.held
 
     def _read(self, value: ir.Value, dtype: ir.DataType | None) -> Item:
         rounding = dtype if is_narrow(dtype) and dtype != self._plan.type_of(value) else None

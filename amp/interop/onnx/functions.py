@@ -24,6 +24,7 @@ def audit(
     dtype: Any = None,
     level: str | None = None,
     policy: Policy | FilePath | None = None,
+    metric: Any = None,
     rtol: float | None = None,
     headroom: float = 2,
     keep_io_types: bool = True,
@@ -37,8 +38,8 @@ def audit(
         inputs: A dict of arrays by name, or a list of such batches. Without any, they are made up
             from the model's signature, and the report says so.
         shapes: The shapes of made-up inputs, by name.
-        dtype: The format to test. It, `level`, `policy`, `rtol` and `headroom` are as in
-            `amp.audit`.
+        dtype: The format to test. It, `level`, `policy`, `metric`, `rtol` and `headroom` are as
+            in `amp.audit`.
         keep_io_types: Whether the model's inputs and outputs stay float32.
 
     Returns:
@@ -48,7 +49,7 @@ def audit(
         ValueError: The file is not a valid model, or the inputs or options do not fit it.
     """
     job = Job(model, dtype, level, policy, keep_io_types)
-    return job.audit(_labelled(inputs), shapes or {}, rtol, headroom)[0]
+    return job.audit(_labelled(inputs), shapes or {}, rtol, headroom, metric).report
 
 
 def convert(
@@ -58,6 +59,7 @@ def convert(
     *,
     dtype: Any = None,
     policy: Policy | FilePath | None = None,
+    metric: Any = None,
     rtol: float | None = None,
     headroom: float = 2,
     keep_io_types: bool = True,
@@ -69,8 +71,8 @@ def convert(
         source: The path of the model, which is only read.
         destination: The path to write.
         inputs: Batches as in `audit`, like the remaining arguments. With them, what would break
-            stays in float32, and the file is verified under true rounding. Without them, the lists
-            and `policy` are applied, and nothing is verified.
+            stays in float32, and the file is verified under true rounding and in onnxruntime.
+            Without them, the lists and `policy` are applied, and the file is only loaded.
         strict: Whether to refuse a conversion that leaves anything unverified, such as a branch
             that no batch enters.
 
@@ -78,13 +80,19 @@ def convert(
         A `Conversion`, which describes the written file.
 
     Raises:
-        ConversionError: No conversion meets the tolerance, or `strict` refuses it. Nothing is
-            written.
+        ConversionError: No conversion meets the tolerance, onnxruntime refuses the result, or
+            `strict` does. Nothing is written.
         ValueError: The file is not a valid model, or the inputs or options do not fit it.
     """
     job = Job(source, dtype, None, policy, keep_io_types)
     return conversion.convert(
-        job, Path(destination), _labelled(inputs), rtol, headroom, strict=flag("strict", strict)
+        job,
+        Path(destination),
+        _labelled(inputs),
+        metric=metric,
+        rtol=rtol,
+        headroom=headroom,
+        strict=flag("strict", strict),
     )
 
 

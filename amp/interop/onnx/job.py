@@ -1,5 +1,6 @@
 """Define `Job`, the loaded model and policy from which an audit or a conversion starts."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,21 +9,24 @@ from amp.auditor.report import Report
 from amp.base.arguments import flag
 from amp.base.files import FilePath
 from amp.base.trees import summary
-from amp.interop.onnx import caveats, feeds, tensors
+from amp.interop.onnx import caveats, feeds, tensors, verification
 from amp.interop.onnx.feeds import Shapes
 from amp.interop.onnx.loading import load
 from amp.interop.onnx.operators import NodeError
 from amp.interop.onnx.planner import Planner
 from amp.interop.onnx.subject import Feeds, OnnxSubject
 from amp.policy.policy import chosen_policy
+from amp.policy.site_entry import SiteEntry
 
 LabelledBatches = Sequence[tuple[str, Any]]
 """Batches of inputs, each with what an error should call it."""
 
+_OF_RANGE = ("headroom", "overflow", "underflow")
+
 
 class Audited(NamedTuple):
     report: Report
-    subject: OnnxSubject
+    reference: verification.Reference
     unverified: list[str]
     """The report's notes that name something which its verdict does not cover."""
 
@@ -54,6 +58,33 @@ class Job:
         headroom: float,
         metric: Any = None,
     ) -> Audited:
+        """Audit the model. If it is already in 16 bits, also try the file itself in onnxruntime."""
+        report, reference, unverified = self.search(inputs, shapes, rtol, headroom, metric)
+        planner = self.planner
+        if planner.converted:
+            unverified += self._try_as_it_stands(report, reference)
+        # TF32 has float32's range, so it takes nothing from a fix for an overflow.
+        if planner.converted or any(x.kind not in _OF_RANGE for x in report.findings):
+            plan = planner.plan(report.policy or self.policy)
+            report.notes += caveats.of_float32_products(planner, plan)
+        return Audited(report, reference, unverified)
+
+    def widen_what_cuda_lacks(self) -> None:
+        """Add a site entry for each node of a 16-bit model that the CUDA provider cannot take."""
+        pinned = self.planner.pinned(self.policy)
+        unfit = (node for node in caveats.unfit_for_cuda(self.planner) if node not in pinned)
+        entries = (*self.policy.sites, *(SiteEntry(node=node.name) for node in unfit))
+        self.policy = dataclasses.replace(self.policy, sites=entries)
+
+    def search(
+        self,
+        inputs: LabelledBatches,
+        shapes: Shapes,
+        rtol: float | None,
+        headroom: float,
+        metric: Any,
+    ) -> Audited:
+        """Run the model under true rounding, and look for a policy under which it passes."""
         graph, planner, policy = self.source.model.graph, self.planner, self.policy
         if inputs and shapes:
             raise ValueError("shapes are for made-up inputs, so give them or real inputs, not both")
@@ -77,7 +108,21 @@ class Job:
                 error.add_note(f"The inputs were made up ({described}): give shapes, or real ones.")
             raise
         gaps = caveats.of_runs(planner, report.policy or policy, subject.reached)
-        if subject.is_empty:
+        expected = [outputs for _, outputs in sorted(subject.expected.items())]
+        reference = verification.Reference(batches, expected, report.given.criterion)
+        if reference.is_empty:
             gaps.append("NOT VERIFIED: these inputs give no value to compare.")
         report.notes += gaps
-        return Audited(report, subject, synthetic + gaps)
+        return Audited(report, reference, synthetic + gaps)
+
+    def _try_as_it_stands(self, report: Report, reference: verification.Reference) -> list[str]:
+        """Amend the report by what onnxruntime makes of the file, and return the new gaps."""
+        passes = report.passed and not self.policy.sites
+        checked = verification.in_onnxruntime(self.source, reference if passes else None)
+        if checked.errors:
+            report.status, report.fixed = "unfixable", None
+            report.given.errors = list(checked.errors)
+        failure = checked.failure and f"NOT VERIFIED: the file {checked.failure}"
+        gaps = [*filter(None, [failure, checked.gap]), *caveats.of_kernels(self.planner)]
+        report.notes += gaps + [checked.note] * bool(checked.note)
+        return gaps

@@ -42,6 +42,29 @@ def is_plain(dtype: ir.DataType | None) -> bool:
     return dtype is None or is_narrow(dtype) or dtype.numpy().isbuiltin == 1
 
 
+def is_random(node: ir.Node) -> bool:
+    is_inference = node.op_type == "Dropout" and len(node.inputs) < 3  # no training_mode
+    return node.op_type in _RANDOM and not node.domain and not is_inference
+
+
+def cause(error: Exception) -> str:
+    """Return the message of one of onnxruntime's errors, on one line and without its preamble."""
+    preamble = (
+        r"^.*(Status Message:|Load model from .*? failed:|\[ONNXRuntimeError\] : \d+ : \w+ :)"
+    )
+    return " ".join(re.sub(preamble, "", str(error)).split())
+
+
+def session_options(*, threaded: bool) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL
+    # There are many sessions, and each would keep its own memory and spin its own threads.
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.intra_op_num_threads = min(os.cpu_count() or 1, _MOST_THREADS) if threaded else 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
 class Operator:
     """Runs one node. `inputs` maps positions to the values that it must be given."""
 
@@ -60,24 +83,19 @@ class Operator:
                 proto.input[position] = name
             proto.output[:] = [name and f"amp_out{i}" for i, name in enumerate(proto.output)]
         self._key = proto.SerializeToString()
-        is_inference = node.op_type == "Dropout" and len(node.inputs) < 3  # no training_mode
-        self._is_random = node.op_type in _RANDOM and not node.domain and not is_inference
 
     def __call__(self, operands: Sequence[Any], occurrence: int) -> list[Any]:
         """Return a result for each named output. Random draws depend only on `occurrence`."""
         try:
-            if self._is_random:
+            if is_random(self._node):
                 session = self._start(self._seeded(occurrence), operands)
             else:
                 session = self._shared(operands)
             return session.run(dict(zip(self._names, operands, strict=True)))
         except Exception as error:  # onnxruntime's exceptions share no other base
-            cause = re.sub(
-                r"^.*(Status Message:|\[ONNXRuntimeError\] : \d+ : \w+ :)", "", str(error)
-            )
             raise NodeError(
                 f"onnxruntime cannot run the node {self._node.name} ({self._node.op_type}): "
-                + " ".join(cause.split())
+                + cause(error)
             ) from None
 
     def _shared(self, operands: Sequence[Any]) -> "_Session":
@@ -127,13 +145,8 @@ class Operator:
 
 class _Session:
     def __init__(self, model: onnx.ModelProto, *, threaded: bool) -> None:
-        options = ort.SessionOptions()
+        options = session_options(threaded=threaded)
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = _FATAL
-        # There are many sessions, and each would keep its own memory and spin its own threads.
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.intra_op_num_threads = min(os.cpu_count() or 1, _MOST_THREADS) if threaded else 1
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = ort.InferenceSession(
             model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
         )

@@ -7,19 +7,18 @@ import numpy as np
 import onnx_ir as ir
 
 from amp.base.formats import FLOAT32
-from amp.interop.onnx import economy, schemas, tensors
+from amp.interop.onnx import cuda_kernels, economy, quantised, schemas, tensors
+from amp.interop.onnx.constants import MOVES, Constants, is_lookup
 from amp.interop.onnx.control import control_flow
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import TypePlan, is_cast
 from amp.interop.onnx.schemas import Ties
 from amp.interop.onnx.tensors import FLOAT, SMALL, is_narrow
-from amp.policy.lists import group, listed_ops
+from amp.policy.lists import listed_ops
 from amp.policy.policy import Policy, listing
 from amp.policy.rule import Operand, decide, entry_casts
 from amp.policy.site_entry import SiteEntry, matches
 
-MOVES = group("onnx", "follow", "moves_values")
-_LOOKUPS = frozenset({"Gather", "GatherElements", "GatherND"})
 FIRST_OPSET = 7
 """The oldest opset to convert. Cast had another signature before it."""
 
@@ -40,6 +39,9 @@ class Planner:
         self.ties = {
             n: tied for n, tied in found.items() if tied.dtype == (self.converted or FLOAT)
         }
+        self.quantised = frozenset() if self.converted else quantised.grouped(self.ties)
+        """The nodes that a runtime fuses into integer kernels."""
+        self._constants = Constants(self.ties)
         self._by_name = {node.name: node for node in model.graph.all_nodes()}
         self._matches = functools.cache(self._nodes_of)
 
@@ -52,7 +54,7 @@ class Planner:
             self._plan_edges(plan, policy, low)
         pinned = self.pinned(policy)
         for node, tied in self.ties.items():
-            if low not in tied.narrow_types or node in pinned:
+            if not self._may_narrow(node, low) or node in pinned:
                 plan.assign(node, FLOAT)
             elif not tied.outputs:
                 plan.assign(node, low if self._loses_nothing(plan, node, low) else FLOAT)
@@ -68,10 +70,10 @@ class Planner:
         plan, low, pinned = self.plan(policy), tensors.type_of(policy.dtype), self.pinned(policy)
         exact = [
             node
-            for node, tied in self.ties.items()
+            for node in self.ties
             if node.op_type in schemas.TYPED_BY_ATTRIBUTE
             or (node.op_type in MOVES and listing(policy, node.op_type).list == "follow")
-            if plan.precisions[node] == FLOAT and low in tied.narrow_types and node not in pinned
+            if plan.precisions[node] == FLOAT and self._may_narrow(node, low) and node not in pinned
         ]
         economy.narrow(plan, exact, low)
         return plan
@@ -81,6 +83,15 @@ class Planner:
 
     def stale(self, policy: Policy) -> list[SiteEntry]:
         return [entry for entry in policy.sites if not self._matches(entry)]
+
+    def runs_on_cuda(self, node: ir.Node, low: ir.DataType) -> bool:
+        return cuda_kernels.has_kernel(node, self.model.opset_imports[""], low)
+
+    def _may_narrow(self, node: ir.Node, low: ir.DataType) -> bool:
+        """Return whether a runtime would take the node in `low`, whatever the policy says."""
+        if low not in self.ties[node].narrow_types or node in self.quantised:
+            return False
+        return bool(self.converted) or self.runs_on_cuda(node, low)
 
     def _nodes_of(self, entry: SiteEntry) -> frozenset[ir.Node]:
         by_name = self._by_name
@@ -106,16 +117,18 @@ class Planner:
     def _decide(
         self, plan: TypePlan, policy: Policy, node: ir.Node, low: ir.DataType
     ) -> ir.DataType:
-        computed, constants = self._operands(plan, node)
         in_16_bits, op = Operand(low.numpy(), 2), node.op_type
-
-        def follows(*operands: Operand) -> np.dtype | None:
-            return decide(_following(policy.dtype), "Add", operands, FLOAT32).dtype
-
+        values = (node.inputs[position] for position in self.ties[node].inputs)
+        # ONNX gives tied operands one type, so even a computed scalar counts as a matrix.
+        computed = [
+            Operand((plan.type_of(x) or FLOAT).numpy(), 2)
+            for x in values
+            if x is not None and x not in self._constants
+        ]
         if self.converted:  # Its lists were applied, so only a float32 operand widens a node.
-            stays = op in PRODUCTS or follows(in_16_bits, *computed) != FLOAT32
-            return low if stays else FLOAT
-        if op in schemas.TYPED_BY_ATTRIBUTE or follows(in_16_bits, *constants) == FLOAT32:
+            follows = decide(_following(policy.dtype), "Add", [in_16_bits, *computed], FLOAT32)
+            return low if op in PRODUCTS or follows.dtype != FLOAT32 else FLOAT
+        if op in schemas.TYPED_BY_ATTRIBUTE or self._constants.keep_wide(node, low):
             return FLOAT
         if is_lookup(node):  # a table is stored as any other matrix of weights is
             computed = [in_16_bits]
@@ -123,22 +136,7 @@ class Planner:
             op = "Pow"
         elif keeps_a_total(node):
             op = "CumSum"
-        return tensors.type_of(decide(policy, op, [*computed, *constants], FLOAT32).dtype)
-
-    def _operands(self, plan: TypePlan, node: ir.Node) -> tuple[list[Operand], list[Operand]]:
-        """Return the computed and the constant operands. A constant is its largest element."""
-        computed, constants = [], []
-        for position in self.ties[node].inputs:
-            value = node.inputs[position]
-            assert value is not None
-            if (largest := self._constants.get(value)) is None:
-                # ONNX gives tied operands one type, so even a scalar counts as a matrix.
-                computed.append(Operand((plan.type_of(value) or FLOAT).numpy(), 2))
-            else:
-                # A bias that is too small to matter is no reason to widen a whole product.
-                is_bias = position == 2 and node.op_type in ("Conv", "ConvTranspose", "Gemm")
-                constants.append(Operand(FLOAT32, 0, max(largest, 1.0) if is_bias else largest))
-        return computed, constants
+        return tensors.type_of(decide(policy, op, computed, FLOAT32).dtype)
 
     def _loses_nothing(self, plan: TypePlan, node: ir.Node, low: ir.DataType) -> bool:
         """Return whether an op with no float result, such as Less, can read 16 bits exactly."""
@@ -156,32 +154,6 @@ class Planner:
             and any(x is not None and plan.type_of(x) == low for x in operands)
             and all(map(fits, operands))
         )
-
-    @functools.cached_property
-    def _constants(self) -> dict[ir.Value, float]:
-        """The largest magnitude of each value that holds only stored numbers, or booleans."""
-        known: dict[ir.Value, float] = {}
-        for node, tied in self.ties.items():
-            operands = [x for i in tied.inputs if (x := node.inputs[i]) is not None]
-            operands = [x for x in node.inputs if x is not None] if is_cast(node) else operands
-            for x in operands:
-                if x not in known and x.dtype == tied.dtype and (weight := tensors.weight(x)):
-                    known[x] = tensors.largest(weight)
-            copies = is_cast(node) or (node.op_type in MOVES and not is_lookup(node))
-            if node.op_type == "ConstantOfShape":
-                fill = node.attributes.get_tensor("value")
-                known[node.outputs[0]] = tensors.largest(fill) if fill else 0.0
-            elif is_cast(node) and operands[0].dtype == ir.DataType.BOOL:
-                known[node.outputs[0]] = 1.0
-            elif copies and operands and all(x in known for x in operands):
-                outputs = (node.outputs[i] for i in tied.outputs)
-                known |= dict.fromkeys(outputs, max(known[x] for x in operands))
-        return known
-
-
-def is_lookup(node: ir.Node) -> bool:
-    table = node.op_type in _LOOKUPS and tensors.weight(node.inputs[0])
-    return bool(table and len(table.shape) >= 2)
 
 
 def keeps_a_total(node: ir.Node) -> bool:

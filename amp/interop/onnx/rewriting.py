@@ -60,7 +60,11 @@ def _copy(tensor: ir.TensorProtocol, dtype: ir.DataType) -> ir.TensorProtocol:
 
 
 class _Casts:
-    """Inserts one cast for each value and type, next to the value and so outside any loop."""
+    """Inserts one cast for each value and type, next to the value and so outside any loop.
+
+    A declared shape is never copied. An exporter's may be wrong, and onnxruntime forgives that only
+    where inference contradicts it, which a cast from a value of the same wrong shape does not.
+    """
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -100,7 +104,9 @@ class _Casts:
         if not made.is_graph_output():
             assert value.dtype is not None
             name, value.name = value.name, self._name(value, value.dtype)
-            made.name, made.doc_string = name, value.doc_string
+            made.name, made.doc_string, made.shape = name, value.doc_string, value.shape
+            if value.producer() is not None:
+                value.shape = None
         graph.outputs[position] = made
 
     def drop_unused(self) -> None:
@@ -122,7 +128,7 @@ class _Casts:
 
     def _cast(self, value: ir.Value, dtype: ir.DataType) -> ir.Value:
         name = self._name(value, dtype)
-        result = ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
+        result = ir.Value(name=name, type=ir.TensorType(dtype))
         cast = ir.node("Cast", [value], {"to": dtype.value}, outputs=[result], name=name)
         graph, producer = value.graph, value.producer()
         assert graph is not None

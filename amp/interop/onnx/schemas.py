@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -57,6 +57,12 @@ def alike(node: ir.Node, opsets: Mapping[str, int]) -> list[list[ir.Value]]:
             for _, value, name in _bound(values, formals):
                 groups.setdefault(name, []).append(value)
     return list(groups.values())
+
+
+def is_function(node: ir.Node, opsets: Mapping[str, int]) -> bool:
+    """Return whether ONNX defines the op by other ops, which a runtime with no kernel runs."""
+    schema: Any = _schema(node.op_type, node.domain, opsets.get(node.domain, 0))
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:

@@ -1,5 +1,6 @@
 """Let the audit run ONNX models, by turning the emulator's runs into events."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -12,11 +13,12 @@ import onnx_ir as ir
 
 from amp.auditor.subject import Event, Observer, Output, Place, Terms
 from amp.interop.onnx import tensors
+from amp.interop.onnx.constants import MOVES, is_lookup
 from amp.interop.onnx.control import Item
-from amp.interop.onnx.emulation import Emulator, NodeResults, Run
+from amp.interop.onnx.emulation import Emulator, Held, NodeResults, Run
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import TypePlan
-from amp.interop.onnx.planner import MOVES, Planner, is_lookup
+from amp.interop.onnx.planner import Planner
 from amp.interop.onnx.tensors import FLOATS, is_narrow
 from amp.policy.policy import Policy, listing
 from amp.policy.site_entry import SiteEntry
@@ -43,11 +45,6 @@ class OnnxSubject:
         self._facts = {x: _NodeFacts(x, planner, given) for x in planner.model.graph.all_nodes()}
         self._plan_for = functools.lru_cache(maxsize=1)(planner.plan)
         self._limits: dict[int, float] = {}
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether every output of every batch is empty in float32."""
-        return not any(output.values.size for batch in self.expected.values() for output in batch)
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
         plan, limit = self._plan_for(policy), self._limits.get(batch, math.inf)
@@ -103,6 +100,8 @@ class _NodeFacts:
 class _ObservedRun(Run):
     """Reports a run's values as events, but not those of nodes that only move data or shapes."""
 
+    _wants_intermediates = True
+
     def __init__(
         self, emulator: Emulator, plan: TypePlan, limit: float, facts: _Facts, observer: Observer
     ) -> None:
@@ -129,11 +128,13 @@ class _ObservedRun(Run):
         self._observer.see(event, item.data)
         return Item(item.data, (key,))
 
-    def _ran(self, node: ir.Node, operands: dict[int, Item], results: NodeResults) -> list[Item]:
+    def _ran(
+        self, node: ir.Node, operands: dict[int, Item], inner: Held, results: NodeResults
+    ) -> list[Item]:
         facts, plan, op = self._facts[node], self._plan, node.op_type
         occurrence = self._occurrences[node]
         if op in ("Shape", "Size"):
-            return super()._ran(node, operands, results)
+            return super()._ran(node, operands, inner, results)
         upstream = {i: item.sources for i, item in operands.items()}
         for i in facts.narrows:
             value = node.inputs[i]
@@ -145,6 +146,14 @@ class _ObservedRun(Run):
             upstream[i] = (key,)
 
         sources = tuple(dict.fromkeys(key for keys in upstream.values() for key in keys))
+        for label, data in inner.items():  # Each is an operand of the node's next step.
+            step, low = (node.name, occurrence, label), _narrow_dtype(plan.type_of(node.outputs[0]))
+            event = facts.event.sibling(step, "operand", low, sources)
+            event.place = dataclasses.replace(
+                event.place, path=(*(event.place.path or [op]), label)
+            )
+            self._observer.see(event, data)
+            sources = (*sources, step)
         made = []
         for value, data in results.items():
             is_discrete = sources and isinstance(data, np.ndarray) and data.dtype.kind in "biu"

@@ -83,18 +83,6 @@ def read(tensor: ir.TensorProtocol, rounding: ir.DataType | None = None) -> np.n
     return whole.reshape(tensor.shape.numpy())
 
 
-def largest(tensor: ir.TensorProtocol) -> float:
-    """Return the largest finite magnitude in a tensor."""
-    found = 0.0
-    for piece in pieces(tensor):
-        piece = np.asarray(piece, FLOAT32)
-        top = max(piece.max(initial=0), -piece.min(initial=0))
-        if not np.isfinite(top):
-            top = np.abs(piece[np.isfinite(piece)]).max(initial=0)
-        found = max(found, float(top))
-    return found
-
-
 def rounded(data: Any, to: ir.DataType | None) -> Any:
     """Round float32 data to `to` and back, if that is a 16-bit type. Other data is unchanged."""
     if not is_narrow(to):

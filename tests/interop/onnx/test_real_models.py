@@ -1,11 +1,13 @@
 """Downloaded models, and one of over 2 GB. onnxruntime's float32 run is the reference."""
 
+import re
 import subprocess
 import sys
 
 import numpy as np
 import onnx
 import pytest
+from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper
 
 from amp.interop.onnx import audit, convert, run
@@ -60,6 +62,42 @@ def test_a_voice_whose_length_depends_on_the_data(out, checked_run):
     source, seen, unseen = files("piper")
     assert convert(source, out, seen).report.fixed.low_share > 0.6
     assert max(error(source, out, feeds, checked_run) for feeds in (seen, unseen)) < 1e-2
+
+
+def quantise_statically(source, feeds, into):
+    from onnxruntime import quantization
+
+    batches = iter([feeds])
+
+    class Reader(quantization.CalibrationDataReader):
+        def get_next(self):
+            return next(batches, None)
+
+    onnx.save(onnx.load(source), into)  # The quantiser writes beside its input.
+    quantization.quantize_static(
+        into, into, Reader(), activation_type=quantization.QuantType.QUInt8
+    )
+    return into
+
+
+@pytest.mark.parametrize("name", ["minilm", "resnet18", "published minilm"])
+def test_a_quantised_model_keeps_its_integer_kernels(name, out, optimised_ops, plain_run):
+    source, seen, unseen = files(name.split()[-1])
+    if name == "published minilm":  # Its activations are quantised dynamically.
+        source = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    else:
+        source = quantise_statically(source, seen, out.with_name("quantised.onnx"))
+
+    def kernels(path):
+        counts = optimised_ops(path).items()
+        return {op: n for op, n in counts if re.match("QLinear|QGemm|Dynamic|MatMulInteger", op)}
+
+    assert sum(kernels(source).values()) > 20
+    for inputs in ((), seen):
+        convert(source, out, inputs)
+        assert kernels(out) == kernels(source)
+    (expected,), (actual,) = plain_run(source, unseen), plain_run(out, unseen)
+    assert np.linalg.norm(actual - expected) < 1e-2 * np.linalg.norm(expected)
 
 
 def write_large_model(into, layers, width):
