@@ -155,6 +155,8 @@ def policy_text(report: Outcome) -> str:
 
 
 def _kept(entry: SiteEntry, place: Place | None) -> str:
+    if entry.tensor:  # Its full name, as `get_buffer` and `get_parameter` take it.
+        return f"{entry.module}.{entry.tensor}".removeprefix(f"{ROOT}.")
     what = [entry.op, entry.source and f"`{entry.source}`"]
     if entry.node and place:  # an exporter's name for a node may say nothing
         what = [" > ".join(place.path)]

@@ -15,6 +15,7 @@ from amp.interop.torch import storage
 from amp.interop.torch.applied import install
 from amp.interop.torch.arrays import is_measurable, is_narrow, named_numbers, to_numpy, widen
 from amp.interop.torch.mode import CHECKPOINTED
+from amp.interop.torch.provenance import Tracker
 from amp.interop.torch.targets import Target, fresh_copy
 from amp.interop.torch.watching import Watch
 from amp.policy.policy import Policy
@@ -71,9 +72,9 @@ class TorchSubject:
                 with self.autocast(policy), watch.watching():
                     result = function(*args, **kwargs)
                 numbers = dict(named_numbers(result, "output"))
-                outputs = self._outputs(numbers, watch)
+                outputs = self._outputs(numbers, watch.tracker)
                 if self._trained:
-                    outputs += self._gradients(module, numbers, watch)
+                    outputs += self._gradients(module, numbers, watch.tracker)
             watch.forget()
         if not watch.is_passive:
             self.recasts.setdefault(policy, set()).update(watch.recasts)
@@ -135,11 +136,11 @@ class TorchSubject:
             (torch if count else torch.default_generator).manual_seed(0)
             yield
 
-    def _outputs(self, numbers: dict[str, Any], watch: Watch) -> list[Output]:
+    def _outputs(self, numbers: dict[str, Any], tracker: Tracker) -> list[Output]:
         outputs = []
         for name, number in numbers.items():
             if is_measurable(x := torch.as_tensor(number)):
-                outputs.append(Output(name, to_numpy(x).copy(), watch.origin([x]).sources))
+                outputs.append(Output(name, to_numpy(x).copy(), tracker.origin([x]).sources))
             else:
                 self._note(f"{name} is not dense, and is not compared.")
         if not outputs:
@@ -147,17 +148,19 @@ class TorchSubject:
         return outputs
 
     def _gradients(
-        self, module: torch.nn.Module, numbers: dict[str, Any], watch: Watch
+        self, module: torch.nn.Module, numbers: dict[str, Any], tracker: Tracker
     ) -> list[Output]:
         loss, is_low = self._loss(numbers)
-        scale = watch.observer.loss_scale(watch.low_gradients, is_low)
-        watch.backward = True
+        scale = tracker.observer.loss_scale(tracker.low_gradients, is_low)
+        tracker.backward = True
         (loss * scale).backward()
         outputs = []
         for name, parameter in module.named_parameters():
             if parameter.grad is not None:
                 values = to_numpy(widen(parameter.grad.to_dense()) / scale)
-                outputs.append(Output(f"gradient {name}", values, watch.gradients_into(name), True))
+                outputs.append(
+                    Output(f"gradient {name}", values, tracker.gradients_into(name), True)
+                )
         return outputs
 
     def _loss(self, numbers: dict[str, Any]) -> tuple[torch.Tensor, bool]:

@@ -1,4 +1,4 @@
-"""Turn the calls of one run, and their gradients, into the audit's events.
+"""Turn the calls of one run into the audit's events.
 
 An event is a call of a PyTorch function, and not an aten op: that is where autocast decides, and
 the calls are the same under every policy, while the aten ops below them are not.
@@ -7,12 +7,11 @@ the calls are the same under every policy, while the aten ops below them are not
 import contextlib
 import functools
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from amp.auditor.subject import Event, Key, Observer, Place, Terms, place_of
 from amp.base.formats import NARROW_FORMATS
@@ -23,12 +22,12 @@ from amp.interop.torch.arrays import (
     is_measurable,
     is_narrow,
     named_numbers,
-    to_numpy,
     widen,
 )
 from amp.interop.torch.calls import TorchCall, map_tensors, site_below, tensors_in
 from amp.interop.torch.emulation import Emulation
 from amp.interop.torch.mode import OUTSIDE, AppliedPolicy, PolicyMode, RunningModule
+from amp.interop.torch.provenance import Provenance, Tracker
 from amp.policy.policy import Policy, listing
 from amp.policy.site_entry import ROOT, SiteEntry
 
@@ -46,14 +45,6 @@ _SUMS = ("cumsum", "linear", "matmul", "mean", "sum", "var")
 _ADDS: dict[str, Terms] = {"add": "two", "sub": "two", **dict.fromkeys(_SUMS, "many")}
 
 
-class Provenance(NamedTuple):
-    """Records which observed values a tensor came from."""
-
-    sources: tuple[Key, ...] = ()
-    entries: tuple[SiteEntry, ...] = ()
-    """The site entries that would make the tensor float32, if it is 16-bit."""
-
-
 class Watch(AppliedPolicy):
     """Holds the policy of one run of the audit, and what that run has observed."""
 
@@ -61,12 +52,10 @@ class Watch(AppliedPolicy):
         """Start a run. `known` holds the float32 run's calls; a `learning` run adds to it."""
         super().__init__(policy, checked=True)
         self.actions = {**({} if self.is_cast else devices.AS_ON_CUDA), **self.actions}
-        self.observer, self.emulation = observer, Emulation()
+        self.tracker, self.emulation = Tracker(observer), Emulation()
         self.known, self.learning = known, learning
         self.originals: set[int] = set()
         """The ids of the user's own weights, which no run may touch."""
-        self.backward = False
-        self.low_gradients: list[Key] = []
         self.refusal: Exception | None = None
         """The first error of an op that runs in float32, but not in 16 bits."""
         self.is_passive = False
@@ -77,8 +66,6 @@ class Watch(AppliedPolicy):
         self.unseen: dict[int, tuple[torch.Tensor, Event]] = {}
         """In a cast model, the weights and arguments that no op has used yet, by their ids."""
         self.occurrences: Counter[Key] = Counter()
-        self.origins = WeakIdKeyDictionary()
-        self._users: defaultdict[Key, list[Key]] = defaultdict(list)
 
     def mode(self) -> PolicyMode:
         """Return the mode of what a checkpoint recomputes, which has been measured already."""
@@ -96,7 +83,7 @@ class Watch(AppliedPolicy):
         """Take note of the model and the arguments of this run, before it starts."""
         self.modules = paths.modules_of(root)
         for name, parameter in root.named_parameters():
-            self.origins[parameter] = Provenance((name,))
+            self.tracker.origins[parameter] = Provenance((name,))
         if not self.is_cast:
             return
         for name, x in named_numbers(arguments, "argument"):
@@ -132,33 +119,6 @@ class Watch(AppliedPolicy):
         is_model = path == ROOT and not type(module).__module__.startswith("torch.")
         return SiteEntry(module=path) if is_layer and not is_model else None
 
-    def origin(self, tensors: Iterable[torch.Tensor]) -> Provenance:
-        """Return the provenance of a value that is computed from `tensors`."""
-        found = [(x, self.origins[x]) for x in tensors if x in self.origins]
-        return Provenance(
-            tuple(dict.fromkeys(key for _, origin in found for key in origin.sources)),
-            tuple(dict.fromkeys(e for x, of in found if is_narrow(x.dtype) for e in of.entries)),
-        )
-
-    def gradients_into(self, key: Key) -> tuple[Key, ...]:
-        return tuple((user, "gradient") for user in self._users[key])
-
-    def see(self, event: Event, x: torch.Tensor, values: torch.Tensor | None = None) -> None:
-        """Report `x` now, by its `values` if they are given, and its gradient when that comes."""
-        self.observer.see(event, to_numpy(x if values is None else values))
-        self.origins[x] = Provenance((event.key,), event.entries)
-        for source in event.sources:
-            self._users[source].append(event.key)
-        if x.requires_grad and not x.is_leaf:
-            x.register_hook(functools.partial(self._see_gradient, event))
-            self.low_gradients += [(event.key, "gradient")] * is_narrow(x.dtype)
-
-    def _see_gradient(self, of: Event, gradient: torch.Tensor | None) -> None:
-        if self.backward and gradient is not None and is_measurable(gradient):
-            low, sources = NARROW_DTYPES.get(gradient.dtype), (*self.gradients_into(of.key), of.key)
-            event = of.sibling((of.key, "gradient"), "gradient", low, sources)
-            self.observer.see(event, to_numpy(gradient))
-
 
 class _JudgingMode(PolicyMode):
     """Gives each op the narrower of the dtypes that it would have on the CPU and on CUDA."""
@@ -183,7 +143,7 @@ class _WatchingMode(_JudgingMode):
             )
         for x in given:
             if id(x) in watch.unseen:
-                watch.see(watch.unseen.pop(id(x))[1], x)
+                watch.tracker.see(watch.unseen.pop(id(x))[1], x)
         if op in _MOVEMENTS:
             return self._passed_on(call)
         site = site_below(self.scopes[0].frame)
@@ -195,7 +155,7 @@ class _WatchingMode(_JudgingMode):
             return self._passed_on(call)
 
         device, dtype = self.choose(call)
-        entries = watch.origin(given).entries
+        entries = watch.tracker.origin(given).entries
         if (
             device is not None
             and scope.path != OUTSIDE
@@ -212,7 +172,9 @@ class _WatchingMode(_JudgingMode):
             cast = self._with_seen_operands(cast, given, event)
         if dtype is not None and self._is_amps_own(call, dtype):
             watch.recasts.add((type(watch.modules[scope.path]).__name__, dtype))
-        event.sources = watch.origin(cast.operands() if listed == "allow" else given).sources
+        event.sources = watch.tracker.origin(
+            cast.operands() if listed == "allow" else given
+        ).sources
 
         flops_before = watch.emulation.flops
         result = self._run(cast, call, device, dtype, place)
@@ -231,9 +193,9 @@ class _WatchingMode(_JudgingMode):
     def _passed_on(self, call: TorchCall) -> Any:
         result = super().handle(call.function, call.args, call.kwargs)
         if tensors := list(tensors_in(result)):
-            origin = self.plan.origin(call.operands())
+            origin = self.plan.tracker.origin(call.operands())
             for x in tensors:
-                self.plan.origins[x] = origin
+                self.plan.tracker.origins[x] = origin
         return result
 
     def _with_seen_operands(
@@ -246,10 +208,10 @@ class _WatchingMode(_JudgingMode):
             position, original = next(originals)
             if not (x.is_floating_point() and is_measurable(x)):
                 return x
-            alias, origin = _alias(x), self.plan.origin([original])
+            alias, origin = _alias(x), self.plan.tracker.origin([original])
             low = NARROW_DTYPES.get(x.dtype) if x.dtype != original.dtype else None
             key = (of.key, "operand", position)
-            self.plan.see(of.sibling(key, "operand", low, origin.sources), alias)
+            self.plan.tracker.see(of.sibling(key, "operand", low, origin.sources), alias)
             return alias
 
         return cast.mapped(seen)
@@ -290,9 +252,9 @@ class _WatchingMode(_JudgingMode):
             event.flops, event.low_flops, event.fill = of.flops * (not position), bool(low), fill
             event.saturates = of.op in _SATURATING and x.is_cpu
             # The rest of a buffer that is being filled may not be initialised.
-            self.plan.see(event, x, x.detach()[call.args[1]] if is_setitem else None)
+            self.plan.tracker.see(event, x, x.detach()[call.args[1]] if is_setitem else None)
             if call.in_place and x._base is not None:
-                self.plan.origins[x._base] = self.plan.origin([x._base, x])
+                self.plan.tracker.origins[x._base] = self.plan.tracker.origin([x._base, x])
 
 
 def _alias(x: torch.Tensor) -> torch.Tensor:

@@ -111,6 +111,7 @@ def test_only_the_buffer_at_fault_stays_in_float32(name, tmp_path):
     assert relative_error(copy.deepcopy(model).to(low)(*cast), expected) > 0.2
     report = amp.audit(model, *args, dtype=dtype, level="O2")
     assert f"the buffer {name.split('.')[-1]}" in report.findings[0].message
+    assert f"keeps in float32:\n    {name}\n" in str(report)
 
     report.policy.save(tmp_path / "policy.yaml")
     applied = apply_policy(copy.deepcopy(model), tmp_path / "policy.yaml")
