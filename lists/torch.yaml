@@ -1,6 +1,7 @@
 # The precision of each PyTorch function under apply_policy, in both formats. It is what
 # torch.autocast does on CUDA, with what it keeps in float32 on the CPU and a few more, so that a
 # policy means the same on every device. A function that is not here is left to torch.autocast.
+# In a model that is cast (level O2), a list decides only where float32 meets 16 bits.
 version: 1
 
 allow:  # operands and result in 16 bits
