@@ -1,5 +1,6 @@
 """Define attention. A large one is compiled even in eager code, so that it runs in blocks."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -65,15 +66,16 @@ def attention(
     q, k, v = floats(q, "q"), floats(k, "k"), floats(v, "v")
     scale = q.shape[-1] ** -0.5 if scale is None else float(scale)
 
-    heads, groups = _heads(q), max(_heads(k), _heads(v))
-    if 1 in (heads, groups) or heads == groups:
+    counts = [_heads(x) for x in (q, k, v, mask)]
+    if len(set(counts) - {1}) < 2:  # the heads broadcast
         return _masked(q, k, v, mask, causal, scale)
-    if heads % groups or {_heads(k), _heads(v)} - {1, groups} or _heads(mask) not in (1, heads):
-        counts = f"{heads}, {_heads(k)}, {_heads(v)} and {_heads(mask)}"
+    heads, groups = counts[0], math.lcm(*counts[1:3])
+    if not groups or heads % groups or _heads(mask) not in (1, heads):
         raise ValueError(
-            f"q, k, v and mask have {counts} heads. Those of k and v must be equal and divide q's, "
-            "and the mask must have q's or one"
+            "q, k, v and mask have {}, {}, {} and {} heads. Those of k and v must divide q's, "
+            "and the mask must have q's or one".format(*counts)
         )
+    k, v = _with_heads(k, groups), _with_heads(v, groups)
     q, k, v, mask = (_grouped(x, groups) for x in (q, k, v, mask))
     out = _masked(q, k, v, mask, causal, scale)
     return out.reshape(*out.shape[:-4], heads, *out.shape[-2:])
@@ -94,6 +96,11 @@ def _check_broadcast(q: Array, k: Array, v: Array, mask: Array) -> None:
 
 def _heads(x: Array) -> int:
     return x.shape[-3] if np.ndim(x) > 2 else 1
+
+
+def _with_heads(x: Array, count: int) -> Array:
+    """Repeat each head, which is needed only where `k` and `v` differ in their number."""
+    return x if _heads(x) in (1, count) else np.repeat(x, count // _heads(x), axis=-3)
 
 
 def _grouped(x: Array, groups: int) -> Array:

@@ -74,6 +74,28 @@ def test_a_head_of_keys_serves_a_run_of_query_heads(mask_heads):
         attention(q[:, :5], k, v)
 
 
+@pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 2), (1, 3), (2, 3), (6, 2)])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_grouped_heads_may_differ_between_keys_and_values(key_heads, value_heads, compiled):
+    q, k, v = (RNG.standard_normal((2, heads, 5, 4)) for heads in (6, key_heads, value_heads))
+    seen = torch.tensor(KEEP & np.tri(5, dtype=bool))
+
+    def ours(q, k, v):
+        return attention(q, k, v, KEEP, causal=True)
+
+    assert_agrees_with_pytorch(
+        amp.compile(ours) if compiled else ours,
+        lambda *qkv: F.scaled_dot_product_attention(*qkv, seen, enable_gqa=True),
+        *(q, k, v),
+    )
+
+
+@pytest.mark.parametrize("heads", [(6, 4, 4), (2, 4, 4), (4, 4, 3), (1, 2, 3), (4, 0, 0)])
+def test_heads_that_do_not_divide_are_refused(heads):
+    with pytest.raises(ValueError, match="have {}, {}, {} and 1 heads.*divide".format(*heads)):
+        attention(*(np.ones((n, 3, 4)) for n in heads))
+
+
 def long_operands(queries, keys):
     rng = np.random.default_rng(queries)
     shapes = [(2, 4, queries, 8), (2, 2, keys, 8), (2, 2, keys, 8)]
