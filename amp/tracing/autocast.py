@@ -1,5 +1,6 @@
 """`autocast` and `keep_fp32` open the scopes in which precision is chosen."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -7,9 +8,11 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar, overload
 
+import numpy as np
+
 from amp.base.arguments import flag
 from amp.base.errors import PrecisionWarning, TracingError
-from amp.base.formats import FLOAT32, is_float
+from amp.base.formats import FLOAT32, Array, is_float, is_narrow, parse_format
 from amp.base.sites import caller
 from amp.policy import scope as scopes
 from amp.policy.policy import Policy, laid_over, resolve
@@ -19,6 +22,8 @@ from amp.tracing.bind import convert
 from amp.tracing.boundary import Boundary, check_traceable, entering
 from amp.tracing.context import KEEPING_FP32, REGION, Region, TracedCall, current_region, move_to
 from amp.tracing.conversions import needless_cast
+from amp.tracing.mirror import Mirror
+from amp.tracing.term import is_plain_array
 from amp.tracing.tracer import Tracer
 
 P = ParamSpec("P")
@@ -50,6 +55,7 @@ class _Block:
 @dataclasses.dataclass(frozen=True)
 class _Autocast(_Block):
     request: Request
+    widens_results: bool = False
 
     def _begin(self, region: Region | None) -> None:
         if region is None:
@@ -57,6 +63,13 @@ class _Autocast(_Block):
                 caller().explain(
                     "`with amp.autocast()` has nothing to intercept outside traced code",
                     "Use it as a decorator, on a function that takes its arrays as arguments.",
+                )
+            )
+        if self.widens_results:
+            raise TracingError(
+                caller().explain(
+                    "a `with` block has no results for `outputs` to widen",
+                    "Give `outputs` to the decorator, or write `y.astype(np.float32)`.",
                 )
             )
         move_to(region.within(scopes.entering(region.scope, self.request)))
@@ -80,7 +93,8 @@ class _Autocast(_Block):
                 call = boundary.region.call
                 low_ops = call.low_ops
                 inner, inner_args, inner_kwargs = boundary.enter((function, args, kwargs))
-                result = boundary.release(inner(*inner_args, **inner_kwargs))
+                result = inner(*inner_args, **inner_kwargs)
+                result = boundary.release(_widened(result) if self.widens_results else result)
             if request.policy is not None:
                 _warn_of(
                     request.policy, name, call, outer.policy is None and call.low_ops == low_ops
@@ -103,6 +117,7 @@ def autocast(
     deny: Any = (),
     tf32: bool | None = None,
     enabled: bool = True,
+    outputs: Any = None,
 ) -> _Autocast: ...
 def autocast(
     dtype: Any = None,
@@ -113,6 +128,7 @@ def autocast(
     deny: Any = (),
     tf32: bool | None = None,
     enabled: bool = True,
+    outputs: Any = None,
 ) -> Any:
     """Run a NumPy or CuPy function in mixed precision. It takes and returns plain arrays.
 
@@ -124,14 +140,20 @@ def autocast(
         deny: Ops to move to the deny list.
         tf32: Whether float32 products use TF32, which the CPU emulates. None inherits this.
         enabled: False turns autocast off, so that NumPy's own promotion holds.
+        outputs: "float32" widens the 16-bit arrays and scalars that the function returns, in any
+            nesting. By default a result keeps its last op's dtype. Widen what plain NumPy will
+            use: it sums bfloat16 in bfloat16, so that 1,000 ones have a `.mean()` of 0.26, and
+            `np.savez` stores bfloat16 as untyped bytes. What the function stores on its arguments
+            is not widened.
 
     Returns:
         A decorator. Inside traced code it is also a `with` block, which takes from the code
         around it what it does not say.
 
     Raises:
-        ValueError: A format, a level or an op is unknown, or the policy file is malformed.
-        TracingError: It is used as a `with` block outside traced code.
+        ValueError: A format, a level or an op is unknown, the policy file is malformed, or
+            `outputs` is not float32.
+        TracingError: It is used as a `with` block outside traced code, or with `outputs`.
 
     >>> import numpy as np
     >>> @autocast("bfloat16")
@@ -140,11 +162,14 @@ def autocast(
     ...     return h, h.sum()
     >>> [result.dtype.name for result in layer(np.ones((2, 3)), np.ones((3, 4)))]
     ['bfloat16', 'float32']
+    >>> predict = autocast("bfloat16", outputs="float32")(np.matmul)
+    >>> predict(np.ones((1000, 1)), np.ones((1, 1))).mean()
+    np.float32(1.0)
     """
     is_function = callable(dtype) and not isinstance(dtype, type)
     if is_function or isinstance(dtype, classmethod):
         options = {"allow": allow, "deny": deny, "tf32": tf32, "enabled": enabled}
-        return autocast(level=level, policy=policy, **options)(dtype)
+        return autocast(level=level, policy=policy, outputs=outputs, **options)(dtype)
     policy = resolve(policy)
     given = Policy(
         "float16" if dtype is None else dtype,
@@ -156,11 +181,12 @@ def autocast(
         name for name, value in (("dtype", dtype), ("level", level)) if value is None
     )
     tf32 = None if tf32 is None else flag("tf32", tf32)
+    widens = _asks_for_float32(outputs)
     if not flag("enabled", enabled):
-        return _Autocast(Request(None))
+        return _Autocast(Request(None), widens)
     if policy:
-        return _Autocast(Request(laid_over(policy, given, unspecified), tf32=tf32))
-    return _Autocast(Request(given, unspecified, tf32))
+        return _Autocast(Request(laid_over(policy, given, unspecified), tf32=tf32), widens)
+    return _Autocast(Request(given, unspecified, tf32), widens)
 
 
 def under_optimizer(function: Callable[P, R], policy: Policy) -> Callable[P, R]:
@@ -235,6 +261,30 @@ def _cast_on_entry(tracer: Tracer) -> Tracer:
     narrowed = Tracer(term, region)
     narrowed.lock = "level O2 made it a 16-bit copy of the argument (level O1 does not)"
     return narrowed
+
+
+def _asks_for_float32(outputs: Any) -> bool:
+    with contextlib.suppress(ValueError):
+        if outputs is None or parse_format(outputs) == FLOAT32:
+            return outputs is not None
+    raise ValueError(f"outputs must be 'float32' or None, not {outputs!r}")
+
+
+def _widened(result: Any) -> Any:
+    """Return `result` with float32 for 16 bits. Its containers are copied and never changed."""
+
+    def widen(x: Array) -> Array:
+        return x.astype(FLOAT32, copy=False)
+
+    return Mirror(_may_be_narrow, widen, lambda tracer: tracer).enter(result)
+
+
+def _may_be_narrow(x: Any) -> bool:
+    if type(x) is not Tracer:
+        return (is_plain_array(x) or isinstance(x, np.generic)) and is_narrow(x.dtype)
+    # A graph needs the cast of a float32 result too, since `insert_casts` may narrow that.
+    in_graph = x.region.call.notes is not None
+    return is_narrow(x.term.dtype) or (in_graph and x.term.dtype == FLOAT32)
 
 
 def _warn_of(policy: Policy, name: str, call: TracedCall, nothing_ran_low: bool) -> None:
