@@ -21,7 +21,7 @@ def render(report: Outcome) -> str:
 
 
 def _document(report: Outcome) -> dict[str, Any]:
-    given, fixed = report.given, report.fixed
+    given, fixed, plain = report.given, report.fixed, report.plain_fix
     return {
         "version": VERSION,
         "model": report.name,
@@ -48,7 +48,8 @@ def _document(report: Outcome) -> dict[str, Any]:
             "error": fixed.error,
             "low_precision_share": fixed.low_share,
             "held_out": report.held_out,
-            "code": report.plain_fix and report.plain_fix.code,
+            "code": plain.code if plain and plain.is_verified else None,
+            "condition": report.condition or None,
         },
         "notes": report.notes,
         "outputs": [

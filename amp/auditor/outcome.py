@@ -14,6 +14,7 @@ class PlainFix(NamedTuple):
 
     heading: str
     code: str
+    is_verified: bool = True
 
 
 @dataclass(repr=False)
@@ -33,6 +34,8 @@ class Outcome:
     """The precision of the run that the others are compared with."""
     held_out: list[int] = field(default_factory=list)
     """The batches on which the fix passes, though the search did not see them."""
+    condition: str = ""
+    """What the fix needs besides its policy, as a sentence."""
     plain_fix: PlainFix | None = None
     details: dict[str, Any] = field(default_factory=dict)
     """Further keys of the JSON, which a front end may add."""

@@ -8,7 +8,7 @@ from typing import Any
 from amp.auditor import blame, saturation, text
 from amp.auditor.metrics import L2, parse_metric
 from amp.auditor.report import Report
-from amp.auditor.search import search
+from amp.auditor.search import Search, search
 from amp.auditor.subject import Output, Subject
 from amp.auditor.trials import Bench, Trial
 from amp.auditor.verdict import FINITE, Criterion, OutputError
@@ -22,6 +22,8 @@ _SPREAD = (
     "most error for their cost, and aims at half the tolerance. A shorter one may pass on these "
     "inputs, but by the luck of its roundings."
 )
+_NARROW_PASS = 0.5
+"""Errors differ by a factor of two between inputs, so a pass above this share gets a caution."""
 _BEYOND_POLICIES = {
     "numpy": "a parameter stored in 16 bits (keep it with keep_fp32, here and in the optimizer)",
     "onnx": "a 16-bit input or output",
@@ -36,8 +38,13 @@ def audit(
     headroom: float,
     metric: Any = None,
     finish: Callable[[Report, Bench], None] | None = None,
+    relax: Callable[[Policy], str] = lambda policy: "",
 ) -> Report:
-    """Audit a model. With `finish`, a front end may run more trials and amend the report."""
+    """Audit a model. With `finish`, a front end may run more trials and amend the report.
+
+    If no policy passes, `relax` may change how the subject is run, for a second search. It returns
+    the condition that a fix then has, or "" if it changed nothing.
+    """
     rtol = None if rtol is None else real("rtol", rtol, above=0)
     criterion = Criterion.of(policy.dtype, parse_metric(metric), rtol)
     headroom = real("headroom", headroom, at_least=1)
@@ -51,21 +58,38 @@ def audit(
     given = bench.trial(policy, criterion, measured=True)
     report = Report(subject.name, "passed", given, headroom, given, notes=subject.notes)
     if not given.passed:
-        bench.doing = "searching for a policy"
-        found = search(bench, given)
-        report.findings = blame.findings(given, found, headroom)
-        report.status = "unfixable" if found.entries is None else "failed"
-        report.fixed = None if found.entries is None else found.verified
-        report.held_out = found.held_out
-        report.notes += [_SPREAD] * found.spread + _advice(bench, given, found.verified, rtol)
+        last, others = _find_fix(report, bench, given), _other_formats(bench, given, rtol)
+        if not last.passed and (condition := relax(policy)):
+            report.condition = condition
+            last = _find_fix(report, bench, bench.trial(policy, criterion, measured=True))
+        report.notes += _advice(given, last, is_relaxed=bool(report.condition)) + others
     elif not any(o.values.size for batch in bench.references for o in batch.outputs):
         report.notes.append("Every output is empty, so passing says nothing.")
     elif not any(r.event.rounded_to for r in given.all_readings()):
         report.notes.append(f"No op ran in {policy.dtype}, so passing says little.")
+    elif given.excess > _NARROW_PASS:
+        report.notes.append(
+            f"The error is {given.excess:.0%} of the tolerance, so other inputs may well fail. "
+            "Audit on more of them, and on ones like those of the deployment."
+        )
     if finish is not None:
         finish(report, bench)
     report.runs = bench.runs
     return report
+
+
+def _find_fix(report: Report, bench: Bench, start: Trial) -> Trial:
+    """Put the result of a search in the report, and return the search's last trial."""
+    bench.doing = "searching for a policy"
+    found = Search([], start, [start]) if start.passed else search(bench, start)
+    named = {finding.place for finding in report.findings}
+    findings = blame.findings(start, found, bench.headroom)
+    report.findings += [finding for finding in findings if finding.place not in named]
+    report.status = "unfixable" if found.entries is None else "failed"
+    report.fixed = None if found.entries is None else found.verified
+    report.held_out = found.held_out
+    report.notes += [_SPREAD] * found.spread
+    return found.verified
 
 
 def _check_metric(bench: Bench, criterion: Criterion) -> None:
@@ -115,7 +139,7 @@ def _is_broken(output: Output) -> bool:
     return not (values < math.inf).all() or bool(values.size and (values == -math.inf).all())
 
 
-def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list[str]:
+def _advice(given: Trial, last: Trial, *, is_relaxed: bool) -> list[str]:
     policy, notes = given.policy, []
     if given.exception:
         notes.append(f"In {policy.dtype} it stops with {given.exception}")
@@ -124,11 +148,16 @@ def _advice(bench: Bench, given: Trial, last: Trial, rtol: float | None) -> list
         names = summary(list(dict.fromkeys(failing)))
         what = f"{names} still fails" if failing else "a value is still too large"
         causes = ["an explicit cast"]
-        if policy.level == "O2":
+        if policy.level == "O2" and not is_relaxed:
             causes.append("the cast of the arguments at level O2")
         if policy.framework != "numpy" or last.scale < math.inf:
             causes.append(_BEYOND_POLICIES[policy.framework])
         notes.append(f"With every op in float32, {what}. No policy reaches {' or '.join(causes)}.")
+    return notes
+
+
+def _other_formats(bench: Bench, given: Trial, rtol: float | None) -> list[str]:
+    policy, notes = given.policy, []
     for other in (f for f in NARROW_FORMATS if f.name != policy.dtype):
         bench.doing = f"trying {other.name}"
         criterion = Criterion.of(other.name, given.criterion.metric, rtol)

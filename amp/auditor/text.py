@@ -111,13 +111,14 @@ def fix(report: Outcome) -> list[str]:
     share = f", 16-bit FLOPs {fixed.low_share:.0%}" * bool(fixed.flops)
     framework, verified = fixed.policy.framework, f"verified: {error(fixed)}{share}"
     if not added:
-        return [f"The fix ({verified}) is {_LOADERS[framework]}, with a policy that has no sites."]
+        empty = f"The fix ({verified}) is {_LOADERS[framework]}, with a policy that has no sites."
+        return [empty, *filter(None, [report.condition])]
     return [
         f"The fix ({verified}) keeps in float32:",
         *(f"    {_kept(entry, places.get(entry))}" for entry in added[:_MOST_ENTRIES]),
         *[f"    and {len(added) - _MOST_ENTRIES} more"] * (len(added) > _MOST_ENTRIES),
         _generality(report, fixed),
-        *filter(None, [changed_answers(fixed)]),
+        *filter(None, [report.condition, changed_answers(fixed)]),
         "Use `with amp.keep_fp32():` there, or pass the policy that --write-policy saves."
         if framework == "numpy"
         else f"Save the policy with --write-policy, and load it with {_LOADERS[framework]}.",
@@ -138,7 +139,7 @@ def _generality(report: Outcome, fixed: Trial) -> str:
 def plain_fix(report: Outcome) -> list[str]:
     if report.plain_fix is None:
         return []
-    heading, code = report.plain_fix
+    heading, code, _ = report.plain_fix
     return [heading, *(f"    {line}".rstrip() for line in code.splitlines())]
 
 
@@ -148,8 +149,8 @@ def policy_text(report: Outcome) -> str:
     header = (
         f"For {report.name}, written by `amp audit`. "
         f"Load it with {_LOADERS[report.fixed.policy.framework]}. "
-        f"Verified: {figures(report.fixed)}."
-    )
+        f"Verified: {figures(report.fixed)}. {report.condition}"
+    ).rstrip()
     reasons = {entry: str(finding) for finding in report.findings for entry in finding.entries}
     return dump(report.fixed.policy, header, reasons)
 

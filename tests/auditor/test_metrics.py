@@ -118,3 +118,13 @@ def test_a_gradient_fails_by_its_own_tolerance():
 def test_a_bad_metric_is_named(model, metric, message):
     with pytest.raises((TypeError, ValueError), match=message):
         amp.audit(model, X, W, metric=metric)
+
+
+def test_a_pass_that_uses_most_of_its_tolerance_has_a_caution():
+    x, w = np.random.default_rng(0).normal(size=(2, 16, 16)).astype(np.float32)
+    rounded = (x.astype(np.float16).astype(float) @ w.astype(np.float16)).astype(np.float16)
+    error = np.linalg.norm(rounded - x @ w) / np.linalg.norm(x @ w)
+    narrow, clear = (amp.audit(np.matmul, x, w, rtol=error * room) for room in (1.25, 4))
+    assert narrow.passed
+    assert "80% of the tolerance" in str(narrow)
+    assert "of the tolerance" not in str(clear)

@@ -50,7 +50,9 @@ def audit(
             finish(report, subject)
 
     rtol, headroom, metric = options.rtol, options.headroom, options.metric
-    return procedure.audit(subject, policy, rtol, headroom, metric, finished)
+    return procedure.audit(
+        subject, policy, rtol, headroom, metric, finished, subject.widen_arguments
+    )
 
 
 def _trained(target: Target, options: Options) -> set[str]:

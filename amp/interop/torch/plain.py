@@ -2,7 +2,7 @@
 
 import os
 import textwrap
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch
 
@@ -29,9 +29,13 @@ _FILE = os.path.join(os.path.dirname(__file__), "<plain fix>")
 """It is in amp's folder so that no finding names a line of the fix."""
 
 
-def by_module(entries: Iterable[SiteEntry]) -> list[SiteEntry]:
+def by_module(entries: Collection[SiteEntry]) -> list[SiteEntry]:
     """Widen each entry for an op to its whole module, which is the most that a wrapper can keep."""
-    return list(dict.fromkeys(e if e.tensor else SiteEntry(module=e.module) for e in entries))
+    modules = {SiteEntry(module=e.module): None for e in entries if not e.tensor}
+    return [
+        *modules,
+        *(e for e in entries if e.tensor and SiteEntry(module=e.module) not in modules),
+    ]
 
 
 def source(model: torch.nn.Module, policy: Policy, recasts: Recasts) -> str:

@@ -11,6 +11,7 @@ import torch
 from amp.auditor.subject import Key, Observer, Output
 from amp.base.arguments import Arguments
 from amp.base.containers import reachable
+from amp.base.formats import is_float
 from amp.interop.torch import storage
 from amp.interop.torch.applied import install
 from amp.interop.torch.arrays import is_measurable, is_narrow, named_numbers, to_numpy, widen
@@ -47,6 +48,12 @@ class TorchSubject:
         self._casts_arguments = not (
             storage.narrow_dtype(target.module) or any(is_narrow(x.dtype) for x in inputs)
         )
+        self._has_float_arguments = any(
+            is_float(x.dtype) if isinstance(x, np.ndarray) else x.is_floating_point()
+            for _, x in reachable(batches)
+            if isinstance(x, np.ndarray | torch.Tensor)
+        )
+        self._keeps_arguments = False
         self.notes = [
             f"The {name} of batch {batch} holds a NaN."
             for batch, (args, kwargs) in enumerate(batches)
@@ -84,6 +91,13 @@ class TorchSubject:
             raise watch.refusal
         return outputs
 
+    def widen_arguments(self, policy: Policy) -> str:
+        """Stop casting the arguments at level O2. Return what to tell the user, if runs change."""
+        if policy.level != "O2" or not (self._casts_arguments and self._has_float_arguments):
+            return ""
+        self._keeps_arguments = True
+        return f"Pass the float arguments in float32: no fix holds once they are {policy.dtype}."
+
     def autocast(self, policy: Policy) -> contextlib.AbstractContextManager[Any]:
         """Return the `torch.autocast` of a run, which is off but at level O1 in 16 bits."""
         is_on = policy.dtype != "float32" and policy.level == "O1"
@@ -106,7 +120,8 @@ class TorchSubject:
             if policy.level == "O2" and policy.dtype != "float32":
                 if self.without_amp is None:
                     storage.cast(module, policy)
-                self._cast_arguments(arguments, batch, getattr(torch, policy.dtype))
+                if not self._keeps_arguments:
+                    self._cast_arguments(arguments, batch, getattr(torch, policy.dtype))
             yield copies
 
     def _cast_arguments(self, copies: Arguments, given: Arguments, dtype: torch.dtype) -> None:

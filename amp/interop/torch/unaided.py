@@ -17,8 +17,6 @@ from amp.interop.torch.subject import TorchSubject
 from amp.policy.policy import Policy
 from amp.policy.site_entry import ROOT
 
-_MOST_ENTRIES = 40
-"""A fix with more entries than this is no longer a few lines of code."""
 _NEEDS_AMP = (
     "This holds under apply_policy, even with no sites. PyTorch alone refuses some mixed dtypes, "
     "and its autocast keeps other ops in float32 on the CPU than on CUDA."
@@ -37,7 +35,7 @@ def check(report: Report, bench: Bench, subject: TorchSubject) -> None:
             _confirm(report, bench)
     if not report.passed:
         with _without_amp(subject, recasts):
-            verified = _in_plain_pytorch(fixed, bench, len(report.given.policy.sites))
+            verified = _in_plain_pytorch(fixed, bench)
         if verified is None:
             report.plain_fix = _by_hand(report)
         else:
@@ -71,11 +69,11 @@ def _confirm(report: Report, bench: Bench) -> None:
     report.notes.append(_NEEDS_AMP)
 
 
-def _in_plain_pytorch(fixed: Trial, bench: Bench, given_entries: int) -> Trial | None:
+def _in_plain_pytorch(fixed: Trial, bench: Bench) -> Trial | None:
     """Return a passing trial that keeps whole modules: those of the fix, and any more it needs."""
     sites = plain.by_module(fixed.policy.sites)
     policy = Policy(fixed.policy.dtype, level=fixed.policy.level, sites=sites, framework="torch")
-    if len(sites) > given_entries + _MOST_ENTRIES or _keeps_all(policy):
+    if _keeps_all(policy):
         return None
     trial = bench.trial(policy, fixed.criterion, measured=True)
     if not trial.passed and not (trial.exception and policy.level == "O2"):
@@ -95,4 +93,4 @@ def _by_hand(report: Report) -> PlainFix:
         "in this block, and give its operands `.float()`. That edit has not been verified."
     )
     block = 'with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):'
-    return PlainFix(heading, f"{block}\n    {line}")
+    return PlainFix(heading, f"{block}\n    {line}", is_verified=False)

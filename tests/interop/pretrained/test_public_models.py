@@ -42,16 +42,12 @@ UNSEEN = [
 ]
 
 
-def photographs(index):
-    """Four crops of one of scikit-learn's two sample photographs, normalised as for ImageNet."""
-    image = torch.from_numpy(load_sample_images().images[index] / np.float32(255))
-    image = (image - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
-    corners = [(0, 60), (0, 330), (200, 100), (150, 260)]
-    return (
-        torch.stack([image[y : y + 224, x : x + 224] for y, x in corners])
-        .permute(0, 3, 1, 2)
-        .contiguous()
-    )
+def crops(*corners):
+    """Crops of both of scikit-learn's sample photographs, normalised as for ImageNet."""
+    images = torch.from_numpy(np.stack(load_sample_images().images) / np.float32(255))
+    images = (images - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    pixels = torch.cat([images[:, y : y + 224, x : x + 224] for y, x in corners])
+    return {"pixel_values": pixels.permute(0, 3, 1, 2).contiguous()}
 
 
 @functools.lru_cache(maxsize=1)
@@ -62,8 +58,7 @@ def case(name):
     pretrained = Pretrained(name, None)
     model = pretrained.model
     if model.main_input_name == "pixel_values":
-        seen = [{"pixel_values": x} for x in photographs(0).chunk(2)]
-        return seen, {"pixel_values": photographs(1)}
+        return [crops((0, 60)), crops((150, 260))], crops((0, 330), (200, 100))
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     encoded = tokenizer(UNSEEN, padding=True, return_tensors="pt")
@@ -109,10 +104,11 @@ def test_the_verdict_is_what_happens_and_the_fix_holds_after_export(name, dtype,
     model, metric, rtol = pretrained.model, report.given.criterion.metric.name, report.given.rtol
     with torch.no_grad():
         reference = Served(model)(batch)
-        if level == "O2":
-            batch = {key: x.to(low) if x.is_floating_point() else x for key, x in batch.items()}
+        cast = {key: x.to(low) if x.is_floating_point() else x for key, x in batch.items()}
 
-        def real_error(model, *, exported):
+        def real_error(model, *, exported, batch=batch):
+            if level == "O2" and not (exported and report.condition):
+                batch = cast
             served = Served(model, low if level == "O1" else None)
             served = torch.export.export(served, (batch,)).module() if exported else served
             return error(metric, reference, served(batch), batch)

@@ -191,8 +191,16 @@ def test_the_gradients_of_a_cast_model_are_checked():
 
 
 def test_an_argument_that_the_cast_ruins_is_named():
-    report = amp.audit(nn.Linear(2, 2), X * 1000, level="O2")
-    assert (report.status, report.findings[0].name) == ("unfixable", "argument 0")
+    model, x = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 2)), torch.randn(8, 4) * 1e5
+    report = amp.audit(model, x, level="O2")
+    assert (report.status, report.findings[0].name) == ("failed", "argument 0")
+    assert "Pass the float arguments in float32" in str(report)
+    assert "in float32" in json.loads(report.to_json())["fix"]["condition"]
+
+    expected = model(x)
+    apply_policy(model, report.policy)
+    assert relative_error(model(x), expected) < report.given.rtol
+    assert not model(x.half()).isfinite().all()
 
 
 def test_arrays_take_the_dtype_of_a_cast_model():

@@ -1,6 +1,7 @@
 """A fix must hold in the graph that is compiled or exported, and under the wrappers of trainers."""
 
 import copy
+import json
 import warnings
 
 import onnxruntime
@@ -194,6 +195,7 @@ def test_a_fault_in_the_outermost_module_gets_an_edit_and_no_wrapper():
     report = amp.audit(Scores(), X)
     assert "has not been verified" in report.plain_fix.heading
     assert "q @ q.T" in report.plain_fix.code
+    assert json.loads(report.to_json())["fix"]["code"] is None
 
 
 def test_a_modules_name_stays_text_in_the_plain_fix():
