@@ -124,8 +124,9 @@ def _numpy_subject(
             "a gradient is taken with respect to the first argument, but there is none"
         )
 
-    def store(params: Any, dtype: np.dtype) -> tuple[Any, dict[str, np.ndarray]]:
+    def store(params: Any, dtype: np.dtype) -> tuple[Any, dict[str, np.ndarray], Sequence[Any]]:
         stored = Parameters(params, dtype, StateLayout(), keep_fp32, frozen)
-        return stored.tree, {stored.paths([i])[0]: x for i, x in enumerate(stored.weights.working)}
+        weights = dict(zip(stored.names(), stored.weights.working, strict=True))
+        return stored.tree, weights, stored.transposes
 
     return TracedSubject(fn, calls, policy, store if grad else None)

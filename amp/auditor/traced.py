@@ -46,11 +46,12 @@ from amp.tracing.context import OBSERVERS, TracedCall, setting
 from amp.tracing.grad import scaled_loss
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import Scalar, Term, is_plain_array
+from amp.tracing.ties import Transpose, tied_copies, trace_transposes
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.variables import Variables
 
-Store = Callable[[Any, np.dtype], tuple[Any, dict[str, np.ndarray]]]
-"""Stores parameters as an optimizer would. Gives their tree, and each array by its path."""
+Store = Callable[[Any, np.dtype], tuple[Any, dict[str, np.ndarray], Sequence[Transpose]]]
+"""Stores parameters as an optimizer would. Gives their tree, each by its path, and their ties."""
 
 _SUMS = (linalg.matmul, reductions.mean, reductions.sum_, reductions.var, scans.cumsum)
 _ADDS: dict[Primitive, Terms] = {add: "two", subtract: "two", **dict.fromkeys(_SUMS, "many")}
@@ -87,10 +88,12 @@ class TracedSubject:
         """Whether the reference runs as it would without amp, to keep its inputs' precision."""
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
-        function, args, kwargs = _fresh((self._function, *self._batches[batch]))
+        tied = tied_copies(self._batches[batch][0][0], {}) if self._store else {}
+        function, args, kwargs = _fresh((self._function, *self._batches[batch]), tied)
         weights: dict[str, np.ndarray] = {}
+        transposes: Sequence[Transpose] = ()
         if self._store is not None:
-            params, weights = self._store(args[0], parse_format(policy.dtype))
+            params, weights, transposes = self._store(args[0], parse_format(policy.dtype))
             args = [params, *args[1:]]
         translator = _Translator(self._given, observer)
         with warnings.catch_warnings(), Boundary() as boundary:
@@ -98,8 +101,9 @@ class TracedSubject:
             boundary.region.call.allows_tf32 = policy.dtype != "float32"
             watched = boundary.enter(list(weights.values()))
             with Variables(watched, in_place=True) as variables:
-                function, args, kwargs = boundary.enter((function, args, kwargs))
                 with setting(OBSERVERS, (translator.forward,)):
+                    trace_transposes(watched, transposes)
+                    function, args, kwargs = boundary.enter((function, args, kwargs))
                     result = self._under(policy, function)(*args, **kwargs)
                 outputs = translator.outputs(result)
                 if weights:
@@ -242,8 +246,8 @@ def _numbers(result: Any) -> list[tuple[tuple[Any, ...], Any]]:
     ]
 
 
-def _fresh(x: Any) -> Any:
-    copies: dict[int, Any] = {}
+def _fresh(x: Any, copies: dict[int, Any]) -> Any:
+    """Copy the arrays and generators in `x`, except those whose ids are in `copies` already."""
     stateful = (np.random.Generator, np.random.RandomState)
     return copy_with(
         x,

@@ -24,6 +24,7 @@ from amp.tracing.autocast import under_optimizer
 from amp.tracing.boundary import check_traceable
 from amp.tracing.context import REGION, current_region
 from amp.tracing.grad import scalar_loss, scaled_loss, split_aux
+from amp.tracing.ties import Transpose
 from amp.tracing.tracer import Tracer
 
 
@@ -81,6 +82,7 @@ class Pipeline:
         kernels: MultiTensor,
         params: Tree,
         weights: Sequence[Array],
+        transposes: Sequence[Transpose],
         policy: Policy,
         scale: Array,
         args: tuple[Any, ...],
@@ -110,7 +112,8 @@ class Pipeline:
         def work(direction: int, i: int, received: Tree) -> Tree:
             if direction == FORWARD:
                 arguments = (self._stage, params, (parts[i].args, kwargs))
-                passes.append(forward := StagePass(model, arguments, weights, received, passes))
+                forward = StagePass(model, arguments, weights, transposes, received, passes)
+                passes.append(forward)
                 return None if self._is_last else forward.result
             forward = passes.popleft()
             if self._is_last:

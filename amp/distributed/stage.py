@@ -10,6 +10,7 @@ from amp.ir.graph import Value
 from amp.tracing.boundary import Boundary
 from amp.tracing.tape import Tape
 from amp.tracing.term import is_plain_array
+from amp.tracing.ties import Transpose, trace_transposes
 from amp.tracing.tracer import Tracer
 from amp.tracing.variables import Variables, as_cotangent
 
@@ -22,6 +23,7 @@ class StagePass:
         model: Callable[..., Any],
         arguments: tuple[Any, ...],
         weights: Sequence[Array],
+        transposes: Sequence[Transpose],
         received: Tree,
         others: Sequence["StagePass"],
     ) -> None:
@@ -40,6 +42,7 @@ class StagePass:
             watched = boundary.enter([*weights, *(leaves[i] for i in self._floats)])
             with Variables(watched, in_place=True) as self._variables:
                 self._tape: Tape = self._variables.tape
+                trace_transposes(watched, transposes)
                 inner, arguments = boundary.enter((leaves, arguments))
                 for i in self._floats:
                     inner[i] = inner[i].copy()  # a variable cannot be written to, but this can

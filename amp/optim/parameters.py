@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,13 +25,13 @@ from amp.base.trees import Tree
 from amp.optim.carried import Carried
 from amp.optim.placement import check_on, kernels_for
 from amp.optim.store import StateLayout, WeightStore
-from amp.optim.ties import places_of_floats
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import is_plain_array
+from amp.tracing.ties import Transpose, axes_between, copy_tied, places_of_floats
 
 
 class Parameters:
-    """Treats each distinct float array of a tree as one parameter, however often it appears."""
+    """Treats each distinct float array of a tree as one parameter, with all its transposes."""
 
     def __init__(
         self,
@@ -83,13 +83,38 @@ class Parameters:
             copies |= {i: kernels.conform(leaves[i]).copy() for i in real}
             copies |= {i: leaves[i].astype(COMPLEX64) for i in fixed.difference(real)}
             (squares,) = kernels.fetch(kernels.squared_norms([copies[i] for i in real])).get()
-            self.tree = _copy(params, {id(leaves[i]): copies[ps[0]] for ps in floats for i in ps})
+            self.tree = copy_tied(params, {id(leaves[i]): x for i, x in copies.items()})
 
         infinite = set(itertools.compress(real, ~np.isfinite(squares)))
         self.masks = {path for path, i in owners if i in infinite}
         """The paths of frozen arrays that came with an inf or a NaN in them."""
+        self._axes = {
+            i: axes
+            for first, *others in self._places
+            for i in others
+            if (axes := axes_between(leaves[first], leaves[i]))
+        }
+        """For each leaf that is a transpose of its parameter, the axes of that transpose."""
+        self._index_tree()
+
+    def _index_tree(self) -> None:
         self._leaves = trees.flatten(self.tree)[0]
         self.carried = Carried(self.tree, set(itertools.chain.from_iterable(self._places)))
+        self.transposes = [
+            Transpose(self._leaves[place], i, self._axes[place])
+            for i, places in enumerate(self._places)
+            for place in places
+            if place in self._axes
+        ]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Tie the transposes again, since `pickle` and `deepcopy` give a view its own memory."""
+        vars(self).update(state)
+        if views := {
+            id(view): self.weights.working[i].transpose(axes) for view, i, axes in self.transposes
+        }:
+            self.tree = copy_with(self.tree, lambda x: id(x) in views, lambda x: views[id(x)])
+            self._index_tree()
 
     @property
     def device(self) -> Device:
@@ -101,7 +126,7 @@ class Parameters:
         for x in self.carried.current().values():
             if is_plain_array(x) and is_narrow(x.dtype):
                 replacements.setdefault(id(x), x.astype(FLOAT32))
-        return _copy(self.tree, replacements)
+        return copy_tied(self.tree, replacements)
 
     def paths(self, chosen: Sequence[int]) -> tuple[str, ...]:
         return tuple(self._paths[place] for i in chosen for place in self._places[i])
@@ -167,7 +192,10 @@ class Parameters:
             given = []
             for place in places:
                 if (g := leaves[place]) is not None:
-                    given.append(kernels.conform(self._checked(g, working.shape, place, device)))
+                    g = self._checked(g, self._leaves[place].shape, place, device)
+                    if place in self._axes:
+                        g = g.transpose(np.argsort(self._axes[place]).tolist())
+                    given.append(kernels.conform(g))
             if len(given) != 1:
                 summed[len(gathered)] = given
             gathered.append(given[0] if given else working)
@@ -210,10 +238,3 @@ class Parameters:
                 return f"the parameter {path!r} holds an inf or a NaN in float32"
             return f"the parameter {path!r} holds an inf or a NaN, and {end}; {remedy}"
         return None
-
-
-def _copy(tree: Tree, replacements: Mapping[int, Array]) -> Tree:
-    def replaced(x: Array) -> Array:
-        return replacements[id(x)] if id(x) in replacements else x.copy()
-
-    return copy_with(tree, is_plain_array, replaced)

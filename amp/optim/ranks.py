@@ -9,9 +9,9 @@ from amp.base.devices import device_of, on_device
 from amp.base.formats import Array, is_inexact_number
 from amp.base.trees import Tree
 from amp.distributed.group import RankGroup
-from amp.optim.ties import places_of_floats
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import is_plain_array
+from amp.tracing.ties import axes_between, places_of_floats, tied_copies
 
 
 def outline(params: Tree) -> dict[str, Any]:
@@ -22,7 +22,10 @@ def outline(params: Tree) -> dict[str, Any]:
     for i, first in firsts.items():
         x = leaves[i]
         kind = f"{x.dtype.name} of shape {x.shape}{' on a GPU' if on_device(x) else ''}"
-        facts[f"the parameter {paths[i]!r}"] = kind if first == i else f"tied to {paths[first]!r}"
+        if first != i:
+            axes = axes_between(leaves[first], x)
+            kind = f"tied to {paths[first]!r}" + (f" with the axes {axes}" if axes else "")
+        facts[f"the parameter {paths[i]!r}"] = kind
     return facts | {"the order of the parameters": [paths[i] for i in firsts]}
 
 
@@ -31,13 +34,13 @@ def of_first_rank(params: Tree, group: RankGroup) -> Tree:
     params = copy_with(params, is_inexact_number, np.asarray)
     leaves, _, firsts = _survey(params)
     copies: dict[int, Array] = {}
-    for i, first in firsts.items():
+    for first in firsts.values():
         x = leaves[first]
         if id(x) not in copies:
             copies[id(x)] = copy = x.astype(x.dtype.newbyteorder("="), order="C")
             if x.size:
                 group.link(device_of(x)).broadcast(copy, 0)
-        copies[id(leaves[i])] = copies[id(x)]
+    copies |= tied_copies(params, copies)
     return copy_with(params, is_plain_array, lambda x: copies.get(id(x), x))
 
 

@@ -25,6 +25,7 @@ from amp.policy import Policy
 from amp.tracing.autocast import under_optimizer
 from amp.tracing.boundary import Boundary
 from amp.tracing.grad import scaled_loss, split_aux
+from amp.tracing.ties import trace_transposes
 from amp.tracing.variables import Variables
 
 _STORAGE = {storage.name.lower(): storage for storage in Storage}
@@ -221,6 +222,7 @@ class MixedPrecision(Live):
             # Entered first, so that every way to reach a weight leads to the same variable.
             working = boundary.enter(self._parameters.weights.working)
             with Variables(working, in_place=True) as variables:
+                trace_transposes(working, self._parameters.transposes)
                 model, params, args, kwargs = boundary.enter((fn, self.params, args, kwargs))
                 result = under_optimizer(model, self._policy)(params, *args, **kwargs)
                 loss, aux = split_aux(result) if has_aux else (result, None)
@@ -239,7 +241,7 @@ class MixedPrecision(Live):
         with together(self._stages, "minimize") as facts:
             parameters.check_intact()
             facts |= self._stepper.common_ground()
-        model = (parameters.tree, parameters.weights.working, self._policy)
+        model = (parameters.tree, parameters.weights.working, parameters.transposes, self._policy)
         with self._stepper.kernels() as kernels:
             scale = self._stepper.scaling().scale
             found = pipeline._gradients(kernels, *model, scale, args, kwargs, has_aux)

@@ -150,7 +150,7 @@ def test_arrays_in_different_places_are_named(cp):
         amp.check_finite_and_unscale({"w": cp.ones(2), "b": np.ones(2)}, 1)
     w = cp.ones((2, 2))
     with pytest.raises(ValueError, match="views of the same memory"):
-        amp.MixedPrecision(SGD(), [w, w.T])
+        amp.MixedPrecision(SGD(), [w, w[:1]])
 
 
 @pytest.mark.parametrize("case", recorded("loss_scaling")["unscale"], ids=lambda c: c["name"])

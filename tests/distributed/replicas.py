@@ -320,3 +320,24 @@ def check_divergence_in_one_shard_is_raised_on_all(comm, folder):
     opt.step(grads, scaled=False)
     with pytest.raises(amp.NonFiniteError, match=r"diverged.*'w'.*keep_fp32"):
         opt.minimize(lambda p: (p["w"] @ p["w"]).sum())
+
+
+def check_a_head_stays_tied_to_its_embedding(comm, _):
+    """Every rank offers other weights, and has the same batch."""
+
+    def tied(seed):
+        w = np.random.default_rng(seed).standard_normal((9, 4))
+        return {"embedding": w, "head": w.T}
+
+    def loss(p):
+        head = p["head"] if "head" in p else p["embedding"].T
+        return amp.ops.cross_entropy(p["embedding"][:5] @ head, np.arange(1, 6))
+
+    alone = amp.MixedPrecision(Adam(0.1), {"embedding": tied(0)["embedding"]}, dtype="bfloat16")
+    opt = amp.MixedPrecision(Adam(0.1), tied(comm.rank), dtype="bfloat16", comm=comm, shard=True)
+    for _ in range(3):
+        assert opt.minimize(loss).grad_norm == pytest.approx(alone.minimize(loss).grad_norm)
+    for ours, expected in ((opt.params, alone.params), (opt.master, alone.master)):
+        assert_close(
+            ours, {"embedding": expected["embedding"], "head": expected["embedding"].T}, 1e-6
+        )

@@ -74,6 +74,20 @@ def check_a_pipeline_follows_one_process(comm, _):
     follow(comm, None, "bfloat16", 8e-3, weights="kahan")
 
 
+def check_a_stage_may_tie_a_weight_to_its_transpose(comm, _):
+    def stage(params, received, x):
+        w, back = params["w"], params["x"] if "x" in params else params["w"].T
+        h = np.tanh((x if received is None else received) @ w) @ back
+        return np.mean(h**2) if comm.rank == comm.size - 1 else h
+
+    w, masters = weights(comm.rank)["w"], []
+    for params in ({"w": w, "x": w.T}, {"w": w}):
+        opt = amp.MixedPrecision(SGD(0.1), params, dtype="bfloat16")
+        opt.minimize(Pipeline(stage, comm, micro_batches=2), batch(0, 4)[0])
+        masters.append(opt.master["w"])
+    assert bits(masters[0]) == bits(masters[1]) != bits(np.float32(w))
+
+
 def check_a_stage_may_be_recomputed(comm, _):
     eager = follow(comm, None, "float16", 1e-3)
     assert bits(follow(comm, None, "float16", 1e-3, amp.recompute).master) == bits(eager.master)

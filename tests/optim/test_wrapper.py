@@ -238,7 +238,7 @@ def test_a_change_to_the_working_tree_is_not_lost_in_silence():
         (model(), {"clip_norm": 0}, "clip_norm"),
         ({"w": 1e5 * X}, {}, r"'w' reaches 1e\+05.*keep_fp32"),
         ({"w": np.nan * X}, {}, "'w' holds an inf or a NaN"),
-        ({"w": X, "t": X.T}, {}, "views of the same memory"),
+        ({"w": X, "t": X[:, :1]}, {}, "views of the same memory"),
         ({"n": np.arange(2)}, {}, "nothing to train"),
         ({"z": 1j * X}, {}, "real floats"),
         ({"w": np.ma.array(X)}, {}, "'w' is a MaskedArray"),
