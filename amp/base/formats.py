@@ -78,6 +78,14 @@ NARROW = frozenset(f.dtype for f in NARROW_FORMATS)
 EXTENSIONS = frozenset(dtype for dtype in NARROW if not issubclass(dtype.type, np.floating))
 """The dtypes for which `is_extension` holds."""
 
+MINIFLOATS = frozenset(
+    np.dtype(getattr(ml_dtypes, name)) for name in ml_dtypes.__all__ if name.startswith("float")
+)
+"""The floats of 8 bits or fewer. No policy chooses one, but traced code can cast to them."""
+
+STORAGE_ONLY = NARROW | MINIFLOATS
+"""The dtypes whose arithmetic is done in float32."""
+
 KERNEL_CODES = {f.dtype: f.code for f in _DECLARED} | {BOOL: len(_DECLARED)}
 """The dtypes that elementwise kernels read and write, with their values in `amp::Format`."""
 
@@ -114,17 +122,22 @@ def is_extension(dtype: np.dtype) -> bool:
 
 def is_float(dtype: np.dtype) -> bool:
     """Return whether `dtype` is a real float. `dtype.kind == "f"` would miss bfloat16."""
-    return dtype.kind == "f" or dtype in NARROW
+    return dtype.kind == "f" or dtype in STORAGE_ONLY
 
 
 def is_inexact(dtype: np.dtype) -> bool:
     """Return whether values of this dtype can carry a gradient."""
-    return dtype.kind in "fc" or dtype in NARROW
+    return dtype.kind in "fc" or dtype in STORAGE_ONLY
 
 
 def is_numeric(dtype: np.dtype) -> bool:
     """Return whether `dtype` holds booleans or numbers."""
     return dtype.kind in "biufc" or dtype in NARROW
+
+
+def is_discrete(dtype: np.dtype) -> bool:
+    """Return whether `dtype` holds booleans, integers or text, so that a cast has no gradient."""
+    return dtype.kind in "biumMSTU" or dtype.name.startswith(("int", "uint"))  # ml_dtypes has int4
 
 
 def is_inexact_number(x: object) -> bool:
@@ -134,7 +147,12 @@ def is_inexact_number(x: object) -> bool:
 
 def widened(dtype: np.dtype) -> np.dtype:
     """Return the dtype in which arithmetic on `dtype` is done."""
-    return FLOAT32 if dtype in NARROW else dtype
+    return FLOAT32 if dtype in STORAGE_ONLY else dtype
+
+
+def cotangent_dtype(dtype: np.dtype) -> np.dtype:
+    """Return the dtype of a value's cotangent. A minifloat would round most of them to 0 or NaN."""
+    return FLOAT32 if dtype in MINIFLOATS else dtype
 
 
 def widest(first: np.dtype, second: np.dtype) -> np.dtype:

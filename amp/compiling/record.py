@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from amp.base.devices import device_of, on_device, zeros
-from amp.base.formats import Array
+from amp.base.formats import Array, cotangent_dtype
 from amp.compiling.captures import Captures
 from amp.compiling.draws import RecordedGenerator
 from amp.compiling.effects import Effects, Results, form_of, undo_stores, writes_to
@@ -143,7 +143,9 @@ def _trace_backward(
     if not flowing:
         return {}, []
     seeds = {
-        i: recording.unknown(zeros(term.data.shape, term.dtype, device_of(term.data)))
+        i: recording.unknown(
+            zeros(term.data.shape, cotangent_dtype(term.dtype), device_of(term.data))
+        )
         for i, term in flowing.items()
     }
     given = [(flowing[i].identity(), Tracer(seed, region)) for i, seed in seeds.items()]

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.base.formats import Array, is_float, widened, widest
+from amp.base.formats import Array, cotangent_dtype, is_float, widened, widest
 from amp.base.sites import Site
 from amp.ir.graph import Value
 from amp.primitives import Kind, Primitive
@@ -84,7 +84,7 @@ def _pull_back(step: Step, position: int, operand: Value, g: Array, emit_in: Emi
     rule = step.op.gradient(position)
     assert rule is not None
     # A float32 bias that is added to 16-bit rows gets a float32 gradient, summed in float32.
-    dtype = widest(step.output.dtype, operand.dtype)
+    dtype = cotangent_dtype(widest(step.output.dtype, operand.dtype))
     summed_later = step.op.kind is Kind.ELEMENTWISE and operand.shape != step.output.shape
     emit_in(step, dtype if rule.single_op and not summed_later else widened(dtype))
 
@@ -129,7 +129,8 @@ class _Cotangents:
         if value not in self._parts:
             return None
         total, latest, step = self._parts.pop(value)
-        if total is None and latest.dtype == value.dtype:
+        dtype = cotangent_dtype(value.dtype)
+        if total is None and latest.dtype == dtype:
             return latest
-        self._emit_in(step, value.dtype)
+        self._emit_in(step, dtype)
         return cast(latest) if total is None else add(total, latest)

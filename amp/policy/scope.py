@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from amp.base.formats import COMPLEX64, FLOAT32, is_float, is_narrow
+from amp.base.formats import COMPLEX64, FLOAT32, MINIFLOATS, is_float, is_narrow
 from amp.policy.policy import Policy, laid_over
 
 
@@ -48,7 +48,7 @@ class Scope:
 
     def reported(self, dtype: np.dtype) -> np.dtype:
         """Return what `.dtype` reports here. Under autocast, it hides which format was chosen."""
-        if self.policy is None:
+        if self.policy is None or dtype in MINIFLOATS:  # the code itself chose a minifloat
             return dtype
         return FLOAT32 if is_float(dtype) else COMPLEX64 if dtype.kind == "c" else dtype
 

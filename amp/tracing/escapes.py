@@ -9,7 +9,7 @@ import numpy as np
 
 from amp.base.devices import on_device
 from amp.base.errors import PrecisionWarning, TracingError
-from amp.base.formats import Array, is_inexact
+from amp.base.formats import Array, is_discrete, is_inexact
 from amp.base.sites import caller
 from amp.tracing.box import Box
 from amp.tracing.saved import detach
@@ -20,6 +20,7 @@ _STAY_TRACED = (
     "amp.ops.softmax or log_softmax for SciPy's, and np.zeros_like(x, shape=...) for a buffer "
     "that you assign to."
 )
+_NO_OBJECTS = "Leave out dtype=object, and keep arrays of different shapes in a list."
 _GATHER = (
     "To index a plain array with it, write amp.ops.gather(plain, index), or pass it as an argument."
     " For np.arange(t, t + n), write t + np.arange(n)."
@@ -75,7 +76,9 @@ def to_array(tracer: Box, dtype: Any, copy: bool | None) -> np.ndarray:
     look(tracer, _TO_ARRAY, _STAY_TRACED if is_inexact(tracer.dtype) else _GATHER)
     if on_device(tracer.term.data):
         return np.asarray(tracer.term.data)  # CuPy refuses, and says what to write
-    if dtype is None or is_inexact(np.dtype(dtype)):
+    if dtype is not None and np.dtype(dtype).kind == "O":
+        report(tracer, "a traced array becomes an array of objects here", _NO_OBJECTS)
+    elif dtype is None or not is_discrete(np.dtype(dtype)):
         report(tracer, _TO_ARRAY, _STAY_TRACED)
     if copy or (dtype is not None and dtype != tracer.dtype):
         return np.array(tracer.term.data, dtype or tracer.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from amp.base.devices import on_device
-from amp.base.formats import Array, is_inexact, is_numeric
+from amp.base.formats import MINIFLOATS, Array, is_inexact, is_numeric
 from amp.ir.graph import Value
 from amp.passes.decisions import describe
 from amp.tracing.tape import Tape
@@ -92,6 +92,8 @@ def constant(x: Any) -> Term:
     if dtype is not None:
         return Scalar(x, False, (dtype, 0, x, True))
     if on_device(x):  # even at rank 0 its value is not read, since that would wait for it
+        return Term(x, borrowed=True)
+    if getattr(x, "dtype", None) in MINIFLOATS:
         return Term(x, borrowed=True)
     if not isinstance(x, np.generic):
         if isinstance(x, np.ndarray) and not is_plain_array(x):

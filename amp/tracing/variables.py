@@ -8,7 +8,14 @@ import numpy as np
 from amp import backends
 from amp.base import trees
 from amp.base.devices import Device, device_of, on_device, to_device, to_host, zeros
-from amp.base.formats import Array, is_float, is_inexact, is_inexact_number
+from amp.base.formats import (
+    MINIFLOATS,
+    Array,
+    cotangent_dtype,
+    is_float,
+    is_inexact,
+    is_inexact_number,
+)
 from amp.base.trees import Tree
 from amp.ir.graph import Value
 from amp.passes.autodiff import CustomStep, Step, Watcher, backward
@@ -32,7 +39,7 @@ class Variables:
 
     def __init__(self, arguments: Tree, *, in_place: bool = False) -> None:
         """With `in_place` the arguments' own tracers are put on the tape, under all their names."""
-        self.tape = Tape()
+        self.tape, self._in_place = Tape(), in_place
         self._mirror = Mirror(_is_differentiable, self._watch_copy, lambda x: x, by_position=True)
         trees.check_parameters(arguments)
         self.tree = list(map(self._watch, arguments)) if in_place else self._mirror.enter(arguments)
@@ -87,7 +94,11 @@ class Variables:
 
         def finish(value: Value, is_scalar: bool, device: Device) -> Tracer:
             g = next(found)
-            term = Term(zeros(value.shape, value.dtype, device)) if g is None else g.term
+            # The user's gradient has its parameter's dtype, even if that is a minifloat.
+            dtype = cotangent_dtype(value.dtype) if self._in_place else value.dtype
+            if g is not None and dtype in MINIFLOATS:
+                g = g.astype(dtype)
+            term = Term(zeros(value.shape, dtype, device)) if g is None else g.term
             data = to_device(term.data, device) if device else np.asarray(to_host(term.data))
             # Rules pass arrays along and return views; each gradient must be its own array.
             if data.base is not None or not data.flags.c_contiguous or id(data) in handed_out:
@@ -128,7 +139,7 @@ def as_cotangent(g: Array, value: Value, what: str) -> Tracer:
     if type(g) is not Tracer:
         g = Tracer(Term(g if on_device(g) else np.asarray(g)), current_region())
     same_kind = is_inexact(g.term.dtype) and is_float(g.term.dtype) == is_float(value.dtype)
-    return g if same_kind else g.astype(value.dtype)
+    return g if same_kind else g.astype(cotangent_dtype(value.dtype))
 
 
 def _is_differentiable(x: Any) -> bool:

@@ -77,3 +77,17 @@ def test_what_carries_no_gradient_may_escape():
 def test_linalg_runs_in_float32_without_a_warning():
     values = amp.autocast(lambda x: np.linalg.svd(x @ x).S)(X)
     np.testing.assert_array_equal(values, np.linalg.svd(X @ X).S, strict=True)
+
+
+@pytest.mark.parametrize(
+    "escape",
+    [
+        lambda w: np.array(w, dtype=object),
+        lambda w: np.asarray([w[0], w[1, :1]], dtype=object)[0],
+        lambda w: w.astype(object),
+        lambda w: w.astype([("value", float)])["value"],
+    ],
+)
+def test_an_array_of_objects_or_records_does_not_drop_a_gradient(escape):
+    with pytest.raises(amp.TracingError, match=r"test_escapes\.py.*would lose its gradient"):
+        amp.grad(lambda w: escape(w).sum())(np.ones((2, 2)))

@@ -10,7 +10,7 @@ import numpy as np
 from amp.backends.protocol import Attrs, Operands
 from amp.backends.reference import multi_tensor
 from amp.backends.updates import MultiTensor
-from amp.base.formats import FLOAT32, NARROW, Array
+from amp.base.formats import FLOAT32, STORAGE_ONLY, Array
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
 
@@ -43,4 +43,4 @@ def write(x: Array, index: Any, value: Array) -> None:
 
 
 def _widen(x: Array) -> Array:
-    return x.astype(FLOAT32) if getattr(x, "dtype", None) in NARROW else x
+    return x.astype(FLOAT32) if getattr(x, "dtype", None) in STORAGE_ONLY else x

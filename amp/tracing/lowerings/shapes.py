@@ -8,12 +8,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from amp.base.formats import Array, is_inexact, is_numeric
+from amp.base.formats import Array, is_discrete, is_inexact, is_numeric
 from amp.policy.rule import Reason
 from amp.primitives import movement
 from amp.primitives.elementwise import cast
 from amp.primitives.shapes import memory_order
 from amp.primitives.windows import Window, windows
+from amp.tracing import escapes
 from amp.tracing.bind import bind, bind_as
 from amp.tracing.conversions import needless_cast
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse
@@ -168,7 +169,10 @@ def _astype(
     copy: bool = True,
 ) -> Array:
     dtype = np.dtype(dtype)
-    if not is_numeric(dtype):
+    if not (is_numeric(dtype) or is_inexact(dtype)):
+        if not is_discrete(dtype):
+            problem = f"a traced array is cast to the dtype {dtype} here"
+            escapes.refuse_gradient(x, problem, "Keep it in a float dtype.")
         return run_untraced(np.astype, (x, dtype), {})
     if not np.can_cast(x.dtype, dtype, casting):
         raise TypeError(f"cannot cast from {x.dtype} to {dtype} under the rule {casting!r}")
