@@ -32,6 +32,8 @@ from amp.base.formats import (
     parse_format,
 )
 from amp.base.sites import Site, call_path
+from amp.compiling.randomness import all_generators, rewinding
+from amp.compiling.reach import Reach
 from amp.ir.graph import Node, Value
 from amp.passes.autodiff import Step
 from amp.policy.lists import listed_ops
@@ -81,6 +83,8 @@ class TracedSubject:
             if is_plain_array(x) and is_float(x.dtype) and np.isnan(x).any()
         ]
         self._function, self._batches, self._given, self._store = function, batches, given, store
+        self._generators = all_generators(Reach([((), function), ((), batches)]))
+        """Each run rewinds these, so that the next draws the same, and the user's are unchanged."""
         self.in_float64 = any(
             is_plain_array(x) and is_inexact(x.dtype) and x.dtype not in (*FORMATS, COMPLEX64)
             for _, x in reachable((function, batches))
@@ -96,7 +100,7 @@ class TracedSubject:
             params, weights, transposes = self._store(args[0], parse_format(policy.dtype))
             args = [params, *args[1:]]
         translator = _Translator(self._given, observer)
-        with warnings.catch_warnings(), Boundary() as boundary:
+        with rewinding(self._generators), warnings.catch_warnings(), Boundary() as boundary:
             warnings.simplefilter("ignore")  # what matters of them is in the report
             boundary.region.call.allows_tf32 = policy.dtype != "float32"
             watched = boundary.enter(list(weights.values()))

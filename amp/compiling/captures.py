@@ -1,23 +1,23 @@
-"""Find out whether the arrays that a compiled function reaches by itself have changed.
+"""Find out whether the values that a compiled function reads by itself have changed.
 
-Such arrays, in closures, globals and classes, become constants of the graph, perhaps after NumPy
-has computed with them unseen. A change to one therefore calls for a new recording.
+Such numbers and arrays, in closures, globals and classes, become constants of the graph or decide
+its shape, perhaps after Python has computed with them unseen. A change calls for a new recording.
 """
 
 import functools
 import gc
+import itertools
+import operator
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from types import ModuleType
+from collections.abc import Callable, Iterable, Iterator
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
-from amp.base.containers import ATOMS, children_of, reachable
+from amp.base.containers import ATOMS, children_of, parts
 from amp.base.devices import is_array, to_host
-from amp.compiling.feeds import Live
-from amp.compiling.reach import Reach, held_by
+from amp.compiling.reach import Link, Reach
 from amp.tracing.tracer import Tracer
 
 _RUN = 1 << 14  # this many elements, copied from an array with gaps, stay in cache
@@ -29,6 +29,7 @@ class _Snapshot:
     def __init__(self, x: Any) -> None:
         self._header = _header(x)
         self._bytes = b"" if type(x) is Tracer else b"".join(run.tobytes() for run in _runs(x))
+        self.size = len(self._bytes)
 
     def matches(self, x: Any) -> bool:
         """Return whether `x` is still the same, bit for bit. A dense host array is not copied."""
@@ -47,25 +48,20 @@ _SNAPSHOTS: weakref.WeakValueDictionary[int, _Snapshot] = weakref.WeakValueDicti
 
 
 class Captures:
-    """This holds the state of all that a function reaches, to compare with at each call.
+    """This holds the state of all that a function reads by itself, to compare with at each call.
 
     It is made before the function runs, so the function's own writes count as changes.
     """
 
     def __init__(self, reach: Reach) -> None:
-        self.arrays = {key: x for key, x in reach.found.items() if is_array(x)}
-        names = {id(x): link.name for _, link, x in reach.links}
+        found = [(name, x) for name, x in reach.found.values() if is_array(x) and not _expired(x)]
+        self.arrays = {id(x): x for _, x in found}
         self._contents: list[tuple[str, Callable[[], Any], _Snapshot]] = [
-            (names.get(key, "an array"), functools.partial(self.arrays.get, key), _snapshot(x))
-            for key, x in self.arrays.items()
+            (name, functools.partial(self.arrays.get, id(x)), _snapshot(x)) for name, x in found
         ]
-        to_data = _leading_to_data(reach)
-        self._links = [(*link, x, id(x) in to_data) for _, link, x in reach.links]
-        self._holders = [
-            (names.get(key, type(x).__name__), x, list(held_by(x).values()))
-            for key, x in reach.found.items()
-            if not (is_array(x) or isinstance(x, type | ModuleType)) and _can_grow(x)
-        ]
+        self._links, self._summaries = reach.links, reach.summaries
+        self._look_ups = [link.look_up for link in reach.links]
+        self._values = [link.value for link in reach.links]
 
     def watch(self, borrowed: Iterable[weakref.ref[Any]]) -> None:
         """Also watch the graph's constants that something else, such as a cache, still holds."""
@@ -76,58 +72,70 @@ class Captures:
         self._contents += [("an array that it uses", ref, _snapshot(x)) for ref, x in alive]
 
     def changed(self) -> str | None:
-        """Return the name of an array that has changed, appeared or gone, or else None."""
-        for name, look_up, before, had_data in self._links:
+        """Return the name of a value that has changed, appeared or gone, or else None."""
+        for name, look_up, before, _ in self._summaries:
             try:
-                now = look_up()
-            except (LookupError, AttributeError, ValueError):
-                now = None
-            if now is not before and (had_data or _holds_data(now)):
-                return name
-        for name, holder, before in self._holders:
-            if _size(holder) != len(before):
-                known = set(map(id, before))
-                if any(id(x) not in known and _holds_data(x) for x in held_by(holder).values()):
+                if look_up() != before:
                     return name
+            except (TypeError, ValueError):  # an array has come, and does not compare as a number
+                return name
+        if (link := next(self._moved(), None)) is not None:
+            return link.name
         for name, ref, snapshot in self._contents:
             if (x := ref()) is None or not snapshot.matches(x):
                 return name
         return None
 
+    def undo(self) -> bool:
+        """Bind each name as it was, and return whether that leaves nothing changed."""
+        for link in list(self._moved()):
+            if link.put is not None:
+                link.put(link.value)
+        return self.changed() is None
 
-def _leading_to_data(reach: Reach) -> set[int]:
-    """Return the ids of the objects from which an array can be reached."""
-    holders = defaultdict(list)
-    for holder, _, x in reach.links:
-        holders[id(x)].append(id(holder))
-    leading = {key for key, x in reach.found.items() if _is_data(x)}
-    pending = list(leading)
-    while pending:
-        pending += (new := set(holders.pop(pending.pop(), ())) - leading)
-        leading |= new
-    return leading
+    def bytes_apart_from(self, other: "Captures") -> int:
+        """Return the size of the copies that this holds and `other` does not."""
+        apart = {x for *_, x in self._contents} - {x for *_, x in other._contents}
+        return sum(snapshot.size for snapshot in apart)
+
+    def _moved(self) -> Iterator[Link]:
+        """Yield the links whose values differ. The usual case, of none, runs no Python loop."""
+        now = map(operator.call, self._look_ups)
+        try:
+            others = list(itertools.compress(self._links, map(operator.is_not, now, self._values)))
+        except IndexError:  # a list has shrunk
+            others = self._links
+        for link in others:
+            try:
+                if not _same(link.value, link.look_up()):
+                    yield link
+            except IndexError:
+                yield link._replace(put=None)
 
 
-def _is_data(x: Any) -> bool:
-    return is_array(x) or isinstance(x, np.generic | Live)
+def _same(old: Any, new: Any, depth: int = 6) -> bool:
+    """Return whether `new` reads as `old` does. Other links check that `old` is as it was."""
+    cls = type(old)
+    if old is new or cls is not type(new):
+        return old is new
+    if cls in ATOMS:  # compare a number's text, since 0.0 equals -0.0 and NaN equals nothing
+        return repr(old) == repr(new) if cls in (complex, float) else old == new
+    if _expired(old):  # a recording that succeeded read neither
+        return _expired(new)
+    if isinstance(old, np.generic):
+        return old.dtype == new.dtype and old.tobytes() == new.tobytes()
+    if cls in (frozenset, range, set) or isinstance(old, np.dtype):
+        return old == new
+    if not depth or not (isinstance(old, tuple) or children_of(old) is not None):
+        return cls is MethodType and old.__func__ is new.__func__ and old.__self__ is new.__self__
+    before, after = dict(parts(old)), dict(parts(new))
+    is_alike = list(before) == list(after) and (bool(before) or cls in (dict, list, tuple))
+    return is_alike and all(_same(x, after[key], depth - 1) for key, x in before.items())
 
 
-def _holds_data(x: Any) -> bool:
-    """Return whether an array can be reached from `x`, other than a leaked, expired tracer."""
-    found = () if type(x) in ATOMS else (part for _, part in reachable(x))
-    return any(_is_data(part) and not _is_expired(part) for part in found)
-
-
-def _is_expired(x: Any) -> bool:
+def _expired(x: Any) -> bool:
+    """Return whether `x` leaked from a recording, and so has no value."""
     return type(x) is Tracer and x.region.call.expired
-
-
-def _can_grow(x: Any) -> bool:
-    return children_of(x) is not None or bool(held_by(x))
-
-
-def _size(x: Any) -> int:
-    return len(x) if type(x) in (list, dict) else len(held_by(x))
 
 
 def _snapshot(x: Any) -> _Snapshot:

@@ -3,33 +3,40 @@
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 from amp import backends
 from amp.base.devices import common_device
-from amp.base.sites import caller
+from amp.compiling.budget import Budget
 from amp.compiling.signature import Path, Signature, difference
 from amp.tracing.boundary import Boundary, check_traceable, entered, entering
 from amp.tracing.context import OBSERVERS, REGION, Region
 from amp.tracing.tracer import Tracer
+
+if TYPE_CHECKING:
+    from amp.compiling.executable import Target
+    from amp.compiling.record import Guard, Invocation
+    from amp.compiling.replay import Replay
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 MOST_RECORDS = 32
 """One function keeps this many recordings, and drops the least recently used."""
-WARN_AT = 10
-"""The number of recordings at which a function is said to be recorded too often."""
+MOST_BYTES = 1 << 24
+"""A recording is dropped when more than this of the arrays that it captured are out of date."""
 
 
 def compile(fn: Callable[P, R]) -> Callable[P, R]:
     """Record `fn` once for each signature, fuse its ops, and replay them.
 
     The function that is returned rounds wherever `fn` does, and can be differentiated. Arrays and
-    Generators, among the arguments or on `self`, are read at each call.
+    Generators, among the arguments or on `self`, are read at each call. It is recorded again when
+    a value that it reads from a closure, a global or a class changes. If what it reads cannot be
+    watched, as with an iterator or the clock, it warns once and runs eagerly.
 
     Raises:
-        TracingError: At the call, `fn` reads an array's value, or draws from a captured generator.
+        TracingError: At the call, `fn` reads an array's value.
         TypeError: At the call, an argument is neither made of arrays nor hashable.
 
     >>> import amp, numpy as np
@@ -58,15 +65,16 @@ def is_watched(region: Region | None) -> bool:
 
 
 class Recordings:
-    """These are one function's latest recordings, by signature."""
+    """These are one function's latest recordings, by signature and then by what it captures."""
 
-    def __init__(self, function: Callable[..., Any], warn_at: int = WARN_AT) -> None:
+    def __init__(self, function: Callable[..., Any], limited: bool = True) -> None:
+        """Unless it is `limited`, it makes any number of recordings, with no warning."""
         self._function, self._inside = function, entered(function)
         self._names = _positional_names(function)
-        self._replays: dict[Any, Any] = {}
-        """Each key has a replay and its guard. The latest to be used comes last."""
+        self._variants: dict[Any, list[_Variant]] = {}
+        """The latest key to be used comes last, and the latest of its variants comes first."""
         self._stored: frozenset[Path] = frozenset()
-        self._recordings, self._warn_at = 0, warn_at
+        self._budget = Budget(getattr(function, "__qualname__", type(function).__name__), limited)
         self._lock = threading.RLock()
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -78,7 +86,7 @@ class Recordings:
         region = REGION.get() or next(running, None)
         tapes = {tape for x in tracers for tape in x.term.open_tapes()}
         if region and region.scope.imposed:
-            return _run_for_audit(self._function, args, kwargs)
+            return _run_traced(self._function, args, kwargs)
         if is_watched(region) or len(tapes) > 1:  # a gradient of a gradient needs the ops too
             return self._function(*args, **kwargs)
 
@@ -87,42 +95,83 @@ class Recordings:
         key = (signature.key, region and region.scope, backend, device and device.id)
         with self._lock:
             # Most calls are like the last, and a long key is slow to hash.
-            latest, found = next(reversed(self._replays.items()), ([()], None))
-            if key != latest and (found := self._replays.pop(key, None)):
-                self._replays[key] = found
-            replay, guard = found or (None, None)
-            reason = guard and guard.objection(signature)
-            if replay is None or guard is None or reason:
-                from amp.compiling.record import record
-                from amp.compiling.replay import Replay
-
-                made, guard = record((self._function, args, kwargs), signature, region)
-                replay = Replay(made, (backend, device))
-                self._count(reason or difference(latest[0], signature.key))
-                self._replays[key] = replay, guard
-                self._stored |= made.stored
-            if len(self._replays) > MOST_RECORDS:
-                del self._replays[next(iter(self._replays))]
-        if guard.would_miss_a_write(replay.record.effects, signature):
+            latest, variants = next(reversed(self._variants.items()), ([()], []))
+            if key != latest and (variants := self._variants.pop(key, [])):
+                self._variants[key] = variants
+            variant, objection = _matching(variants, signature)
+            if variant is None:
+                reason = objection or difference(latest[0], signature.key)
+                if self._budget.allows(key, signature, reason):
+                    invocation, target = (self._function, args, kwargs), (backend, device)
+                    variant = self._record(key, invocation, signature, region, target)
+        if variant is None or variant.replay is None:
+            result = _run_traced(self._function, args, kwargs)
+            self._budget.warn()  # not before, in case the call raises an error that says more
+            return result
+        if variant.guard.would_miss_a_write(variant.replay.record.effects, signature):
             return self._function(*args, **kwargs)
-        return replay(signature, region, next(iter(tapes), None))
+        return variant.replay(signature, region, next(iter(tapes), None))
 
-    def _count(self, reason: str | None) -> None:
-        self._recordings += 1
-        if self._recordings == self._warn_at:
-            name = getattr(self._function, "__qualname__", type(self._function).__name__)
-            caller().warn(
-                f"amp.compile has recorded {name} {WARN_AT} times, this time because "
-                f"{reason or 'the autocast around it changed'}. Pad to a few shapes, and pass what "
-                "varies as an array.",
-                RuntimeWarning,
-            )
+    def _record(
+        self,
+        key: Any,
+        invocation: "Invocation",
+        signature: Signature,
+        region: Region | None,
+        target: "Target",
+    ) -> "_Variant":
+        """Record this call, and keep the recording if it can stand for later ones."""
+        from amp.compiling.record import Unrecordable, record
+        from amp.compiling.replay import Replay
+
+        # A function that has compiled is not refused later because a flag took it another way.
+        try:
+            made, guard = record(invocation, signature, region, self._budget.has_recorded(key))
+        except Unrecordable as error:
+            self._budget.note_eager(error.reason)
+            return self._keep(key, _Variant(error.guard, None))
+        self._stored |= made.stored
+        variant = _Variant(guard, Replay(made, target))
+        self._budget.note_recording(key, guard.own_change, guard.volatile)
+        if not guard.own_change and not guard.volatile:
+            self._keep(key, variant)
+        elif not guard.own_change and self._budget.is_volatile:
+            self._keep(key, _Variant(guard, None))
+        return variant
+
+    def _keep(self, key: Any, variant: "_Variant") -> "_Variant":
+        captures = variant.guard.captures
+        earlier = self._variants.pop(key, [])
+        earlier = [x for x in earlier if x.guard.captures.bytes_apart_from(captures) <= MOST_BYTES]
+        self._variants[key] = [variant, *earlier]
+        while sum(map(len, self._variants.values())) > MOST_RECORDS:
+            oldest, variants = next(iter(self._variants.items()))
+            variants.pop()
+            if not variants:
+                del self._variants[oldest]
+        return variant
 
 
-def _run_for_audit(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    """Run a function eagerly for an audit, with its plain arguments traced as a recording has them.
+class _Variant(NamedTuple):
+    guard: "Guard"
+    replay: "Replay | None"
+    """It is None if the function runs eagerly while the guard holds."""
+
+
+def _matching(variants: list[_Variant], signature: Signature) -> tuple[_Variant | None, str | None]:
+    """Return the variant that stands for this call, or else why the latest one does not."""
+    first = None
+    for i, variant in enumerate(variants):
+        if not (objection := variant.guard.objection(signature)):
+            if i:
+                variants.insert(0, variants.pop(i))
+            return variant, None
+        first = first or objection
+    return None, first
+
+
+def _run_traced(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a function eagerly, with its plain arguments traced as a recording has them.
 
     Otherwise the precision rule would read them as constants, which it cannot do in compiled code.
     """

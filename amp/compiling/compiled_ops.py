@@ -22,7 +22,7 @@ def compile_op(op: Callable[..., Array]) -> Callable[..., Array]:
     Unlike `compile`, this never warns of many recordings, and its pullback can itself be traced.
     """
     # A policy may name the line that calls the op, so each line has recordings of its own.
-    recordings = Recordings(lambda site, *args: op(*args), warn_at=0)
+    recordings = Recordings(lambda site, *args: op(*args), limited=False)
 
     def call(*args: Any) -> Array:
         (leaves, structure), site = trees.flatten(args), caller()

@@ -1,45 +1,140 @@
-"""Turn random draws in compiled code into inputs, which are drawn afresh before each replay."""
+"""Turn random draws in compiled code into inputs, which are drawn afresh before each replay.
 
+While a function is recorded its draws are really made, and the generators are then rewound. If one
+was also used in a way that amp did not see, they are not, and the recording serves that one call.
+"""
+
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from amp.base.containers import reachable
+from amp.base.formats import is_numeric
 from amp.compiling.feeds import feed
+from amp.compiling.randomness import fingerprint, generators_of, set_state, state_of
+from amp.compiling.reach import Reach
 from amp.tracing.context import REGION, TracedCall, inherited_region
 from amp.tracing.escapes import is_unknown, refuse_compiling
 from amp.tracing.tracer import Tracer
 
 _OUTSIDE = "Draw outside the compiled function, or index with rng.permutation(n)."
 _STANDARD = "Draw standard values and transform them, as in `mean + std * rng.normal(size=shape)`."
+_NOT_DRAWS = ("bytes", "get_state", "shuffle", "spawn")
 
 
-class RecordedGenerator(np.random.Generator):
-    """This stands in for a Generator. Its draws are traced, and the real one does not advance."""
+class Draws:
+    """This makes the draws of one recording."""
 
-    def __init__(self, real: np.random.Generator, index: int, call: TracedCall) -> None:
-        super().__init__(copy.deepcopy(real.bit_generator))
-        self._spare, self._index, self._call = copy.deepcopy(real), index, call
+    def __init__(self, call: TracedCall, reach: Reach, arguments: Sequence[Any]) -> None:
+        self._call, self._reach = call, reach
+        named = [*generators_of(reach), *(("a generator", x) for x in arguments)]
+        self._generators = {id(x): (name, x, state_of(x)) for name, x in named}
+        self._expected = {key: fingerprint(x) for key, (_, x, _) in self._generators.items()}
+        self._first: dict[object, list[Any]] = {}
+        """These are the recording's own draws, for a replay that follows it with no rewinding."""
+        self._drawn: set[int] = set()
+        self._is_over = False
+        self.stand_ins = [self._stand_in(x, i) for i, x in enumerate(arguments)]
+        self.unseen: str | None = None
+        """This names a generator that was used in another way than through `draw`."""
+        self.uses_captured = False
+        """The function has called a generator that is not among its arguments."""
 
-    @property
-    def bit_generator(self) -> Any:
-        refuse_compiling("the code reaches into a Generator here", "Call its methods.")
+    @contextlib.contextmanager
+    def intercepting(self) -> Iterator[None]:
+        """Bind stand-ins in place of the generators that the function reads by name."""
+        links = [x for x in self._reach.links if x.put and type(x.value) in _STAND_INS]
+        stand_ins = {id(link.value): self._stand_in(link.value, None) for link in links}
+        for link in links:
+            link.put(stand_ins[id(link.value)])  # type: ignore[misc]
+        try:
+            yield
+        finally:
+            self._is_over = True
+            for link in links:
+                with contextlib.suppress(IndexError):
+                    if link.look_up() is stand_ins[id(link.value)]:
+                        link.put(link.value)  # type: ignore[misc]
+            for key in self._generators:
+                self._check(key)
 
-    def _draw(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tracer:
-        if method in ("bytes", "shuffle", "spawn") or kwargs.get("out") is not None:
+    def rewind(self) -> None:
+        self._first.clear()
+        for key in self._drawn:  # only these, since another thread may be using the others
+            set_state(*self._generators[key][1:])
+
+    def is_recording(self, is_argument: bool) -> bool:
+        """Return whether a draw is the function's. Other threads may share a captured one."""
+        region = REGION.get()
+        return not self._is_over and (is_argument or bool(region and region.call is self._call))
+
+    def draw(
+        self, real: Any, index: int | None, method: str, args: Any, kwargs: dict[str, Any]
+    ) -> Tracer | None:
+        """Call a method of `real`, which is the call's `index`th generator, or a captured one."""
+        self.uses_captured |= index is None
+        if method in _NOT_DRAWS or kwargs.get("out") is not None:
             refuse_compiling(f"{method} does not just return new numbers", _OUTSIDE)
         if any(type(x) is Tracer and is_unknown(x) for _, x in reachable((args, kwargs))):
             refuse_compiling(f"{method} is given a traced array here", _STANDARD)
         args, kwargs = copy.deepcopy((_plain(args), {k: _plain(v) for k, v in kwargs.items()}))
-        index = self._index
+        captured = real if index is None else None
 
-        def draw(generators: Sequence[np.random.Generator]) -> list[Any]:
-            return [np.asarray(getattr(generators[index], method)(*args, **kwargs))[()]]
+        def draw_from(generator: Any) -> list[Any]:
+            drawn = getattr(generator, method)(*args, **kwargs)
+            return [] if method in ("seed", "set_state") else [np.asarray(drawn)[()]]
 
-        example = draw([self._spare] * (index + 1))
-        return feed(draw, example, REGION.get() or inherited_region(self._call))[0]
+        self._generators.setdefault(id(real), ("np.random", real, state_of(real)))
+        self._check(id(real))
+        self._drawn.add(id(real))
+        first = draw_from(real)
+        self._expected[id(real)] = fingerprint(real)
+        if not all(is_numeric(getattr(x, "dtype", np.dtype(object))) for x in first):
+            refuse_compiling(f"{method} does not return numbers here", _OUTSIDE)
+        unused = self._first
+
+        def fetch(generators: Sequence[Any]) -> list[Any]:
+            if unused:
+                return unused.pop(draw_from)
+            return draw_from(captured if index is None else generators[index])
+
+        unused[draw_from] = first
+        tracers = feed(fetch, first, REGION.get() or inherited_region(self._call))
+        return tracers[0] if tracers else None
+
+    def _check(self, key: int) -> None:
+        name, generator, _ = self._generators[key]
+        if key in self._expected and fingerprint(generator) != self._expected[key]:
+            self.unseen = self.unseen or name
+            self._drawn.add(key)
+
+    def _stand_in(self, real: Any, index: int | None) -> Any:
+        is_legacy = isinstance(real, np.random.RandomState)
+        stand_in = _STAND_INS[type(real)](real._bit_generator if is_legacy else real.bit_generator)
+        stand_in.source = self, real, index
+        return stand_in
+
+
+class RecordedGenerator(np.random.Generator):
+    """This stands in for a Generator, and its draws are traced."""
+
+    source: tuple[Draws, Any, int | None]
+
+    @property
+    def bit_generator(self) -> Any:
+        draws, real, index = self.source
+        if index is not None and draws.is_recording(is_argument=True):
+            refuse_compiling("the code reaches into a Generator here", "Call its methods.")
+        return real.bit_generator
+
+
+class RecordedRandomState(np.random.RandomState):
+    """This stands in for a RandomState, and its draws are traced."""
+
+    source: tuple[Draws, Any, int | None]
 
 
 def _plain(x: Any) -> Any:
@@ -48,10 +143,21 @@ def _plain(x: Any) -> Any:
     return x.term.data if type(x) is Tracer else x
 
 
-def _method(name: str) -> Callable[..., Tracer]:
-    return lambda self, *args, **kwargs: self._draw(name, args, kwargs)
+def _method(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        draws, real, index = self.source
+        if draws.is_recording(index is not None):
+            return draws.draw(real, index, name, args, kwargs)
+        return getattr(real, name)(*args, **kwargs)
+
+    return method
 
 
-for _name, _member in vars(np.random.Generator).items():
-    if callable(_member) and not _name.startswith("_"):
-        setattr(RecordedGenerator, _name, _method(_name))
+_STAND_INS: dict[type, Any] = {
+    np.random.Generator: RecordedGenerator,
+    np.random.RandomState: RecordedRandomState,
+}
+for _real, _stand_in in _STAND_INS.items():
+    for _name, _member in vars(_real).items():
+        if callable(_member) and not _name.startswith("_"):
+            setattr(_stand_in, _name, _method(_name))

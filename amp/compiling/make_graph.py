@@ -154,7 +154,7 @@ def _trace(
             named.add(value)
             inputs[f"{name}#{i}" if name in inputs else name] = value
     collector = _Collector(current_region().call, positions)
-    reach = Reach([run, *arguments.others, *arguments.generators, *arguments.container_types()])
+    reach = Reach([(("an argument",), run)])
     with setting(OBSERVERS, (*OBSERVERS.get(), collector)):
         with noting_draws(reach, notes := collector.notes):
             result = run()

@@ -1,37 +1,31 @@
-"""Find the sources of values that differ from call to call, which a graph would freeze."""
+"""Find the random generators that code uses, and read, compare and restore their states."""
 
 import contextlib
-import inspect
-import io
+import pickle
 import random
 import sys
 import threading
-from collections.abc import Iterator
-from types import CodeType, FrameType
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
 
 import numpy as np
 
 from amp.base.errors import TracingError
-from amp.base.sites import Site, caller, is_library, is_standard_library
+from amp.base.sites import Site, caller
+from amp.compiling.opaque import is_iterator, is_users_code
 from amp.compiling.reach import Reach
+from amp.compiling.reads import passes_nothing
 from amp.tracing.context import GraphNotes
 
-_GLOBAL = (("np.random", "numpy.random.mtrand", "_rand"), ("random", "random", "_inst"))
 _DRAWN = "random numbers are drawn here"
 _ENTROPY = random.SystemRandom.getrandbits.__code__
 """This is what seeds a generator that is given no seed."""
 
 
 @contextlib.contextmanager
-def refusing_frozen_draws(reach: Reach) -> Iterator[None]:
-    """Raise if the block uses a generator or an iterator that the function reaches."""
-    named = _named(reach)
-    for name in _iterators(reach):
-        problem = f"with {name}, each call of a compiled function would repeat its first item"
-        raise TracingError(caller().explain(problem, "Call next() outside, and pass the item."))
-
-    states = [(name, x, _state(x)) for name, x in (*named, *_global_generators(reach))]
+def refusing_gpu_draws() -> Iterator[None]:
+    """Raise if the block draws from `cupy.random`."""
     # The state of `cupy.random` cannot be read. But with none there, a draw would make one.
     on_gpus = getattr(sys.modules.get("cupy.random._generator"), "_random_states", {})
     set_aside = on_gpus.copy()
@@ -39,12 +33,22 @@ def refusing_frozen_draws(reach: Reach) -> Iterator[None]:
     try:
         yield
         if on_gpus:
-            _refuse("cupy.random")
+            problem = "with cupy.random, each call of a compiled function would repeat its draws"
+            remedy = "Pass a np.random.Generator as an argument, and draw from that."
+            raise TracingError(caller().explain(problem, remedy))
     finally:
         on_gpus.update(set_aside)
-    for name, x, state in states:
-        if state is not None and _state(x) != state:
-            _refuse(name)
+
+
+@contextlib.contextmanager
+def rewinding(generators: Sequence[Any]) -> Iterator[None]:
+    """Leave `generators` as the block found them."""
+    states = list(map(state_of, generators))
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            set_state(generator, state)
 
 
 @contextlib.contextmanager
@@ -54,31 +58,32 @@ def noting_draws(reach: Reach, notes: GraphNotes) -> Iterator[None]:
     NumPy's generators have no hook, so their states are compared after each line of the user's
     code. Under a debugger, which needs Python's trace function, only the call can be named.
     """
-    for name in _iterators(reach):
+    for name in (name for name, x in reach.opaque if is_iterator(x)):
         notes.forbid_calls(f"the function takes items from {name}")
-    reached = [x for _, x in _named(reach) if _state(x) is not None]
-    generators = [*reached, *(x for _, x in _global_generators(reach))]
-    states, latest = list(map(_state, generators)), caller()
+    if any(type(x).__module__.startswith("cupy.random") for _, x in reach.opaque):
+        notes.forbid_calls(_DRAWN)
+    generators = [x for _, x in generators_of(reach)]
+    states, latest = list(map(fingerprint, generators)), caller()
 
     def check(site: Site) -> None:
-        if not notes.why_not_callable and list(map(_state, generators)) != states:
+        if not notes.why_not_callable and list(map(fingerprint, generators)) != states:
             notes.forbid_calls(_DRAWN, site)
 
     def on_line(frame: FrameType, event: str, _: object) -> Any:
         nonlocal latest
         check(latest)
         at = frame.f_back or frame if event == "return" else frame
-        latest = Site(at.f_code, at.f_lasti) if _is_users(at.f_code) else latest
+        latest = Site(at.f_code, at.f_lasti) if is_users_code(at.f_code) else latest
         return None if notes.why_not_callable else on_line
 
     def on_call(frame: FrameType, event: str, _: object) -> Any:
-        if _is_users(frame.f_code):
+        if is_users_code(frame.f_code):
             return on_line
-        is_seeding = frame.f_code is _ENTROPY and _is_users((frame.f_back or frame).f_code)
-        if is_seeding or frame.f_globals.get("__name__", "").startswith("cupy.random"):
+        if is_unseeded(frame) or frame.f_globals.get("__name__", "").startswith("cupy.random"):
             notes.forbid_calls(_DRAWN, latest)  # neither has a state to compare
         return None
 
+    reached = any(is_generator(x) for _, x in reach.found.values())
     if sys.gettrace() is None and (reached or reach.names & {"random", "default_rng"}):
         sys.settrace(on_call)
     try:
@@ -89,59 +94,65 @@ def noting_draws(reach: Reach, notes: GraphNotes) -> Iterator[None]:
     check(latest)
 
 
-def _is_users(code: CodeType) -> bool:
-    file = code.co_filename
-    is_generated = file == "<string>" and code.co_name.startswith("__")  # as a dataclass's methods
-    return not (is_library(file) or is_generated or is_standard_library(file) or "<frozen" in file)
+def is_unseeded(frame: FrameType) -> bool:
+    """Return whether `frame` seeds a generator from the system's entropy, for the user's code."""
+    user = frame.f_back
+    if frame.f_code is not _ENTROPY or user is None or not is_users_code(user.f_code):
+        return False
+    # RandomState(seed) first seeds itself from entropy, and then discards that.
+    return "RandomState" not in user.f_code.co_names or passes_nothing(user)
 
 
-def _iterators(reach: Reach) -> Iterator[str]:
-    """Yield the name of each iterator that the function may call `next` on."""
-    for name, x in _named(reach) if "next" in reach.names else ():
-        if hasattr(type(x), "__next__") and not isinstance(x, io.IOBase):
-            yield name
+def all_generators(reach: Reach) -> list[Any]:
+    """Return the global generators, and those that the code reaches."""
+    return [
+        *_global_generators().values(),
+        *(x for _, x in reach.found.values() if is_generator(x)),
+    ]
 
 
-def _named(reach: Reach) -> list[tuple[str, Any]]:
-    names = {id(x): link.name for _, link, x in reach.links}
-    return [(names.get(key, type(x).__name__), x) for key, x in reach.found.items()]
+def generators_of(reach: Reach) -> list[tuple[str, Any]]:
+    """Return the generators that the code may draw from, each with a name.
+
+    A global one is left out if another thread may draw from it, and the code does not name it.
+    """
+    found = {key: named for key, named in reach.found.items() if is_generator(named[1])}
+    is_likely = reach.names & {"random", "rvs"} or threading.active_count() == 1
+    for name, x in _global_generators().items():
+        if is_likely or id(x) in found:
+            found[id(x)] = name, x
+    return list(found.values())
 
 
-def _global_generators(reach: Reach) -> Iterator[tuple[str, Any]]:
-    """Yield the global generators, unless another thread may draw and the code names none."""
-    owners = {
-        id(getattr(x, "__self__", None)) for x in reach.found.values() if inspect.isroutine(x)
-    }
-    for name, module, attribute in _GLOBAL:
-        generator = getattr(sys.modules.get(module), attribute, None)
-        is_named = "random" in reach.names or id(generator) in owners
-        if generator is not None and (is_named or threading.active_count() == 1):
-            yield name, generator
+def _global_generators() -> dict[str, Any]:
+    return {"np.random": np.random.mtrand._rand, "random": vars(random)["_inst"]}
 
 
-def _state(x: Any) -> object:
-    """Return the state of a generator, or None for any other object."""
-    package = str(type(x).__module__)
-    if package.startswith("cupy.random"):
-        return object()  # it cannot be read, so it is taken to have changed
-    if package == "random":
-        with contextlib.suppress(AttributeError, NotImplementedError):
-            return x.getstate()
-    if package.startswith("numpy.random") and hasattr(x, "standard_normal"):
-        if not hasattr(x, "bit_generator"):
-            return _comparable(x.get_state(legacy=False))
-        spawned = getattr(x.bit_generator.seed_seq, "n_children_spawned", 0)
-        return _comparable(x.bit_generator.state), spawned
-    return None
+def is_generator(x: Any) -> bool:
+    """Return whether `x` makes random numbers from a state that can be read and set."""
+    kinds = (np.random.BitGenerator, np.random.Generator, np.random.RandomState, random.Random)
+    return issubclass(type(x), kinds) and not isinstance(x, random.SystemRandom)
 
 
-def _comparable(state: Any) -> object:
-    if isinstance(state, dict):
-        return list(map(_comparable, state.values()))
-    return state.tobytes() if isinstance(state, np.ndarray) else state
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    bits = getattr(generator, "bit_generator", generator)
+    return bits.state, getattr(bits.seed_seq, "n_children_spawned", 0)
 
 
-def _refuse(name: str) -> NoReturn:
-    problem = f"with {name}, each call of a compiled function would repeat its first random draws"
-    remedy = "Pass a np.random.Generator as an argument, and draw from that."
-    raise TracingError(caller().explain(problem, remedy))
+def set_state(generator: Any, state: Any) -> None:
+    """Give a generator a state from `state_of`. NumPy cannot take back a `spawn`."""
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        getattr(generator, "bit_generator", generator).state = state[0]
+
+
+def fingerprint(generator: Any) -> bytes:
+    """Return a generator's state in a form that can be compared."""
+    return pickle.dumps(state_of(generator))

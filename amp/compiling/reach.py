@@ -1,139 +1,345 @@
-"""Find what code reaches by itself: closures, globals, defaults, classes and modules."""
+"""Find the state that code reads by itself: closures, globals, defaults, classes and modules.
 
+The walk follows what the bytecode names, whether or not that line will run. An object that is used
+whole, as by calling its method, is searched for the attributes that any of the code names.
+"""
+
+import builtins
 import contextlib
+import contextvars
 import functools
+import importlib.util
 import inspect
 import operator
+import os
+import reprlib
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
-from amp.base.containers import ATOMS, IMMUTABLE, Attribute, attributes, children_of, parts
+from amp.base.containers import ATOMS, IMMUTABLE, Attribute, attributes, parts
 from amp.base.devices import is_array
-from amp.base.sites import is_library, is_standard_library
+from amp.compiling.opaque import holds_bytes, is_opaque, is_plain_mapping, is_users, is_users_code
+from amp.compiling.reads import Access, End, Item, reads_of
+from amp.compiling.signature import Path, dotted
 
-_PACKAGES = ("amp", "cupy", "jax", "matplotlib", "numpy", "sklearn", "torch")
-"""Their objects hold no array that a traced function could use as it is."""
-_IMPLICIT = ("__call__", "__getattr__", "__getitem__", "__init__", "__post_init__")
-_MOST_ATOMS = 256
+MISSING: Any = type("Missing", (), {})()
+"""This is the value of a name that is not bound."""
+
+_WRITES = (End.SET_ITEM, "add", "append", "appendleft", "clear", "extend", "insert", "update")
+_NOT_IMPLICIT = ("__del__", "__init_subclass__", "__repr__", "__str__")
+"""Python calls the other special methods without naming them, in ways that may affect a result."""
+_MANY = 64
+"""A longer container of plain values is compared with `==`, so there 1 does not differ from 1.0."""
 
 
 class Link(NamedTuple):
+    """A link is one place that code reads, and what it held at the time of the walk."""
+
     name: str
     look_up: Callable[[], Any]
-    """This returns what the name stands for now."""
+    value: Any
+    put: Callable[[Any], None] | None = None
 
 
 class Reach:
-    """This holds all that `roots` reach. Modules and classes are searched only for names in use."""
+    """This holds all that `roots` read. Each root comes with its path among the arguments."""
 
-    def __init__(self, roots: Iterable[Any]) -> None:
-        self.names: set[str] = set(_IMPLICIT)
-        self.found = {id(x): x for x in roots}
-        self.links: list[tuple[Any, Link, Any]] = []
-        """Each item is a holder, one of its links, and what the link leads to."""
-        self._pending = list(self.found.values())
-        self._namespaces: dict[Any, set[str]] = {}
+    def __init__(self, roots: Iterable[tuple[Path, Any]]) -> None:
+        self.links: list[Link] = []
+        self.summaries: list[Link] = []
+        """These look up a new object each time, such as a length or the keys, to compare by ==."""
+        self.found: dict[int, tuple[str, Any]] = {}
+        """This maps the id of each object that is used whole to a name for it, and the object."""
+        self.names: set[str] = set()
+        """These are the names of all the globals and attributes in the code."""
+        self._uses: defaultdict[str, dict[Access, None]] = defaultdict(dict)
+        self._reflects = False
+        self._opened: list[tuple[str, Any, dict[str, Any], set[tuple[str, Access]]]] = []
+        self._seen: set[Any] = set()
+        roots = list(roots)
+        self._pending: list[tuple[str, Any, Access]] = [(dotted(path), x, ()) for path, x in roots]
         while self._pending:
             while self._pending:
-                holder = self._pending.pop()
-                self._follow(holder, self._links_of(holder))
-            for holder, done in self._namespaces.items():
-                names = [name for name in vars(holder) if name in self.names and name not in done]
-                done.update(names)
-                self._follow(holder, [_item(vars(holder), name) for name in names])
+                self._read(*self._pending.pop())
+            for opened in self._opened:
+                self._search(*opened)
+        for name, x, *_ in self._opened:
+            self._watch_names(name, x)
+        unnamed = {id(x) for path, x in roots if not self._may_take(path)}
+        unnamed -= {id(link.value) for link in self.links}
+        self.opaque = [
+            (name, x)
+            for key, (name, x) in self.found.items()
+            if key not in unnamed and is_opaque(x)
+        ]
+        """These are the objects that it uses and whose state cannot be compared."""
 
-    def _follow(self, holder: Any, links: Iterable[Link]) -> None:
-        for link in links:
-            with contextlib.suppress(AttributeError, ValueError):  # an empty slot or cell
-                self.links.append((holder, link, x := link.look_up()))
-                if type(x) not in ATOMS and id(x) not in self.found:
-                    self.found[id(x)] = x
-                    self._pending.append(x)
+    def _may_take(self, path: Path) -> bool:
+        """Return whether the code names the last attribute on a path, if there is one."""
+        last = next((key.name for key in reversed(path) if type(key) is Attribute), None)
+        return last is None or last in self._uses or self._reflects
 
-    def _links_of(self, x: Any) -> list[Link]:
+    def _read(self, name: str, x: Any, access: Access) -> None:
+        """Note all that the result of taking `access` from `x` depends on."""
+        if type(x) in ATOMS or x is MISSING or not self._is_new(id(x), access):
+            return
+        step, rest = (access[0], access[1:]) if access and not is_array(x) else (None, ())
+        if isinstance(x, ModuleType) and not is_users(x):
+            if x is os and step in ("environ", "getenv"):
+                self._pending.append(("os.environ", os.environ, rest))
+        elif step is End.LENGTH and type(x) in (deque, dict, list, set):
+            self._summarise(f"len({name})", functools.partial(len, x))
+        elif step == "get" and is_plain_mapping(x) and rest and type(rest[0]) is Item:
+            self._item(name, x, rest[0].key, ())
+        elif type(step) is Item and (is_plain_mapping(x) or _is_index(x, step.key)):
+            self._item(name, x, step.key, rest)
+        elif type(step) is str and _is_stored(x, step):
+            self._attribute(name, x, step, rest)
+        elif access:
+            for i, attribute in enumerate(access):  # what follows a property is not known either
+                if type(attribute) is str:
+                    self._uses[attribute][access[i + 1 :]] = None
+            self._pending.append((name, x, ()))
+        else:
+            self.found[id(x)] = (name, x)
+            self._whole(name, x)
+
+    def _whole(self, name: str, x: Any) -> None:
         if is_array(x):
-            return []
+            return
         if isinstance(x, FunctionType):
-            return self._links_of_function(x) + _wrapped_by(x)
-        if isinstance(x, ModuleType | type):
-            if _is_users(x):
-                self._namespaces[x] = set()
-            return [_fixed(base.__name__, base) for base in getattr(x, "__bases__", ())]
-        if isinstance(x, IMMUTABLE):
-            links = [_fixed(str(key), part) for key, part in parts(x) if type(part) not in ATOMS]
-            return [*links, _fixed("method", x.__func__)] if inspect.ismethod(x) else links
-        held = held_by(x)
-        links = [
-            _attribute(x, key.name) if type(key) is Attribute else _item(x, key)
-            for key, child in held.items()
-            if type(child) not in ATOMS or len(held) <= _MOST_ATOMS
-        ]
-        return [_fixed(type(x).__name__, type(x)), *links, *_wrapped_by(x)]
+            self._function(x)
+        elif isinstance(x, type):
+            self._pending += [(base.__name__, base, ()) for base in x.__bases__]
+        elif isinstance(x, IMMUTABLE):
+            self._pending += [(name, part, ()) for _, part in parts(x)]
+        elif isinstance(x, Mapping | deque | list):
+            self._items(name, x)
+        elif isinstance(x, set):
+            self._summarise(name, x.copy)
+        elif isinstance(x, BuiltinMethodType | MethodWrapperType):
+            if not _only_writes(x.__self__, (x.__name__,)):
+                self._pending.append((name, x.__self__, ()))
+        elif type(x) is weakref.ref:
+            self._link(name, (id(x),), x, ())
+        elif type(x) is contextvars.ContextVar:
+            self._link(name, (id(x),), functools.partial(x.get, MISSING), ())
+        elif holds_bytes(x):
+            self._summarise(name, lambda: memoryview(x).tobytes())
+        if isinstance(x, ModuleType):
+            self._opened.append((x.__name__, x, dict(vars(x)), set()))
+            return
+        self._pending.append((type(x).__name__, type(x), ()))
+        self._pending += [(name, inner, ()) for inner in _wrapped_by(x)]
+        if _shows_attributes(x):
+            self._opened.append((name, x, _attributes(x), set()))
 
-    def _links_of_function(self, function: FunctionType) -> list[Link]:
-        code = function.__code__
-        links = [
-            Link(name, functools.partial(getattr, cell, "cell_contents"))
-            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True)
-        ]
-        if is_library(code.co_filename) or is_standard_library(code.co_filename):
-            return links
-        self.names.update(names := sorted(set(_names_in(code))))
-        scopes = (function.__globals__, vars(function), sys.modules)  # the last for `import`
-        links += [_item(scope, name) for scope in scopes for name in names if name in scope]
-        return [
-            *links,
-            _attribute(function, "__defaults__"),
-            _attribute(function, "__kwdefaults__"),
-        ]
+    def _function(self, function: FunctionType) -> None:
+        code, name = function.__code__, function.__name__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        if not is_users_code(code):  # a library's wrapper leads on to the user's function
+            held = map(_contents, cells.values())
+            self._pending += [(name, x, ()) for x in held if callable(x)]
+            return
+        reads, scope = reads_of(code), function.__globals__
+        self.names |= reads.names
+        self._reflects |= reads.reflects
+        for attribute, access in reads.attributes:
+            self._uses[attribute][access] = None
+        for variable, access in reads.cells:
+            if (cell := cells.get(variable)) is not None:
+                put = functools.partial(_put_cell, cell)
+                self._link(variable, (id(cell),), functools.partial(_contents, cell), access, put)
+        for variable, access in reads.globals:
+            if variable in scope or not hasattr(builtins, variable):
+                self._item("", scope, variable, access)
+        for module in reads.imports:
+            with contextlib.suppress(ImportError):
+                module = importlib.util.resolve_name(module, scope.get("__package__"))
+                self._item("", sys.modules, module, ())
+                self._item("", sys.modules, module.partition(".")[0], ())
+        for attribute in ("__code__", "__defaults__", "__kwdefaults__"):
+            if getattr(function, attribute):
+                self._attribute(name, function, attribute, ())
+
+    def _items(self, name: str, x: Any) -> None:
+        is_mapping = isinstance(x, Mapping)
+        if is_mapping and not is_plain_mapping(x) and not isinstance(x, dict):
+            return  # it computes its items, from its attributes or from a file
+        values = dict.values(x) if isinstance(x, dict) else x.values() if is_mapping else x
+        if is_mapping:
+            self._summarise(f"the keys of {name}", functools.partial(list, x))
+        if len(x) > _MANY and all(map(_is_plain_value, values)):
+            self._summarise(name, functools.partial(list, values))
+            return
+        if not is_mapping:
+            self._summarise(f"len({name})", functools.partial(len, x))
+        for key in list(x) if is_mapping else range(len(x)):
+            self._item(name, x, key, ())
+            self._pending.append((name, key, ()))
+
+    def _search(
+        self, name: str, x: Any, held: dict[str, Any], done: set[tuple[str, Access]]
+    ) -> None:
+        """Read the attributes of `x` that the code found so far may take."""
+        everything = self._reads_all_of(x)
+        for attribute, value in held.items():
+            if attribute.startswith("__") and attribute.endswith("__"):
+                is_whole = callable(value) and attribute not in _NOT_IMPLICIT
+            else:
+                is_whole = everything and not isinstance(value, ModuleType)
+            for access in [()] if is_whole else self._uses.get(attribute, ()):
+                if (attribute, access) not in done:
+                    done.add((attribute, access))
+                    if isinstance(x, type):
+                        look_up = functools.partial(vars(x).get, attribute, MISSING)
+                        place, put = (id(x), attribute, type), _putter(x, attribute)
+                        self._link(f"{name}.{attribute}", place, look_up, access, put)
+                    else:
+                        self._attribute(name, x, attribute, access)
+
+    def _reads_all_of(self, x: Any) -> bool:
+        """Reflection is not taken to reach all the code of an installed package, which is vast."""
+        module = sys.modules.get(x.__module__) if isinstance(x, type) else x
+        is_installed = isinstance(module, ModuleType) and "site-packages" in repr(module)
+        return self._reflects and not is_installed
+
+    def _watch_names(self, name: str, x: Any) -> None:
+        """Watch for an attribute that the code names, and that `x` does not have yet."""
+        names = list if self._reads_all_of(x) else frozenset(self._uses).intersection
+        is_simple = hasattr(x, "__dict__") and not isinstance(x, threading.local)
+        if is_simple and not hasattr(type(x), "__slots__"):
+            look_up: Any = functools.partial(names, vars(x))
+        else:
+            look_up = lambda: names(_attributes(x))  # noqa: E731
+        self._summarise(f"the attributes of {name}", look_up)
+
+    def _item(self, name: str, x: Any, key: Any, access: Access) -> None:
+        if isinstance(x, Mapping):
+            get = functools.partial(dict.get, x) if isinstance(x, dict) else x.get
+            look_up = functools.partial(get, key, MISSING)
+        else:
+            look_up = functools.partial(operator.getitem, x, key)
+        put = functools.partial(_put_item, x, key) if type(x) in (dict, list) else None
+        self._link(
+            f"{name}[{reprlib.repr(key)}]" if name else key,
+            (id(x), Item(key)),
+            look_up,
+            access,
+            put,
+        )
+
+    def _attribute(self, name: str, x: Any, attribute: str, access: Access) -> None:
+        look_up = functools.partial(getattr, x, attribute, MISSING)
+        if not isinstance(x, FunctionType | threading.local) and not _is_stored(x, attribute):
+            look_up = functools.partial(vars(x).get, attribute, MISSING)  # a property may hide it
+        self._link(
+            f"{name}.{attribute}", (id(x), attribute), look_up, access, _putter(x, attribute)
+        )
+
+    def _link(
+        self,
+        name: str,
+        place: tuple[Any, ...],
+        look_up: Callable[[], Any],
+        access: Access,
+        put: Callable[[Any], None] | None = None,
+    ) -> None:
+        if not _only_writes(x := look_up(), access):
+            if self._is_new(place):
+                self.links.append(Link(name, look_up, x, put))
+            self._pending.append((name, x, access))
+
+    def _summarise(self, name: str, look_up: Callable[[], Any]) -> None:
+        self.summaries.append(Link(name, look_up, look_up()))
+
+    def _is_new(self, *key: Any) -> bool:
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
 
 
-def held_by(x: Any) -> dict[Any, Any]:
-    """Return the items and attributes of `x`, even if amp could not rebuild such an object."""
-    if (children := children_of(x)) is not None:
-        return children
-    if isinstance(x, Mapping):
-        return dict(x) if type(x).__module__ in ("builtins", "collections") else {}
-    if isinstance(x, threading.local):
-        return {Attribute(name): child for name, child in vars(x).items()}
-    if _is_users(type(x)) or type(x).__module__.startswith("scipy.sparse"):
-        return {Attribute(name): child for name, child in attributes(x).items()}
-    return {}
-
-
-def _is_users(x: ModuleType | type) -> bool:
-    module = x if isinstance(x, ModuleType) else sys.modules.get(x.__module__)
-    if module is None:
+def _only_writes(x: Any, access: Access) -> bool:
+    if type(x) in (deque, dict, list, set) and len(access) == 1 and access[0] in _WRITES:
         return True
-    if module.__name__.partition(".")[0] in (*sys.builtin_module_names, *_PACKAGES):
+    return access == (End.SET_ATTRIBUTE,) and not is_array(x)
+
+
+def _is_plain_value(x: Any) -> bool:
+    return type(x) in ATOMS or (type(x) is tuple and all(map(_is_plain_value, x)))
+
+
+def _is_index(x: Any, key: Any) -> bool:
+    return type(x) in (deque, list, tuple) and type(key) is int and -len(x) <= key < len(x)
+
+
+def _is_stored(x: Any, attribute: str) -> bool:
+    """Return whether `x` has this attribute, and reading it runs no code."""
+    if isinstance(inspect.getattr_static(type(x), "__getattribute__"), FunctionType):
         return False
-    file = getattr(module, "__file__", None) or ""
-    return not (is_library(file) or is_standard_library(file))
+    value = inspect.getattr_static(x, attribute, MISSING)
+    if not hasattr(type(value), "__get__"):
+        return value is not MISSING
+    is_own = not isinstance(x, type) and getattr(x, "__dict__", {}).get(attribute) is value
+    return is_own or (isinstance(value, MemberDescriptorType) and _shows_attributes(x))
 
 
-def _wrapped_by(x: Any) -> list[Link]:
-    """Return links to the functions inside a decorator, a property or a `custom_vjp`."""
-    names = ("__wrapped__", "fget", "func", "_rules")
-    return [_attribute(x, name) for name in names if inspect.getattr_static(x, name, x) is not x]
+def _shows_attributes(x: Any) -> bool:
+    if isinstance(x, FunctionType):
+        return is_users_code(x.__code__)
+    if isinstance(x, type):
+        return is_users(x)
+    module = str(type(x).__module__)
+    holders = ("argparse", "collections", "scipy.interpolate", "scipy.sparse", "types")
+    return is_users(type(x)) or isinstance(x, threading.local) or module.startswith(holders)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+def _attributes(x: Any) -> dict[str, Any]:
+    return dict(vars(x)) if isinstance(x, type | threading.local) else attributes(x)
 
 
-def _item(container: Any, key: Any) -> Link:
-    return Link(str(key), functools.partial(operator.getitem, container, key))
+def _wrapped_by(x: Any) -> list[Any]:
+    """Return the functions inside a method, a decorator, a property or a `custom_vjp`."""
+    names = ("__func__", "__wrapped__", "_rules", "fget", "func", "pyfunc")
+    if isinstance(x, type) or is_users(type(x)):
+        return []
+    return [getattr(x, name) for name in names if inspect.getattr_static(x, name, x) is not x]
 
 
-def _attribute(x: Any, name: str) -> Link:
-    return Link(name, functools.partial(getattr, x, name))
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
 
 
-def _fixed(name: str, x: Any) -> Link:
-    return Link(name, lambda: x)
+def _put_cell(cell: CellType, value: Any) -> None:
+    if value is MISSING:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = value
+
+
+def _put_item(x: Any, key: Any, value: Any) -> None:
+    if value is MISSING:
+        del x[key]
+    else:
+        x[key] = value
+
+
+def _putter(x: Any, attribute: str) -> Callable[[Any], None]:
+    """Return a setter that passes by the user's `__setattr__`, as a frozen dataclass needs."""
+    base = type if isinstance(x, type) else type(x) if isinstance(x, threading.local) else object
+    return functools.partial(base.__setattr__, x, attribute)

@@ -1,24 +1,28 @@
 """Record one call: its graph, and how to turn the graph's outputs into what the call did."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from amp.base.devices import device_of, on_device, zeros
+from amp.base.errors import TracingError
 from amp.base.formats import Array, cotangent_dtype
 from amp.compiling.captures import Captures
-from amp.compiling.draws import RecordedGenerator
+from amp.compiling.draws import Draws
 from amp.compiling.effects import Effects, Results, form_of, undo_stores, writes_to
-from amp.compiling.randomness import refusing_frozen_draws
+from amp.compiling.opaque import is_iterator
+from amp.compiling.randomness import refusing_gpu_draws
 from amp.compiling.reach import Reach
 from amp.compiling.recording import Recording
 from amp.compiling.signature import Path, Signature, is_read_only
+from amp.compiling.volatile import noting_volatile_reads
 from amp.ir.graph import Graph, Value
 from amp.passes.dead_code import remove_dead_code
 from amp.primitives.movement import slice_start
 from amp.tracing.boundary import Boundary
-from amp.tracing.context import REGION, Feed, Region, TracedCall, setting
+from amp.tracing.context import OUTSIDE, REGION, Feed, Region, TracedCall, setting
 from amp.tracing.cupy_calls import wrap_functions
 from amp.tracing.term import Term, is_host_float
 from amp.tracing.tracer import Tracer
@@ -54,6 +58,10 @@ class Guard:
     captures: Captures
     aliases: list[tuple[int, Any]]
     """The arrays that were both given and captured, and so could not be told apart."""
+    own_change: str | None = None
+    """This names a value that the function both reads and changes, which a replay would not do."""
+    volatile: str | None = None
+    """This says what the function read that differs at each call, such as the clock."""
 
     def objection(self, signature: Signature) -> str | None:
         if any(signature.arrays[i] is not array for i, array in self.aliases):
@@ -66,12 +74,59 @@ class Guard:
         return writes_to(self.captures.arrays.values(), effects, signature)
 
 
+class Unrecordable(Exception):
+    """The call must run eagerly. It has had no effect on what the function reads."""
+
+    def __init__(self, reason: str, guard: Guard) -> None:
+        self.reason, self.guard = reason, guard
+
+
 def record(
-    invocation: Invocation, signature: Signature, outer: Region | None
+    invocation: Invocation, signature: Signature, outer: Region | None, lenient: bool
 ) -> tuple[Record, Guard]:
-    """Run the function on unknown values. Its arguments are left as they were."""
-    reach = Reach([*signature.others, *signature.container_types()])
+    """Run the function on unknown values. Its arguments and generators are left as they were.
+
+    Raises:
+        Unrecordable: It uses an object that no guard can watch. Or it cannot be compiled, and
+            either `lenient` is set or it has drawn from a generator that is not an argument.
+    """
+    reach = Reach(signature.roots())
     captures, call = Captures(reach), TracedCall()
+    aliases = [(i, x) for i, x in enumerate(signature.arrays) if id(x) in captures.arrays]
+    guard = Guard(captures, aliases)
+    for name, x in reach.opaque:
+        kind = "an iterator" if is_iterator(x) else f"a {type(x).__name__} that amp cannot watch"
+        raise Unrecordable(f"it uses {name}, {kind}", guard)
+    draws = Draws(call, reach, signature.generators)
+    volatile: list[str] = []
+    try:
+        with _recording(call, signature, outer) as (recording, region):
+            with draws.intercepting(), noting_volatile_reads(reach, volatile.append):
+                made = _trace(invocation, signature, recording, region, draws.stand_ins)
+            if captures.changed():
+                _keep_constants(Reach(signature.roots()), recording, call)
+    except BaseException as error:
+        draws.rewind()
+        may_retry = isinstance(error, TracingError) and (lenient or draws.uses_captured)
+        if may_retry and captures.undo():
+            raise Unrecordable(f"at {str(error).splitlines()[0]}", guard) from None
+        raise
+    if draws.unseen:
+        volatile.append(f"it draws from {draws.unseen} in a way that amp cannot repeat")
+    else:
+        draws.rewind()
+    guard.volatile = next(iter(volatile), None)
+    guard.own_change = captures.changed()
+    borrowed = recording.borrowed
+    del recording  # it holds temporary arrays, which must not pass for captured ones
+    captures.watch(borrowed)
+    return made, guard
+
+
+@contextlib.contextmanager
+def _recording(
+    call: TracedCall, signature: Signature, outer: Region | None
+) -> Iterator[tuple[Recording, Region]]:
     call.recording = recording = Recording(call)
     region = replace(outer or Region(call), call=call, backward_of=None)
     given = [x for x in signature.arrays if type(x) is not Tracer]
@@ -79,26 +134,32 @@ def record(
         wrap_functions(sys.modules["cupy"])
         call.mixes_devices = outer.call.mixes_devices if outer else any(map(is_host_float, given))
     try:
-        with setting(REGION, region), refusing_frozen_draws(reach):
-            made = _trace(invocation, signature, recording, region)
+        with setting(REGION, region), refusing_gpu_draws():
+            yield recording, region
     finally:
         undo_stores(signature)
         call.expired, call.recording, call.innermost = True, None, None
         call.stand_ins.clear()
-    borrowed = recording.borrowed
-    del recording  # it holds temporary arrays, which must not pass for captured ones
-    captures.watch(borrowed)
-    aliases = [(i, x) for i, x in enumerate(signature.arrays) if id(x) in captures.arrays]
-    return made, Guard(captures, aliases)
+
+
+def _keep_constants(reach: Reach, recording: Recording, call: TracedCall) -> None:
+    """Let the tracers that the function has cached keep their values, if no input affects those."""
+    ours = [x for _, x in reach.found.values() if type(x) is Tracer and x.region.call is call]
+    for tracer, term in [(x, x.term) for x in ours]:
+        if not recording.is_unknown(term):
+            tracer._term, tracer.origin, tracer.region = Term(term.data), None, OUTSIDE
 
 
 def _trace(
-    invocation: Invocation, signature: Signature, recording: Recording, region: Region
+    invocation: Invocation,
+    signature: Signature,
+    recording: Recording,
+    region: Region,
+    generators: Sequence[Any],
 ) -> Record:
     arrays, call = signature.arrays, region.call
     terms = list(map(recording.unknown, signature.data()))
     tracers = [Tracer(term, region) for term in terms]
-    generators = [RecordedGenerator(x, i, call) for i, x in enumerate(signature.generators)]
     originals = map(id, (*arrays, *signature.generators))
     call.stand_ins |= zip(originals, (*tracers, *generators), strict=True)
     varied = [i for i, x in enumerate(arrays) if type(x) is Tracer and x.term.open_tapes()]

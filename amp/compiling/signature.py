@@ -8,10 +8,13 @@ import numpy as np
 
 from amp.base.containers import ATOMS, IMMUTABLE, children_of, parts
 from amp.base.formats import is_numeric
+from amp.compiling.opaque import is_iterator
 from amp.tracing.term import is_plain_array
 from amp.tracing.tracer import Tracer
 
 Path = tuple[Any, ...]
+
+_GENERATORS = ("Generator", "RandomState")
 
 
 class Signature:
@@ -21,11 +24,11 @@ class Signature:
         """A NumPy scalar under a path in `stored`, where results are put, counts as an array."""
         self._stored = stored
         self.arrays: list[Any] = []
-        self.generators: list[np.random.Generator] = []
+        self.generators: list[Any] = []
+        """Each is a Generator or a RandomState."""
         self.containers: list[tuple[Any, dict[Any, Any]]] = []
         """Each mutable container, with what it held."""
-        self.others: list[Any] = []
-        """What is neither data nor a plain value, such as a function."""
+        self._others: list[tuple[Path, Any]] = []
         self._entries: list[tuple[Path, Any]] = []
         self._paths: dict[int, Path] = {}
         for name, x in named.items():
@@ -40,8 +43,10 @@ class Signature:
         """Return what a call can return, store or change: arrays, Generators and containers."""
         return [*self.arrays, *self.generators, *(container for container, _ in self.containers)]
 
-    def container_types(self) -> set[type]:
-        return {type(container) for container, _ in self.containers}
+    def roots(self) -> list[tuple[Path, Any]]:
+        """Return the functions, classes and other objects whose state the key does not hold."""
+        classes = dict.fromkeys(type(container) for container, _ in self.containers)
+        return [*(((cls.__name__,), cls) for cls in classes), *self._others]
 
     def path_of(self, container: Any) -> Path:
         return self._paths[id(container)]
@@ -67,8 +72,8 @@ class Signature:
             self.arrays.append(x)
             entries.append((path, _array_type(x)))
         elif isinstance(x, IMMUTABLE):
-            self.others.append(kind := x.__func__ if isinstance(x, MethodType) else cls)
-            entries.append((path, kind))
+            entries.append((path, x.__func__ if isinstance(x, MethodType) else cls))
+            self._others.append(entries[-1])
             for key, part in parts(x):
                 self._visit((*path, key), part)
         elif (children := children_of(x)) is not None:
@@ -79,12 +84,12 @@ class Signature:
                 if not isinstance(key, (tuple, str, int)):
                     self._visit((*path, "key"), key)
                 self._visit((*path, key), child)
-        elif cls.__name__ == "Generator" and isinstance(x, np.random.Generator):
+        elif cls.__name__ in _GENERATORS and cls is getattr(np.random, cls.__name__):
             self._paths[id(x)] = path
             self.generators.append(x)
             entries.append((path, cls))
         else:
-            self.others.append(x)
+            self._others.append((path, x))
             entries.append((path, _by_value(x, path)))
 
 
@@ -144,6 +149,8 @@ def _by_value(x: Any, path: Path) -> Any:
         return type(x), x.tobytes(), repr(x)
     if isinstance(x, set | slice):
         return type(x), frozenset(x) if isinstance(x, set) else repr(x)
+    if is_iterator(x):  # a function that uses one runs eagerly, whichever it is
+        return type(x)
     if not isinstance(x, type) and (type(x).__hash__ is None or hasattr(x, "__array__")):
         raise TypeError(
             f"amp.compile could not tell if {dotted(path)}, a {type(x).__name__}, had changed. "

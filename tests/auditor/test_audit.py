@@ -146,8 +146,7 @@ def test_a_model_that_is_not_finite_in_float32_is_told_so():
 
 
 def test_a_model_that_is_not_repeatable_is_told_so():
-    rng = np.random.default_rng(0)
-    report = amp.audit(lambda x: x @ W + rng.random(32), X)
+    report = amp.audit(lambda x: x @ W + np.random.default_rng().random(32), X)
     assert (report.passed, report.policy, report.findings) == (False, None, [])
     assert "not repeatable" in str(report)
 
@@ -219,8 +218,8 @@ def test_a_loss_of_minus_infinity_is_not_finite():
 
 
 def test_random_gradients_are_not_taken_for_rounding_noise():
-    rng = np.random.default_rng(0)
-    report = amp.audit(lambda w: 10 + 1e-6 * np.mean(X @ w * rng.random(32)), W, grad=True)
+    rng = np.random.default_rng
+    report = amp.audit(lambda w: 10 + 1e-6 * np.mean(X @ w * rng().random(32)), W, grad=True)
     assert (report.passed, report.status) == (False, "not_repeatable")
 
 

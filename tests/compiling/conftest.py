@@ -3,6 +3,7 @@ import pytest
 
 import amp
 from amp.backends import cpu
+from amp.compiling import record
 
 
 @pytest.fixture
@@ -21,3 +22,11 @@ def plans(monkeypatch):
     monkeypatch.setattr(cpu, "Program", Program)
     with amp.backends.use("cpu"):
         yield made
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    """This has an item for each time that a function is run in order to record it."""
+    made, trace = [], record._trace
+    monkeypatch.setattr(record, "_trace", lambda *args: made.append(None) or trace(*args))
+    return made

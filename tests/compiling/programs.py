@@ -5,6 +5,7 @@ has any values and functions, and no sum.
 """
 
 import random
+import warnings
 
 import numpy as np
 
@@ -98,3 +99,12 @@ def assert_identical(found, expected, note=""):
             assert x.dtype == y.dtype, note
             x, y = (np.asarray(z, np.result_type(z.dtype, np.float32)) for z in (x, y))
         np.testing.assert_array_equal(x, y, note, strict=True)
+
+
+def warned(call, times):
+    """Return the results of some calls, and the one warning that they must give."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        results = [call() for _ in range(times)]
+    assert [x.category for x in caught] == [RuntimeWarning]
+    return results, str(caught[0].message)

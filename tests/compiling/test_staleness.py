@@ -1,7 +1,6 @@
 """A compiled function does what the function would do now, or says why it cannot."""
 
 import functools
-import random
 import sys
 import threading
 import types
@@ -11,6 +10,7 @@ import pytest
 
 import amp
 from amp import backends
+from amp.compiling import budget
 from amp.compiling import compile as compiling
 
 pytestmark = pytest.mark.usefixtures("reference_backend")
@@ -129,7 +129,7 @@ class Model:
 def test_arrays_on_self_are_read_and_written_at_each_call(wrap):
     model = Model()
     forward, mean = wrap(model), model.mean
-    for n in range(1, 2 * compiling.WARN_AT):  # it would warn if it recorded them all
+    for n in range(1, 2 * budget.WARN_AT):  # it would warn if it recorded them all
         model.w = np.full(3, n, np.float32)
         assert forward(X + n) == n * (15 + 6 * n)
         assert model.last == {"sum": 15 + 6 * n}
@@ -245,12 +245,6 @@ def test_a_generator_draws_what_it_would_draw_eagerly():
     assert (len(calls), ours.random()) == (1, theirs.random())
 
 
-@pytest.mark.parametrize("source", [np.random.default_rng(0), np.random, random.Random(0), random])
-def test_draws_that_would_be_frozen_are_refused(source):
-    with pytest.raises(amp.TracingError, match="would repeat its first random draws"):
-        amp.compile(lambda x: x + source.random())(X)
-
-
 @pytest.mark.parametrize(
     "function",
     [lambda x, rng: rng.normal(x), lambda x, rng: rng.spawn(1), lambda x, rng: rng.bit_generator],
@@ -347,11 +341,6 @@ def test_so_is_one_in_an_object_that_amp_cannot_copy():
     for factor, change in [(2, vars(holder)), (4, vars(local)), (8, mapping)]:
         change["w"] = 2 * TABLE
         assert f(X, holder) == -15 * factor
-
-
-def test_an_iterator_that_would_be_frozen_is_refused():
-    with pytest.raises(amp.TracingError, match="would repeat its first item"):
-        amp.compile(lambda x, steps: x * next(steps))(X, iter(range(9)))
 
 
 def test_another_threads_draws_are_not_taken_for_the_functions():
