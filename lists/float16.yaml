@@ -11,18 +11,20 @@ deny:  # result in float32
   outgrows_the_range:
     [cosh, cumprod, exp, exp2, expm1, float_power, power, prod, reciprocal, sinh, square, tan]
   # float16 cannot add 1 to 2048
-  accumulates: [cumsum, mean, norm, std, sum, var]
+  accumulates: [cumsum, mean, norm, sparse_matmul, std, sum, var]
   # the gradient is 1 / x, which overflows for x under 1.5e-5
   steep_near_zero: [gammaln, log, log10, log1p, log2, logit, psi]
   # 1 - p is 0 from p = 0.9998 on, and p itself under 3e-8, so the logarithm that follows is -inf
   gives_probabilities: [erfc, ndtr, sigmoid, softmax]
   is_a_loss:
-    [cross_entropy, entr, log_expit, log_softmax, logaddexp, logaddexp2, logsumexp, rel_entr,
-     xlog1py, xlogy]
+    [cross_entropy, entr, log_expit, log_ndtr, log_softmax, logaddexp, logaddexp2, logcumsumexp,
+     logsumexp, rel_entr, xlog1py, xlogy]
   # the slope is unbounded at the ends of the domain
-  steep_at_the_ends: [arccos, arccosh, arcsin, arctanh, erfinv]
+  steep_at_the_ends: [arccos, arccosh, arcsin, arctanh, erfinv, ndtri]
   # the result's error is the operands' times the condition number, or their ratio
-  ill_conditioned: [floor_divide, fmod, remainder, solve]
+  ill_conditioned:
+    [cholesky, det, eigh, eigvalsh, floor_divide, fmod, pinv, qr, remainder, slogdet, solve,
+     solve_triangular, svd, svdvals]
   # the gradient divides by a standard deviation, which may be tiny
   normalises: [layer_norm, rms_norm]
 
@@ -36,5 +38,5 @@ follow:  # the widest operand's precision
     [absolute, ceil, conjugate, copysign, fabs, floor, heaviside, negative, positive, rint, sign,
      trunc]
   selects:
-    [clip, concatenate, fmax, fmin, index_maximum, index_minimum, max, maximum, min, minimum,
-     setitem, where]
+    [clip, concatenate, cummax, cummin, fmax, fmin, index_maximum, index_minimum, max, maximum, min,
+     minimum, setitem, where]

@@ -111,6 +111,10 @@ def _decide(
         return _without_policy(op, scope, operands, natural)
     pinned = pinned or (Reason.KEEP_FP32 if scope.keep_fp32 else None)
     dtype, casts, reason = decide(scope.policy, op.listed_name, operands, natural, pinned)
+    if op.reads_double:
+        casts = tuple(
+            (i, to) for i, to in casts if to != FLOAT32 or operands[i].dtype != np.float64
+        )
     if op.uncast is not None:
         spared = op.operands.index(op.uncast)
         casts = tuple((i, to) for i, to in casts if i != spared or not is_narrow(to))

@@ -2,9 +2,12 @@
 
 from amp.primitives import (  # noqa: F401
     accumulation,
+    checks,
     complex_numbers,
     convolution,
+    determinants,
     elementwise,
+    factorisations,
     layers,
     linalg,
     movement,
@@ -13,7 +16,9 @@ from amp.primitives import (  # noqa: F401
     random,
     reductions,
     scans,
+    sparse,
     special,
+    spectra,
     windows,
 )
 from amp.primitives.declaration import PRIMITIVES, Gradient, Kind, Primitive

@@ -78,6 +78,8 @@ class Primitive:
     """An operand that is only added to the float32 accumulator, so that no list narrows it."""
     keeps_accumulator: bool = False
     """The result is float32 even where the operands are narrowed."""
+    reads_double: bool = False
+    """A float64 operand is not first rounded to float32, which could change a matrix's rank."""
     listed_as: str | None = None
     """Its name in lists and policies, if that is not its own."""
     tf32_of: "Primitive | None" = None

@@ -80,6 +80,12 @@ ufunc(np.float_power, "powf(x, y)", _power_base_vjp, _power_exponent_vjp)
 
 # Exponentials and logarithms
 
+
+def _excess(x: Array, y: Array) -> Array:
+    """Return x - y, or zero for equal infinities, such as two impossible log-probabilities."""
+    return np.where((x == y) & np.isinf(x), 0, x - y)
+
+
 ufunc(np.exp, "amp::exp(x)", single_op(lambda g, out: g * out))
 ufunc(np.exp2, "exp2f(x)", lambda g, out: g * out * math.log(2))
 ufunc(np.expm1, "expm1f(x)", lambda g, x: g * np.exp(x))
@@ -90,15 +96,15 @@ ufunc(np.log1p, "log1pf(x)", lambda g, x: g / (1 + x))
 ufunc(
     np.logaddexp,
     "x == y ? x + 0.69314718f : amp::maximum(x, y) + log1pf(amp::exp(-fabsf(x - y)))",
-    lambda g, x, y: g * sigmoid(x - y),
-    lambda g, x, y: g * sigmoid(y - x),
+    lambda g, x, y: g * sigmoid(_excess(x, y)),
+    lambda g, x, y: g * sigmoid(_excess(y, x)),
 )
 
 ufunc(
     np.logaddexp2,
     None,
-    lambda g, x, y: g * sigmoid((x - y) * math.log(2)),
-    lambda g, x, y: g * sigmoid((y - x) * math.log(2)),
+    lambda g, x, y: g * sigmoid(_excess(x, y) * math.log(2)),
+    lambda g, x, y: g * sigmoid(_excess(y, x) * math.log(2)),
 )
 
 # Trigonometry

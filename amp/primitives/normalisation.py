@@ -54,12 +54,13 @@ def _logsumexp(x: Array, axis: Axes, keepdims: bool) -> Array:
     return total if keepdims else total.squeeze(axis)[()]
 
 
-logsumexp = fused(
-    "logsumexp",
-    _logsumexp,
-    vjp=lambda g, x, axis: unreduce(g, x.shape, axis) * softmax(x, axis=axis),
-    shape_rule=shapes.extremum,
-)
+def _logsumexp_vjp(g: Array, x: Array, out: Array, axis: Axes) -> Array:
+    """A row of -inf shares its gradient equally. A NaN there would spread even from g = 0."""
+    x = np.where(unreduce(out, x.shape, axis) == -np.inf, 0, x)
+    return unreduce(g, x.shape, axis) * softmax(x, axis=axis)
+
+
+logsumexp = fused("logsumexp", _logsumexp, vjp=_logsumexp_vjp, shape_rule=shapes.extremum)
 
 
 def _row_losses(x: Array, targets: Array, counted: Array) -> Array:

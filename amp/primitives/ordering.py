@@ -71,3 +71,18 @@ argmax = _choice("argmax", np.argmax, _position_shape)
 argmin = _choice("argmin", np.argmin, _position_shape)
 argsort = _choice("argsort", np.argsort, _ranking_shape)
 argpartition = _choice("argpartition", np.argpartition, _ranking_shape)
+
+
+def _insertion_shape(x: np.ndarray, y: np.ndarray, side: Any) -> Result:
+    np.searchsorted(np.empty((0,) * x.ndim), 0, side)  # this raises for a bad rank or side
+    return Result(y.shape)
+
+
+searchsorted = declare(
+    "searchsorted",
+    lambda x, y, side: np.searchsorted(x, array_module(x).asarray(y), side),
+    operands="x y",
+    discrete=True,
+    shape_rule=_insertion_shape,
+    promote=lambda x, y: np.dtype(np.intp),
+)

@@ -94,16 +94,18 @@ norm = fused(
 )
 
 
-def _prod_vjp(g: Array, x: Array, axis: Axes) -> Array:
+def product_of_others(rows: Array) -> Array:
     """Multiply the factors before each element by those after it. Dividing would fail at zero."""
+    before = shifted(rows.cumprod(-1), rows.ndim - 1, 1)
+    return before * shifted(rows[..., ::-1].cumprod(-1), rows.ndim - 1, 1)[..., ::-1]
+
+
+def _prod_vjp(g: Array, x: Array, axis: Axes) -> Array:
     last = range(x.ndim - len(axis), x.ndim)
     moved = np.moveaxis(x, axis, last)
     rows = moved.reshape(*moved.shape[: last.start], math.prod(moved.shape[last.start :]))
-    before = shifted(rows.cumprod(-1), last.start, 1)
-    after = shifted(rows[..., ::-1].cumprod(-1), last.start, 1)[..., ::-1]
-    return unreduce(g, x.shape, axis) * np.moveaxis(
-        (before * after).reshape(moved.shape), last, axis
-    )
+    others = product_of_others(rows).reshape(moved.shape)
+    return unreduce(g, x.shape, axis) * np.moveaxis(others, last, axis)
 
 
 prod = declare("prod", np.prod, vjp=_prod_vjp, shape_rule=reduced, promote=accumulated)

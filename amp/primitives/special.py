@@ -55,6 +55,10 @@ SCIPY["ndtr"] = activation(
 erfinv: Primitive = _special(
     "erfinv", None, lambda g, x: g * np.exp(erfinv(x) ** 2) * (math.sqrt(math.pi) / 2)
 )
+_special("ndtri", None, lambda g, out: g * np.exp(0.5 * out * out) * math.sqrt(2 * math.pi))
+_special(
+    "log_ndtr", None, lambda g, x, out: g * np.exp(-0.5 * x * x - out) / math.sqrt(2 * math.pi)
+)
 _special("gammaln", None, lambda g, x: g * psi(x))
 _special("logit", None, lambda g, x: g / (x * (1 - x)))
 _special(

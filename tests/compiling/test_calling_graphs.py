@@ -132,7 +132,7 @@ def in_a_thread(x):
         ("y = float(x[0, 0])", "Python number"),
         ("y = np.asarray(x)", "becomes a plain one"),
         ("y = x[x > 0].sum()", "boolean index"),
-        ("y = np.linalg.svdvals(x)", "no rule for svdvals"),
+        ("y = np.nanmedian(x, 0)", "no rule for nanmedian"),
         ("y = f'{x[0, 0]:.2f}'.count('0')", "becomes text"),
         ("y = float((np.ones_like(x) / 3)[0, 0])", "Python number"),
         ("y = CAPTURED.spawn(1)[0].random()", "random numbers"),

@@ -167,7 +167,6 @@ def test_disabled_autocast_is_numpy(model, dtype, backend):
         pytest.param(cnn, "col[:, :, i, j, :, :] =", id="cnn"),
         pytest.param(fno, "out_ft[:, :, :m1, :m2] =", id="fno"),
         pytest.param(gnn, "np.maximum.at(e_max", id="gnn"),
-        pytest.param(vae, "np.linalg.cholesky", id="vae"),
     ],
 )
 def test_an_idiom_that_would_lose_the_gradient_is_named(model, idiom):

@@ -150,6 +150,8 @@ def test_a_site_entry_that_matches_nothing_warns():
 def test_the_lists_hold_every_op_whose_precision_can_be_chosen(dtype):
     internal = {
         "cast",
+        "checked",
+        "cofactors",
         "conv_weight",
         "fft",
         "if_greater",

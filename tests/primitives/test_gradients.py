@@ -13,7 +13,8 @@ from tests.numerics import check_gradients
 ROWS = np.array([2, 0, 2, 1])
 REDUCE = {"axis": (0, 2), "keepdims": False}
 NORM = {"axis": (1, 2), "epsilon": 1e-3}
-CUBE = (2, 3, 4)
+CUBE, SQUARES = (2, 3, 4), (2, 3, 3)
+STARTS = np.array([0, 2, 4])
 ALONG = (Window(axis=1, size=2, stride=2, dilation=2),)
 IMAGE, KERNEL, FEATURES = (2, 4, 5, 6), (6, 2, 3, 2), (2, 6, 3, 5)
 GEOMETRY = Geometry(stride=(2, 1), dilation=(1, 2), before=(1, 0), groups=2)
@@ -54,13 +55,24 @@ CASES = {
     "conv_transpose": ([FEATURES, KERNEL, (4,)], [], {"geometry": GEOMETRY, "to": IMAGE[2:]}),
     "conv_weight": ([IMAGE, FEATURES], [], {"geometry": GEOMETRY, "to": KERNEL[2:]}),
     **{op.name: ([(3, 2), (4, 1)], [ROWS], {"index": (OPERAND,)}) for op in AT.values()},
+    "checked": ([CUBE], [np.False_], {"problem": "", "remedy": "", "fatal": True}),
+    **{name: ([CUBE], [], {"axis": 1}) for name in ("cummax", "cummin", "logcumsumexp")},
+    **{name: ([SQUARES], [], {}) for name in ("cholesky", "cofactors", "det", "slogdet")},
+    "eigh": ([SQUARES], [], {"lower": True}),
+    "eigvalsh": ([SQUARES], [], {"lower": False}),
+    "pinv": ([CUBE], [], {"rcond": 1e-15}),
+    "qr": ([CUBE], [], {"mode": "reduced"}),
+    "solve_triangular": ([SQUARES, (3, 2)], [], {"lower": True}),
+    "sparse_matmul": ([(4,), (2, 5)], [ROWS, STARTS], {"of": (2, 3), "transposed": True}),
+    "svd": ([CUBE], [], {"full": True}),
+    "svdvals": ([CUBE], [], {}),
     "multi_dot": ([(2, 3), (3, 4), (4, 2)], [], {}),
     **{name: ([CUBE], [], REDUCE) for name in ("max", "mean", "min", "norm", "prod", "sum")},
     **{name: ([CUBE], [], {**REDUCE, "ddof": 1}) for name in ("std", "var")},
     **{name: ([CUBE], [], {}) for name in ("imag", "real")},
 }
 POSITIVE_ONLY = """
-    entr float_power gammaln log log10 log2 logit polygamma power psi rel_entr sqrt xlogy
+    entr float_power gammaln log log10 log2 logit ndtri polygamma power psi rel_entr sqrt xlogy
 """
 COMPLEX_TOO = """
     absolute add concatenate conjugate cos cumprod cumsum divide exp fft getitem imag log matmul
@@ -87,6 +99,8 @@ def case(name, rng):
     values = [rng.uniform(0.1, 0.9, shape) + (name == "arccosh") for shape in shapes]
     if name not in (*POSITIVE_ONLY.split(), "arccosh"):
         values = [x * rng.choice([-1, 1], x.shape) for x in values]
+    if name == "cholesky":
+        values[0] += 3 * np.eye(3)
     if name == "where":
         return lambda x, y: op(values[0] > 0, x, y), values[1:]
     if name == "dropout":

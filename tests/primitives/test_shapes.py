@@ -37,6 +37,7 @@ CASES = {
     "pool_argmax": ([IMAGE], [], POOL),
     "row_losses": ([(4, 3)], [ROWS, ROWS > 0], {}),
     "row_losses_vjp": ([(4,), (4, 3)], [ROWS, ROWS > 0], {}),
+    "searchsorted": ([(5,), CUBE], [], {"side": "left"}),
     "slice_start": ([], [np.int64(1), np.int64(3)], {"extent": 2, "size": 4}),
     "stop_gradient": ([CUBE], [], {}),
     "topk": ([CUBE], [], {"k": 2, "largest": True}),
@@ -93,6 +94,8 @@ def test_the_rule_gives_the_shape_dtype_and_layout_of_the_real_result(name):
             {},
         )
         operands = [*(scrambled(rng, shape, dtype) for shape in shapes), *indices]
+        if name == "cholesky":
+            operands[0][..., range(3), range(3)] = 99
         if name == "checked_index" and dtype not in ("int32", "uint8"):
             continue
         try:

@@ -35,7 +35,7 @@ TO_ARRAYS = {
     "in-place operator": accumulated,
     "attribute": lambda h: h.flat[:],
     "objects": lambda h: h.astype(object),
-    "no rule": lambda h: np.cov(h),
+    "no rule": lambda h: np.nanmedian(h, 0),
     "no rule for a ufunc": lambda h: np.spacing(h),
     "no rule for an argument": lambda h: np.pad(h, 1, "mean"),
 }
@@ -75,8 +75,8 @@ def test_what_carries_no_gradient_may_escape():
 
 
 def test_linalg_runs_in_float32_without_a_warning():
-    values = amp.autocast(lambda x: np.linalg.svd(x @ x).S)(X)
-    np.testing.assert_array_equal(values, np.linalg.svd(X @ X).S, strict=True)
+    values = amp.autocast(lambda x: np.linalg.eigvals(x @ x))(X)
+    np.testing.assert_array_equal(values, np.linalg.eigvals(X @ X), strict=True)
 
 
 @pytest.mark.parametrize(

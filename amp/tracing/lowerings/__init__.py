@@ -5,15 +5,21 @@ does not take goes to `fallback`, which runs NumPy itself on plain arrays.
 """
 
 from amp.tracing.lowerings import (  # noqa: F401
+    calculus,
     creation,
     einsum,
+    factorisations,
     indexing,
     joining,
     numeric,
     products,
     reductions,
+    scipy_linalg,
+    scipy_stats,
     shapes,
+    signals,
     sorting,
     spectral,
+    statistics,
     ufuncs,
 )

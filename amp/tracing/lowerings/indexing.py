@@ -204,3 +204,8 @@ def _diag(v: Array, k: int = 0) -> Array:
         np.diag(np.empty((0,) * v.ndim))  # raises NumPy's error unless the rank is 2
         return v.diagonal(k)
     return on_diagonal(v, (len(v) + abs(k),) * 2, k)
+
+
+@lowers(np.diagflat)
+def _diagflat(v: Array, k: int = 0) -> Array:
+    return _diag(v.reshape(-1), k)

@@ -1,4 +1,4 @@
-"""Lower the functions that join, split, pad and repeat arrays."""
+"""Lower the functions that join, split, pad and repeat arrays, or map over their rows."""
 
 import itertools
 from collections.abc import Sequence
@@ -59,6 +59,59 @@ def _column_stack(tup: Sequence[Any]) -> Array:
 @lowers(np.append)
 def _append(arr: Any, values: Any, axis: int | None = None) -> Array:
     return _concatenate([arr, values], axis)
+
+
+@lowers(np.block)
+def _block(arrays: Any) -> Array:
+    ranks = []
+
+    def stand_in(x: Any) -> Any:
+        if type(x) is list or type(x) is tuple:
+            return type(x)(map(stand_in, x))
+        ranks.append(np.ndim(x))
+        return 0
+
+    depth = np.block(stand_in(arrays)).ndim  # NumPy checks the nesting
+    rank = max(depth, *ranks)
+
+    def joined(x: Any, level: int) -> Array:
+        if level:
+            return np.concatenate([joined(item, level - 1) for item in x], -level)
+        return array(x).reshape((1,) * (rank - np.ndim(x)) + np.shape(x))
+
+    return joined(arrays, depth) if depth else arrays.copy()
+
+
+@lowers(np.insert)
+def _insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
+    """NumPy inserts the elements' positions in place of the elements, and a gather follows."""
+    arr, values = array(arr), array(values)
+    obj = obj if isinstance(obj, slice) else np.array(obj, None if np.size(obj) else np.intp)
+    old, new = (np.arange(x.size).reshape(x.shape) for x in (arr, values))
+    positions = np.insert(old, obj, arr.size + new, axis)
+    values = values if values.dtype == arr.dtype else values.astype(arr.dtype)
+    return np.concatenate([arr, values], None)[positions]
+
+
+@lowers(np.resize)
+def _resize(a: Array, new_shape: Any) -> Array:
+    if not a.size:
+        raise NoRule
+    return np.take(a, np.resize(np.arange(a.size), new_shape))
+
+
+@lowers(np.apply_along_axis)
+def _apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any, **kwargs: Any) -> Array:
+    axis = normalize_axis_index(axis, arr.ndim)
+    rows = np.moveaxis(arr, axis, -1)
+    results = [array(func1d(rows[i], *args, **kwargs)) for i in np.ndindex(rows.shape[:-1])]
+    if not results:
+        raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")
+    first = results[0]
+    stacked = np.stack([np.broadcast_to(x, first.shape) for x in results])
+    stacked = stacked if stacked.dtype == first.dtype else stacked.astype(first.dtype)
+    stacked = stacked.reshape(rows.shape[:-1] + first.shape)
+    return np.moveaxis(stacked, range(-first.ndim, 0), range(axis, axis + first.ndim))
 
 
 @lowers(np.delete)

@@ -1,15 +1,15 @@
-"""Lower `np.diff`, and the elementwise functions that are not ufuncs."""
+"""Lower the elementwise functions that are not ufuncs."""
 
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from amp.base.devices import is_array
 from amp.base.formats import Array, is_float, normal_range
 from amp.primitives import complex_numbers, elementwise
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, write_out
+from amp.tracing.lowerings.widening import in_float32
 from amp.tracing.tracer import Tracer
 
 
@@ -79,11 +79,29 @@ def _angle(z: Array, deg: bool = False) -> Array:
     return np.degrees(angle) if deg else angle
 
 
-@lowers(np.diff)
-def _diff(a: Array, n: int = 1, axis: int = -1) -> Array:
-    if n < 0 or not a.ndim or a.dtype == bool:
+@lowers(np.sinc)
+@in_float32
+def _sinc(x: Array) -> Array:
+    """Near zero a series takes over, since the quotient's derivative cancels there."""
+    angle = np.pi * x
+    is_small = abs(angle) < 0.1
+    square, safe = np.square(np.where(is_small, angle, 0)), np.where(is_small, 1, angle)
+    series = 1 - square / 6 * (1 - square / 20 * (1 - square / 42 * (1 - square / 72)))
+    return np.where(is_small, series, np.sin(safe) / safe)[()]
+
+
+@lowers(np.isclose)
+@in_float32
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    a, b = (x if isinstance(x, int | float | complex) else array(x) for x in (a, b))
+    b = b * 1.0
+    with np.errstate(invalid="ignore"):
+        close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+    return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
+
+
+@lowers(np.real_if_close)
+def _real_if_close(a: Array, tol: float = 100) -> Array:
+    if a.dtype.kind == "c":  # the result's dtype then depends on the values
         raise NoRule
-    before = (slice(None),) * normalize_axis_index(axis, a.ndim)
-    for _ in range(n):
-        a = a[(*before, slice(1, None))] - a[(*before, slice(None, -1))]
     return a

@@ -11,6 +11,7 @@ from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse
 from amp.tracing.lowerings.shapes import shape_only
 
 reuse(np.tensordot, np.linalg.multi_dot, np.linalg.matrix_power)
+reuse(np.linalg.cross, np.linalg.outer, np.linalg.tensordot)
 
 
 @lowers(np.matmul, np.linalg.matmul)
@@ -45,9 +46,21 @@ def _vdot(a: Any, b: Any) -> Array:
     return matmul(array(a).conj().reshape(-1), array(b).reshape(-1))
 
 
-@lowers(np.vecdot)
-def _vecdot(x1: Any, x2: Any) -> Array:
+@lowers(np.vecdot, np.linalg.vecdot)
+def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Array:
+    if axis != -1:
+        x1, x2 = (np.moveaxis(array(x), axis, -1) for x in (x1, x2))
     return matmul(array(x1).conj()[..., None, :], array(x2)[..., None])[..., 0, 0][()]
+
+
+@lowers(np.matvec)
+def _matvec(x1: Any, x2: Any) -> Array:
+    return bind(linalg.matmul, array(x1), array(x2)[..., None])[..., 0]
+
+
+@lowers(np.vecmat)
+def _vecmat(x1: Any, x2: Any) -> Array:
+    return bind(linalg.matmul, array(x1).conj()[..., None, :], array(x2))[..., 0, :]
 
 
 @lowers(np.outer)
@@ -62,6 +75,22 @@ def _kron(a: Any, b: Any) -> Array:
     a = array(a).reshape([m for n in left for m in (n, 1)])
     b = array(b).reshape([m for n in right for m in (1, n)])
     return (a * b).reshape([m * n for m, n in zip(left, right, strict=True)])
+
+
+@lowers(np.cross)
+def _cross(
+    a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Array:
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a, b = np.moveaxis(array(a), axisa, -1), np.moveaxis(array(b), axisb, -1)
+    if (a.shape[-1], b.shape[-1]) != (3, 3):
+        np.cross(np.zeros(a.shape[-1]), np.zeros(b.shape[-1]))  # NumPy raises, or deprecates
+    if a.shape[-1] == b.shape[-1] == 2:
+        return (a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0])[...]
+    u, v = ([x[..., i] if i < x.shape[-1] else 0 for i in range(3)] for x in (a, b))
+    parts = [u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)]
+    return np.moveaxis(np.stack(np.broadcast_arrays(*parts), -1), -1, axisc)
 
 
 @lowers(np.linalg.solve)

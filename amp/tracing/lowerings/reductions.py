@@ -14,7 +14,7 @@ from amp.tracing.conversions import cast_like
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse, with_dtype
 from amp.tracing.tracer import LOWERINGS, Tracer
 
-reuse(np.linalg.vector_norm)
+reuse(np.linalg.vector_norm, np.linalg.matrix_norm, np.linalg.trace)
 
 
 def axes(axis: Any, ndim: int) -> tuple[int, ...]:
@@ -87,7 +87,7 @@ def _truth(op: Primitive) -> Callable[..., Array]:
     return lambda a, axis=None, *, keepdims=False: reduce(op, a, axis, None, keepdims)
 
 
-def _scan(op: Primitive) -> Callable[..., Array]:
+def scan(op: Primitive) -> Callable[..., Array]:
     def lowering(a: Array, axis: int | None = None, dtype: Any = None) -> Array:
         a = a.reshape(-1) if axis is None or not a.ndim else a
         along = normalize_axis_index(axis or 0, a.ndim)
@@ -104,8 +104,8 @@ LOWERINGS[np.var] = _spread(reductions.var)
 LOWERINGS[np.std] = _spread(reductions.std)
 LOWERINGS[np.any] = _truth(reductions.any_)
 LOWERINGS[np.all] = _truth(reductions.all_)
-LOWERINGS[np.cumsum] = _scan(scans.cumsum)
-LOWERINGS[np.cumprod] = _scan(scans.cumprod)
+LOWERINGS[np.cumsum] = scan(scans.cumsum)
+LOWERINGS[np.cumprod] = scan(scans.cumprod)
 
 
 @lowers(np.mean)
@@ -158,7 +158,7 @@ def _trace(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any
 @lowers(np.linalg.norm)
 def _norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
     over = axes(axis, x.ndim)
-    if x.dtype.kind == "c":
+    if is_complex := x.dtype.kind == "c":
         x = abs(x)
     elif not is_inexact(x.dtype):
         x = x.astype(float)
@@ -169,8 +169,14 @@ def _norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -
         rows, columns = (0, 1) if axis is None else axis
         sums = abs(x).sum(rows if abs(ord) == 1 else columns, keepdims=True)
         return (np.max if ord > 0 else np.min)(sums, over, keepdims=keepdims)
-    if len(over) != 1 or ord == 0 or isinstance(ord, str):
+    if len(over) == 2 and ord in (2, -2, "nuc") and not is_complex:
+        values = np.linalg.svdvals(np.moveaxis(x, over, (-2, -1)))
+        norms = values.sum(-1) if ord == "nuc" else (values.max if ord == 2 else values.min)(-1)
+        return np.expand_dims(norms, over) if keepdims else norms
+    if len(over) != 1 or isinstance(ord, str):
         raise NoRule
+    if ord == 0:
+        return cast_like((x != 0).sum(over, keepdims=keepdims), x)
     if math.isinf(ord):
         return (np.max if ord > 0 else np.min)(abs(x), over, keepdims=keepdims)
     if ord == 1:

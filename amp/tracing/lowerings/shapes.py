@@ -23,6 +23,7 @@ from amp.tracing.tracer import LOWERINGS, Tracer, term_of
 
 reuse(np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj)
 reuse(np.expand_dims, np.moveaxis, np.rollaxis, np.flip, np.fliplr, np.flipud, np.rot90)
+reuse(np.linalg.diagonal)
 
 
 def integers(sizes: Any) -> tuple[int, ...]:

@@ -9,14 +9,14 @@ import numpy as np
 
 from amp.base.devices import array_module
 from amp.base.formats import Array, is_float, is_inexact
-from amp.primitives import PRIMITIVES, Kind, elementwise, special
+from amp.primitives import PRIMITIVES, Kind, elementwise, scans, special
 from amp.primitives.accumulation import AT
 from amp.primitives.normalisation import logsumexp
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, with_dtype, write_out
 from amp.tracing.lowerings.fallback import run_untraced
 from amp.tracing.lowerings.indexing import parse_index
-from amp.tracing.lowerings.reductions import reduce
+from amp.tracing.lowerings.reductions import reduce, scan
 from amp.tracing.tracer import LOWERINGS, Tracer
 
 for _op in PRIMITIVES.values():
@@ -31,7 +31,13 @@ _REDUCTIONS: dict[Any, Callable[..., Array]] = {
     np.logical_and: np.all,
     np.logical_or: np.any,
 }
-_SCANS: dict[Any, Callable[..., Array]] = {np.add: np.cumsum, np.multiply: np.cumprod}
+_SCANS: dict[Any, Callable[..., Array]] = {
+    np.add: np.cumsum,
+    np.multiply: np.cumprod,
+    np.maximum: scan(scans.cummax),
+    np.minimum: scan(scans.cummin),
+    np.logaddexp: scan(scans.logcumsumexp),
+}
 
 
 @lowers(np.multiply)
