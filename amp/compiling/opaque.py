@@ -1,50 +1,85 @@
 """Tell the objects whose state a guard can compare from those whose state it cannot see."""
 
 import array
+import functools
 import io
 import mmap
 import sys
 from collections import deque
 from collections.abc import Mapping
-from types import CodeType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from amp.base.devices import is_array
 from amp.base.sites import is_library, is_standard_library
 
+_IMMUTABLE_TYPE = 1 << 8
+"""The flag of a class that is written in C."""
+_MANY_MODULES = 30
 _LIBRARIES = (
-    *("amp", "cupy", "jax", "loguru", "matplotlib", "numpy", "pandas", "rich", "sklearn"),
-    *("torch", "tqdm", "wandb"),
+    *("_pytest", "h5py", "jax", "loguru", "matplotlib", "networkx", "numba", "pandas", "pytest"),
+    *("skimage", "sklearn", "tensorflow", "torch", "tqdm", "transformers", "wandb", "xarray"),
 )
 """Their code is not searched, and neither are their objects."""
 _HARMLESS = (
     *("_abc", "_contextvars", "_thread", "abc", "amp", "argparse", "builtins", "collections"),
     *("concurrent", "contextlib", "dataclasses", "functools", "logging", "loguru", "matplotlib"),
     *("ml_dtypes", "numpy", "random", "rich", "scipy", "threading", "tqdm", "types", "wandb"),
-    *("_collections", "operator", "typing", "weakref"),
+    *("_collections", "numba", "operator", "typing", "unittest", "weakref"),
 )
 """Their objects are constants, take output, order threads, or are watched in another way."""
 
 
 def is_users(x: ModuleType | type) -> bool:
     """Return whether a module or a class is Python code that may belong to the user's model."""
-    if isinstance(x, type) and x.__flags__ & 1 << 8:  # an immutable type, so written in C
+    if isinstance(x, type) and x.__flags__ & _IMMUTABLE_TYPE:
         return False
     module = x if isinstance(x, ModuleType) else sys.modules.get(x.__module__)
-    if module is None:
+    # `exec` and `make_dataclass` leave their classes in these two modules.
+    if module is None or (isinstance(x, type) and x.__module__ in ("builtins", "types")):
         return True
-    name = module.__name__.partition(".")[0]
-    if name in (*sys.builtin_module_names, *_LIBRARIES):
-        return isinstance(x, type) and name == "builtins"  # made by `exec`, with no module
-    file = getattr(module, "__file__", None) or ""
-    is_made = isinstance(x, type) and name == "types"  # by `make_dataclass`
-    return is_made or not (is_library(file) or is_standard_library(file))
+    is_builtin = module.__name__ in sys.builtin_module_names
+    return not is_builtin and _is_users_file(vars(module).get("__file__") or "", vars(module))
 
 
-def is_users_code(code: CodeType) -> bool:
-    file = code.co_filename
+def is_users_code(x: FrameType | FunctionType) -> bool:
+    code, scope = (
+        (x.f_code, x.f_globals) if isinstance(x, FrameType) else (x.__code__, x.__globals__)
+    )
     is_generated = code.co_qualname.startswith("__create_fn__")  # a dataclass's methods
-    return not (is_library(file) or is_generated or is_standard_library(file) or "<frozen" in file)
+    return not is_generated and _is_users_file(code.co_filename, scope)
+
+
+def _is_users_file(file: str, scope: dict[str, Any]) -> bool:
+    if is_library(file) or is_standard_library(file) or file.startswith("<frozen"):
+        return False
+    return not (package := installed_package(scope)) or not _is_library(package, len(sys.modules))
+
+
+def installed_package(scope: dict[str, Any]) -> str:
+    """Return the name of the package that has these globals, or "" if it was not installed."""
+    is_installed = any(x in str(scope.get("__file__")) for x in ("site-packages", "dist-packages"))
+    return str(scope.get("__name__")).partition(".")[0] if is_installed else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _is_library(package: str, imported: int) -> bool:
+    """Return whether an installed package is too large to search, and unlikely to hold a model.
+
+    `imported`, the number of modules, serves only to renew the answer.
+    """
+    modules = [x for name, x in list(sys.modules.items()) if name.partition(".")[0] == package]
+    uses_numpy = any(getattr(x, "__dict__", {}).get("np") is np for x in modules)
+    return package in _LIBRARIES or (len(modules) > _MANY_MODULES and not uses_numpy)
+
+
+def inherits_code(cls: type) -> bool:
+    """Return whether a class has methods that are not searched, and may read any attribute."""
+    stateless = ("abc", "builtins", "collections.abc", "enum", "typing")
+    bases = (base for base in cls.__mro__ if base.__module__ not in stateless)
+    return is_users(cls) and not all(map(is_users, bases))
 
 
 def is_iterator(x: Any) -> bool:

@@ -73,11 +73,11 @@ def noting_draws(reach: Reach, notes: GraphNotes) -> Iterator[None]:
         nonlocal latest
         check(latest)
         at = frame.f_back or frame if event == "return" else frame
-        latest = Site(at.f_code, at.f_lasti) if is_users_code(at.f_code) else latest
+        latest = Site(at.f_code, at.f_lasti) if is_users_code(at) else latest
         return None if notes.why_not_callable else on_line
 
     def on_call(frame: FrameType, event: str, _: object) -> Any:
-        if is_users_code(frame.f_code):
+        if is_users_code(frame):
             return on_line
         if is_unseeded(frame) or frame.f_globals.get("__name__", "").startswith("cupy.random"):
             notes.forbid_calls(_DRAWN, latest)  # neither has a state to compare
@@ -97,7 +97,7 @@ def noting_draws(reach: Reach, notes: GraphNotes) -> Iterator[None]:
 def is_unseeded(frame: FrameType) -> bool:
     """Return whether `frame` seeds a generator from the system's entropy, for the user's code."""
     user = frame.f_back
-    if frame.f_code is not _ENTROPY or user is None or not is_users_code(user.f_code):
+    if frame.f_code is not _ENTROPY or user is None or not is_users_code(user):
         return False
     # RandomState(seed) first seeds itself from entropy, and then discards that.
     return "RandomState" not in user.f_code.co_names or passes_nothing(user)

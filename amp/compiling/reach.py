@@ -30,7 +30,15 @@ from typing import Any, NamedTuple
 
 from amp.base.containers import ATOMS, IMMUTABLE, Attribute, attributes, parts
 from amp.base.devices import is_array
-from amp.compiling.opaque import holds_bytes, is_opaque, is_plain_mapping, is_users, is_users_code
+from amp.compiling.opaque import (
+    holds_bytes,
+    inherits_code,
+    installed_package,
+    is_opaque,
+    is_plain_mapping,
+    is_users,
+    is_users_code,
+)
 from amp.compiling.reads import Access, End, Item, reads_of
 from amp.compiling.signature import Path, dotted
 
@@ -65,7 +73,8 @@ class Reach:
         self.names: set[str] = set()
         """These are the names of all the globals and attributes in the code."""
         self._uses: defaultdict[str, dict[Access, None]] = defaultdict(dict)
-        self._reflects = False
+        self._reflecting: set[str] = set()
+        """These are the installed packages, or "" for other code, that read attributes unnamed."""
         self._opened: list[tuple[str, Any, dict[str, Any], set[tuple[str, Access]]]] = []
         self._seen: set[Any] = set()
         roots = list(roots)
@@ -89,7 +98,7 @@ class Reach:
     def _may_take(self, path: Path) -> bool:
         """Return whether the code names the last attribute on a path, if there is one."""
         last = next((key.name for key in reversed(path) if type(key) is Attribute), None)
-        return last is None or last in self._uses or self._reflects
+        return last is None or last in self._uses or bool(self._reflecting)
 
     def _read(self, name: str, x: Any, access: Access) -> None:
         """Note all that the result of taking `access` from `x` depends on."""
@@ -149,13 +158,14 @@ class Reach:
     def _function(self, function: FunctionType) -> None:
         code, name = function.__code__, function.__name__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        if not is_users_code(code):  # a library's wrapper leads on to the user's function
+        if not is_users_code(function):  # a library's wrapper leads on to the user's function
             held = map(_contents, cells.values())
             self._pending += [(name, x, ()) for x in held if callable(x)]
             return
         reads, scope = reads_of(code), function.__globals__
         self.names |= reads.names
-        self._reflects |= reads.reflects
+        if reads.reflects:
+            self._reflecting.add(installed_package(scope))
         for attribute, access in reads.attributes:
             self._uses[attribute][access] = None
         for variable, access in reads.cells:
@@ -211,10 +221,12 @@ class Reach:
                         self._attribute(name, x, attribute, access)
 
     def _reads_all_of(self, x: Any) -> bool:
-        """Reflection is not taken to reach all the code of an installed package, which is vast."""
-        module = sys.modules.get(x.__module__) if isinstance(x, type) else x
-        is_installed = isinstance(module, ModuleType) and "site-packages" in repr(module)
-        return self._reflects and not is_installed
+        """Reflection is taken to stay within one package, or else a search would have no end."""
+        cls = x if isinstance(x, type) else type(x)
+        module = x if isinstance(x, ModuleType) else sys.modules.get(cls.__module__)
+        if not isinstance(x, ModuleType | type) and ("" in self._reflecting or inherits_code(cls)):
+            return True
+        return installed_package(getattr(module, "__dict__", {})) in self._reflecting
 
     def _watch_names(self, name: str, x: Any) -> None:
         """Watch for an attribute that the code names, and that `x` does not have yet."""
@@ -298,7 +310,7 @@ def _is_stored(x: Any, attribute: str) -> bool:
 
 def _shows_attributes(x: Any) -> bool:
     if isinstance(x, FunctionType):
-        return is_users_code(x.__code__)
+        return is_users_code(x)
     if isinstance(x, type):
         return is_users(x)
     module = str(type(x).__module__)

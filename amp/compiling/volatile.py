@@ -61,16 +61,16 @@ def _read_by(function: Any, frame: FrameType) -> str | None:
     name, owner = function.__name__, function.__self__
     if name in _CLOCKS:  # libraries read it for their logs and timeouts
         is_clock = any(owner is x for x in (time, datetime.date, datetime.datetime))
-        return "it reads the clock" if is_clock and is_users_code(frame.f_code) else None
+        return "it reads the clock" if is_clock and is_users_code(frame) else None
     if function is os.urandom:
-        is_judged = frame.f_code is _ENTROPY and is_users_code((frame.f_back or frame).f_code)
+        is_judged = frame.f_code is _ENTROPY and is_users_code(frame.f_back or frame)
         return None if is_judged else "it reads the system's entropy"
     return f"it calls {name}"
 
 
 def _asking(frame: FrameType | None) -> Site | None:
     """Return the user's line for which a frame runs, or None if it runs for amp or an import."""
-    while frame is not None and not is_users_code(frame.f_code):
+    while frame is not None and not is_users_code(frame):
         if frame.f_globals.get("__name__", "").startswith(("amp.", "importlib", "linecache")):
             return None
         frame = frame.f_back

@@ -69,6 +69,7 @@ CHANGES = [
     ("a = {'min': 0, 'max': 1}", "np.clip(x, **a)", "a['max'] = 2", "a['max'] = 1"),
     ("a = {'k': [1]}; k = 'k'", "x * a[k][0]", "a[k][0] = 2", "a[k][0] = 1"),
     ("a = collections.ChainMap({'k': 1})", "x * a['k']", "a['k'] = 2", "a['k'] = 1"),
+    ("class A(collections.UserDict): ...\na = A(k=1)", "x * a['k']", "a['k'] = 2", "a['k'] = 1"),
     ("a = [1, 2]", "sum(c * x for c in a)", "a.append(3)", "a.pop()"),
     ("a = [1, 2]", "x * a[-1]", "a.append(3)", "a.pop()"),
     ("a = [1, 2]", "x * len(a)", "a.pop()", "a.append(7)"),
@@ -156,6 +157,15 @@ def test_a_closure_and_the_class_of_an_argument_are_followed_under_a_gradient():
     for beta, Net.train in [(0.0, False), (0.5, False), (0.5, True)]:  # noqa: B007
         found.append(gradient(X, Net())[0])
     assert found == [0, 0.5, 1.5]
+
+
+def test_the_state_of_a_large_library_is_left_alone(recordings):
+    @amp.compile
+    def f(x):
+        assert len(x) == pytest.approx(3)  # pytest rewrites this into calls of its own
+        return x + 1
+
+    assert ([f(X)[0], f(X + 1)[0]], len(recordings)) == ([1, 2], 1)
 
 
 def test_a_captured_npz_file_is_a_constant(tmp_path, recordings):
