@@ -24,7 +24,7 @@ deny:  # result in float32
   steep_at_the_ends: [arccos, arccosh, arcsin, arctanh, erfinv, ndtri]
   # the result's error is the operands' times the condition number, or their ratio
   ill_conditioned:
-    [cholesky, det, eigh, eigvalsh, floor_divide, fmod, pinv, qr, remainder, slogdet, solve,
+    [cholesky, det, eigh, eigvalsh, expm, floor_divide, fmod, pinv, qr, remainder, slogdet, solve,
      solve_triangular, svd, svdvals]
   # the gradient is a small difference of large terms
   normalises: [layer_norm, rms_norm]

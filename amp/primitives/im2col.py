@@ -75,7 +75,7 @@ class Convolver:
         """Run one `conv` for each phase, since places equal modulo the stride use the same taps."""
         channels = weight.shape[1] * geometry.groups
         out = self.empty((len(y), *to, channels), dtype or np.result_type(y, weight, bias))
-        if weight.shape[1] < _FEW_CHANNELS:
+        if weight.shape[1] < _FEW_CHANNELS and len(weight) > 1:
             self._spread(_channels_last(y), _grouped(weight, geometry), bias, geometry, out)
             return np.moveaxis(out, -1, 1)
         flipped = _grouped(weight, geometry).swapaxes(1, 2)

@@ -9,6 +9,8 @@ from amp.base.formats import Array
 from amp.primitives import promotion, shapes
 from amp.primitives.declaration import GradientRule, Primitive, declare, single_op
 
+_MOST_STEPS, _THIN = 256, 64
+
 
 def shifted(x: Array, axis: int, fill: int) -> Array:
     """Return `x` moved one place along `axis`, with `fill` in the place that opens."""
@@ -22,6 +24,12 @@ def _recurrence(factors: np.ndarray, terms: np.ndarray, axis: int) -> np.ndarray
     """Solve out[i] = factors[i] * out[i - 1] + terms[i]."""
     out = terms.astype(np.result_type(factors, terms))
     rows, factors = np.moveaxis(out, axis, 0), np.moveaxis(factors, axis, 0)
+    # A long, thin array takes log n passes in place of n steps, if no product can overflow.
+    if len(rows) > max(_MOST_STEPS, rows.size / _THIN) and (abs(factors) <= 1).all():
+        for reach in (1 << i for i in range(len(rows).bit_length())):
+            rows[reach:] += factors[reach:] * rows[:-reach]
+            factors = np.concatenate([factors[:reach], factors[reach:] * factors[:-reach]])
+        return out
     for i in range(1, len(rows)):
         rows[i] += factors[i] * rows[i - 1]
     return out

@@ -1,4 +1,4 @@
-"""These ops are the symmetric eigendecomposition, the SVD and the pseudo-inverse.
+"""These ops are the symmetric eigendecomposition, the SVD, the pseudo-inverse and `expm`.
 
 The gradient through two vectors divides by the gap between their values. Where a value is
 repeated, that term is left out, which is right for a function of the values alone and for one of
@@ -19,6 +19,7 @@ from amp.primitives.factorisations import (
     symmetric_vjp,
     unpacked,
 )
+from amp.primitives.movement import stop_gradient
 from amp.primitives.shapes import Shape
 
 _DOUBLE_EPSILON = 2.0**-52
@@ -152,3 +153,19 @@ pinv = factorisation(
     lambda shape, rcond: (*shape[:-2], shape[-1], shape[-2]),
     _pinv_vjp,
 )
+
+
+def _expm(x: Array) -> Array:
+    import scipy.linalg
+
+    return scipy.linalg.expm(x)
+
+
+def _expm_vjp(g: Array, x: Array) -> Array:
+    """The derivative is a block of a larger exponential, whose norm a loss scale must not raise."""
+    n, size = x.shape[-1], stop_gradient(abs(g).max((-2, -1), keepdims=True))
+    size = np.where(size > 0, size, 1)
+    return expm(np.block([[x.mT, g / size], [np.zeros_like(x), x.mT]]))[..., :n, n:] * size
+
+
+expm: Primitive = factorisation("expm", _expm, square, _expm_vjp)

@@ -57,7 +57,7 @@ CASES = {
     **{op.name: ([(3, 2), (4, 1)], [ROWS], {"index": (OPERAND,)}) for op in AT.values()},
     "checked": ([CUBE], [np.False_], {"problem": "", "remedy": "", "fatal": True}),
     **{name: ([CUBE], [], {"axis": 1}) for name in ("cummax", "cummin", "logcumsumexp")},
-    **{name: ([SQUARES], [], {}) for name in ("cholesky", "cofactors", "det", "slogdet")},
+    **{name: ([SQUARES], [], {}) for name in ("cholesky", "cofactors", "det", "expm", "slogdet")},
     "eigh": ([SQUARES], [], {"lower": True}),
     "eigvalsh": ([SQUARES], [], {"lower": False}),
     "pinv": ([CUBE], [], {"rcond": 1e-15}),

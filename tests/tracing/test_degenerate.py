@@ -149,6 +149,11 @@ def test_impossible_log_probabilities_get_no_gradient(total):
     np.testing.assert_allclose(amp.grad(total)(x), [0, 0, 0, 0, 0.25, 0.75])
 
 
+@pytest.mark.parametrize("ufunc", [np.maximum, np.logaddexp])
+def test_a_long_scan_has_a_gradient(ufunc):
+    check_gradients(ufunc.accumulate, RNG.standard_normal((600, 2)).cumsum(0), order=2)
+
+
 def test_interpolation_at_knots_steps_and_infinities():
     x = np.array([-np.inf, -1, 0, 0.5, 1, 1.5, 2, 2.5, 3, 4, np.inf, np.nan])
     xp = np.array([0.0, 1, 1, 2, 3])
@@ -178,6 +183,7 @@ def test_a_quantile_of_a_row_with_nan_is_nan():
         (lambda v: np.quantile(v, v), r"range \[0, 1\]"),
         (lambda v: np.cov(v, aweights=1 - v), "aweights cannot be negative"),
         (lambda v: np.bincount(v.astype(int), v, 2), "minlength"),
+        (lambda v: np.digitize(v, np.append(v, 1)), "monotonically"),
     ],
 )
 def test_compiled_code_checks_the_values_that_numpy_checks(function, message):

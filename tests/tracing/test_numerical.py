@@ -52,6 +52,7 @@ np.nanmax(np.where(x > 1, np.nan, x), (0, 1)); np.nanmin(m); np.real_if_close(v)
 np.nanstd(np.where(x > 1, np.nan, x), (0, 2), ddof=1); np.nanvar(m, 1, keepdims=True)
 np.bincount([0, 2, 2, 5], v); np.bincount(m.argmax(0), v, 5); np.searchsorted(K, x) * v
 np.searchsorted(np.sort(v), 0, "right") * v; np.digitize(m, K[::-1], True) * v
+np.isneginf(np.where(m > 0, np.inf, -np.inf)) * v; np.isposinf(np.where(m > 0, np.inf, m)) * v
 np.count_nonzero(x > 0, 1) * v; np.isclose(m, v, atol=1) * v; np.diff(x > 0) * s
 """
 SCIPY = """
@@ -63,6 +64,7 @@ sl.solve_triangular(s, m, unit_diagonal=True); sl.solve_triangular(np.tri(4), v,
 sl.cholesky(p[0]); sl.cholesky(p[0], lower=True); sl.cho_solve(sl.cho_factor(p[0]), m)
 sl.cho_solve(sl.cho_factor(p[1], True), s[0]); sl.solve(p[0], m); sl.inv(p[0]); sl.det(s)
 sl.solve(p[0], s[0], assume_a="pos"); sl.solve(p[0], m, lower=True, assume_a="sym")
+sl.expm(s); sl.block_diag(m, np.eye(2), v); sl.toeplitz(v); sl.toeplitz(K, s[0])
 sg.convolve2d(m, s); sg.convolve2d(m, x[:, 0], "same"); sg.convolve2d(s[:2, :2], m, "valid")
 sg.convolve2d(m, s[:2], "same", "wrap"); sg.convolve2d(m, s, fillvalue=2); sg.correlate2d(m, s)
 sg.correlate2d(m, x[:, 0], "same"); sg.correlate2d(s[:2, :2], m, "same")

@@ -100,6 +100,16 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
     return close | (np.isnan(a) & np.isnan(b)) if equal_nan else close
 
 
+@lowers(np.isposinf)
+def _isposinf(x: Array) -> Array:
+    return np.isinf(x) & ~np.signbit(x)
+
+
+@lowers(np.isneginf)
+def _isneginf(x: Array) -> Array:
+    return np.isinf(x) & np.signbit(x)
+
+
 @lowers(np.real_if_close)
 def _real_if_close(a: Array, tol: float = 100) -> Array:
     if a.dtype.kind == "c":  # the result's dtype then depends on the values

@@ -4,17 +4,21 @@ SciPy may use an operand as scratch if `overwrite_*` allows it, and these never 
 `check_finite`, since overflow is routine under a loss scaler.
 """
 
+import itertools
 from typing import Any
 
 import numpy as np
 
+from amp.base.devices import on_device
 from amp.base.formats import Array
 from amp.primitives.factorisations import solve_triangular, symmetric
 from amp.primitives.sparse import sparse_matmul
+from amp.primitives.spectra import expm
 from amp.tracing.bind import bind
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers
 from amp.tracing.lowerings.factorisations import real_matrices
 from amp.tracing.lowerings.widening import as_double
+from amp.tracing.tracer import term_of
 
 
 def _square(a: Any) -> Array:
@@ -104,6 +108,33 @@ def _inv(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
 @lowers("scipy.linalg.det")
 def _det(a: Any, overwrite_a: bool = False, check_finite: bool = True) -> Array:
     return np.linalg.det(as_double(_square(a)))
+
+
+@lowers("scipy.linalg.expm")
+def _expm(A: Any) -> Array:
+    if on_device(term_of(A := _square(A)).data):
+        raise NoRule
+    return bind(expm, A)
+
+
+@lowers("scipy.linalg.block_diag")
+def _block_diag(*arrs: Any) -> Array:
+    blocks = [np.atleast_2d(array(x)) for x in arrs]
+    if any(x.ndim > 2 for x in blocks):
+        raise NoRule
+    ends = list(itertools.accumulate(x.shape[1] for x in blocks))
+    margins = [(end - x.shape[1], ends[-1] - end) for x, end in zip(blocks, ends, strict=True)]
+    return np.vstack([np.pad(x, ((0, 0), m)) for x, m in zip(blocks, margins, strict=True)])
+
+
+@lowers("scipy.linalg.toeplitz")
+def _toeplitz(c: Any, r: Any = None) -> Array:
+    c = array(c)
+    r = c.conj() if r is None else array(r)
+    if c.ndim != 1 or r.ndim != 1:
+        raise NoRule
+    diagonals = np.concatenate([c[::-1], r[1:]])
+    return diagonals[np.arange(len(c))[::-1, None] + np.arange(len(r))]
 
 
 @lowers("scipy.sparse.matmul")

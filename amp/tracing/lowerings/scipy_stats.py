@@ -1,6 +1,8 @@
 """Lower the normal distributions of `scipy.stats`, and `scipy.special`'s softmax family."""
 
+import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -66,6 +68,18 @@ def _weighted_logsumexp(a: Array, b: Array, axis: Any, keepdims: bool) -> tuple[
 @lowers("scipy.special.softplus")
 def _softplus(x: Any) -> Array:
     return np.logaddexp(0, array(x))
+
+
+def _as_ufunc(name: str, *operands: Any) -> Array:
+    if len(operands) != len(SCIPY[name].operands):
+        raise NoRule
+    return bind(SCIPY[name], *(x if isinstance(x, int | float) else _real(x) for x in operands))
+
+
+# With this switch, SciPy wraps its ufuncs in functions that convert their arguments first.
+if os.environ.get("SCIPY_ARRAY_API"):
+    for _name, _listed in {**{name: name for name in SCIPY}, "digamma": "psi"}.items():
+        lowers(f"scipy.special.{_name}")(functools.partial(_as_ufunc, _listed))
 
 
 def _normal(name: str, formula: Callable[[Array, Array], Array]) -> None:

@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from amp.base.devices import to_host
 from amp.base.formats import Array
 from amp.primitives import Primitive, ordering
+from amp.primitives.checks import checked
 from amp.tracing.bind import bind
-from amp.tracing.escapes import is_unknown
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers
 from amp.tracing.lowerings.reductions import axes
 from amp.tracing.lowerings.shapes import laid_out_as
-from amp.tracing.tracer import LOWERINGS, Tracer, term_of
+from amp.tracing.tracer import LOWERINGS
 
 
 def _position_of(op: Primitive) -> Callable[..., Array]:
@@ -53,7 +52,7 @@ def _sort_in_place(a: Array, axis: int = -1, kind: Any = None, *, stable: Any = 
 @lowers(np.median)
 def _median(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
     over = axes(axis, a.ndim)
-    rows = sorted_rows(a, over)
+    rows = _sort(merged(a, over))
     count, last = rows.shape[-1], rows[..., -1:]
     middle = rows[..., (count - 1) // 2 : count // 2 + 1]
     # NaN sorts last, and a row that has one must give NaN, as in NumPy.
@@ -71,16 +70,20 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Array:
     x, bins, side = array(x), array(bins), "left" if right else "right"
     if bins.ndim != 1 or not bins.size or x.dtype.kind == "c":
         raise NoRule
-    if not (type(bins) is Tracer and is_unknown(bins)):
-        np.digitize(0, to_host(term_of(bins).data))  # raises unless the bins are monotonic
-    places = _searchsorted(np.sort(bins), x, side)
+    places = checked(
+        _searchsorted(np.sort(bins), x, side),
+        (bins[1:] > bins[:-1]).any() & (bins[1:] < bins[:-1]).any(),
+        problem="bins must be monotonically increasing or decreasing",
+        remedy="Sort them.",
+        fatal=True,
+    )
     return np.where(bins[0] > bins[-1], len(bins) - places, places)[()]
 
 
-def sorted_rows(a: Array, over: tuple[int, ...]) -> Array:
-    """Merge the axes `over` into the last one, and sort along it."""
+def merged(a: Array, over: tuple[int, ...]) -> Array:
+    """Merge the axes `over` into the last one."""
     kept = [n for i, n in enumerate(a.shape) if i not in over]
-    return np.sort(np.moveaxis(a, over, range(-len(over), 0)).reshape(*kept, -1))
+    return np.moveaxis(a, over, range(-len(over), 0)).reshape(*kept, -1)
 
 
 def _in_order(a: Array, order: Array, axis: int | None) -> Array:

@@ -11,10 +11,10 @@ from amp.primitives.checks import checked
 from amp.primitives.movement import OPERAND, scatter_add
 from amp.tracing.bind import bind
 from amp.tracing.conversions import cast_like
-from amp.tracing.escapes import is_unknown
+from amp.tracing.escapes import is_unknown, refuse_compiling
 from amp.tracing.lowerings.dispatch import NoRule, array, holds_tracer, lowers
 from amp.tracing.lowerings.reductions import axes
-from amp.tracing.lowerings.sorting import sorted_rows
+from amp.tracing.lowerings.sorting import merged
 from amp.tracing.lowerings.widening import as_double, in_float32
 from amp.tracing.tracer import LOWERINGS, Tracer
 
@@ -94,21 +94,23 @@ def _quantile(
     if a.dtype.kind in "bc" or not a.size:
         raise NoRule
     over = axes(axis, a.ndim)
-    rows = np.moveaxis(sorted_rows(a, over), -1, 0)
+    rows = np.moveaxis(merged(a, over), -1, 0)
     if holds_tracer(q):
-        q = array(q)
         if method != "linear":
             raise NoRule
+        q, rows = array(q), np.sort(rows, 0)
         result = _at_traced_quantiles(rows, q, 100 if function is np.percentile else 1)
     else:
         # The quantiles of 0, 1, 2, ... are the places to read, whatever the method.
         places = function(np.arange(len(rows)), q, method=method)
-        if places.dtype.kind != "f":
-            result = rows[places]
-        else:
-            below = places.astype(np.intp)
+        below, last = places.astype(np.intp), len(rows) - 1
+        read = np.union1d(np.minimum([below, below + 1], last), last)
+        rows = np.partition(rows, read, 0)
+        if places.dtype.kind == "f":
             dtype = function(np.zeros(1, a.dtype), q, method=method).dtype
             result = _between(rows, below, (places - below).astype(dtype))
+        else:
+            result = rows[places]
     if is_float(a.dtype):  # NaN sorts last, and a row that has one must give NaN
         result = np.where(rows[-1] != rows[-1], rows[-1], result)
     if keepdims:
@@ -179,9 +181,11 @@ def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
     terms = np.ones_like(x, np.intp) if weights is None else as_double(weights)
     if terms.shape != x.shape or terms.dtype.kind == "c" or minlength < 0:
         raise NoRule
-    if minlength and type(x) is Tracer and is_unknown(x):
-        problem = "bincount's length must be fixed in compiled code, but an index is outside it"
+    if type(x) is Tracer and is_unknown(x):
         remedy, outside = "Give a minlength that is above every index.", (x < 0) | (x >= minlength)
+        if not minlength:
+            refuse_compiling("the length of bincount's result depends on the data here", remedy)
+        problem = "bincount's length must be fixed in compiled code, but an index is outside it"
         terms = checked(terms, outside, problem=problem, remedy=remedy, fatal=True)
     elif x.min() < 0:
         raise ValueError("'list' argument must have no negative elements")
