@@ -17,7 +17,8 @@ import numpy as np
 
 from amp.base.containers import ATOMS, children_of, parts
 from amp.base.devices import is_array, to_host
-from amp.compiling.reach import Link, Reach
+from amp.compiling.links import Link
+from amp.compiling.reach import Reach
 from amp.tracing.tracer import Tracer
 
 _RUN = 1 << 14  # this many elements, copied from an array with gaps, stay in cache

@@ -10,7 +10,6 @@ import contextvars
 import functools
 import importlib.util
 import inspect
-import operator
 import os
 import reprlib
 import sys
@@ -20,16 +19,16 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
 from types import (
     BuiltinMethodType,
-    CellType,
     FunctionType,
-    MemberDescriptorType,
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 from amp.base.containers import ATOMS, IMMUTABLE, Attribute, attributes, parts
 from amp.base.devices import is_array
+from amp.compiling import links
+from amp.compiling.links import MISSING, Link
 from amp.compiling.opaque import (
     holds_bytes,
     inherits_code,
@@ -42,23 +41,11 @@ from amp.compiling.opaque import (
 from amp.compiling.reads import Access, End, Item, reads_of
 from amp.compiling.signature import Path, dotted
 
-MISSING: Any = type("Missing", (), {})()
-"""This is the value of a name that is not bound."""
-
 _WRITES = (End.SET_ITEM, "add", "append", "appendleft", "clear", "extend", "insert", "update")
 _NOT_IMPLICIT = ("__del__", "__init_subclass__", "__repr__", "__str__")
 """Python calls the other special methods without naming them, in ways that may affect a result."""
 _MANY = 64
 """A longer container of plain values is compared with `==`, so there 1 does not differ from 1.0."""
-
-
-class Link(NamedTuple):
-    """A link is one place that code reads, and what it held at the time of the walk."""
-
-    name: str
-    look_up: Callable[[], Any]
-    value: Any
-    put: Callable[[Any], None] | None = None
 
 
 class Reach:
@@ -114,7 +101,7 @@ class Reach:
             self._item(name, x, rest[0].key, ())
         elif type(step) is Item and (is_plain_mapping(x) or _is_index(x, step.key)):
             self._item(name, x, step.key, rest)
-        elif type(step) is str and _is_stored(x, step):
+        elif type(step) is str and links.is_stored(x, step):
             self._attribute(name, x, step, rest)
         elif access:
             for i, attribute in enumerate(access):  # what follows a property is not known either
@@ -142,9 +129,9 @@ class Reach:
             if not _only_writes(x.__self__, (x.__name__,)):
                 self._pending.append((name, x.__self__, ()))
         elif type(x) is weakref.ref:
-            self._link(name, (id(x),), x, ())
+            self._follow(links.to_result(name, x), (), id(x))
         elif type(x) is contextvars.ContextVar:
-            self._link(name, (id(x),), functools.partial(x.get, MISSING), ())
+            self._follow(links.to_result(name, functools.partial(x.get, MISSING)), (), id(x))
         elif holds_bytes(x):
             self._summarise(name, lambda: memoryview(x).tobytes())
         if isinstance(x, ModuleType):
@@ -159,7 +146,7 @@ class Reach:
         code, name = function.__code__, function.__name__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if not is_users_code(function):  # a library's wrapper leads on to the user's function
-            held = map(_contents, cells.values())
+            held = map(links.contents, cells.values())
             self._pending += [(name, x, ()) for x in held if callable(x)]
             return
         reads, scope = reads_of(code), function.__globals__
@@ -170,8 +157,7 @@ class Reach:
             self._uses[attribute][access] = None
         for variable, access in reads.cells:
             if (cell := cells.get(variable)) is not None:
-                put = functools.partial(_put_cell, cell)
-                self._link(variable, (id(cell),), functools.partial(_contents, cell), access, put)
+                self._follow(links.to_cell(variable, cell), access, id(cell))
         for variable, access in reads.globals:
             if variable in scope or not hasattr(builtins, variable):
                 self._item("", scope, variable, access)
@@ -213,12 +199,7 @@ class Reach:
             for access in [()] if is_whole else self._uses.get(attribute, ()):
                 if (attribute, access) not in done:
                     done.add((attribute, access))
-                    if isinstance(x, type):
-                        look_up = functools.partial(vars(x).get, attribute, MISSING)
-                        place, put = (id(x), attribute, type), _putter(x, attribute)
-                        self._link(f"{name}.{attribute}", place, look_up, access, put)
-                    else:
-                        self._attribute(name, x, attribute, access)
+                    self._attribute(name, x, attribute, access)
 
     def _reads_all_of(self, x: Any) -> bool:
         """Reflection is taken to stay within one package, or else a search would have no end."""
@@ -230,52 +211,30 @@ class Reach:
 
     def _watch_names(self, name: str, x: Any) -> None:
         """Watch for an attribute that the code names, and that `x` does not have yet."""
-        names = list if self._reads_all_of(x) else frozenset(self._uses).intersection
-        is_simple = hasattr(x, "__dict__") and not isinstance(x, threading.local)
-        if is_simple and not hasattr(type(x), "__slots__"):
-            look_up: Any = functools.partial(names, vars(x))
+        names: Any = list if self._reads_all_of(x) else frozenset(self._uses).intersection
+        has_slots = any(vars(base).get("__slots__") for base in type(x).__mro__)
+        name = f"the attributes of {name}"
+        if has_slots or isinstance(x, threading.local) or not hasattr(x, "__dict__"):
+            self._summarise(name, lambda: names(_attributes(x)))
         else:
-            look_up = lambda: names(_attributes(x))  # noqa: E731
-        self._summarise(f"the attributes of {name}", look_up)
+            self._summarise(name, functools.partial(names, vars(x)))
 
     def _item(self, name: str, x: Any, key: Any, access: Access) -> None:
-        if isinstance(x, Mapping):
-            get = functools.partial(dict.get, x) if isinstance(x, dict) else x.get
-            look_up = functools.partial(get, key, MISSING)
-        else:
-            look_up = functools.partial(operator.getitem, x, key)
-        put = functools.partial(_put_item, x, key) if type(x) in (dict, list) else None
-        self._link(
-            f"{name}[{reprlib.repr(key)}]" if name else key,
-            (id(x), Item(key)),
-            look_up,
-            access,
-            put,
-        )
+        name = f"{name}[{reprlib.repr(key)}]" if name else key
+        self._follow(links.to_item(name, x, key), access, id(x), Item(key))
 
     def _attribute(self, name: str, x: Any, attribute: str, access: Access) -> None:
-        look_up = functools.partial(getattr, x, attribute, MISSING)
-        if not isinstance(x, FunctionType | threading.local) and not _is_stored(x, attribute):
-            look_up = functools.partial(vars(x).get, attribute, MISSING)  # a property may hide it
-        self._link(
-            f"{name}.{attribute}", (id(x), attribute), look_up, access, _putter(x, attribute)
-        )
+        link = links.to_attribute(f"{name}.{attribute}", x, attribute)
+        self._follow(link, access, id(x), attribute)
 
-    def _link(
-        self,
-        name: str,
-        place: tuple[Any, ...],
-        look_up: Callable[[], Any],
-        access: Access,
-        put: Callable[[Any], None] | None = None,
-    ) -> None:
-        if not _only_writes(x := look_up(), access):
+    def _follow(self, link: Link, access: Access, *place: Any) -> None:
+        if not _only_writes(link.value, access):
             if self._is_new(place):
-                self.links.append(Link(name, look_up, x, put))
-            self._pending.append((name, x, access))
+                self.links.append(link)
+            self._pending.append((link.name, link.value, access))
 
     def _summarise(self, name: str, look_up: Callable[[], Any]) -> None:
-        self.summaries.append(Link(name, look_up, look_up()))
+        self.summaries.append(links.to_result(name, look_up))
 
     def _is_new(self, *key: Any) -> bool:
         is_new = key not in self._seen
@@ -295,17 +254,6 @@ def _is_plain_value(x: Any) -> bool:
 
 def _is_index(x: Any, key: Any) -> bool:
     return type(x) in (deque, list, tuple) and type(key) is int and -len(x) <= key < len(x)
-
-
-def _is_stored(x: Any, attribute: str) -> bool:
-    """Return whether `x` has this attribute, and reading it runs no code."""
-    if isinstance(inspect.getattr_static(type(x), "__getattribute__"), FunctionType):
-        return False
-    value = inspect.getattr_static(x, attribute, MISSING)
-    if not hasattr(type(value), "__get__"):
-        return value is not MISSING
-    is_own = not isinstance(x, type) and getattr(x, "__dict__", {}).get(attribute) is value
-    return is_own or (isinstance(value, MemberDescriptorType) and _shows_attributes(x))
 
 
 def _shows_attributes(x: Any) -> bool:
@@ -328,30 +276,3 @@ def _wrapped_by(x: Any) -> list[Any]:
     if isinstance(x, type) or is_users(type(x)):
         return []
     return [getattr(x, name) for name in names if inspect.getattr_static(x, name, x) is not x]
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
-def _put_cell(cell: CellType, value: Any) -> None:
-    if value is MISSING:
-        del cell.cell_contents
-    else:
-        cell.cell_contents = value
-
-
-def _put_item(x: Any, key: Any, value: Any) -> None:
-    if value is MISSING:
-        del x[key]
-    else:
-        x[key] = value
-
-
-def _putter(x: Any, attribute: str) -> Callable[[Any], None]:
-    """Return a setter that passes by the user's `__setattr__`, as a frozen dataclass needs."""
-    base = type if isinstance(x, type) else type(x) if isinstance(x, threading.local) else object
-    return functools.partial(base.__setattr__, x, attribute)
