@@ -2,6 +2,7 @@
 
 import array
 import functools
+import inspect
 import io
 import mmap
 import sys
@@ -48,8 +49,9 @@ def is_users_code(x: FrameType | FunctionType) -> bool:
     code, scope = (
         (x.f_code, x.f_globals) if isinstance(x, FrameType) else (x.__code__, x.__globals__)
     )
-    is_generated = code.co_qualname.startswith("__create_fn__")  # a dataclass's methods
-    return not is_generated and _is_users_file(code.co_filename, scope)
+    if code.co_qualname.startswith("__create_fn__") or "_tuple_new" in scope:
+        return False  # Python generated it, for a dataclass or a named tuple
+    return _is_users_file(code.co_filename, scope)
 
 
 def _is_users_file(file: str, scope: dict[str, Any]) -> bool:
@@ -106,6 +108,8 @@ def is_opaque(x: Any) -> bool:
     cls = type(x)
     is_compared = isinstance(x, deque | dict | list | set) or is_plain_mapping(x) or holds_bytes(x)
     if is_compared or is_array(x) or isinstance(x, type | ModuleType) or is_users(cls):
+        return False
+    if inspect.isroutine(x):
         return False
     # By convention, an object that is hashed by its value never changes.
     is_constant = cls.__hash__ not in (None, object.__hash__) and not hasattr(cls, "__array__")

@@ -130,6 +130,7 @@ def test_a_change_records_again_and_going_back_does_not(
         ("a = types.SimpleNamespace(k=1, n=0)", "x * getattr(a, 'k')", "a.n += 1"),
         ("log = logging.getLogger('a')", "log.debug('x') or x", "log.info('y')"),
         ("", "x * np.random.default_rng(0).random()", ""),
+        ("from numpy.random import default_rng", "x * default_rng(0).random()", ""),
         ("seed = 3", "x * np.random.RandomState(seed).rand()", ""),
         (MODEL, "model(x)", "model.steps += 1; model.options['epoch'] += 1; model.last = X + 1"),
         (MODEL + "model.loader = itertools.count()", "model(x)", "next(model.loader)"),
