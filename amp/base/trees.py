@@ -1,9 +1,10 @@
 """Flatten and check trees of dicts, lists, tuples, namedtuples, dataclasses and plain objects."""
 
+import array
 import contextlib
 import fnmatch
 import gc
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -14,7 +15,8 @@ from amp.base import containers
 from amp.base.containers import ATOMS, Shell
 from amp.base.devices import device_type, is_array
 from amp.base.errors import unknown_name
-from amp.base.formats import is_inexact
+from amp.base.formats import is_inexact, is_inexact_number, is_numeric
+from amp.base.sites import caller
 
 T = TypeVar("T")
 Tree: TypeAlias = Any
@@ -101,13 +103,45 @@ def keys(structure: Structure) -> list[list[Any]]:
     return [[getattr(x, "field", x.entry) for x in accessor] for accessor in structure.accessors()]
 
 
+class Archive(dict[str, Any]):
+    """Holds the arrays of an `NpzFile`, which reads a new one from its file at each look-up."""
+
+    @property
+    def files(self) -> list[str]:
+        return list(self)
+
+
+def loaded(params: Tree) -> Tree:
+    """Return an `NpzFile` as a dict, and any other tree as it is."""
+    return Archive(params) if isinstance(params, np.lib.npyio.NpzFile) else params
+
+
 def check_parameters(tree: Tree) -> None:
-    """Refuse a tree with floats that no gradient would reach."""
+    """Refuse a tree with floats that no gradient would reach, or warn if they may be constants."""
     leaves, structure = flatten(tree)
     own = set(map(id, leaves))
     for i, leaf in enumerate(leaves):
+        if leaf.__class__ is np.ndarray and is_numeric(leaf.dtype):  # the usual case
+            continue
         if problem := _hides_floats(leaf, own):
             raise TypeError(f"the parameter {paths(structure)[i]!r} {problem}")
+        if problem := _passes_for_a_constant(leaf):
+            name = summary([paths(structure)[i]])
+            caller().warn(f"the parameter {name} gets no gradient: it {problem}", RuntimeWarning)
+
+
+def _passes_for_a_constant(leaf: Any) -> str | None:
+    otherwise = "If it is a constant, pass it in another argument."
+    if type(leaf) is np.ndarray and not is_numeric(leaf.dtype):
+        has_floats = leaf.dtype == object and any(map(is_inexact_number, leaf.flat))
+        if has_floats or is_inexact(leaf.dtype):
+            return f"has the dtype {leaf.dtype}. Convert it with .astype(np.float32). {otherwise}"
+    elif isinstance(leaf, Mapping) and any(map(_floats_in, leaf.values())):
+        kind = type(leaf).__name__
+        return f"is a {kind}, which amp does not look into. Convert it with dict(). {otherwise}"
+    elif isinstance(leaf, array.array) and leaf.typecode in "fd":
+        return f"is an array.array. Convert it with np.array(). {otherwise}"
+    return None
 
 
 def _hides_floats(leaf: Any, own: set[int]) -> str | None:
@@ -136,7 +170,7 @@ def _hides_floats(leaf: Any, own: set[int]) -> str | None:
 
 def _floats_in(x: Any) -> list[Any]:
     found = (part for _, part in containers.reachable(x) if is_array(part))
-    return [array for array in found if is_inexact(array.dtype)]
+    return [part for part in found if is_inexact(part.dtype)]
 
 
 def _register(cls: type) -> None:

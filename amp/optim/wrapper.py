@@ -10,7 +10,7 @@ from amp.base.arguments import choice, count, flag, real
 from amp.base.files import FilePath
 from amp.base.formats import FLOAT32, Array, format_named
 from amp.base.sites import caller
-from amp.base.trees import Tree
+from amp.base.trees import Tree, loaded
 from amp.compiling.feeds import Live, at_each_call, refuse_recording
 from amp.distributed.group import RankGroup, group_of, together
 from amp.distributed.pipeline import Pipeline
@@ -89,6 +89,7 @@ class MixedPrecision(Live):
         """The ranks of the last pipeline that this optimizer trained."""
         with together(replicas, "MixedPrecision") as facts:
             check_optimizer(optimizer)
+            params = loaded(params)
             storage = _STORAGE[choice("weights", weights, _STORAGE)]
             low = format_named(dtype)
             scaler = chosen_scaler(scaler, [low.dtype])
@@ -224,6 +225,7 @@ class MixedPrecision(Live):
             with Variables(working, in_place=True) as variables:
                 trace_transposes(working, self._parameters.transposes)
                 model, params, args, kwargs = boundary.enter((fn, self.params, args, kwargs))
+                variables.watch_for_bypasses(model, (params, *args), kwargs)
                 result = under_optimizer(model, self._policy)(params, *args, **kwargs)
                 loss, aux = split_aux(result) if has_aux else (result, None)
                 scaled = scaled_loss(loss, scale)

@@ -21,7 +21,7 @@ from amp.primitives.movement import transpose
 from amp.tracing import integers
 from amp.tracing.box import Origin
 from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Region, TracedCall, setting
-from amp.tracing.steps import add_step, flows_through
+from amp.tracing.steps import add_step, flows_through, meet
 from amp.tracing.term import Scalar, Term, Vector, constant, is_host_float
 from amp.tracing.tracer import LOWERINGS, Tracer, term_of
 
@@ -127,6 +127,10 @@ def _execute(
                 flows = flows_through(tape, op, terms)
             if flows:
                 out.tapes += (tape,)
+        elif (
+            not tape.open and region.backward_of is None and decision.reason is not Reason.LEVEL_O2
+        ):
+            meet(tape, op, terms, region.call.tapes)
 
     if observers := OBSERVERS.get() if recording is None else (recording.add, *OBSERVERS.get()):
         inputs = tuple(term.identity() for term in terms)

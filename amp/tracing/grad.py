@@ -64,11 +64,12 @@ def value_and_grad(
     @entering(fn)
     def evaluate(*args: Any, **kwargs: Any) -> Any:
         positions = _positions(argnums, len(args))
+        args = tuple(trees.loaded(x) if i in positions else x for i, x in enumerate(args))
         with Boundary() as boundary:
             function, inner, inner_kwargs = boundary.enter((fn, args, kwargs))
             with Variables(tuple(inner[i] for i in positions)) as variables:
                 inner = dict(enumerate(inner)) | dict(zip(positions, variables.tree, strict=True))
-                result = variables.release(function(*inner.values(), **inner_kwargs))
+                result = variables.call(function, inner.values(), inner_kwargs)
                 loss = scalar_loss(split_aux(result)[0] if has_aux else result)
             grads = variables.gradients_of(loss)
             return boundary.release((result, grads if isinstance(argnums, Sequence) else grads[0]))
@@ -93,9 +94,9 @@ def vjp(fn: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[
     """
     check_traceable(fn, "vjp")
     with Boundary() as boundary:
-        function, inner = boundary.enter((fn, primals))
+        function, inner = boundary.enter((fn, tuple(map(trees.loaded, primals))))
         with Variables(inner) as variables:
-            tape, result = variables.tape, variables.release(function(*variables.tree))
+            tape, result = variables.tape, variables.call(function, variables.tree, {})
             result, aux = split_aux(result) if has_aux else (result, None)
             leaves, structure = trees.flatten(result)
             terms = [leaf.term if type(leaf) is Tracer else None for leaf in leaves]

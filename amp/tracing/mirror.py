@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from amp.base.code import is_cached_property
 from amp.base.containers import (
     ATOMS,
     IMMUTABLE,
@@ -82,6 +83,10 @@ class Mirror:
         store(x, changed(children, after), removed(children, after))
         return x
 
+    def source_of(self, inner: Any) -> Any:
+        """Return what `inner` was converted from, or `inner` itself if it was not."""
+        return self._sources.get(id(inner), (inner, None, inner))[2]
+
     def close(self) -> None:
         """Copy back all that was stored, and leave no tracer in what was entered."""
         for x in (*self._entered, *(record.stand_in for record in self._stand_ins.values())):
@@ -112,6 +117,8 @@ class Mirror:
         return stand_in
 
     def _needs_stand_in(self, x: Any, children: dict[Any, Any]) -> bool:
+        if any(map(self._wanted, children.values())):  # the usual case needs no walk
+            return True
         objects = [key for key in children if _is_object(key)]
         return any(self._wanted(part) for _, part in reachable((x, *objects)))
 
@@ -124,8 +131,10 @@ class Mirror:
         return child if type(key) is Attribute and type(child) in ATOMS else self._enter(child)
 
     def _copy_back(self, record: _StandIn, now: dict[Any, Any]) -> None:
+        new = changed(record.ours, now)
+        uncached = _caches_on_a_tape(record.original, new) if new else ()
         stored = {key: self._stored(child) for key, child in now.items()}
-        to_store = {self.release(key): stored[key] for key in changed(record.ours, now)}
+        to_store = {self.release(key): stored[key] for key in new if key not in uncached}
         to_remove = [self.release(key) for key in removed(record.ours, now)]
         if not (to_store or to_remove):
             return
@@ -149,6 +158,16 @@ class Mirror:
 def copy_with(x: Any, wanted: Callable[[Any], bool], convert: Callable[[Any], Any]) -> Any:
     """Return a copy of the containers in `x`, with the wanted values converted."""
     return Mirror(wanted, convert, lambda tracer: tracer, by_position=True).enter(x)
+
+
+def _caches_on_a_tape(owner: Any, children: dict[Any, Any]) -> list[Any]:
+    """Return the cached properties that carry a gradient. Kept, they would hide the next one."""
+    return [
+        key
+        for key, child in children.items()
+        if type(key) is Attribute and is_cached_property(type(owner), key.name)
+        if any(type(x) is Tracer and x._term.tapes for _, x in reachable(child))
+    ]
 
 
 def _is_object(key: Any) -> bool:

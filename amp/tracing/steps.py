@@ -20,6 +20,13 @@ def flows_through(tape: Tape, op: Primitive, terms: Sequence[Term]) -> bool:
     return any(_requirements(op, tuple([tape in term.tapes for term in terms]))[0])
 
 
+def meet(closed: Tape, op: Primitive, terms: Sequence[Term], tapes: Sequence[Tape]) -> None:
+    """Tell the open ones among `tapes` that a gradient ends at an operand from a closed tape."""
+    for tape in tapes:
+        if tape.open and closed not in tapes and flows_through(closed, op, terms):
+            tape.met.add(closed)
+
+
 def add_step(
     tape: Tape,
     op: Primitive,

@@ -16,12 +16,14 @@ from amp.base.formats import (
     is_inexact,
     is_inexact_number,
 )
+from amp.base.sites import caller
 from amp.base.trees import Tree
 from amp.ir.graph import Value
 from amp.passes.autodiff import CustomStep, Step, Watcher, backward
 from amp.policy.scope import fixed_to
 from amp.primitives import movement
 from amp.tracing.bind import bind
+from amp.tracing.bypasses import Bypasses
 from amp.tracing.context import REGION, Region, current_region, setting
 from amp.tracing.mirror import Mirror
 from amp.tracing.tape import Tape
@@ -50,6 +52,27 @@ class Variables:
             else None
             for x in leaves
         ]
+        self._sources = {
+            leaf[0]: self._mirror.source_of(x)
+            for leaf, x in zip(self._leaves, leaves, strict=True)
+            if leaf
+        }
+        self._bypasses: Bypasses | None = None
+        self._met: set[Tape] = set()
+        if not (in_place or any(self._leaves)):
+            _warn_of_no_floats(leaves)
+
+    def call(self, function: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> Any:
+        """Call the function on arguments that hold `.tree`, and watch for ways around the tape."""
+        self.watch_for_bypasses(function, args := tuple(args), kwargs)
+        return self.release(function(*args, **kwargs))
+
+    def watch_for_bypasses(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> None:
+        """Have the backward pass warn if the call reads an alias or a memo of the variables."""
+        arguments: dict[Any, Any] = {None: function, **dict(enumerate(args)), **kwargs}
+        self._bypasses = Bypasses(self.tape, self._sources, arguments)
 
     def __enter__(self) -> "Variables":
         call = current_region().call
@@ -63,8 +86,11 @@ class Variables:
             self.tape.steps.clear()
         elif recording := current_region().call.recording:
             recording.differentiate(self._start, self.tape)
+        self._met, self.tape.met = self.tape.met, set()  # or else tapes would chain up for ever
+        if self._bypasses:
+            self._bypasses.close()
         self._mirror.close()
-        del self._mirror, self.tree
+        del self._mirror, self._sources, self.tree
 
     def release(self, x: Any) -> Any:
         return self._mirror.release(x)
@@ -74,6 +100,7 @@ class Variables:
         one = to_device(np.ones((), loss.dtype), device_of(loss.data))
         seed = Tracer(Term(one), current_region())
         seeds = [(loss.identity(), seed)] if self.tape in loss.tapes else []
+        self._met.update(set(loss.tapes) - {self.tape})
         return self.pull_back(_draining(self.tape.steps), seeds, watch)
 
     def pull_back(
@@ -86,10 +113,12 @@ class Variables:
             REGION.set(Region(region.call, scope, step))
 
         # An object that appears twice has its whole gradient in its first place, and zeros after.
+        values = [leaf[0] for leaf in self._leaves if leaf]
         with setting(REGION, Region(region.call)):
-            found = iter(
-                backward(steps, seeds, [leaf[0] for leaf in self._leaves if leaf], emit_in, watch)
-            )
+            cotangents = backward(steps, seeds, values, emit_in, watch)
+        if self._bypasses:
+            self._bypasses.check(dict(zip(values, cotangents, strict=True)), self._met)
+        found = iter(cotangents)
         handed_out: set[int] = set()
 
         def finish(value: Value, is_scalar: bool, device: Device) -> Tracer:
@@ -140,6 +169,16 @@ def as_cotangent(g: Array, value: Value, what: str) -> Tracer:
         g = Tracer(Term(g if on_device(g) else np.asarray(g)), current_region())
     same_kind = is_inexact(g.term.dtype) and is_float(g.term.dtype) == is_float(value.dtype)
     return g if same_kind else g.astype(cotangent_dtype(value.dtype))
+
+
+def _warn_of_no_floats(leaves: Sequence[Any]) -> None:
+    """Warn of a gradient that is all None, unless integers alone were asked for."""
+    if not all(x is None or type(x) is Tracer or isinstance(x, int | np.generic) for x in leaves):
+        caller().warn(
+            "amp finds no float array in the argument that is differentiated, so its gradient is "
+            "None. Pass NumPy or CuPy arrays, in dicts, lists, tuples or plain objects.",
+            RuntimeWarning,
+        )
 
 
 def _is_differentiable(x: Any) -> bool:
