@@ -31,6 +31,8 @@ class Metric:
     """Takes the reference and the result, which have one shape and are not empty."""
     rtol: float | None = None
     """The default tolerance, or None for the format's. docs/audit.md gives the reasons."""
+    order: int = 1
+    """The error grows as this power of a small change in the result."""
 
 
 def _l2(reference: np.ndarray, result: np.ndarray) -> Distance:
@@ -86,9 +88,9 @@ def _cosine(reference: np.ndarray, result: np.ndarray) -> Distance:
 
 
 L2 = Metric("l2", _l2)
-KL = Metric("kl", _kl, 5e-3)
+KL = Metric("kl", _kl, 5e-3, order=2)
 TOP1 = Metric("top1", _top1)
-COSINE = Metric("cosine", _cosine, 1e-3)
+COSINE = Metric("cosine", _cosine, 1e-3, order=2)
 BUILT_IN = {metric.name: metric for metric in (L2, KL, TOP1, COSINE)}
 
 

@@ -19,11 +19,11 @@ from amp.policy import Policy
 
 _SPREAD = (
     "No few ops are the cause: the error is spread out. The fix keeps the stretches that add the "
-    "most error for their cost, and aims at half the tolerance. A shorter one may pass on these "
+    "most error for their cost, and leaves a margin. A shorter one may pass on these "
     "inputs, but by the luck of its roundings."
 )
 _NARROW_PASS = 0.5
-"""Errors differ by a factor of two between inputs, so a pass above this share gets a caution."""
+"""Deviations differ by a factor of two between inputs, so a pass above this gets a caution."""
 _BEYOND_POLICIES = {
     "numpy": "a parameter stored in 16 bits (keep it with keep_fp32, here and in the optimizer)",
     "onnx": "a 16-bit input or output",
@@ -68,8 +68,9 @@ def audit(
     elif not any(r.event.rounded_to for r in given.all_readings()):
         report.notes.append(f"No op ran in {policy.dtype}, so passing says little.")
     elif given.excess > _NARROW_PASS:
+        share = given.worst.error / given.worst.rtol
         report.notes.append(
-            f"The error is {given.excess:.0%} of the tolerance, so other inputs may well fail. "
+            f"The error is {share:.0%} of the tolerance, so other inputs may well fail. "
             "Audit on more of them, and on ones like those of the deployment."
         )
     if finish is not None:

@@ -57,7 +57,7 @@ class Trial:
 
     @property
     def excess(self) -> float:
-        """The largest error of any output or gradient, as a multiple of its tolerance."""
+        """The largest `excess` of any output or gradient. Up to 1, all are within tolerance."""
         return max((output.excess for output in self.errors), default=0.0)
 
     @property

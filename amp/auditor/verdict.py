@@ -65,8 +65,8 @@ class OutputError:
 
     @property
     def excess(self) -> float:
-        """The error as a multiple of its tolerance, which makes two metrics comparable."""
-        return self.error / self.rtol
+        """How many times too large the result's deviation is, which makes metrics comparable."""
+        return float((self.error / self.rtol) ** (1 / self.metric.order))
 
     @property
     def passed(self) -> bool:

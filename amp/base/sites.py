@@ -119,6 +119,13 @@ def is_library(file: str) -> bool:
     return file.startswith(_LIBRARY_FOLDERS)
 
 
+@functools.lru_cache(maxsize=4096)
+def is_installed(file: str) -> bool:
+    """Return whether a file belongs to amp, to Python or to any installed package."""
+    is_packaged = not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+    return is_packaged or is_library(file) or is_standard_library(file) or file[:7] == "<frozen"
+
+
 def is_standard_library(file: str) -> bool:
     return file.startswith(os.path.dirname(os.__file__)) and "site-packages" not in file
 

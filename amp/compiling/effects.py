@@ -13,7 +13,7 @@ from amp.base.sites import caller
 from amp.compiling.signature import Path, Signature
 from amp.tracing import escapes
 from amp.tracing.mirror import copy_with
-from amp.tracing.term import Term, is_plain_array
+from amp.tracing.term import Term, is_plain_array, resolved
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.writes import overlap, overwrite, put
 
@@ -65,7 +65,7 @@ class Results:
             (*self._signature.path_of(container), key)
             for container, items, _ in stores
             for key, child in items
-            if any(type(x) is Tracer for _, x in reachable(child))
+            if any(type(resolved(x)) is Tracer for _, x in reachable(child))
         }
         result, stores = copy_with((result, stores), self._is_data, self._slot)
         writes = [
@@ -76,11 +76,12 @@ class Results:
         return Effects(result, stores, writes)
 
     def _is_data(self, x: Any) -> bool:
-        return id(x) in self._slots or type(x) is Tracer or is_plain_array(x)
+        return id(x) in self._slots or type(resolved(x)) is Tracer or is_plain_array(x)
 
     def _slot(self, x: Any) -> Slot:
         if id(x) not in self._slots:
-            self._slots[id(x)] = self._output(term_of(x) if type(x) is Tracer else Term(x))
+            array = resolved(x)
+            self._slots[id(x)] = self._output(array.term if type(array) is Tracer else Term(array))
         return self._slots[id(x)]
 
     def _output(self, term: Term) -> Slot:

@@ -9,7 +9,8 @@ import numpy as np
 from amp.base.containers import ATOMS, IMMUTABLE, children_of, parts
 from amp.base.formats import is_numeric
 from amp.compiling.opaque import is_iterator
-from amp.tracing.term import is_plain_array
+from amp.tracing.idioms import Buffer
+from amp.tracing.term import is_plain_array, resolved
 from amp.tracing.tracer import Tracer
 
 Path = tuple[Any, ...]
@@ -57,6 +58,8 @@ class Signature:
 
     def _visit(self, path: Path, x: Any) -> None:
         cls, entries = type(x), self._entries
+        if cls is Buffer and x.is_followed:
+            return self._visit(path, x.traced())
         if cls in ATOMS:  # compare the text, since 0.0 equals -0.0 and NaN equals nothing
             entries.append((path, repr(x)))
         elif id(x) in self._paths:
@@ -102,7 +105,7 @@ class GraphSignature(Signature):
         super().__init__(named)
 
     def _visit(self, path: Path, x: Any) -> None:
-        if type(x) is Tracer or is_plain_array(x):
+        if type(x := resolved(x)) is Tracer or is_plain_array(x):
             self.arrays.append(x)
             self.paths.append(path)
             dtype = x.term.dtype if type(x) is Tracer else x.dtype

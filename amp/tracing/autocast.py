@@ -23,7 +23,7 @@ from amp.tracing.boundary import Boundary, check_traceable, entering
 from amp.tracing.context import KEEPING_FP32, REGION, Region, TracedCall, current_region, move_to
 from amp.tracing.conversions import needless_cast
 from amp.tracing.mirror import Mirror
-from amp.tracing.term import is_plain_array
+from amp.tracing.term import is_plain_array, resolved
 from amp.tracing.tracer import Tracer
 
 P = ParamSpec("P")
@@ -274,13 +274,13 @@ def _widened(result: Any) -> Any:
     """Return `result` with float32 for 16 bits. Its containers are copied and never changed."""
 
     def widen(x: Array) -> Array:
-        return x.astype(FLOAT32, copy=False)
+        return resolved(x).astype(FLOAT32, copy=False)
 
     return Mirror(_may_be_narrow, widen, lambda tracer: tracer).enter(result)
 
 
 def _may_be_narrow(x: Any) -> bool:
-    if type(x) is not Tracer:
+    if type(x := resolved(x)) is not Tracer:
         return (is_plain_array(x) or isinstance(x, np.generic)) and is_narrow(x.dtype)
     # A graph needs the cast of a float32 result too, since `insert_casts` may narrow that.
     in_graph = x.region.call.notes is not None

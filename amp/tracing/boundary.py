@@ -12,10 +12,11 @@ import numpy as np
 from amp.base.devices import on_device
 from amp.base.errors import TracingError
 from amp.policy.scope import Scope
+from amp.tracing import idioms
 from amp.tracing.context import REGION, Region, TracedCall, move_to
 from amp.tracing.cupy_calls import wrap_functions
 from amp.tracing.mirror import Mirror
-from amp.tracing.term import Term, is_host_float, is_plain_array
+from amp.tracing.term import Proxy, Term, is_host_float, is_plain_array
 from amp.tracing.tracer import Tracer
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -41,6 +42,7 @@ class Boundary:
     def __enter__(self) -> "Boundary":
         self._mirror = Mirror(self._wanted, self._trace, self._untrace)
         self._arguments_before = len(self.region.call.arguments)
+        self._is_first = not self.region.call.running
         move_to(self.region)
         return self
 
@@ -53,6 +55,10 @@ class Boundary:
             del self._mirror  # it refers to us, and would keep its arrays until a collection
             move_to(self.outer)
             call = self.region.call
+            idioms.end(self)
+            # The buffers of a recording have no values to be given back.
+            while self._is_first and call.cut_off and call.recording is None:
+                call.cut_off.pop().restore()
             del call.arguments[self._arguments_before :]
             if self.outer is None:
                 call.tapes.clear()
@@ -63,9 +69,14 @@ class Boundary:
             raise error.__cause__.with_traceback(trace) from None
 
     def enter(self, x: Any) -> Any:
-        """Return `x` with a tracer for each array that can be reached from it."""
+        """Return `x` with a tracer for each array that can be reached from it.
+
+        If `x` is a tuple that begins with a function, that is about to be called.
+        """
         inner = self._mirror.enter(x)
         call = self.region.call
+        if type(x) is tuple and x and callable(x[0]):
+            idioms.begin(self, call, x[0])
         if "cupy" in sys.modules and any(map(on_device, call.arguments)):
             wrap_functions(sys.modules["cupy"])
             if self.outer is None:
@@ -79,13 +90,15 @@ class Boundary:
     def _wanted(self, x: Any) -> bool:
         if is_plain_array(x) or id(x) in self._stand_ins:
             return True
-        return self._adapt is not None and type(x) is Tracer
+        return (self._adapt is not None and type(x) is Tracer) or _is_followed(x)
 
     def _trace(self, x: Any) -> Any:
         if id(x) in self._stand_ins:
             x = self._stand_ins[id(x)]
             if type(x) is not Tracer:
                 return x
+        elif isinstance(x, Proxy):
+            return self._trace(x.writable())
         elif type(x) is not Tracer:
             home = np.asarray(x) if type(x) is np.memmap else x
             data = home if home.dtype.isnative else home.astype(home.dtype.newbyteorder())
@@ -94,7 +107,11 @@ class Boundary:
             self.region.call.arguments.append(home)
         return self._adapt(x) if self._adapt else x
 
-    def _untrace(self, tracer: Tracer) -> Any:
+    def _untrace(self, tracer: Any) -> Any:
+        if isinstance(tracer, Proxy):
+            if not tracer.is_followed:
+                return tracer.released() if self._is_first else tracer
+            tracer = tracer.resolved()
         term, root = tracer.term, tracer.root
         ours = root.home is not None and root.region is self.region
         if term.open_tapes() or not (self.outer is None or ours):
@@ -102,6 +119,10 @@ class Boundary:
         if tracer.home is not None and tracer.home.dtype == term.dtype:
             return tracer.home
         return term.data
+
+
+def _is_followed(x: Any) -> bool:
+    return issubclass(type(x), Proxy) and x.is_followed
 
 
 def entering(function: Callable[..., Any]) -> Callable[[F], F]:

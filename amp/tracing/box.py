@@ -37,7 +37,7 @@ class Origin:
 class Box:
     """A write puts a new term in the box. `Tracer` adds NumPy's interface to it."""
 
-    __slots__ = ("_term", "home", "loans", "lock", "origin", "region")
+    __slots__ = ("_term", "home", "loans", "lock", "origin", "region", "watchers")
 
     def __init__(self, term: Term, region: Region) -> None:
         self._term = term
@@ -49,6 +49,8 @@ class Box:
         """Why it cannot be written to, if it cannot."""
         self.loans: tuple[Any, ...] = ()
         """Weak references to the plain arrays that were made of it."""
+        self.watchers: tuple[Any, ...] = ()
+        """The memory of each buffer that stands for it, which is told before each write."""
 
     @property
     def term(self) -> Term:

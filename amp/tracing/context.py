@@ -92,6 +92,10 @@ class TracedCall:
     low_ops: int = 0
     escapes: dict[Site, None] = field(default_factory=dict)
     """Where floats left the trace, in order."""
+    packages: set[str] = field(default_factory=set)
+    """The installed packages that its functions come from, which count as the user's code."""
+    cut_off: list[Any] = field(default_factory=list)
+    """The memory of each buffer that gets its values back when the call ends."""
     matched: set[SiteEntry] = field(default_factory=set)
     mixes_devices: bool = False
     """Its arguments hold both CuPy arrays and NumPy arrays of floats."""

@@ -20,7 +20,7 @@ from amp.primitives import subgraphs
 from amp.tracing.context import REGION, Region, current_region, setting
 from amp.tracing.steps import keep
 from amp.tracing.tape import Tape
-from amp.tracing.term import Term
+from amp.tracing.term import Term, resolved
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.variables import as_cotangent, fresh_term
 
@@ -57,7 +57,7 @@ class custom_vjp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args = self._positional(args, kwargs)
         dynamic = [i for i in range(len(args)) if i not in self._static]
-        leaves, structure = trees.flatten(tuple(args[i] for i in dynamic))
+        leaves, structure = _flattened(tuple(args[i] for i in dynamic))
         tracers = [leaf for leaf in leaves if type(leaf) is Tracer]
         tapes = [tape for tracer in tracers for tape in tracer.term.open_tapes()]
         if notes := current_region().call.notes:
@@ -84,8 +84,8 @@ class custom_vjp:
             pair = forward(*inner.values())
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise TypeError(f"the fwd of {self._name} must return (result, residuals)")
-            results, result_structure = trees.flatten(pair[0])
-            residuals, residual_structure = trees.flatten(pair[1])
+            results, result_structure = _flattened(pair[0])
+            residuals, residual_structure = _flattened(pair[1])
             if any(_is_on(x, tape) for x in (*results, *residuals)):
                 problem = (
                     f"{self._name} uses a differentiated array that is not among its arguments"
@@ -146,6 +146,11 @@ class custom_vjp:
             else None
             for g, value, path in zip(leaves, inputs, trees.paths(structure), strict=True)
         ]
+
+
+def _flattened(tree: Any) -> tuple[list[Any], trees.Structure]:
+    leaves, structure = trees.flatten(tree)
+    return list(map(resolved, leaves)), structure
 
 
 def _is_on(x: Any, tape: Tape) -> bool:

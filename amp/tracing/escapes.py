@@ -16,9 +16,9 @@ from amp.tracing.saved import detach
 
 _TO_ARRAY = "a traced array becomes a plain one here"
 _STAY_TRACED = (
-    "Drop np.asarray(x); write np.stack(items) for np.array(items), plain @ x for plain.dot(x), "
-    "amp.ops.softmax or log_softmax for SciPy's, and np.zeros_like(x, shape=...) for a buffer "
-    "that you assign to."
+    "Write plain @ x for plain.dot(x), and np.array(items) for a list. Make an array that you "
+    "assign to inside the traced function, or pass it as an argument. Give a library's function a "
+    "gradient with amp.custom_vjp."
 )
 _NO_OBJECTS = "Leave out dtype=object, and keep arrays of different shapes in a list."
 _GATHER = (
@@ -39,13 +39,16 @@ _NO_VALUES = (
 _warned: set[tuple[str, int]] = set()
 
 
-class _Loan:
-    """A loan is the base of a read-only array that was handed out, and outlives its views."""
+class Loan:
+    """A loan is the base of an array that was handed out, and lives as long as any view of that."""
 
-    def __init__(self, data: np.ndarray) -> None:
+    def __init__(self, data: np.ndarray, *, is_read_only: bool) -> None:
         self.data = data
-        self.__array_interface__ = dict(data.__array_interface__)
-        self.__array_interface__["data"] = (self.__array_interface__["data"][0], True)
+        self.__array_interface__ = data.view(f"V{data.itemsize}").__array_interface__
+        self.__array_interface__["data"] = (self.__array_interface__["data"][0], is_read_only)
+
+    def array(self) -> np.ndarray:
+        return np.asarray(self).view(self.data.dtype)
 
 
 def is_unknown(tracer: Box) -> bool:
@@ -108,20 +111,21 @@ def to_python(tracer: Box) -> Array:
     refuse_gradient(
         tracer,
         "a traced value becomes a Python number here",
-        "Use NumPy's functions in place of math's, and np.zeros_like(x, shape=...) for a buffer "
-        "that you assign to. To log it, print it as it is or return it with has_aux=True.",
+        "Use NumPy's functions in place of math's. Make an array that you assign to inside the "
+        "traced function. To log the value, print it as it is or return it with has_aux=True.",
     )
     return look(tracer)
 
 
-def lend(tracer: Box) -> Array:
-    """Return the value as a plain array, in the dtype that the tracer reports.
+def lend(tracer: Box, data: Array = None) -> Array:
+    """Return the value as a plain array, in the dtype that the tracer reports, as `data` has it.
 
     It is read-only, since a write to it could not reach the tracer, and while it lives the
     tracer refuses writes, which could not reach it. CuPy has no read-only arrays, so there the
     tracer's own memory is lent, and nothing that was made from it is relied on any longer.
     """
-    data = tracer.term.data.astype(tracer.dtype, copy=False)
+    if data is None:
+        data = tracer.term.data.astype(tracer.dtype, copy=False)
     if isinstance(data, np.generic) or not tracer.region.call.running:
         return data
     if on_device(data):
@@ -129,10 +133,10 @@ def lend(tracer: Box) -> Array:
         for tape in tracer.region.call.tapes:
             detach(tape, data)
         return data
-    loan = _Loan(data.view(f"V{data.itemsize}"))
+    loan = Loan(data, is_read_only=True)
     root = tracer.root
     root.loans = (*(ref for ref in root.loans if ref() is not None), weakref.ref(loan))
-    return np.asarray(loan).view(data.dtype)
+    return loan.array()
 
 
 def report(tracer: Box, problem: str, remedy: str) -> None:

@@ -14,7 +14,7 @@ from amp.tracing.bind import bind
 from amp.tracing.boundary import Boundary, check_traceable, entering
 from amp.tracing.box import refuse_expired
 from amp.tracing.saved import detach
-from amp.tracing.term import Term
+from amp.tracing.term import Term, resolved
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.variables import Variables, as_cotangent
 
@@ -127,9 +127,12 @@ def stop_gradient(x: Tree) -> Tree:
     >>> grad(lambda x: x * stop_gradient(x))(3.0)
     np.float64(3.0)
     """
-    return trees.map_leaves(
-        lambda leaf: bind(movement.stop_gradient, leaf) if type(leaf) is Tracer else leaf, x
-    )
+    return trees.map_leaves(_stopped, x)
+
+
+def _stopped(leaf: Any) -> Any:
+    x = resolved(leaf)
+    return bind(movement.stop_gradient, x) if type(x) is Tracer else leaf
 
 
 def _copied(leaf: Any) -> Any:

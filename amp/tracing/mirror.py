@@ -22,6 +22,7 @@ from amp.base.containers import (
     store,
 )
 from amp.base.errors import TracingError
+from amp.tracing.term import Proxy
 from amp.tracing.tracer import Tracer
 
 
@@ -65,7 +66,7 @@ class Mirror:
         """Return `x` with its tracers reverted, and the caller's containers for stand-ins."""
         if type(x) in ATOMS:
             return x
-        if type(x) is Tracer:
+        if type(x) is Tracer or issubclass(type(x), Proxy):
             return self._revert(x)
         if id(x) in self._released:
             return self._released[id(x)][1]

@@ -86,6 +86,29 @@ class Dropped(Term):
         return self.data
 
 
+class Proxy(np.ndarray):
+    """A proxy is a real array that may stand for a tracer. `idioms/buffer.py` has the one kind."""
+
+    is_followed: Any
+    """Whether it stands for a tracer now."""
+
+    def resolved(self) -> Array:
+        """Return its tracer if it is followed, and else a plain array on its memory."""
+        raise NotImplementedError
+
+    def writable(self) -> Array:
+        """Do as `resolved`, but make it a tracer if traced values could be written to it."""
+        raise NotImplementedError
+
+    def released(self) -> Array:
+        """Return what it is outside the call that made it."""
+        raise NotImplementedError
+
+
+def resolved(x: Any) -> Any:
+    return x.resolved() if isinstance(x, Proxy) else x
+
+
 def constant(x: Any) -> Term:
     """Return the term for an operand that is not a tracer."""
     dtype = _NUMBER_DTYPES.get(type(x))
@@ -96,7 +119,9 @@ def constant(x: Any) -> Term:
     if getattr(x, "dtype", None) in MINIFLOATS:
         return Term(x, borrowed=True)
     if not isinstance(x, np.generic):
-        if isinstance(x, np.ndarray) and not is_plain_array(x):
+        if type(x) is not np.ndarray and isinstance(x, np.ndarray) and not is_plain_array(x):
+            if isinstance(x, Proxy) and x.is_followed:
+                return x.resolved().term
             raise TypeError(f"amp cannot trace a {type(x).__name__} of dtype {x.dtype}")
         x = np.asarray(x)
     if not is_numeric(x.dtype):
@@ -118,4 +143,5 @@ def is_host_float(x: Array) -> bool:
 def is_plain_array(x: object) -> bool:
     """Return whether `x` is a numeric array, and no subclass that redefines the operators."""
     is_plain = type(x) in (np.ndarray, np.memmap) or on_device(x)
+    is_plain = is_plain or (issubclass(type(x), Proxy) and not x.is_followed)  # type: ignore[attr-defined]
     return is_plain and is_numeric(x.dtype)  # type: ignore[attr-defined]

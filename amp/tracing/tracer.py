@@ -10,7 +10,7 @@ from amp.base.formats import Array
 from amp.primitives import Primitive
 from amp.tracing import escapes
 from amp.tracing.box import Box
-from amp.tracing.term import Term, constant
+from amp.tracing.term import Proxy, Term, constant
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 """What runs in place of each NumPy function, array method and protocol."""
@@ -39,8 +39,10 @@ def _takes_precedence(other: Any) -> bool:
 
 def _binary(ufunc: np.ufunc, *, reflected: bool = False) -> Any:
     def apply(self: "Tracer", other: Any) -> Any:
-        if type(other) is not Tracer and _takes_precedence(other):
-            return NotImplemented
+        if type(other) not in _USUAL:
+            if _takes_precedence(other):
+                return NotImplemented
+            other = LOWERINGS["operand"](other)
         return LOWERINGS[ufunc](other, self) if reflected else LOWERINGS[ufunc](self, other)
 
     return apply
@@ -50,7 +52,7 @@ def _equality(ufunc: np.ufunc, compare: Callable[[Any, Any], Any]) -> Any:
     def apply(self: "Tracer", other: Any) -> Any:
         if other is None or isinstance(other, str):
             return compare(self.term.data, other)
-        return LOWERINGS[ufunc](self, other)
+        return LOWERINGS[ufunc](self, LOWERINGS["operand"](other))
 
     return apply
 
@@ -89,9 +91,14 @@ class Tracer(Box):
     imag = property(_function(np.imag))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        for x in (*inputs, *kwargs["out"]) if "out" in kwargs else inputs:
+            if type(x) not in _USUAL and isinstance(x, Proxy):
+                return NotImplemented  # NumPy then asks the proxy
         return LOWERINGS["ufunc"](ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if len(types) > 1 and any(issubclass(kind, Proxy) for kind in types):
+            return NotImplemented  # NumPy then asks the proxy
         return LOWERINGS["function"](function, args, kwargs)
 
     __add__, __radd__, __iadd__ = _arithmetic(np.add)
@@ -198,6 +205,9 @@ class Tracer(Box):
     def tolist(self) -> Any:
         return escapes.to_python(self).tolist()
 
+
+_USUAL = frozenset({Tracer, np.ndarray, float, int})
+"""The types of operand that an operator can pass on as they are."""
 
 _METHODS_THAT_ARE_FUNCTIONS = """
     all any argmax argmin argpartition argsort choose cumprod cumsum diagonal

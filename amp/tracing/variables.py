@@ -27,7 +27,7 @@ from amp.tracing.bypasses import Bypasses
 from amp.tracing.context import REGION, Region, current_region, setting
 from amp.tracing.mirror import Mirror
 from amp.tracing.tape import Tape
-from amp.tracing.term import Term
+from amp.tracing.term import Term, resolved
 from amp.tracing.tracer import Tracer
 
 Seeds = Iterable[tuple[Value, Tracer]]
@@ -42,7 +42,7 @@ class Variables:
     def __init__(self, arguments: Tree, *, in_place: bool = False) -> None:
         """With `in_place` the arguments' own tracers are put on the tape, under all their names."""
         self.tape, self._in_place = Tape(), in_place
-        self._mirror = Mirror(_is_differentiable, self._watch_copy, lambda x: x, by_position=True)
+        self._mirror = Mirror(_is_differentiable, self._watch_copy, resolved, by_position=True)
         trees.check_parameters(arguments)
         self.tree = list(map(self._watch, arguments)) if in_place else self._mirror.enter(arguments)
         leaves, self._structure = trees.flatten(self.tree)
@@ -165,7 +165,7 @@ def as_cotangent(g: Array, value: Value, what: str) -> Tracer:
     """Check a cotangent that the user supplied for `value`, and return it as a tracer."""
     if np.shape(g) != value.shape:
         raise ValueError(f"{what} has shape {np.shape(g)}, but its value has {value.shape}")
-    if type(g) is not Tracer:
+    if type(g := resolved(g)) is not Tracer:
         g = Tracer(Term(g if on_device(g) else np.asarray(g)), current_region())
     same_kind = is_inexact(g.term.dtype) and is_float(g.term.dtype) == is_float(value.dtype)
     return g if same_kind else g.astype(cotangent_dtype(value.dtype))

@@ -29,6 +29,7 @@ from amp.tracing.tracer import Tracer, term_of
 def assign(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array) -> None:
     """Do `target[index] = value`."""
     term = term_of(value)
+    _announce(target, term)
     dtype = choose(setitem, [target.term, term], target.current_region).dtype
     plain_index = fill(index, tuple(term_of(array).data for array in arrays))
     _write(
@@ -42,6 +43,7 @@ def assign(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array
 
 def overwrite(target: Tracer, result: Tracer) -> None:
     """Make a fresh `result` the whole of `target`. Under autocast it brings its own dtype."""
+    _announce(target, term_of(result))
     held, given, region = target.term.dtype, term_of(result).dtype, target.current_region
     dtype = region.scope.after_write(held, given)
     # A graph needs the cast wherever another policy around it could make it do something.
@@ -59,6 +61,11 @@ def put(array: Array, index: Any, data: Array) -> None:
         problem = "a CuPy array is written into a NumPy array here"
         raise DeviceError(caller().explain(problem, "Make the target a CuPy array too."))
     backends.of([array]).write(array, index, data)
+
+
+def _announce(target: Tracer, value: Term) -> None:
+    for memory in (root := target.root).watchers:
+        memory.before_write(root, value)
 
 
 def _write(

@@ -7,29 +7,30 @@ import pytest
 import amp
 
 X = np.array([[1, 2], [3, 4]], np.float32)
+OUTSIDE = np.zeros((2, 2))
 
 
 def assigned(h):
-    buffer = np.zeros((2, 2))
+    buffer = OUTSIDE.copy()
     buffer[:] = h
     return buffer
 
 
 def accumulated(h):
-    total = np.zeros((2, 2))
+    total = OUTSIDE.copy()
     total += h
     return total
 
 
 def assigned_element(h):
-    buffer = np.zeros(1)
+    buffer = OUTSIDE[0].copy()
     buffer[0] = h[0, 0]
     return buffer
 
 
 TO_ARRAYS = {
-    "asarray": lambda h: np.asarray(h),
-    "array of a list": lambda h: np.array([h, h]),
+    "asarray in a library": lambda h: np.lib.stride_tricks.as_strided(h),
+    "ufunc of a list": lambda h: np.negative([h, h]),
     "plain.dot": lambda h: X.dot(h),
     "assignment": assigned,
     "in-place operator": accumulated,

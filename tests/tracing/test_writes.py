@@ -102,7 +102,7 @@ def add_one(x, *_):
 
 
 def while_lent(x):
-    plain = np.asarray(x)[1:]
+    plain = x.view()[1:]
     return add_one(x), plain
 
 

@@ -1,6 +1,7 @@
 """Implement `__array_function__`: find a call's lowering, or fall back on NumPy itself."""
 
 import inspect
+from collections import deque
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from amp.policy.scope import Request, entering
 from amp.tracing import escapes
 from amp.tracing.context import OUTSIDE, REGION, current_region, setting
 from amp.tracing.lowerings.fallback import run_untraced
-from amp.tracing.term import Term
+from amp.tracing.term import Proxy, Term
 from amp.tracing.tracer import LOWERINGS, Tracer, term_of
 from amp.tracing.writes import overwrite, put
 
@@ -60,7 +61,9 @@ def array(x: Any) -> Array:
     """Convert `x` as `np.asanyarray` does, but keep tracers traced, even inside nested lists."""
     if type(x) is Tracer or on_device(x):
         return x
-    if isinstance(x, list | tuple) and holds_tracer(x):
+    if isinstance(x, Proxy):
+        return x.resolved()
+    if isinstance(x, list | tuple | deque) and holds_tracer(x):
         return np.stack([array(item) for item in x])
     return np.asanyarray(x)
 
@@ -99,13 +102,17 @@ def write_out(out: Array, result: Array, casting: Any = "same_kind") -> Array:
         return out
     if type(result) is Tracer:
         problem = "a traced array is written into a plain one here"
-        remedy = (
-            "Write `a = a + x` for `a += x`, or make the buffer with np.zeros_like(x, shape=...)."
-        )
+        remedy = "Write `a = a + x` for `a += x`, or make `a` inside the traced function."
         escapes.look(result, problem, remedy)
         escapes.report(result, problem, remedy)
     put(out, ..., term_of(result).data)
     return out
+
+
+@lowers("operand")
+def _operand(x: Any) -> Any:
+    """Return the tracer or the array that a buffer or a list of tracers stands for."""
+    return array(x) if isinstance(x, Proxy) or holds_tracer(x) else x
 
 
 @lowers("function")
@@ -117,7 +124,7 @@ def _call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             result = lowering(*args, **kwargs)
         except TypeError:
-            if _accepts(lowering, args, kwargs):
+            if accepts(lowering, args, kwargs):
                 raise
             # Lowerings take no `out`, so retry with the last positional argument as a keyword.
             if named := _last_by_name(function, args):
@@ -137,7 +144,7 @@ def _last_by_name(function: Any, args: tuple[Any, ...]) -> dict[str, Any]:
     return {parameter.name: args[-1]} if optional else {}
 
 
-def _accepts(lowering: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def accepts(lowering: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     try:
         inspect.signature(lowering).bind(*args, **kwargs)
     except TypeError:
@@ -146,4 +153,6 @@ def _accepts(lowering: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
 
 
 def holds_tracer(x: Any) -> bool:
-    return type(x) is Tracer or (isinstance(x, list | tuple) and any(map(holds_tracer, x)))
+    if isinstance(x, list | tuple | deque):
+        return any(map(holds_tracer, x))
+    return type(x) is Tracer or (isinstance(x, Proxy) and x.is_followed)

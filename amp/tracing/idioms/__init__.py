@@ -1,0 +1,19 @@
+"""Follow the idioms that NumPy has no hook for, inside traced code and nowhere else.
+
+`np.zeros(n)`, `np.array([a, b])` and most of SciPy never ask their arguments what to do. So while
+a traced call runs, the user's code is given a substitute for each such function.
+
+    interception.py   puts the substitutes in place, and takes them away
+    imported.py       finds where the user's code holds those functions under names of its own
+    numpy_calls.py    the substitutes for NumPy's functions
+    scipy_calls.py    those for SciPy's
+    buffer.py         what the constructors return: a real array that can take traced values
+    forwarding.py     runs each op on a buffer, in plain NumPy or on its tracer
+    memory.py         keeps a buffer's memory true to its tracer, or else out of reach
+"""
+
+from amp.tracing.idioms import forwarding, numpy_calls, scipy_calls  # noqa: F401
+from amp.tracing.idioms.buffer import Buffer, adopted
+from amp.tracing.idioms.interception import begin, end, substitute
+
+__all__ = ["Buffer", "adopted", "begin", "end", "substitute"]

@@ -1,0 +1,193 @@
+"""Give the user's code substitutes for some of NumPy and SciPy, while a traced call runs.
+
+A module's dict is never changed, because compiled extensions look up `np.empty` there and cast its
+result unchecked. The module's class is swapped instead, for one with a property for each name.
+"""
+
+import bisect
+import dis
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from types import CodeType, FrameType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from amp.base.sites import is_installed
+from amp.tracing.context import REGION, TracedCall
+from amp.tracing.idioms import imported
+
+Handler = Callable[..., Any]
+"""It is called as `handler(original, *args, **kwargs)`."""
+
+_HANDLERS: dict[str, Handler] = {}
+_LOOK_UPS = ("IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD")
+
+_lock = threading.RLock()
+_users: set[object] = set()
+"""Those that need the substitutes, in any thread. The changes are undone when the last is done."""
+_undo: list[Callable[[], None]] = []
+
+
+class Substitute:
+    """A substitute calls its handler in traced code, and is its original in every other way."""
+
+    def __init__(self, original: Any, handler: Handler) -> None:
+        self.__wrapped__, self._handler = original, handler
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if REGION.get() is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self._handler(self.__wrapped__, *args, **kwargs)
+
+    def __getitem__(self, key: Any) -> Any:  # for `np.r_[...]`
+        if REGION.get() is None:
+            return self.__wrapped__[key]
+        return self._handler(self.__wrapped__, key)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == original_of(other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __repr__(self) -> str:
+        return repr(self.__wrapped__)
+
+    def __reduce__(self) -> Any:
+        return min, ([self.__wrapped__],)  # a copy is the original
+
+
+class _Method(Substitute):
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+class _Plan(NamedTuple):
+    """A plan lists what to change, among the modules that have been imported so far."""
+
+    classes: list[tuple[ModuleType, type]]
+    methods: list[tuple[type, str, _Method]]
+    by_id: dict[int, Substitute]
+    """The substitute for each function of a module, by the id of either."""
+
+
+def substitute(name: str, handler: Handler) -> None:
+    """Register a handler for a module's function, or for a method of a class or object in one.
+
+    Only the user's code gets the substitute for a function. Any traced code gets that for a method.
+    """
+    _HANDLERS[name] = handler
+
+
+def original_of(x: Any) -> Any:
+    return x.__wrapped__ if type(x) is Substitute else x
+
+
+def begin(user: object, call: TracedCall, function: Any) -> None:
+    """Put the substitutes in place for a function that `call` will run, until `end(user)`."""
+    with _lock:
+        plan = _plan(len(sys.modules), len(_HANDLERS))
+        _users.add(user)
+        for module, hooked in plan.classes:
+            if type(module) is not hooked:
+                _undo.append(functools.partial(setattr, module, "__class__", type(module)))
+                module.__class__ = hooked
+        for owner, name, method in plan.methods:
+            if (own := vars(owner).get(name)) is not method:
+                restore: Any = (
+                    (delattr, owner, name) if own is None else (setattr, owner, name, own)
+                )
+                _undo.append(functools.partial(*restore))
+                setattr(owner, name, method)
+        for binding in imported.bindings(function, call.packages, plan.by_id):
+            if (replacement := plan.by_id.get(id(x := binding.get()), x)) is not x:
+                _undo.append(functools.partial(_unbind, binding, replacement))
+                binding.set(replacement)
+
+
+def end(user: object) -> None:
+    if user in _users:
+        with _lock:
+            _users.remove(user)
+            while _undo and not _users:
+                _undo.pop()()
+
+
+def _unbind(binding: imported.Binding, replacement: Substitute) -> None:
+    if binding.get() is replacement:
+        binding.set(replacement.__wrapped__)
+
+
+@functools.lru_cache(maxsize=1)
+def _plan(*sizes: int) -> _Plan:
+    """Return the plan. `sizes` serve only to renew it after an import or a registration."""
+    plan, names = _Plan([], [], {}), dict[str, list[str]]()
+    for dotted, handler in _HANDLERS.items():
+        path, _, name = dotted.rpartition(".")
+        module, _, member = path.rpartition(".")
+        if name in (members := getattr(sys.modules.get(path), "__dict__", {})):
+            names.setdefault(path, []).append(name)
+            made = _substitute_for(dotted, id(members[name]))
+            plan.by_id[id(members[name])] = plan.by_id[id(made)] = made
+        elif (holder := getattr(sys.modules.get(module), "__dict__", {}).get(member)) is not None:
+            owner = holder if isinstance(holder, type) else type(holder)
+            method = inspect.getattr_static(owner, name, None)
+            if inspect.isfunction(method) or type(method) is _Method:
+                method = method if type(method) is _Method else _Method(method, handler)
+                plan.methods.append((owner, name, method))
+    for path, found in names.items():
+        plan.classes.append((sys.modules[path], _hooked_class(path, tuple(found))))
+    return plan
+
+
+@functools.cache
+def _substitute_for(dotted: str, original_id: int) -> Substitute:
+    path, _, name = dotted.rpartition(".")
+    return Substitute(vars(sys.modules[path])[name], _HANDLERS[dotted])
+
+
+@functools.cache
+def _hooked_class(path: str, names: tuple[str, ...]) -> type:
+    members: dict[str, Any] = {name: _hook(path, name) for name in names}
+    # Python 3.14 skips the properties of a module's class unless that defines `__getattr__`.
+    members["__getattr__"] = lambda module, name: ModuleType.__getattribute__(module, name)
+    return type("module", (type(sys.modules[path]),), members)
+
+
+def _hook(path: str, name: str) -> property:
+    members, handler = vars(sys.modules[path]), _HANDLERS[f"{path}.{name}"]
+    usual = _substitute_for(f"{path}.{name}", id(members[name]))
+
+    def get(_: ModuleType) -> Any:
+        value, region = members[name], REGION.get()
+        if region is None or not _asks_for(sys._getframe(1), name, region.call):
+            return value
+        return usual if value is usual.__wrapped__ else Substitute(value, handler)
+
+    return property(get, lambda _, x: members.update({name: x}), lambda _: members.pop(name))
+
+
+def _asks_for(frame: FrameType, name: str, call: TracedCall) -> bool:
+    """Return whether the user's code spells `name` here, and not an extension that it called."""
+    code = frame.f_code
+    if is_installed(code.co_filename) and not (
+        call.packages and imported.package_of(frame.f_globals) in call.packages
+    ):
+        return False
+    return _name_at(code, frame.f_lasti) == name
+
+
+@functools.lru_cache(maxsize=4096)
+def _name_at(code: CodeType, offset: int) -> str | None:
+    """Return the attribute that an instruction looks up, if it is one of a function's.
+
+    What a module's top level makes outlives the call, so it gets no substitutes.
+    """
+    instructions = list(dis.get_instructions(code))
+    found = instructions[bisect.bisect_right(instructions, offset, key=lambda x: x.offset) - 1]
+    return found.argval if found.opname in _LOOK_UPS and code.co_name != "<module>" else None
