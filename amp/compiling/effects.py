@@ -14,7 +14,7 @@ from amp.compiling.signature import Path, Signature
 from amp.tracing import escapes
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import Term, is_plain_array, resolved
-from amp.tracing.tracer import Tracer, term_of
+from amp.tracing.tracer import Tracer
 from amp.tracing.writes import overlap, overwrite, put
 
 

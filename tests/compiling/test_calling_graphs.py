@@ -130,7 +130,7 @@ def in_a_thread(x):
     [
         ("y = 1 if x.sum() > 0 else 2", "branches on a traced value"),
         ("y = float(x[0, 0])", "Python number"),
-        ("y = np.asarray(x)", "becomes a plain one"),
+        ("y = x.view()", "becomes a plain one"),
         ("y = x[x > 0].sum()", "boolean index"),
         ("y = np.nanmedian(x, 0)", "no rule for nanmedian"),
         ("y = f'{x[0, 0]:.2f}'.count('0')", "becomes text"),

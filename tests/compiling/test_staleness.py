@@ -64,10 +64,10 @@ def test_one_array_given_twice_is_not_taken_for_two():
         (lambda x: x[: x.argmax()], "length that depends on the data.*mask it"),
         (lambda x: float(x.sum()), "becomes a Python number"),
         (lambda x: x.tolist(), "becomes a Python number"),
-        (lambda x: np.asarray(x), "becomes a plain one"),
+        (lambda x: X.dot(x.T), "becomes a plain one"),
         (lambda x: TABLE[x.argmax(-1)], "pass it as an argument"),
         (lambda x: TABLE[x.argmax() : x.argmax() + 1], "pass that array as an argument"),
-        (lambda x: np.add(x[0], 1, out=np.zeros(3)), "written into a plain one"),
+        (lambda x: np.add(x[0], 1, out=X[0].copy()), "written into a plain one"),
     ],
 )
 def test_looking_at_a_value_raises_with_the_line(function, cause):
