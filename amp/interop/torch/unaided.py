@@ -12,6 +12,7 @@ from amp.auditor.outcome import PlainFix
 from amp.auditor.report import Report
 from amp.auditor.search import search
 from amp.auditor.trials import Bench, Trial
+from amp.auditor.verdict import Criterion
 from amp.interop.torch import plain
 from amp.interop.torch.subject import TorchSubject
 from amp.policy.policy import Policy
@@ -34,8 +35,13 @@ def check(report: Report, bench: Bench, subject: TorchSubject) -> None:
         with _without_amp(subject, ()):
             _confirm(report, bench)
     if not report.passed:
+        sites = plain.by_module(fixed.policy.sites)
+        whole = Policy(fixed.policy.dtype, level=fixed.policy.level, sites=sites, framework="torch")
+        if whole.level == "O2" and whole not in subject.recasts:
+            bench.trial(whole, fixed.criterion)  # float32 spreads further from a whole module
+        recasts = recasts | subject.recasts.get(whole, set())
         with _without_amp(subject, recasts):
-            verified = _in_plain_pytorch(fixed, bench)
+            verified = _in_plain_pytorch(whole, fixed.criterion, bench)
         if verified is None:
             report.plain_fix = _by_hand(report)
         else:
@@ -69,13 +75,11 @@ def _confirm(report: Report, bench: Bench) -> None:
     report.notes.append(_NEEDS_AMP)
 
 
-def _in_plain_pytorch(fixed: Trial, bench: Bench) -> Trial | None:
+def _in_plain_pytorch(policy: Policy, criterion: Criterion, bench: Bench) -> Trial | None:
     """Return a passing trial that keeps whole modules: those of the fix, and any more it needs."""
-    sites = plain.by_module(fixed.policy.sites)
-    policy = Policy(fixed.policy.dtype, level=fixed.policy.level, sites=sites, framework="torch")
     if _keeps_all(policy):
         return None
-    trial = bench.trial(policy, fixed.criterion, measured=True)
+    trial = bench.trial(policy, criterion, measured=True)
     if not trial.passed and not (trial.exception and policy.level == "O2"):
         trial = search(bench, trial).verified
     return trial if trial.passed and not _keeps_all(trial.policy) else None

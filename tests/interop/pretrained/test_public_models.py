@@ -58,7 +58,8 @@ def case(name):
     pretrained = Pretrained(name, None)
     model = pretrained.model
     if model.main_input_name == "pixel_values":
-        return [crops((0, 60)), crops((150, 260))], crops((0, 330), (200, 100))
+        seen = [(0, 60), (150, 260), (100, 0), (200, 410)]
+        return list(map(crops, seen)), crops((0, 330), (200, 100))
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     encoded = tokenizer(UNSEEN, padding=True, return_tensors="pt")
