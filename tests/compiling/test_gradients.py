@@ -8,7 +8,7 @@ import pytest
 import amp
 from amp import backends
 from amp.base import trees
-from tests.models import attention, char_gru, llama, mlp, pinn
+from tests.models import attention, char_gru, cnn, fno, llama, lstm, mlp, pinn, vae
 from tests.models.test_models import Outcome, build, name_of
 from tests.numerics import check_gradients, relative_l2
 
@@ -49,17 +49,18 @@ def test_the_digits_cnn_has_its_eager_gradients_and_running_statistics():
     assert worst_error(run(amp.compile), run(lambda f: f)) < 1e-5
 
 
-@pytest.mark.parametrize("model", [mlp, char_gru, pinn], ids=name_of)
+@pytest.mark.parametrize(
+    "model", [attention, char_gru, cnn, fno, lstm, mlp, pinn, vae], ids=name_of
+)
 def test_models_that_were_written_without_amp_compile(model):
     with backends.use("reference"):
         found = Outcome(model, lambda f: amp.compile(amp.autocast("float16")(f)))
         found.assert_matches(Outcome(model, amp.autocast("float16")), 2**-10)
 
 
-@pytest.mark.parametrize("model", [attention, llama], ids=name_of)
-def test_those_that_look_at_values_are_refused_at_their_own_line(model):
-    function, args = build(model)
-    with pytest.raises(amp.TracingError, match=rf"^{name_of(model)}\.py:\d+ .*cannot be compiled"):
+def test_one_that_looks_at_values_is_refused_at_its_own_line():
+    function, args = build(llama)
+    with pytest.raises(amp.TracingError, match=r"^llama\.py:\d+ .*cannot be compiled"):
         amp.compile(function)(*args)
 
 

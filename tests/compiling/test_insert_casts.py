@@ -146,7 +146,7 @@ def test_other_peoples_models_agree_or_name_the_line_that_read_a_value(model):
     function, args = models.build(model)
     with warnings.catch_warnings(action="ignore"):
         graph = with_casts(function, FLOAT16, *args)
-        if model in models.ESCAPES or graph.why_not_callable:
+        if graph.why_not_callable:
             with pytest.raises(amp.TracingError, match=rf"^{models.name_of(model)}.py:\d+ in "):
                 graph(*args)
             return

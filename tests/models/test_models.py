@@ -1,9 +1,6 @@
 """Models written with no thought of amp, run as they are. Never edit one to make it pass."""
 
-import inspect
-import re
-import warnings
-from pathlib import Path
+import copy
 
 import ml_dtypes
 import numpy as np
@@ -11,13 +8,12 @@ import pytest
 
 import amp
 from amp.base import trees
-from amp.tracing import escapes
 from tests.models import attention, char_gru, cnn, fno, gnn, llama, lstm, mlp, pinn, vae
 from tests.numerics import check_gradients
 
 # The products that each model's source asks for, less those that it keeps from amp.
 MATMULS = {
-    lstm: 6 + 1,  # `prev_h.dot(Wh)` is a method of a plain array
+    lstm: 2 * 6 + 1,
     mlp: 3 * 3 * 3,  # epochs, layers, and one product forward with two backward
     llama: 4 * (2 * 9 + 1),
     cnn: 3,
@@ -29,16 +25,6 @@ MATMULS = {
     char_gru: 2 * 7 * (7 + 11),
 }
 
-# The lines at which an array leaves the trace, by the idioms of docs/numpy.md.
-ESCAPES = {
-    lstm: ["prev_h.dot(Wh)", "gates[:, t, : 3 * H] =", "gates[:, t, 3 * H :] ="],
-    llama: ["np.array(all_logits)"],
-    cnn: ["col[:, :, i, j, :, :] ="],
-    fno: ["out_ft[:, :, :m1, :m2] =", "out_ft[:, :, -m1:, :m2] ="],
-    gnn: ["np.maximum.at(e_max", "np.add.at(denom", "np.add.at(out, dst, alpha"],
-    vae: ["logsumexp(np.column_stack"],
-}
-
 
 def name_of(model):
     return model.__name__.rpartition(".")[2]
@@ -46,24 +32,10 @@ def name_of(model):
 
 every_model = pytest.mark.parametrize("model", MATMULS, ids=name_of)
 both_formats = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-ignore_escapes = pytest.mark.filterwarnings(
-    "ignore:.*so it goes on in float32:amp.PrecisionWarning"
-)
-
-
-@pytest.fixture(autouse=True)
-def _warn_afresh(monkeypatch):
-    monkeypatch.setattr(escapes, "_warned", set())
 
 
 def build(model, dtype=np.float32):
     return model.setup(np.random.default_rng(0), dtype)
-
-
-def line_of(model, text):
-    lines = inspect.getsource(model).splitlines()
-    (number,) = (i for i, line in enumerate(lines, 1) if text in line)
-    return f"{name_of(model)}.py:{number}"
 
 
 def leaves(x, path=""):
@@ -115,7 +87,6 @@ class Outcome:
             assert error <= tolerance * np.linalg.norm(expected.change(path)), path
 
 
-@ignore_escapes
 @both_formats
 @every_model
 def test_results_and_state_stay_close_to_numpys(model, dtype, backend):
@@ -125,7 +96,6 @@ def test_results_and_state_stay_close_to_numpys(model, dtype, backend):
         assert found.after[path].dtype == found.before[path].dtype, path
 
 
-@ignore_escapes
 @both_formats
 @every_model
 def test_the_matmuls_run_in_16_bits(model, dtype):
@@ -134,16 +104,6 @@ def test_the_matmuls_run_in_16_bits(model, dtype):
     matmuls = [n for n in graph.nodes if n.op.name == "matmul" and n.output.dtype.kind != "c"]
     assert len(matmuls) == MATMULS[model]
     assert {x.dtype.name for node in matmuls for x in (*node.inputs, node.output)} == {dtype}
-
-
-@every_model
-def test_warnings_name_the_lines_that_leave_the_trace(model):
-    function, args = build(model)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", amp.PrecisionWarning)
-        amp.autocast("float16")(function)(*args)
-    found = [f"{Path(warning.filename).name}:{warning.lineno}" for warning in caught]
-    assert found == [line_of(model, text) for text in ESCAPES.get(model, [])]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -160,30 +120,7 @@ def test_disabled_autocast_is_numpy(model, dtype, backend):
         assert np.asarray(found.after[path]).dtype == np.asarray(x).dtype, path
 
 
-@pytest.mark.parametrize(
-    ("model", "idiom"),
-    [
-        pytest.param(lstm, "prev_h.dot(Wh)", id="lstm"),
-        pytest.param(cnn, "col[:, :, i, j, :, :] =", id="cnn"),
-        pytest.param(fno, "out_ft[:, :, :m1, :m2] =", id="fno"),
-        pytest.param(gnn, "np.maximum.at(e_max", id="gnn"),
-    ],
-)
-def test_an_idiom_that_would_lose_the_gradient_is_named(model, idiom):
-    loss, args = build(model, np.float64)
-    with pytest.raises(amp.TracingError, match=f"^{re.escape(line_of(model, idiom))} ") as error:
-        amp.grad(loss, has_aux=True)(*args)
-    assert idiom in str(error.value)
-
-
-def test_a_gradient_lost_inside_scipy_is_blamed_on_the_models_line():
-    loss, (params, *data) = build(vae, np.float64)
-    line = line_of(vae, 'log_softmax(p["mixture"])')
-    with pytest.raises(amp.TracingError, match=f"^{re.escape(line)} "):
-        amp.grad(lambda mixture: loss({**params, "mixture": mixture}, *data)[0])(params["mixture"])
-
-
-@pytest.mark.parametrize("model", [attention, pinn], ids=name_of)
+@pytest.mark.parametrize("model", [attention, cnn, fno, gnn, lstm, pinn], ids=name_of)
 def test_gradients_match_finite_differences(model):
     loss, (params, *data) = build(model, np.float64)
     parts, structure = trees.flatten(params)
@@ -192,7 +129,9 @@ def test_gradients_match_finite_differences(model):
     def of_arrays(*arrays):
         given = iter(arrays)
         filled = [next(given) if isinstance(x, np.ndarray) else x for x in parts]
-        return loss(structure.unflatten(filled), *data)[0]
+        return amp.autocast(enabled=False)(loss)(structure.unflatten(filled), *copy.deepcopy(data))[
+            0
+        ]
 
     check_gradients(of_arrays, *arrays)
 
