@@ -9,6 +9,7 @@ from amp.backends.program import Program
 from amp.backends.updates import MultiTensor
 from amp.base.formats import Array
 from amp.primitives import Primitive
+from amp.primitives.movement import Index
 
 Operands: TypeAlias = Sequence[Array]
 Attrs: TypeAlias = Mapping[str, Any]
@@ -30,6 +31,9 @@ class Backend(Hashable, Protocol):
 
     def write(self, x: Array, index: Any, value: Array) -> None:
         """Do `x[index] = value` in place. Of several writes to one element, the last wins."""
+
+    def add_at(self, x: Array, index: Index, value: Array) -> None:
+        """Do `np.add.at(x, index, value)` in place, for floats of 32 bits or more."""
 
     @property
     def multi_tensor(self) -> MultiTensor:

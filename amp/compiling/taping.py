@@ -45,4 +45,4 @@ def _put_op(
         add_step(tape, node.op, operands, node.attrs, out, node.site)
     for segment in segments:
         inputs = tuple(term.identity() for term in operands)
-        segment.see(dataclasses.replace(node, inputs=inputs), operands, out)
+        segment(dataclasses.replace(node, inputs=inputs), operands, out)

@@ -7,6 +7,7 @@ The ops were recorded after their casts, so each gradient has its forward op's p
 rules are made of primitives, so running them under another tape gives higher derivatives.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +17,11 @@ import numpy as np
 from amp.base.formats import Array, cotangent_dtype, is_float, widened, widest
 from amp.base.sites import Site
 from amp.ir.graph import Value
+from amp.passes.cotangents import Cotangents, Patch, Updater
+from amp.passes.regions import is_small
 from amp.primitives import Kind, Primitive
-from amp.primitives.elementwise import add, cast
+from amp.primitives.accumulation import index_add
+from amp.primitives.movement import getitem, setitem
 from amp.primitives.reductions import sum_
 
 
@@ -49,7 +53,10 @@ Emitter = Callable[[Step | CustomStep | None, np.dtype], None]
 """An emitter is told which step's gradient the next ops belong to, and their float dtype."""
 
 Watcher = Callable[[Step, int, Value, Array], None]
-"""A watcher is called with a step, an operand's position and value, and its gradient there."""
+"""A watcher is called with a step, an operand's position and value, and its gradient there.
+
+It may not be called for a view, and the gradient may be written to once it has returned.
+"""
 
 
 def backward(
@@ -57,10 +64,12 @@ def backward(
     seeds: Iterable[tuple[Value, Array]],
     wanted: Sequence[Value],
     emit_in: Emitter,
+    update: Updater,
     watch: Watcher | None = None,
 ) -> list[Array | None]:
     """Return the cotangents of `wanted`, with None for a zero. `steps` are in reverse order."""
-    cotangents = _Cotangents(emit_in)
+    cotangents = Cotangents(emit_in, update)
+    patched = cotangents.patched
     for seeded, seed in seeds:
         cotangents.add(seeded, seed, None)
     for step in steps:
@@ -70,14 +79,59 @@ def backward(
                 for value, part in zip(step.inputs, step.pullback(incoming), strict=True):
                     if value is not None and part is not None:
                         cotangents.add(value, part, step)
+        elif step.op is setitem or step.op is index_add:
+            _undo_update(step, cotangents, emit_in, update, watch)
+        elif step.output in patched and _passes_patches(step, cotangents):
+            continue
         elif (g := cotangents.pop(step.output)) is not None:
             for position, value in enumerate(step.inputs):
-                if value is not None:
-                    part = _pull_back(step, position, value, g, emit_in)
-                    cotangents.add(value, part, step)
-                    if watch is not None:
-                        watch(step, position, value, part)
+                if value is None:
+                    continue
+                if step.op is getitem and is_small(g.size, math.prod(value.shape)):
+                    indices, index = step.saved["indices"], step.saved["index"]
+                    cotangents.add_patch(value, Patch(g, indices, index, step))
+                    if watch is not None and indices:
+                        watch(step, 0, value, _pull_back(step, 0, value, g, emit_in))
+                    continue
+                part = _pull_back(step, position, value, g, emit_in)
+                cotangents.add(value, part, step)
+                if watch is not None:
+                    watch(step, position, value, part)
     return [cotangents.pop(value) for value in wanted]
+
+
+def _passes_patches(step: Step, cotangents: Cotangents) -> bool:
+    source = step.inputs[0]
+    if step.op.kind is not Kind.MOVEMENT or source is None:
+        return False
+    return cotangents.pass_patches(step.output, source, step.op, step.saved)
+
+
+def _undo_update(
+    step: Step, cotangents: Cotangents, emit_in: Emitter, update: Updater, watch: Watcher | None
+) -> None:
+    """Pull back through a `setitem` or an `index_add`, in place if the cotangent is private."""
+    g = cotangents.pop_private(step.output)
+    if not (private := g is not None) and (g := cotangents.pop(step.output)) is None:
+        return
+    target, value = step.inputs[:2]
+    parts: list[tuple[int, Value, Array]] = []
+    if value is not None:
+        part = _pull_back(step, 1, value, g, emit_in)
+        parts.append((1, value, part.copy("K") if private else part))
+    if target is not None:
+        if step.op is setitem:
+            indices, index = step.saved["indices"], step.saved["index"]
+            emit_in(step, g.dtype if private else cotangent_dtype(widest(g.dtype, target.dtype)))
+            g, private = update(setitem, g, 0, *indices, index=index, donate=private), True
+        elif not private:
+            emit_in(step, g.dtype)
+            g, private = g.copy("K"), True
+        parts.insert(0, (0, target, g))
+    for position, operand, part in parts:
+        cotangents.add(operand, part, step, private and not position)
+        if watch is not None:
+            watch(step, position, operand, part)
 
 
 def _pull_back(step: Step, position: int, operand: Value, g: Array, emit_in: Emitter) -> Array:
@@ -106,31 +160,3 @@ def _unbroadcast(x: Array, shape: tuple[int, ...]) -> Array:
     aligned = ((1,) * x.ndim + shape)[len(shape) :]
     axis = tuple(i for i, n in enumerate(aligned) if n != x.shape[i])
     return (sum_(x, axis=axis, keepdims=True) if axis else x).reshape(shape)
-
-
-class _Cotangents:
-    """This sums each value's cotangents in float32, and rounds the total once.
-
-    The latest part is held back, so that the last addition can write the value's own dtype.
-    """
-
-    def __init__(self, emit_in: Emitter) -> None:
-        self._emit_in = emit_in
-        self._parts: dict[Value, tuple[Array | None, Array, Step | CustomStep | None]] = {}
-
-    def add(self, value: Value, part: Array, step: Step | CustomStep | None) -> None:
-        total, latest, _ = self._parts.get(value, (None, None, None))
-        if total is not None:
-            self._emit_in(step, widened(value.dtype))
-            latest = add(total, latest)
-        self._parts[value] = (latest, part, step)
-
-    def pop(self, value: Value) -> Array | None:
-        if value not in self._parts:
-            return None
-        total, latest, step = self._parts.pop(value)
-        dtype = cotangent_dtype(value.dtype)
-        if total is None and latest.dtype == dtype:
-            return latest
-        self._emit_in(step, dtype)
-        return cast(latest) if total is None else add(total, latest)

@@ -20,6 +20,7 @@ from amp.primitives.elementwise import cast
 from amp.primitives.movement import transpose
 from amp.tracing import integers
 from amp.tracing.box import Origin
+from amp.tracing.buffers import Buffer, Donated
 from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Region, TracedCall, setting
 from amp.tracing.steps import add_step, flows_through, meet
 from amp.tracing.term import Scalar, Term, Vector, constant, is_host_float
@@ -44,7 +45,10 @@ def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
         op = variant(op, decision, region.scope)
     if decision.casts and region.call.recording is None:  # `insert_casts` casts a recording
         for position, dtype in decision.casts:
-            terms[position] = convert(terms[position], dtype, region, Reason.OPERAND, op)
+            source = terms[position]
+            terms[position] = convert(source, dtype, region, Reason.OPERAND, op)
+            if type(source.borrowed) is Buffer:
+                source.borrowed.note_cast(source, terms[position])
     term = _execute(op, terms, attrs, decision, region)
     return term.data if region is OUTSIDE else Tracer(term, region)
 
@@ -107,6 +111,8 @@ def _execute(
         out = recording.result(op, terms, attrs, decision)
     elif op.kind is _FUSED and dtype is not None:
         out = Term(_run_fused(op, terms, attrs, dtype))
+    elif type(terms[0]) is Donated:
+        out = terms[0].updated(op, terms, attrs)
     else:
         arrays = [term.data for term in terms]
         out = Term(backends.of(arrays).run(op, arrays, attrs, dtype))
@@ -117,8 +123,8 @@ def _execute(
     for term in terms:
         if term.tapes != tapes:
             tapes += tuple([tape for tape in term.tapes if tape not in tapes])
-    if op.kind is _MOVEMENT:
-        out.borrowed = terms[0].borrowed and may_share_memory(out.data, terms[0].data)
+    if op.kind is _MOVEMENT and terms[0].borrowed and may_share_memory(out.data, terms[0].data):
+        out.borrowed = terms[0].borrowed
     for tape in tapes:
         if tape.open and is_inexact(out.data.dtype):
             if recording is None:

@@ -13,6 +13,7 @@ from amp.base.devices import on_device
 from amp.base.errors import TracingError
 from amp.policy.scope import Scope
 from amp.tracing import idioms
+from amp.tracing.buffers import hand_out
 from amp.tracing.context import REGION, Region, TracedCall, move_to
 from amp.tracing.cupy_calls import wrap_functions
 from amp.tracing.mirror import Mirror
@@ -118,7 +119,7 @@ class Boundary:
             return tracer
         if tracer.home is not None and tracer.home.dtype == term.dtype:
             return tracer.home
-        return term.data
+        return hand_out(term)
 
 
 def _is_followed(x: Any) -> bool:

@@ -17,6 +17,7 @@ from amp.base.sites import caller
 from amp.ir.graph import Value
 from amp.passes.autodiff import CustomStep
 from amp.primitives import subgraphs
+from amp.tracing.buffers import outside_buffer
 from amp.tracing.context import REGION, Region, current_region, setting
 from amp.tracing.steps import keep
 from amp.tracing.tape import Tape
@@ -179,7 +180,7 @@ def _argument(x: Any, tape: Tape, region: Region) -> Any:
 def _output_term(x: Any, tape: Tape) -> Term | None:
     if not (isinstance(x, float | np.generic) or is_array(x)) or not is_inexact(term_of(x).dtype):
         return None
-    term = fresh_term(x)
+    term = outside_buffer(fresh_term(x))
     if type(x) is Tracer and x.root.lock:  # a view of an argument, which a write must not reach
         term = term.holding(term.data.copy("K"))
     term.tapes += (tape,)

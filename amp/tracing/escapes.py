@@ -12,6 +12,7 @@ from amp.base.errors import PrecisionWarning, TracingError
 from amp.base.formats import Array, is_discrete, is_inexact
 from amp.base.sites import caller
 from amp.tracing.box import Box
+from amp.tracing.buffers import hand_out
 from amp.tracing.saved import detach
 
 _TO_ARRAY = "a traced array becomes a plain one here"
@@ -132,6 +133,7 @@ def lend(tracer: Box, data: Array = None) -> Array:
         tracer.term.derived = tracer.root.term.derived = None
         for tape in tracer.region.call.tapes:
             detach(tape, data)
+        hand_out(tracer.term)
         return data
     loan = Loan(data, is_read_only=True)
     root = tracer.root

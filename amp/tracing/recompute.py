@@ -14,13 +14,16 @@ from amp.base.arguments import flag
 from amp.base.devices import on_device
 from amp.base.formats import Array
 from amp.base.sites import Site, caller
-from amp.ir.graph import Graph, Node, Value
+from amp.ir.graph import Graph, Node, Value, asked_dtype
 from amp.passes.autodiff import CustomStep, Step
 from amp.passes.dead_code import remove_dead_code
 from amp.passes.fusible import barrier
 from amp.primitives import Kind, subgraphs
+from amp.primitives.accumulation import index_add
+from amp.primitives.movement import setitem
 from amp.tracing.bind import bind_as, run_node
 from amp.tracing.boundary import check_traceable
+from amp.tracing.buffers import in_buffer
 from amp.tracing.context import (
     OBSERVERS,
     OUTSIDE,
@@ -35,11 +38,13 @@ from amp.tracing.steps import keep
 from amp.tracing.tape import Tape
 from amp.tracing.term import Dropped, Term
 from amp.tracing.tracer import Tracer
+from amp.tracing.updates import update_as
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _serials = itertools.count()
+_UPDATES = (setitem, index_add)
 
 
 def recompute(fn: Callable[P, R], *, offload: bool = False) -> Callable[P, R]:
@@ -70,7 +75,7 @@ def recompute(fn: Callable[P, R], *, offload: bool = False) -> Callable[P, R]:
             recording.enclose(start, subgraphs.recompute, {})
             return result
         segment = Segment(tapes, caller())
-        with setting(OBSERVERS, (*OBSERVERS.get(), segment.see)):
+        with setting(OBSERVERS, (*OBSERVERS.get(), segment)):
             result = fn(*args, **kwargs)
         steps = segment.drop()
         if offload:
@@ -87,6 +92,9 @@ class _Awaited(Dropped):
 class Segment:
     """A segment holds the ops of one call of a recomputed function, which it is shown in turn."""
 
+    allows_donation = True
+    """It reads no operand of an update, so that update may be done in place."""
+
     def __init__(self, tapes: Sequence[Tape], site: Site) -> None:
         self._nodes: list[Node] = []
         self._strides: dict[Value, tuple[int, ...]] = {}
@@ -99,7 +107,10 @@ class Segment:
             tape.steps.append(self.holder)
         self._starts = {tape: len(tape.steps) for tape in tapes}
 
-    def see(self, node: Node, operands: Sequence[Term], out: Term) -> None:
+    def __call__(self, node: Node, operands: Sequence[Term], out: Term) -> None:
+        is_access = node.op.kind is Kind.MOVEMENT or node.op in _UPDATES
+        if is_access and in_buffer(operands[0]) and not self._can_make(operands[0]):
+            return  # what reads the result holds it, and not the whole of a buffer from outside
         for term in operands:
             if not self._can_make(term) and term.value not in self._held:
                 self._held[term.value] = _held(term)
@@ -141,17 +152,35 @@ class Segment:
         region = Region(current_region().call, backward_of=self.holder)
         with setting(REGION, region), setting(OBSERVERS, ()):
             held = [_off_tape(self._held[x], region) for x in graph.inputs.values()]
-            for value, made in zip(graph.outputs, graph.evaluate(held, run_node), strict=True):
+            for value, made in zip(graph.outputs, graph.evaluate(held, _rerun(graph)), strict=True):
                 awaited[value].data = made.term.data
                 if region.call.recording is not None:
                     region.call.recording.redefine(value, made.term)
         self._held.clear()
 
 
+def _rerun(graph: Graph) -> Callable[[Node, Sequence[Array]], Array]:
+    """Return a function that runs the graph's nodes, and updates an array in place if it can."""
+    last_readers: dict[Value, Node | None] = {x: node for node in graph.nodes for x in node.inputs}
+    last_readers |= dict.fromkeys(graph.outputs)
+
+    def run(node: Node, operands: Sequence[Array]) -> Array:
+        if node.op in _UPDATES:
+            donate = last_readers[node.inputs[0]] is node
+            dtype = asked_dtype(node.op, node.output)
+            return update_as(dtype, node.op, *operands, index=node.attrs["index"], donate=donate)
+        made = run_node(node, operands)
+        return Tracer(keep(made.term).term, made.region) if in_buffer(made.term) else made
+
+    return run
+
+
 def _held(term: Term) -> Any:
     """Return what is kept of an operand, without the casts that its term has cached."""
     kept = keep(term)
-    return Tracer(kept.term.holding(kept.term.data), OUTSIDE) if type(kept) is Tracer else kept
+    if type(kept) is not Tracer or term.borrowed:
+        return kept
+    return Tracer(term.holding(term.data), OUTSIDE)
 
 
 def _offload(steps: Sequence[Step | CustomStep], call: TracedCall) -> None:

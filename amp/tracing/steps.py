@@ -59,7 +59,9 @@ def keep(term: Term) -> Any:
     """Return what a gradient rule is given for `term`, which is safe from later writes."""
     if not hasattr(term.data, "dtype"):
         return term.data
-    return Tracer(term.holding(term.data.copy("K")) if term.borrowed else term, OUTSIDE)
+    if lender := term.borrowed:
+        term = term.holding(term.data.copy("K")) if lender is True else lender.keep(term)
+    return Tracer(term, OUTSIDE)
 
 
 @functools.lru_cache(maxsize=1024)

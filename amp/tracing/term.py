@@ -19,10 +19,13 @@ class Term:
 
     __slots__ = ("borrowed", "data", "derived", "operand", "tapes", "value")
 
-    def __init__(self, data: Array, borrowed: bool = False, operand: Any = None) -> None:
+    def __init__(self, data: Array, borrowed: Any = False, operand: Any = None) -> None:
         self.data = data
         self.borrowed = borrowed
-        """The user can write to `data` behind our back, so it is copied if it has to be kept."""
+        """The user can write to `data` behind our back, so it is copied if it has to be kept.
+
+        In place of True it may be an object of `buffers.py`, whose `keep` saves that copy.
+        """
         self.operand: tuple[Any, ...] = operand or (data.dtype, data.ndim)
         """The fields of the `Operand` that the precision rule is given."""
         self.value: Value | None = None

@@ -2,28 +2,35 @@
 
 A write makes a new term for the array at the root of the target's views, which notice and are
 taken again. So what a tape saved is never disturbed, and a write may widen its target. Where
-neither matters, the write is done in place.
+neither matters, the write is done in place. Otherwise the first write copies the root into a
+buffer (`buffers.py`), whose memory the later ones reuse.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 
 from amp import backends
-from amp.base.devices import array_module, common_device, empty, may_share_memory, on_device
+from amp.base.devices import is_array, may_share_memory, on_device
 from amp.base.errors import DeviceError, TracingError
 from amp.base.formats import Array, is_inexact, widest
 from amp.base.sites import caller
+from amp.passes.regions import Region, is_small, locate
 from amp.policy.rule import Reason
 from amp.primitives import Primitive
+from amp.primitives.accumulation import index_add
+from amp.primitives.elementwise import cast
 from amp.primitives.movement import Index, fill, getitem, identity, reshape, setitem, transpose
-from amp.tracing.bind import bind, bind_as, choose
+from amp.tracing.bind import bind_as, choose
+from amp.tracing.buffers import Whole, as_buffer, hand_out, in_buffer, laid_out_like
 from amp.tracing.context import OBSERVERS, OUTSIDE
 from amp.tracing.conversions import cast_after
 from amp.tracing.saved import detach
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer, term_of
+from amp.tracing.updates import is_unwatched, update, update_as
 
 
 def assign(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array) -> None:
@@ -37,8 +44,20 @@ def assign(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array
         plain_index,
         term.data,
         dtype,
-        lambda: bind(setitem, target, value, *arrays, index=index),
+        lambda: _assign(target, index, arrays, value, dtype),
     )
+
+
+def add_at(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array) -> None:
+    """Do `np.add.at(target, index, value)`, for floats."""
+    _check_writable(target)
+    call = target.current_region.call
+    donate = bool(call.tapes) and not call.notes and target.origin is None and target.home is None
+    result = update(index_add, target, value, *arrays, index=index, donate=donate)
+    if donate and result.term.dtype == target.term.dtype:
+        _replace(target, result)
+    else:
+        overwrite(target, result)
 
 
 def overwrite(target: Tracer, result: Tracer) -> None:
@@ -52,7 +71,9 @@ def overwrite(target: Tracer, result: Tracer) -> None:
         region.call.notes and is_inexact(held) and (is_off or given.itemsize > 4)
     ):
         result = cast_after(target, result, dtype, Reason.WRITE)
-    _write(target, ..., term_of(result).data, dtype, lambda: result)
+    if in_buffer(term_of(result)):
+        result = result.copy("K")
+    _write(target, (...,), term_of(result).data, dtype, lambda: _replace(target, result))
 
 
 def put(array: Array, index: Any, data: Array) -> None:
@@ -69,9 +90,9 @@ def _announce(target: Tracer, value: Term) -> None:
 
 
 def _write(
-    target: Tracer, index: Any, data: Array, dtype: np.dtype | None, updated: Callable[[], Tracer]
+    target: Tracer, index: Index, data: Array, dtype: np.dtype | None, replace: Callable[[], None]
 ) -> None:
-    """Store `data` at `index`, or else replace the target with `updated()`."""
+    """Store `data` at `index`, or else call `replace` to give the root a new term."""
     root, region = target.root, target.current_region
     _check_writable(target)
     stores = [] if root.home is None else [root.home]
@@ -83,11 +104,13 @@ def _write(
     if region is OUTSIDE or (fits and not recording):
         if root.home is not root._term.data:
             stores.append(root._term.data)  # last, since `data` may be a view of it
-        root._term = Term(root._term.data, root._term.borrowed)
+        root._term = Term(hand_out(root._term), root._term.borrowed is True)
     else:
-        before = root._term.data
-        _replace(target, updated())
-        if before is root.home:
+        before = root._term
+        if stores and in_buffer(before):  # they may be views of what is about to be overwritten
+            data, index = _copied(data), tuple(map(_copied, index))
+        replace()
+        if before.data is root.home and not before.borrowed:
             for tape in region.call.tapes:
                 detach(tape, *stores)
     with np.errstate(over="ignore"):
@@ -95,7 +118,55 @@ def _write(
             put(_same_view(target, store), index, data)
 
 
+def _copied(x: Any) -> Any:
+    return x.copy() if is_array(x) else x
+
+
+def _assign(
+    target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array, dtype: np.dtype | None
+) -> None:
+    if target.origin is not None and (region := _in_root(target, dtype, index)):
+        part = _as_tracer(value, dtype, target)
+        extra = max(part.ndim - len(region.shape), 0)
+        if part.shape != region.shape:  # as in NumPy, leading axes of length 1 are dropped
+            part = np.broadcast_to(part, (1,) * extra + region.shape).reshape(region.shape)
+        _replace(target.root, _put_back(target.root, region.arranged(part), index=region.at))
+    else:
+        donate = target.origin is None
+        _replace(target, update(setitem, target, value, *arrays, index=index, donate=donate))
+
+
+def _in_root(view: Tracer, dtype: np.dtype | None, index: Index) -> Region | None:
+    """Return where `view[index]` is in the root, if it is best written there in one step.
+
+    Otherwise each view on the way is copied, as `h[layer]` would be for `h[layer][t] = x`.
+    """
+    root, looks = view.root, [(getitem, {"index": index})]
+    held = root.term.dtype
+    if dtype is None or widest(held, dtype) != held or not is_unwatched(view):
+        return None
+    while (origin := view.origin) is not None:
+        looks.insert(0, (origin.op, origin.attrs))
+        view = origin.parent
+    try:
+        region = locate(root.shape, looks)
+    except (IndexError, TypeError, ValueError):  # the write itself raises it, for the right array
+        return None
+    return region if region and is_small(math.prod(region.shape), root.size) else None
+
+
+def _as_tracer(value: Array, dtype: np.dtype | None, target: Tracer) -> Array:
+    if type(value) is not Tracer:
+        with np.errstate(over="ignore"):
+            data = value.copy() if on_device(value) else np.array(value, dtype)
+        value = Tracer(Term(data), target.current_region)
+    return value if value.term.dtype == dtype else bind_as(dtype, cast, value)
+
+
 def _replace(target: Tracer, new: Tracer) -> None:
+    is_nested = target.origin is not None and target.origin.parent is not target.root
+    if is_nested and (region := _in_root(target, new.term.dtype, (...,))):
+        target, new = target.root, _put_back(target.root, region.arranged(new), index=region.at)
     while (origin := target.origin) is not None:
         if origin.op is identity:  # it is a cast that did nothing, or the write would end here
             origin.parent.assume_dtype()
@@ -105,13 +176,17 @@ def _replace(target: Tracer, new: Tracer) -> None:
     is_stranded = isinstance(term.data, np.generic) or on_device(old) > on_device(term.data)
     if is_stranded or _steps(term.data) != _steps(old):
         # Whether a later reshape is a view depends on the layout, so a write must keep it.
-        term = term.holding(_laid_out_like(old, term.data))
+        term = term.holding(laid_out_like(old, term.data))
+        term = as_buffer(term) if type(new.term) is Whole else term
+    if in_buffer(target._term) and term.borrowed is not target._term.borrowed:
+        target._term.borrowed.retire()
     target._term = term
 
 
 def _put_back(parent: Tracer, part: Tracer, *arrays: Array, index: Index) -> Tracer:
     dtype = widest(parent.term.dtype, part.term.dtype)
-    return bind_as(dtype, setitem, parent, part, *arrays, reason=Reason.WRITE, index=index)
+    donate = parent.origin is None
+    return update_as(dtype, setitem, parent, part, *arrays, index=index, donate=donate)
 
 
 _WRITE_BACK: dict[Primitive, Callable[..., Tracer]] = {
@@ -170,19 +245,3 @@ def _same_view(target: Tracer, store: np.ndarray) -> np.ndarray:
 
 def _steps(x: np.ndarray) -> list[int]:
     return [stride // x.itemsize for stride, n in zip(x.strides, x.shape, strict=True) if n > 1]
-
-
-def _laid_out_like(model: np.ndarray, data: Array) -> np.ndarray:
-    """Return a copy of `data` with the strides of `model`, counted in elements."""
-    strides = [stride // model.itemsize * data.itemsize for stride in model.strides]
-    reaches = [stride * max(n - 1, 0) for stride, n in zip(strides, model.shape, strict=True)]
-    start = -sum(reach for reach in reaches if reach < 0)
-    memory = empty(
-        (sum(map(abs, reaches)) + data.itemsize,), np.uint8, common_device((model, data))
-    )
-    if on_device(memory):
-        copy = array_module(memory).ndarray(model.shape, data.dtype, memory.data + start, strides)
-    else:
-        copy = np.ndarray(model.shape, data.dtype, memory, start, strides)
-    put(copy, ..., data)
-    return copy

@@ -50,6 +50,16 @@ def write(x: Array, index: Any, value: Array) -> None:
         movement.write(x, tuple(map(elementwise.upload, index)), elementwise.upload(value))
 
 
+def add_at(x: Array, index: Any, value: Array) -> None:
+    """Queue `np.add.at(x, index, value)`."""
+    with common_device((x, *index, value)):
+        index, value = tuple(map(elementwise.upload, index)), elementwise.upload(value)
+        if any(map(on_device, index)):
+            movement.added(x, value, index, x.dtype)
+        else:
+            movement.write(x, index, run(ops.elementwise.add, (x[index], value), {}, x.dtype))
+
+
 @functools.cache
 def _kernel_for(op: Primitive) -> Implementation | None:
     if op in _WRITTEN_BY_HAND:

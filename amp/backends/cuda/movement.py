@@ -49,12 +49,12 @@ def scatter_add(x: Array, *arrays: Array, index: Index, to: Shape, dtype: np.dty
         out = elementwise.full(tuple(to), 0, dtype)
         elementwise.assign(out[fill(index, arrays)], x)
         return out
-    return _added(elementwise.full(tuple(to), 0, widened(dtype)), x, fill(index, arrays), dtype)
+    return added(elementwise.full(tuple(to), 0, widened(dtype)), x, fill(index, arrays), dtype)
 
 
 def index_add(x: Array, y: Array, *arrays: Array, index: Index, dtype: np.dtype | None) -> Array:
     dtype = dtype or np.result_type(x)
-    return _added(_copied(x, widened(dtype)), y, fill(index, arrays), dtype)
+    return added(_copied(x, widened(dtype)), y, fill(index, arrays), dtype)
 
 
 def setitem(x: Array, y: Array, *arrays: Array, index: Index, dtype: np.dtype | None) -> Array:
@@ -88,7 +88,8 @@ def _copied(x: Array, dtype: np.dtype) -> Array:
     return elementwise.cast(x, dtype, copy=True) if on_device(x) else elementwise.full((), x, dtype)
 
 
-def _added(total: Array, x: Array, index: Index, dtype: np.dtype) -> Array:
+def added(total: Array, x: Array, index: Index, dtype: np.dtype) -> Array:
+    """Add `x` to `total` at the index, in place, and return `total` in `dtype`."""
     x = x if on_device(x) else elementwise.full((), x, total.dtype)
     selection = indexing.select(total, index)
     if selection and total.dtype == FLOAT32 and x.dtype in KERNEL_CODES:

@@ -13,8 +13,9 @@ from amp.backends.updates import MultiTensor
 from amp.base.formats import FLOAT32, STORAGE_ONLY, Array
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
+from amp.primitives.movement import Index
 
-__all__ = ["Program", "multi_tensor", "run", "run_fused", "write"]
+__all__ = ["Program", "add_at", "multi_tensor", "run", "run_fused", "write"]
 
 _checked: MultiTensor = multi_tensor  # mypy does not look inside a submodule for `Backend`
 
@@ -40,6 +41,14 @@ def run_fused(op: Primitive, operands: Operands, attrs: Attrs, dtype: np.dtype) 
 
 def write(x: Array, index: Any, value: Array) -> None:
     x[index] = value
+
+
+def add_at(x: Array, index: Index, value: Array) -> None:
+    with np.errstate(all="ignore"):
+        if any(isinstance(item, np.ndarray) for item in index):
+            np.add.at(x, index, _widen(value))
+        else:  # no element repeats, and this is far faster
+            x[index] += _widen(value)
 
 
 def _widen(x: Array) -> Array:

@@ -18,6 +18,7 @@ from amp.tracing.lowerings.fallback import run_untraced
 from amp.tracing.lowerings.indexing import parse_index
 from amp.tracing.lowerings.reductions import reduce, scan
 from amp.tracing.tracer import LOWERINGS, Tracer
+from amp.tracing.writes import add_at
 
 for _op in PRIMITIVES.values():
     if _op.kind is Kind.ELEMENTWISE and isinstance(_op.reference, np.ufunc):
@@ -142,6 +143,8 @@ def _at(ufunc: np.ufunc, lowering: object, target: Array, index: Any, *values: A
         template, arrays = parse_index(index, target.shape)
         value = values[0] if isinstance(values[0], int | float) else array(values[0])
         op, value = (AT[np.add], -value) if ufunc is np.subtract else (AT[ufunc], value)
+        if op is AT[np.add] and type(target) is Tracer:
+            return add_at(target, template, arrays, value)
         result = bind(op, target, value, *arrays, index=template)
     else:
 
