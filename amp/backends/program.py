@@ -13,6 +13,7 @@ from amp.base.formats import Array
 from amp.ir.graph import Value, asked_dtype
 from amp.ir.plan import Access, Accumulate, Call, Plan, PlanStep, View, Write
 from amp.primitives import Kind
+from amp.primitives.accumulation import index_add
 from amp.primitives.movement import Index, fill
 from amp.primitives.shapes import Shape
 
@@ -32,6 +33,7 @@ class Program(abc.ABC):
     _assign: Callable[[Array, Array], object]
     """These are the backend's `np.empty(shape, dtype)` and `target[...] = source`."""
     _write: journal.Writer = staticmethod(operator.setitem)
+    _add_at: journal.Writer
     _keeps_journal = True
 
     def __init__(self, plan: Plan) -> None:
@@ -123,9 +125,11 @@ class Program(abc.ABC):
     def _overwrite(self, write: Write, operands: list[Array], memory: Memory) -> None:
         target, value, *arrays = operands
         index = fill(cast(Index, write.attrs["index"]), tuple(arrays))
-        if self._keeps_journal:
+        if self._keeps_journal and write.is_to_argument:
             journal.save(self._write, target, index)
-        if getattr(value, "dtype", None) == target.dtype:
+        if write.op is index_add:
+            self._add_at(target, index, value)
+        elif getattr(value, "dtype", None) == target.dtype:
             self._write(target, index, value)
         else:
             np.errstate(over="ignore")(self._write)(target, index, value)

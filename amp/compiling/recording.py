@@ -20,9 +20,10 @@ from amp.compiling.taping import put_on_tape
 from amp.ir.graph import Graph, Node, Value
 from amp.passes.common_subexpressions import fingerprint
 from amp.passes.insert_casts import CastInserter
-from amp.policy.rule import Decision
+from amp.policy.rule import Decision, Reason
 from amp.policy.scope import fixed_to
 from amp.primitives import Kind, Primitive, movement
+from amp.primitives.accumulation import UPDATES
 from amp.primitives.elementwise import cast
 from amp.tracing.bind import bind_as
 from amp.tracing.context import OBSERVERS, REGION, Feed, Region, TracedCall, setting
@@ -80,6 +81,8 @@ class Recording:
         if op is movement.getitem and any(map(self._is_unknown_mask, terms[1:])):
             refuse_compiling("a boolean index gives a shape that depends on the data here")
         is_unknown = any(map(self.is_unknown, terms))
+        # A loop's cotangent may be constant, but each of its versions would then be kept.
+        is_unknown |= op in UPDATES and decision.reason is Reason.BACKWARD and _is_large(terms[0])
         # What does not depend on the arguments is computed, since the code may look at it.
         run = placeholders.like_result if is_unknown else placeholders.compute
         operands = [term.data for term in terms]
@@ -176,3 +179,7 @@ class Recording:
 
     def _is_unknown_mask(self, index: Term) -> bool:
         return index.dtype == np.bool_ and self.is_unknown(index)
+
+
+def _is_large(term: Term) -> bool:
+    return np.size(term.data) >= 1 << 14

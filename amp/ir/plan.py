@@ -146,10 +146,11 @@ class Call:
 
 @dataclass(eq=False)
 class Write(Call):
-    """A write is a `setitem` done in place. `out` then takes over the memory of `old`."""
+    """A write is a `setitem` or an `index_add` done in place. `out` takes the memory of `old`."""
 
     old: Value
     """The base of the first operand."""
+    is_to_argument: bool = True
 
 
 class Accumulate(Call):

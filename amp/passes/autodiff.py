@@ -20,7 +20,7 @@ from amp.ir.graph import Value
 from amp.passes.cotangents import Cotangents, Patch, Updater
 from amp.passes.regions import is_small
 from amp.primitives import Kind, Primitive
-from amp.primitives.accumulation import index_add
+from amp.primitives.accumulation import UPDATES
 from amp.primitives.movement import getitem, setitem
 from amp.primitives.reductions import sum_
 
@@ -79,7 +79,7 @@ def backward(
                 for value, part in zip(step.inputs, step.pullback(incoming), strict=True):
                     if value is not None and part is not None:
                         cotangents.add(value, part, step)
-        elif step.op is setitem or step.op is index_add:
+        elif step.op in UPDATES:
             _undo_update(step, cotangents, emit_in, update, watch)
         elif step.output in patched and _passes_patches(step, cotangents):
             continue

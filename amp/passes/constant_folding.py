@@ -16,6 +16,7 @@ from amp.ir.graph import Graph, Node, Value, asked_dtype
 from amp.passes.fusible import barrier
 from amp.passes.rewriting import Rewriter, rewrite
 from amp.primitives import Kind
+from amp.primitives.accumulation import UPDATES
 from amp.primitives.movement import broadcast_to
 from amp.primitives.windows import windows
 
@@ -32,6 +33,8 @@ def fold_constants(graph: Graph, run: Callable[..., Array]) -> Graph:
             return node.inputs[0]
         if node.op is broadcast_to:
             spread[node.output] = sources[0]  # a kernel broadcasts for free
+            return None
+        if node.op in UPDATES and node.backward_of:  # a loop would make a constant for each row
             return None
         if node.op is windows:  # and this view may be as large as the square of its operand
             return None

@@ -14,6 +14,8 @@ barrier = Primitive("barrier", Kind.MOVEMENT, lambda x, serial: x, ("x",), ())
 """This op returns its operand from memory. No pass merges or fuses the ops on its two sides."""
 
 LONGEST_ROW = 1 << 16
+LONG_LOOP = 8
+"""From this many updates of one array on, saving its copies matters more than fusing."""
 
 _VIEWS = {
     barrier,

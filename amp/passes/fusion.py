@@ -23,6 +23,7 @@ from amp.ir.graph import Value
 from amp.ir.plan import Access, Action, Call, Instruction, Kernel, Matmul, PlanStep
 from amp.passes.fusible import fits_in_rows
 from amp.passes.layouts import Fence, Piece, Unfused
+from amp.primitives.accumulation import UPDATES
 
 _MOST_PIECES = 64  # beyond this a kernel is slow to compile, and gains nothing
 _MOST_READS = 6
@@ -59,6 +60,8 @@ class _Grouping:
         self._in_register: set[Value] = set()
         """The values that one piece makes entirely, so that its kernel need not load them."""
         self._last_reader: dict[Value, _Group] = {}
+        self._readers: dict[Value, set[_Group]] = {}
+        """The groups that read each result of an update."""
 
     def of(self, steps: Iterable[Unfused]) -> list[_Group]:
         for position, step in enumerate(steps):
@@ -68,8 +71,17 @@ class _Grouping:
                 self._in_register.discard(step.value)
                 self._last_reader.pop(step.value, None)
             else:
+                if step.op in UPDATES:
+                    self._note_update(step)
                 self._enter(_Group(position, step, reads=set(step.reads)), step.writes)
         return sorted(self._groups, key=lambda group: group.position)
+
+    def _note_update(self, update: Matmul | Call) -> None:
+        """Keep the readers of the old contents where they are, so the update can be in place."""
+        for value in update.reads[:1]:
+            for reader in self._readers.pop(value, ()):
+                reader.is_read = True
+        self._readers[update.out.base] = set()
 
     def _enter(self, group: _Group, writes: Iterable[Value]) -> None:
         self._groups[group] = None
@@ -77,6 +89,8 @@ class _Grouping:
             self._makers[value].append(group)
         for value in group.reads:
             self._last_reader[value] = group
+            if value in self._readers:
+                self._readers[value].add(group)
             for maker in self._makers[value]:
                 maker.is_read = True
 

@@ -1,24 +1,26 @@
-"""Write to an argument where it lies, and not to a copy that then replaces it.
+"""Write to an array where it lies, and not to a copy that then replaces it.
 
     row = Call(setitem, cache[2], k, t)
     new = Call(setitem, cache, row, 2)    ->    new = Write(cache[2], k, t)
     return new, which replaces cache
 
 The pass runs on a finished plan, whose order of steps says whether the old contents are still
-needed. An argument for which they are keeps its copies.
+needed. An array for which they are keeps its copies.
 """
 
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from amp.base.devices import phantom
+from amp.base.formats import STORAGE_ONLY, is_inexact
 from amp.ir.graph import Value
 from amp.ir.plan import Call, Plan, PlanStep, View, Write
 from amp.passes.layouts import dense, view_like
+from amp.primitives.accumulation import UPDATES
 from amp.primitives.movement import setitem
 
 
@@ -27,10 +29,10 @@ def write_in_place(plan: Plan, replacing: Mapping[int, int]) -> tuple[Plan, dict
 
     Return a plan without the outputs that it leaves in their inputs, and their part of `replacing`.
     """
-    if not replacing:
+    if not any(type(step) is Call and step.op in UPDATES for step in plan.steps) and not replacing:
         return plan, {}
     finder, done = _Finder(plan), {}
-    changes: dict[PlanStep, Write | None] = {}
+    changes: dict[PlanStep, Write | None] = dict(finder.writes_to_results())
     for position, argument in sorted(replacing.items()):
         if found := finder.writes(plan.inputs[argument], plan.outputs[position]):
             changes |= found
@@ -71,6 +73,21 @@ class _Finder:
             )
             new = old.base
         return changes if new is argument.base and _is_whole(argument) else {}
+
+    def writes_to_results(self) -> Iterator[tuple[PlanStep, Write]]:
+        """Yield each update that can take the memory of another call's result, with its write."""
+        calls = {x.out.base: x for x in self._positions if type(x) is Call}
+        for new, call in calls.items():
+            if call.op not in UPDATES or not isinstance(old := call.operands[0], View):
+                continue
+            is_exact = call.op is setitem or (
+                is_inexact(new.dtype) and new.dtype not in STORAGE_ONLY
+            )
+            fits = is_exact and old.base.dtype == new.dtype and _is_whole(old)
+            is_free = old.base in calls and new not in self._outputs  # which may have a place
+            if fits and is_free and self._is_last_use(old.base, [call]):
+                fields = (call.out, call.op, call.operands, call.attrs, call.site)
+                yield call, Write(*fields, old.base, is_to_argument=False)
 
     def _written_back(self, call: Call) -> Call | None:
         """Return the write to a view, if all that `call` does is to put that view back."""

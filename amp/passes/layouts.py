@@ -18,6 +18,7 @@ from amp.base.formats import BOOL, FLOAT32
 from amp.ir.graph import Graph, Node, Value
 from amp.ir.plan import Access, Accumulate, Action, Call, Matmul, View
 from amp.passes.fusible import (
+    LONG_LOOP,
     LONGEST_ROW,
     adds_rows,
     barrier,
@@ -27,7 +28,7 @@ from amp.passes.fusible import (
     is_view,
 )
 from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions
-from amp.primitives.accumulation import index_add
+from amp.primitives.accumulation import UPDATES, index_add
 from amp.primitives.elementwise import cast
 
 Order = Sequence[int]
@@ -124,6 +125,8 @@ class _Layout:
         self.views: dict[Value, View] = {}
         self.steps: list[Unfused] = []
         self._block_rows = block_rows
+        self._updates: dict[Value, int] = {}
+        """How many updates in a row have made each value."""
 
     def view(self, value: Value) -> View:
         return self.views.get(value) or dense(value)
@@ -149,12 +152,15 @@ class _Layout:
             if node.op is movement.concatenate:
                 return self._concatenate(views, dense(out), node.attrs["axis"])
         is_conv = node.op.plain in (convolution.conv, convolution.conv_transpose)
-        result = dense(out, convolution.channels_last(len(out.shape)) if is_conv else None)
+        order = order_of(views[0]) if node.op is movement.copy else None
+        result = dense(out, convolution.channels_last(len(out.shape)) if is_conv else order)
         operands = [
             x.constant if x.constant is not None and not x.shape else view
             for x, view in zip(node.inputs, views, strict=True)
         ]
-        if node.op is index_add and adds_rows(node):
+        if node.op in UPDATES:
+            self._updates[out] = self._updates.get(views[0].base, 0) + 1
+        if node.op is index_add and adds_rows(node) and self._updates[out] < LONG_LOOP:
             operands[0] = self.copy(views[0], result)
             self.steps += [Fence(out), Accumulate(result, node.op, operands, node.attrs, node.site)]
         else:

@@ -20,6 +20,7 @@ from amp.passes.epilogues import attach_epilogues
 from amp.passes.fusion import fuse
 from amp.passes.layouts import BlockRows, Order, lay_out
 from amp.passes.masked_tiles import skip_masked_tiles
+from amp.passes.overwritten_reads import redirect_overwritten_reads, versions_read_in_parts
 from amp.passes.picks import fuse_picks
 from amp.passes.recomputed_scores import repeat_recomputed_scores
 from amp.passes.redundant_casts import remove_redundant_casts
@@ -51,7 +52,9 @@ def optimise(
     graph = merge_common_subexpressions(remove_dead_code(fuse_picks(graph)))
     graph = remove_dead_code(place_weight_gradients(graph))
     graph = repeat_recomputed_scores(keep_diagonals(graph)) if chains else graph
-    return remove_dead_code(rematerialise(graph, find_scores(graph) if chains else ()))
+    blocked, free = find_scores(graph) if chains else (), versions_read_in_parts(graph)
+    graph = remove_dead_code(rematerialise(graph, blocked, free))
+    return remove_dead_code(redirect_overwritten_reads(graph))
 
 
 def make_plan(

@@ -35,11 +35,13 @@ def split_phases(graph: Graph) -> tuple[list[Node], list[Node]]:
     return phases
 
 
-def rematerialise(graph: Graph, blocked: Collection[Node] = ()) -> Graph:
+def rematerialise(
+    graph: Graph, blocked: Collection[Node] = (), free: Collection[Value] = ()
+) -> Graph:
     """Return a graph whose backward nodes come last, and read forward values through barriers.
 
     The `blocked` nodes, and the elementwise ops that follow them, are recomputed whatever their
-    size, since a chain will run them in cache.
+    size, since a chain will run them in cache. Keeping the `free` values costs nothing.
     """
     forward, backward = split_phases(graph)
     makers = {node.output: node for node in forward}
@@ -52,6 +54,8 @@ def rematerialise(graph: Graph, blocked: Collection[Node] = ()) -> Graph:
             wide.add(node.output)
 
     def cost(value: Value) -> float:
+        if value in free:
+            return 0
         if value in cheap and (is_view(cheap[value]) or value in wide):
             return math.inf
         return nbytes(value) * (1 if value in in_memory or value not in cheap else 2)

@@ -7,7 +7,7 @@ import numpy as np
 from amp.base.formats import Array
 from amp.primitives import promotion
 from amp.primitives.declaration import GradientRule, Primitive, declare, single_op
-from amp.primitives.movement import Index, assigned_shape, fill, getitem
+from amp.primitives.movement import Index, assigned_shape, fill, getitem, setitem
 
 AT: dict[np.ufunc, Primitive] = {}
 """The op that the `at` method of each ufunc runs on a tracer."""
@@ -62,6 +62,8 @@ index_add: Primitive = _declare_at(
     single_op(lambda g: g),
     single_op(lambda g, indices, index: getitem(g, *indices, index=index)),
 )
+UPDATES = (setitem, index_add)
+"""These ops change a part of their first operand, and can be done in place."""
 _declare_at("index_maximum", np.maximum, *_extremum_vjps())
 _declare_at("index_minimum", np.minimum, *_extremum_vjps())
 index_multiply: Primitive = _declare_at(

@@ -19,8 +19,7 @@ from amp.passes.autodiff import CustomStep, Step
 from amp.passes.dead_code import remove_dead_code
 from amp.passes.fusible import barrier
 from amp.primitives import Kind, subgraphs
-from amp.primitives.accumulation import index_add
-from amp.primitives.movement import setitem
+from amp.primitives.accumulation import UPDATES
 from amp.tracing.bind import bind_as, run_node
 from amp.tracing.boundary import check_traceable
 from amp.tracing.buffers import in_buffer
@@ -44,7 +43,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _serials = itertools.count()
-_UPDATES = (setitem, index_add)
 
 
 def recompute(fn: Callable[P, R], *, offload: bool = False) -> Callable[P, R]:
@@ -108,7 +106,7 @@ class Segment:
         self._starts = {tape: len(tape.steps) for tape in tapes}
 
     def __call__(self, node: Node, operands: Sequence[Term], out: Term) -> None:
-        is_access = node.op.kind is Kind.MOVEMENT or node.op in _UPDATES
+        is_access = node.op.kind is Kind.MOVEMENT or node.op in UPDATES
         if is_access and in_buffer(operands[0]) and not self._can_make(operands[0]):
             return  # what reads the result holds it, and not the whole of a buffer from outside
         for term in operands:
@@ -165,7 +163,7 @@ def _rerun(graph: Graph) -> Callable[[Node, Sequence[Array]], Array]:
     last_readers |= dict.fromkeys(graph.outputs)
 
     def run(node: Node, operands: Sequence[Array]) -> Array:
-        if node.op in _UPDATES:
+        if node.op in UPDATES:
             donate = last_readers[node.inputs[0]] is node
             dtype = asked_dtype(node.op, node.output)
             return update_as(dtype, node.op, *operands, index=node.attrs["index"], donate=donate)

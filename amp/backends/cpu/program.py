@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from amp.backends import reference
 from amp.backends.cpu import dispatch, movement
 from amp.backends.cpu.code import compile_steps
 from amp.backends.cpu.encoding import Encoder
@@ -32,6 +33,7 @@ class _Stretch(NamedTuple):
 
 class CpuProgram(Program):
     _empty, _assign = staticmethod(empty), staticmethod(movement.assign)
+    _add_at = staticmethod(reference.add_at)
 
     @staticmethod
     def block_rows(rows: int, columns: int) -> int:

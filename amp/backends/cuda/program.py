@@ -33,7 +33,7 @@ _CAPTURED = {
 
 class CudaProgram(Program):
     _empty, _assign = staticmethod(walk.empty), staticmethod(elementwise.assign)
-    _write = staticmethod(dispatch.write)
+    _write, _add_at = staticmethod(dispatch.write), staticmethod(dispatch.add_at)
 
     @staticmethod
     def block_rows(rows: int, columns: int) -> int:
