@@ -82,7 +82,8 @@ K = np.array([-1, -0.25, 0.5, 1.5])
 A = scipy.sparse.csr_array(np.array([[0, 2, 0, 1], [0, 0, 0, 0], [3, 0, -1, 0]], np.float32))
 NAMES = {"np": np, "la": np.linalg, "K": K, "A": A}
 NAMES |= {"sl": scipy.linalg, "sg": scipy.signal, "sp": scipy.special, "st": scipy.stats}
-EVERY = expressions(NUMPY)
+EVERY = expressions(NUMPY) + expressions(SCIPY)
+ONLY_ON_THE_HOST = ("sl.expm(s)", "A.tocoo() @ x[0].T")  # SciPy refuses the CuPy array
 ALL_ARGUMENTS = (0, 1, 2, 3, 4)
 
 
@@ -166,7 +167,7 @@ def test_it_can_be_audited(expression):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("expression", EVERY)
+@pytest.mark.parametrize("expression", [e for e in EVERY if e not in ONLY_ON_THE_HOST])
 def test_cupy_gives_the_same(cp, expression):
     run, args = differentiated(expression), arguments(np.float32)
     assert_close([*map(to_host, leaves(run(*map(cp.asarray, args))))], run(*args), 2e-5)
