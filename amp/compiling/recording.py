@@ -6,7 +6,7 @@ nodes that it spans, and those nodes are then put on it.
 """
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,8 @@ from amp.base.devices import array_module, device_of, on_device, to_host, zeros
 from amp.base.formats import Array, is_inexact, widened
 from amp.base.sites import caller
 from amp.compiling import placeholders
+from amp.compiling.callbacks import Callback, bind_callback, operands_of
+from amp.compiling.examples import Examples
 from amp.compiling.taping import put_on_tape
 from amp.ir.graph import Graph, Node, Value
 from amp.passes.common_subexpressions import fingerprint
@@ -31,7 +33,7 @@ from amp.tracing.escapes import refuse_compiling
 from amp.tracing.saved import owner
 from amp.tracing.tape import Tape
 from amp.tracing.term import Literal, Term
-from amp.tracing.tracer import Tracer
+from amp.tracing.tracer import Tracer, term_of
 
 
 class Recording:
@@ -44,6 +46,8 @@ class Recording:
         """The plain arrays that were taken for constants."""
         self._call = call
         self._inserter = CastInserter()
+        self._examples = Examples()
+        self._callbacks: list[Callback] = []
         self._values: dict[Value, Value] = {}
         """The graph's value for the identity of each term."""
         self._terms: dict[Value, Term] = {}
@@ -56,6 +60,7 @@ class Recording:
     def unknown(self, like: Array) -> Term:
         term = Term(placeholders.like_argument(like))
         self._unknown.add(term.identity())
+        self._examples.known[term.identity()] = like
         self._define(term)
         return term
 
@@ -95,7 +100,41 @@ class Recording:
 
     def add(self, node: Node, terms: Sequence[Term], out: Term) -> None:
         self.nodes.append(replace(node, inputs=tuple(map(self.value, terms))))
+        self._examples.note(self.nodes[-1])
         self._define(out)
+
+    def attempt(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        like: Sequence[Value | None] | None = None,
+    ) -> Any:
+        operands, feeds = operands_of(args), len(self.feeds)
+        terms = list(map(term_of, operands))
+        try:
+            return function(*args)
+        except Exception as error:  # a library need not pass on our own error
+            refusal = error
+            # A callback cannot draw from a feed, be differentiated, or write where others see it.
+            pairs = zip(operands, terms, strict=True)
+            has_written = like is None and any(
+                type(x) is Tracer and x.term is not t for x, t in pairs
+            )
+            is_pure = len(self.feeds) == feeds and not has_written
+            if (
+                not is_pure
+                or any(x.open_tapes() for x in terms)
+                or not any(map(self.is_unknown, terms))
+            ):
+                raise
+        called = Callback(name, function, args)
+        if like is None:
+            called.learn(self._examples.of(list(map(self.value, terms))), refusal)
+            self._callbacks.append(called)
+        else:
+            called.expect(like)
+        return bind_callback(called, terms)
 
     def enclose(self, start: int, op: Primitive, attrs: Mapping[str, Any]) -> None:
         self.nodes[start:] = [Node(op, (), attrs, (), caller()).enclosing(self.nodes[start:])]
@@ -106,6 +145,8 @@ class Recording:
 
     def take(self) -> list[Node]:
         """Remove the nodes so far, and return them with casts, and with no subgraph or fused op."""
+        while self._callbacks:
+            self._callbacks.pop().check_repeatable()
         self._insert_casts(0)
         recorded, self.nodes = Graph({}, self.nodes, []), []
         nodes = [node for node in recorded.leaves() if node not in self._taken]
@@ -120,6 +161,7 @@ class Recording:
                 out = self.result(cast, [source], {}, Decision(dtype, (), node.reason))
                 if self.is_unknown(out):
                     self._unknown.add(node.output)
+                self._examples.note(node)
                 out.value, out.tapes = node.output, source.tapes if is_inexact(dtype) else ()
                 self._define(out)
 

@@ -20,11 +20,11 @@ from amp.primitives.elementwise import cast
 from amp.primitives.movement import transpose
 from amp.tracing import integers
 from amp.tracing.box import Origin
-from amp.tracing.buffers import Buffer, Donated
 from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Region, TracedCall, setting
 from amp.tracing.steps import add_step, flows_through, meet
 from amp.tracing.term import Scalar, Term, Vector, constant, is_host_float
 from amp.tracing.tracer import LOWERINGS, Tracer, term_of
+from amp.tracing.working_copies import Donated, WorkingCopy
 
 _MOVED = Decision(None, (), Reason.NONE)
 _MOVEMENT, _FUSED = Kind.MOVEMENT, Kind.FUSED  # an enum's members are slow to look up
@@ -47,7 +47,7 @@ def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
         for position, dtype in decision.casts:
             source = terms[position]
             terms[position] = convert(source, dtype, region, Reason.OPERAND, op)
-            if type(source.borrowed) is Buffer:
+            if type(source.borrowed) is WorkingCopy:
                 source.borrowed.note_cast(source, terms[position])
     term = _execute(op, terms, attrs, decision, region)
     return term.data if region is OUTSIDE else Tracer(term, region)

@@ -13,12 +13,12 @@ from amp.base.devices import on_device
 from amp.base.errors import TracingError
 from amp.policy.scope import Scope
 from amp.tracing import idioms
-from amp.tracing.buffers import hand_out
 from amp.tracing.context import REGION, Region, TracedCall, move_to
 from amp.tracing.cupy_calls import wrap_functions
 from amp.tracing.mirror import Mirror
 from amp.tracing.term import Proxy, Term, is_host_float, is_plain_array
 from amp.tracing.tracer import Tracer
+from amp.tracing.working_copies import hand_out
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -58,6 +58,18 @@ class Recorder(Protocol):
     def redefine(self, value: Value, term: Term) -> None:
         """From here on, ops that read `value` read `term`, which is equal to it."""
 
+    def attempt(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        like: Sequence[Value | None] | None = None,
+    ) -> Any:
+        """Record the ops of `function(*args)`, or if they need values, a call of it at each replay.
+
+        `like` has the types of the list that it returns, if those are known without calling it.
+        """
+
 
 @dataclass(slots=True, eq=False)
 class GraphNotes:

@@ -12,18 +12,20 @@ import numpy as np
 from amp.base import trees
 from amp.base.devices import is_array
 from amp.base.errors import TracingError
-from amp.base.formats import Array, is_inexact
+from amp.base.formats import Array, is_inexact, widened
 from amp.base.sites import caller
 from amp.ir.graph import Value
 from amp.passes.autodiff import CustomStep
 from amp.primitives import subgraphs
-from amp.tracing.buffers import outside_buffer
+from amp.primitives.elementwise import cast
+from amp.tracing.bind import bind_as
 from amp.tracing.context import REGION, Region, current_region, setting
 from amp.tracing.steps import keep
 from amp.tracing.tape import Tape
 from amp.tracing.term import Term, resolved
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.variables import as_cotangent, fresh_term
+from amp.tracing.working_copies import outside_working_copy
 
 
 class custom_vjp:
@@ -32,6 +34,9 @@ class custom_vjp:
     `fwd` takes the function's arguments and returns `(result, residuals)`. `bwd` takes the
     `nondiff_argnums` arguments, the residuals and the result's cotangent, and returns a tuple
     with a cotangent, or None, for each other argument. Both run under the autocast of the call.
+
+    Under `amp.compile`, any of the three that needs values, as a SciPy function does, is called on
+    them at each replay. It must be pure, and the shapes of its results must not change.
 
     >>> import amp, numpy as np
     >>> @custom_vjp
@@ -58,7 +63,7 @@ class custom_vjp:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         args = self._positional(args, kwargs)
         dynamic = [i for i in range(len(args)) if i not in self._static]
-        leaves, structure = _flattened(tuple(args[i] for i in dynamic))
+        leaves, structure = flatten_resolved(tuple(args[i] for i in dynamic))
         tracers = [leaf for leaf in leaves if type(leaf) is Tracer]
         tapes = [tape for tracer in tracers for tape in tracer.term.open_tapes()]
         if notes := current_region().call.notes:
@@ -66,6 +71,8 @@ class custom_vjp:
             remedy = "Differentiate the function itself, under amp.autocast."
             notes.why_not_differentiable = caller().explain(problem, remedy)
         if not tapes:
+            if recording := current_region().call.recording:
+                return recording.attempt(self._name, self._function, args)
             return self._function(*args)
         if self._rules is None:
             raise TracingError(
@@ -82,11 +89,14 @@ class custom_vjp:
         with setting(REGION, region):
             hidden = structure.unflatten([_argument(x, tape, region) for x in leaves])
             inner = dict(enumerate(args)) | dict(zip(dynamic, hidden, strict=True))
-            pair = forward(*inner.values())
+            if recording is None:
+                pair = forward(*inner.values())
+            else:
+                pair = recording.attempt(f"the fwd of {self._name}", forward, [*inner.values()])
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 raise TypeError(f"the fwd of {self._name} must return (result, residuals)")
-            results, result_structure = _flattened(pair[0])
-            residuals, residual_structure = _flattened(pair[1])
+            results, result_structure = flatten_resolved(pair[0])
+            residuals, residual_structure = flatten_resolved(pair[1])
             if any(_is_on(x, tape) for x in (*results, *residuals)):
                 problem = (
                     f"{self._name} uses a differentiated array that is not among its arguments"
@@ -102,7 +112,11 @@ class custom_vjp:
             with setting(REGION, inside):
                 saved = residual_structure.unflatten([_off_tape(x, tape, inside) for x in kept])
                 g = result_structure.unflatten(map(_owned_cotangent, incoming, outputs))
-                return self._checked(backward(*static, saved, g), structure, inputs)
+                if inside.call.recording is None:
+                    return self._checked(backward(*static, saved, g), structure, inputs)
+                name, rule = f"the bwd of {self._name}", self._for_replay(structure, inputs)
+                like = [x and Value(x.shape, widened(x.dtype)) for x in inputs]
+                return inside.call.recording.attempt(name, rule, [*static, saved, g], like)
 
         step = CustomStep(self._name, inputs, outputs, pullback, {"residuals": kept}, caller())
         if recording is None:
@@ -112,7 +126,24 @@ class custom_vjp:
         pairs = zip(terms, results, strict=True)
         return result_structure.unflatten([Tracer(t, region) if t else x for t, x in pairs])
 
+    def _for_replay(
+        self, structure: trees.Structure, inputs: list[Value | None]
+    ) -> Callable[..., list[Array | None]]:
+        """Return `bwd`, checked. If a program calls it, each cotangent is there, and is wide."""
+        assert self._rules is not None
+        backward = self._rules[1]
+
+        def rule(*args: Any) -> list[Array | None]:
+            parts = self._checked(backward(*args), structure, inputs)
+            if current_region().call.recording is not None:
+                return parts
+            return [x and _widened(part, x) for part, x in zip(parts, inputs, strict=True)]
+
+        return rule
+
     def _positional(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if isinstance(self._function, np.ufunc) and not kwargs:  # its defaults are not arguments
+            return args
         try:
             signature = inspect.signature(self._function)
         except ValueError:  # a built-in
@@ -149,9 +180,14 @@ class custom_vjp:
         ]
 
 
-def _flattened(tree: Any) -> tuple[list[Any], trees.Structure]:
+def flatten_resolved(tree: Any) -> tuple[list[Any], trees.Structure]:
     leaves, structure = trees.flatten(tree)
     return list(map(resolved, leaves)), structure
+
+
+def _widened(part: Array | None, value: Value) -> Array:
+    dtype = widened(value.dtype)
+    return np.zeros(value.shape, dtype) if part is None else bind_as(dtype, cast, part)
 
 
 def _is_on(x: Any, tape: Tape) -> bool:
@@ -180,7 +216,7 @@ def _argument(x: Any, tape: Tape, region: Region) -> Any:
 def _output_term(x: Any, tape: Tape) -> Term | None:
     if not (isinstance(x, float | np.generic) or is_array(x)) or not is_inexact(term_of(x).dtype):
         return None
-    term = outside_buffer(fresh_term(x))
+    term = outside_working_copy(fresh_term(x))
     if type(x) is Tracer and x.root.lock:  # a view of an argument, which a write must not reach
         term = term.holding(term.data.copy("K"))
     term.tapes += (tape,)

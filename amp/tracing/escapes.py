@@ -12,8 +12,8 @@ from amp.base.errors import PrecisionWarning, TracingError
 from amp.base.formats import Array, is_discrete, is_inexact
 from amp.base.sites import caller
 from amp.tracing.box import Box
-from amp.tracing.buffers import hand_out
 from amp.tracing.saved import detach
+from amp.tracing.working_copies import hand_out
 
 _TO_ARRAY = "a traced array becomes a plain one here"
 _STAY_TRACED = (

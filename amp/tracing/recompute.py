@@ -22,7 +22,6 @@ from amp.primitives import Kind, subgraphs
 from amp.primitives.accumulation import UPDATES
 from amp.tracing.bind import bind_as, run_node
 from amp.tracing.boundary import check_traceable
-from amp.tracing.buffers import in_buffer
 from amp.tracing.context import (
     OBSERVERS,
     OUTSIDE,
@@ -38,6 +37,7 @@ from amp.tracing.tape import Tape
 from amp.tracing.term import Dropped, Term
 from amp.tracing.tracer import Tracer
 from amp.tracing.updates import update_as
+from amp.tracing.working_copies import in_working_copy
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -107,8 +107,8 @@ class Segment:
 
     def __call__(self, node: Node, operands: Sequence[Term], out: Term) -> None:
         is_access = node.op.kind is Kind.MOVEMENT or node.op in UPDATES
-        if is_access and in_buffer(operands[0]) and not self._can_make(operands[0]):
-            return  # what reads the result holds it, and not the whole of a buffer from outside
+        if is_access and in_working_copy(operands[0]) and not self._can_make(operands[0]):
+            return  # what reads the result holds that, and not the whole array
         for term in operands:
             if not self._can_make(term) and term.value not in self._held:
                 self._held[term.value] = _held(term)
@@ -168,7 +168,7 @@ def _rerun(graph: Graph) -> Callable[[Node, Sequence[Array]], Array]:
             dtype = asked_dtype(node.op, node.output)
             return update_as(dtype, node.op, *operands, index=node.attrs["index"], donate=donate)
         made = run_node(node, operands)
-        return Tracer(keep(made.term).term, made.region) if in_buffer(made.term) else made
+        return Tracer(keep(made.term).term, made.region) if in_working_copy(made.term) else made
 
     return run
 

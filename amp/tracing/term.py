@@ -24,7 +24,7 @@ class Term:
         self.borrowed = borrowed
         """The user can write to `data` behind our back, so it is copied if it has to be kept.
 
-        In place of True it may be an object of `buffers.py`, whose `keep` saves that copy.
+        In place of True it may be an object of `working_copies.py`, whose `keep` saves that copy.
         """
         self.operand: tuple[Any, ...] = operand or (data.dtype, data.ndim)
         """The fields of the `Operand` that the precision rule is given."""

@@ -1,7 +1,7 @@
 """Bind `setitem` and `index_add`, whose result is their first operand with a part changed.
 
-If the caller donates that operand, which it will not read again, and it is a buffer, the op is done
-in place. Tapes see the same op either way.
+If the caller donates that operand, which it will not read again, and it is a working copy, the op
+is done in place. Tapes see the same op either way.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ from amp.primitives import Primitive
 from amp.primitives.accumulation import index_add
 from amp.primitives.movement import Index
 from amp.tracing.bind import bind, bind_as, choose
-from amp.tracing.buffers import Donated, Whole, as_buffer, in_buffer
 from amp.tracing.context import OBSERVERS
 from amp.tracing.tracer import Tracer, term_of
+from amp.tracing.working_copies import Donated, Whole, as_working_copy, in_working_copy
 
 
 def update(
@@ -26,7 +26,7 @@ def update(
     """Bind `setitem` or `index_add`. With `donate`, the result may take the memory of `x`."""
     if donate:
         x = _donated(choose(op, [x.term, term_of(y)], x.current_region).dtype, op, x, y, arrays)
-    return _buffered(bind(op, x, y, *arrays, index=index))
+    return _reusable(bind(op, x, y, *arrays, index=index))
 
 
 def update_as(
@@ -40,7 +40,7 @@ def update_as(
 ) -> Tracer:
     """Do what `update` does, with a result of `dtype`."""
     x = _donated(dtype, op, x, y, arrays) if donate and type(x) is Tracer else x
-    return _buffered(bind_as(dtype, op, x, y, *arrays, reason=Reason.WRITE, index=index))
+    return _reusable(bind_as(dtype, op, x, y, *arrays, reason=Reason.WRITE, index=index))
 
 
 def is_unwatched(x: Tracer) -> bool:
@@ -52,7 +52,7 @@ def is_unwatched(x: Tracer) -> bool:
 def _donated(
     dtype: np.dtype | None, op: Primitive, x: Tracer, y: Array, arrays: Sequence[Array]
 ) -> Tracer:
-    """Return `x`, marked to be updated in place if it is a buffer that can hold the result."""
+    """Return `x`, marked for an update in place if it is a working copy that fits the result."""
     term = x.term
     if type(term) is not Whole or dtype not in (None, term.dtype) or not is_unwatched(x):
         return x
@@ -67,10 +67,10 @@ def _donated(
     return Tracer(donated, x.region)
 
 
-def _buffered(result: Array) -> Array:
-    """Make the fresh result of an update a buffer, unless the ops are going into a graph."""
-    if type(result) is Tracer and not in_buffer(result.term):
+def _reusable(result: Array) -> Array:
+    """Make the fresh result of an update a working copy, unless the ops are going into a graph."""
+    if type(result) is Tracer and not in_working_copy(result.term):
         call = result.region.call
         if call.recording is None and call.notes is None and result.size and result.ndim:
-            result._term = as_buffer(result.term)
+            result._term = as_working_copy(result.term)
     return result

@@ -23,7 +23,6 @@ from amp.passes.autodiff import CustomStep, Step, Watcher, backward
 from amp.policy.scope import fixed_to
 from amp.primitives import movement
 from amp.tracing.bind import bind
-from amp.tracing.buffers import outside_buffer
 from amp.tracing.bypasses import Bypasses
 from amp.tracing.context import REGION, Region, current_region, setting
 from amp.tracing.mirror import Mirror
@@ -31,6 +30,7 @@ from amp.tracing.tape import Tape
 from amp.tracing.term import Term, resolved
 from amp.tracing.tracer import Tracer
 from amp.tracing.updates import update
+from amp.tracing.working_copies import outside_working_copy
 
 Seeds = Iterable[tuple[Value, Tracer]]
 
@@ -130,7 +130,7 @@ class Variables:
             if g is not None and dtype in MINIFLOATS:
                 g = g.astype(dtype)
             term = Term(zeros(value.shape, dtype, device)) if g is None else g.term
-            term = outside_buffer(term)
+            term = outside_working_copy(term)
             data = to_device(term.data, device) if device else np.asarray(to_host(term.data))
             # Rules pass arrays along and return views; each gradient must be its own array.
             if data.base is not None or not data.flags.c_contiguous or id(data) in handed_out:
@@ -145,7 +145,7 @@ class Variables:
         if type(x) is Tracer and x.root.home is not None:
             # A second entry makes it count as shared, which forbids writes under any name.
             region.call.arguments.append(x.root.home)
-        return self._watch(Tracer(outside_buffer(fresh_term(x)), region))
+        return self._watch(Tracer(outside_working_copy(fresh_term(x)), region))
 
     def _watch(self, x: Tracer) -> Tracer:
         x.term.tapes += (self.tape,)

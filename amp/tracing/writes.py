@@ -3,7 +3,7 @@
 A write makes a new term for the array at the root of the target's views, which notice and are
 taken again. So what a tape saved is never disturbed, and a write may widen its target. Where
 neither matters, the write is done in place. Otherwise the first write copies the root into a
-buffer (`buffers.py`), whose memory the later ones reuse.
+working copy (`working_copies.py`), whose memory the later ones reuse.
 """
 
 import math
@@ -24,13 +24,19 @@ from amp.primitives.accumulation import index_add
 from amp.primitives.elementwise import cast
 from amp.primitives.movement import Index, fill, getitem, identity, reshape, setitem, transpose
 from amp.tracing.bind import bind_as, choose
-from amp.tracing.buffers import Whole, as_buffer, hand_out, in_buffer, laid_out_like
 from amp.tracing.context import OBSERVERS, OUTSIDE
 from amp.tracing.conversions import cast_after
 from amp.tracing.saved import detach
 from amp.tracing.term import Term
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.updates import is_unwatched, update, update_as
+from amp.tracing.working_copies import (
+    Whole,
+    as_working_copy,
+    hand_out,
+    in_working_copy,
+    laid_out_like,
+)
 
 
 def assign(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array) -> None:
@@ -50,6 +56,7 @@ def assign(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array
 
 def add_at(target: Tracer, index: Index, arrays: tuple[Array, ...], value: Array) -> None:
     """Do `np.add.at(target, index, value)`, for floats."""
+    _announce(target, term_of(value))
     _check_writable(target)
     call = target.current_region.call
     donate = bool(call.tapes) and not call.notes and target.origin is None and target.home is None
@@ -71,7 +78,7 @@ def overwrite(target: Tracer, result: Tracer) -> None:
         region.call.notes and is_inexact(held) and (is_off or given.itemsize > 4)
     ):
         result = cast_after(target, result, dtype, Reason.WRITE)
-    if in_buffer(term_of(result)):
+    if in_working_copy(term_of(result)):
         result = result.copy("K")
     _write(target, (...,), term_of(result).data, dtype, lambda: _replace(target, result))
 
@@ -107,7 +114,9 @@ def _write(
         root._term = Term(hand_out(root._term), root._term.borrowed is True)
     else:
         before = root._term
-        if stores and in_buffer(before):  # they may be views of what is about to be overwritten
+        if stores and in_working_copy(
+            before
+        ):  # they may be views of what is about to be overwritten
             data, index = _copied(data), tuple(map(_copied, index))
         replace()
         if before.data is root.home and not before.borrowed:
@@ -177,8 +186,8 @@ def _replace(target: Tracer, new: Tracer) -> None:
     if is_stranded or _steps(term.data) != _steps(old):
         # Whether a later reshape is a view depends on the layout, so a write must keep it.
         term = term.holding(laid_out_like(old, term.data))
-        term = as_buffer(term) if type(new.term) is Whole else term
-    if in_buffer(target._term) and term.borrowed is not target._term.borrowed:
+        term = as_working_copy(term) if type(new.term) is Whole else term
+    if in_working_copy(target._term) and term.borrowed is not target._term.borrowed:
         target._term.borrowed.retire()
     target._term = term
 

@@ -1,8 +1,8 @@
 """Let an array be written in place while tapes hold views of it.
 
-The first write under a gradient copies its target, and the copy is a `Buffer`. Later writes go to
-that memory. A buffer marks the elements that tapes have saved, and only a write to a marked element
-makes it move what they saved elsewhere. So filling an array row by row copies it once.
+The first write under a gradient makes a working copy of its target, and later writes go to that
+memory. It marks the elements that tapes have saved, and only a write to a marked element makes it
+move what they saved elsewhere. So filling an array row by row copies it once.
 """
 
 import weakref
@@ -22,13 +22,13 @@ from amp.tracing.term import Dropped, Term
 
 
 class Whole(Term):
-    """This is the latest term of a whole buffer. Only one tracer has it."""
+    """This is the latest term of a whole working copy. Only one tracer has it."""
 
     __slots__ = ()
 
 
 class Donated(Term):
-    """This is a whole buffer as the first operand of an update, which takes over its memory."""
+    """This is a working copy as the first operand of an update, which takes over its memory."""
 
     __slots__ = ()
 
@@ -53,8 +53,8 @@ class _Deferred(Dropped):
     __slots__ = ("__weakref__",)
 
 
-class Buffer:
-    """A buffer is the `borrowed` of each term that is a view of its array."""
+class WorkingCopy:
+    """A working copy is the `borrowed` of each term that is a view of its array."""
 
     def __init__(self, array: Array) -> None:
         self._array = array
@@ -65,7 +65,7 @@ class Buffer:
         self._cast_size = 0
 
     def keep(self, term: Term) -> Term:
-        """Return a term for a view of the buffer that no later write disturbs."""
+        """Return a term for a view of the working copy that no later write disturbs."""
         saved = _Saved(term.data, self)
         saved.value, saved.tapes = term.value, term.tapes
         self._saved.append((weakref.ref(saved), flags := self._flags(term.data)))
@@ -73,7 +73,7 @@ class Buffer:
         return saved
 
     def note_cast(self, view: Term, result: Term) -> None:
-        """Once casts of views outweigh the buffer, have tapes keep the views in place of them."""
+        """Once casts of views outweigh the array, have tapes keep the views in place of them."""
         self._cast_size += view.data.size
         if self._cast_size > 2 * self._array.size:
             result.borrowed = _Recast(view.holding(view.data), self)
@@ -114,11 +114,11 @@ class Buffer:
 class _Recast:
     """This is the `borrowed` of a cast of a view, if that is to be cast again when it is needed."""
 
-    def __init__(self, view: Term, buffer: Buffer) -> None:
-        self._view, self._buffer = view, buffer
+    def __init__(self, view: Term, owner: WorkingCopy) -> None:
+        self._view, self._owner = view, owner
 
     def keep(self, term: Term) -> Term:
-        view, dtype = self._buffer.keep(self._view), term.dtype
+        view, dtype = self._owner.keep(self._view), term.dtype
 
         def restore() -> None:
             data = backends.of([view.data]).run(cast, [view.data], {}, dtype)
@@ -128,25 +128,25 @@ class _Recast:
         return deferred
 
 
-def in_buffer(term: Term) -> bool:
-    return type(term.borrowed) is Buffer
+def in_working_copy(term: Term) -> bool:
+    return type(term.borrowed) is WorkingCopy
 
 
-def as_buffer(term: Term) -> Term:
-    """Return a term for the same value, whose array is a buffer. Nothing else may hold it."""
-    whole = Whole(term.data, Buffer(term.data))
+def as_working_copy(term: Term) -> Term:
+    """Return a term for the same value, whose array is a working copy. Nothing else may hold it."""
+    whole = Whole(term.data, WorkingCopy(term.data))
     whole.value, whole.tapes = term.value, term.tapes
     return whole
 
 
-def outside_buffer(term: Term) -> Term:
-    """Return `term`, or a copy if a write to a buffer could change it."""
-    return term.holding(term.data.copy("K")) if in_buffer(term) else term
+def outside_working_copy(term: Term) -> Term:
+    """Return `term`, or a copy if a write to a working copy could change it."""
+    return term.holding(term.data.copy("K")) if in_working_copy(term) else term
 
 
 def hand_out(term: Term) -> Array:
     """Return the array of `term`, for code whose writes amp does not see."""
-    if in_buffer(term):
+    if in_working_copy(term):
         term.borrowed.release()
     return term.data
 
