@@ -40,16 +40,12 @@ _NO_VALUES = (
 _warned: set[tuple[str, int]] = set()
 
 
-class Loan:
-    """A loan is the base of an array that was handed out, and lives as long as any view of that."""
-
-    def __init__(self, data: np.ndarray, *, is_read_only: bool) -> None:
-        self.data = data
-        self.__array_interface__ = data.view(f"V{data.itemsize}").__array_interface__
-        self.__array_interface__["data"] = (self.__array_interface__["data"][0], is_read_only)
-
-    def array(self) -> np.ndarray:
-        return np.asarray(self).view(self.data.dtype)
+def loaned(data: np.ndarray, *, is_read_only: bool) -> tuple[np.ndarray, weakref.ref[Any]]:
+    """Return a view of `data`, and a reference that lives as long as any view of that view."""
+    is_foreign = data.dtype.isbuiltin == 2  # such as bfloat16, which a memoryview cannot hold
+    memory = (data.view(f"u{data.itemsize}") if is_foreign else data).data
+    view = np.asarray(memory.toreadonly() if is_read_only else memory)
+    return view.view(data.dtype), weakref.ref(view)
 
 
 def is_unknown(tracer: Box) -> bool:
@@ -135,10 +131,10 @@ def lend(tracer: Box, data: Array = None) -> Array:
             detach(tape, data)
         hand_out(tracer.term)
         return data
-    loan = Loan(data, is_read_only=True)
+    view, loan = loaned(data, is_read_only=True)
     root = tracer.root
-    root.loans = (*(ref for ref in root.loans if ref() is not None), weakref.ref(loan))
-    return loan.array()
+    root.loans = (*(ref for ref in root.loans if ref() is not None), loan)
+    return view
 
 
 def report(tracer: Box, problem: str, remedy: str) -> None:

@@ -6,7 +6,6 @@ the interface of an array.
 """
 
 import operator
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -107,7 +106,7 @@ class Buffer(Proxy):
             self.memory is not None and type(before) is Buffer
         ):  # It takes our place among the views.
             before._source, before._tracer = self._source, self._tracer
-            for view in self.memory.arrays.values():
+            for view in self.memory.arrays():
                 if view._source is not None and view._source[0] is self:
                     view._source = (before, view._source[1])
             self._source, self._tracer = (before, operator.methodcaller("reshape", shape)), None
@@ -117,8 +116,7 @@ class Buffer(Proxy):
         resized = np.array(self.readable())
         resized.resize(*shape, refcheck=False)
         set_contents(self, resized)
-        if self.memory is not None:
-            del self.memory.arrays[id(self)], self.memory
+        self.memory = None
 
     def _hold(self, term: Term) -> None:
         assert self.memory is not None
@@ -150,7 +148,7 @@ def lent(tracer: Tracer) -> Buffer:
     data = tracer.term.data.astype(tracer.dtype, copy=False)
     buffer = _on(memory, escapes.lend(tracer, data), data)
     buffer._tracer = tracer
-    root.watchers = (*(x for x in root.watchers if x.loan or x.arrays), memory)
+    root.watchers = (*(x for x in root.watchers if x.loan or x.arrays()), memory)
     return buffer
 
 
@@ -167,12 +165,12 @@ def _is_autocast(x: Tracer) -> bool:
 
 
 def _around(data: np.ndarray, region: Region, is_followed: bool) -> Buffer:
-    loan = escapes.Loan(data, is_read_only=not data.flags.writeable)
-    return _on(Memory(region, weakref.ref(loan), is_followed), loan.array(), data)
+    view, loan = escapes.loaned(data, is_read_only=False)
+    return _on(Memory(region, loan, is_followed), view, data)
 
 
 def _on(memory: Memory, array: np.ndarray, data: np.ndarray) -> Buffer:
     buffer = array.view(Buffer)
     buffer.memory, buffer._data = memory, data
-    memory.arrays[id(buffer)] = buffer
+    memory.add(buffer)
     return buffer

@@ -11,7 +11,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, FrameType, MethodType, ModuleType
+from types import CodeType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from amp.base.sites import is_installed
@@ -154,8 +154,8 @@ def _substitute_for(dotted: str, original_id: int) -> Substitute:
 @functools.cache
 def _hooked_class(path: str, names: tuple[str, ...]) -> type:
     members: dict[str, Any] = {name: _hook(path, name) for name in names}
-    # Python 3.14 skips the properties of a module's class unless that defines `__getattr__`.
-    members["__getattr__"] = lambda module, name: ModuleType.__getattribute__(module, name)
+    if sys.version_info >= (3, 14):  # It skips a module's properties unless this is defined.
+        members["__getattr__"] = lambda module, name: ModuleType.__getattribute__(module, name)
     return type("module", (type(sys.modules[path]),), members)
 
 
@@ -165,21 +165,18 @@ def _hook(path: str, name: str) -> property:
 
     def get(_: ModuleType) -> Any:
         value, region = members[name], REGION.get()
-        if region is None or not _asks_for(sys._getframe(1), name, region.call):
+        if region is None:
+            return value
+        code = (frame := sys._getframe(1)).f_code
+        if is_installed(code.co_filename) and not (
+            region.call.packages and imported.package_of(frame.f_globals) in region.call.packages
+        ):
+            return value
+        if _name_at(code, frame.f_lasti) != name:  # An extension that the user called is asking.
             return value
         return usual if value is usual.__wrapped__ else Substitute(value, handler)
 
     return property(get, lambda _, x: members.update({name: x}), lambda _: members.pop(name))
-
-
-def _asks_for(frame: FrameType, name: str, call: TracedCall) -> bool:
-    """Return whether the user's code spells `name` here, and not an extension that it called."""
-    code = frame.f_code
-    if is_installed(code.co_filename) and not (
-        call.packages and imported.package_of(frame.f_globals) in call.packages
-    ):
-        return False
-    return _name_at(code, frame.f_lasti) == name
 
 
 @functools.lru_cache(maxsize=4096)

@@ -15,6 +15,7 @@ from amp.tracing.box import Box
 from amp.tracing.context import Region
 from amp.tracing.term import Term
 
+_PRUNE_EVERY = 1024
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul"
 _READS = "abs bool complex eq float ge gt index int le lt ne neg pos"
 
@@ -22,7 +23,7 @@ _READS = "abs bool complex eq float ge gt index int le lt ne neg pos"
 class Memory:
     """A buffer and its views share one of these, which is told of each write to their tracer."""
 
-    __slots__ = ("arrays", "is_cut_off", "is_followed", "loan", "region")
+    __slots__ = ("_arrays", "is_cut_off", "is_followed", "loan", "region")
 
     def __init__(self, region: Region, loan: weakref.ref[Any] | None, is_followed: bool) -> None:
         self.region = region
@@ -32,7 +33,16 @@ class Memory:
         """Its values came from the trace, so ops on them are traced too."""
         self.is_cut_off = False
         """Only the tracer has the values."""
-        self.arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._arrays: list[weakref.ref[Any]] = []
+
+    def add(self, array: np.ndarray) -> None:
+        if len(self._arrays) % _PRUNE_EVERY == _PRUNE_EVERY - 1:
+            self._arrays = list(map(weakref.ref, self.arrays()))
+        self._arrays.append(weakref.ref(array))
+
+    def arrays(self) -> list[Any]:
+        """Return the buffers that are on this memory."""
+        return [x for ref in self._arrays if (x := ref()) is not None and x.memory is self]
 
     def before_write(self, root: Box, value: Term) -> None:
         """Cut the memory off, unless the write will reach it and brings nothing but numbers."""
@@ -50,12 +60,12 @@ class Memory:
             root.home, root.loans = None, (*root.loans, self.loan)
         self.is_cut_off = self.is_followed = True
         self.region.call.cut_off.append(self)
-        for array in list(self.arrays.values()):
+        for array in self.arrays():
             set_contents(array, _EMPTIED)
 
     def restore(self) -> None:
         """Give the arrays that outlive the call their values, each in memory of its own."""
-        for array, value in [(x, x.last_value()) for x in self.arrays.values()]:
+        for array, value in [(x, x.last_value()) for x in self.arrays()]:
             set_contents(array, value)
         self.is_cut_off = False
 

@@ -16,7 +16,7 @@ _CONSTRUCTORS = "copy diag empty_like eye full_like identity ones ones_like tile
 _TAKE_ARRAYS = """
     all amax amin any argmax argmin argsort atleast_1d atleast_2d average clip corrcoef cov cross
     cumprod cumsum diff dot expand_dims inner linalg.det linalg.inv linalg.norm linalg.solve max
-    mean median min nanmean nansum outer percentile prod quantile ravel reshape shape sort squeeze
+    mean median min nanmean nansum outer percentile prod quantile ravel reshape sort squeeze
     std sum trace transpose var
 """
 _JOIN_ARRAYS = "column_stack concatenate dstack hstack stack vstack"
