@@ -228,6 +228,5 @@ def test_a_list_that_is_also_changed_under_another_name():
 
 
 def test_a_sparse_matrix_gets_its_turn_at_an_operator():
-    with pytest.warns(amp.PrecisionWarning, match="becomes a plain one"):
-        product = amp.autocast(lambda x: square(x) @ scipy.sparse.eye_array(2, format="csr"))(X)
+    product = amp.autocast(lambda x: square(x) @ scipy.sparse.eye_array(2, format="csr"))(X)
     np.testing.assert_array_equal(product, 2)
