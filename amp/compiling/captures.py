@@ -19,6 +19,8 @@ from amp.base.containers import ATOMS, children_of, parts
 from amp.base.devices import is_array, to_host
 from amp.compiling.links import Link
 from amp.compiling.reach import Reach
+from amp.tracing.idioms import Buffer
+from amp.tracing.idioms.interception import original_of
 from amp.tracing.tracer import Tracer
 
 _RUN = 1 << 14  # this many elements, copied from an array with gaps, stay in cache
@@ -117,12 +119,12 @@ class Captures:
 def _same(old: Any, new: Any, depth: int = 6) -> bool:
     """Return whether `new` reads as `old` does. Other links check that `old` is as it was."""
     cls = type(old)
-    if old is new or cls is not type(new):
-        return old is new
-    if cls in ATOMS:  # compare a number's text, since 0.0 equals -0.0 and NaN equals nothing
-        return repr(old) == repr(new) if cls in (complex, float) else old == new
     if _expired(old):  # a recording that succeeded read neither
         return _expired(new)
+    if (is_same := original_of(old) is original_of(new)) or cls is not type(new):
+        return is_same
+    if cls in ATOMS:  # compare a number's text, since 0.0 equals -0.0 and NaN equals nothing
+        return repr(old) == repr(new) if cls in (complex, float) else old == new
     if isinstance(old, np.generic):
         return old.dtype == new.dtype and old.tobytes() == new.tobytes()
     if cls in (frozenset, range, set) or isinstance(old, np.dtype):
@@ -136,6 +138,8 @@ def _same(old: Any, new: Any, depth: int = 6) -> bool:
 
 def _expired(x: Any) -> bool:
     """Return whether `x` leaked from a recording, and so has no value."""
+    if type(x) is Buffer and x.memory is not None:
+        return x.memory.is_cut_off and x.memory.region.call.expired
     return type(x) is Tracer and x.region.call.expired
 
 

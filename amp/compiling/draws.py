@@ -6,7 +6,9 @@ was also used in a way that amp did not see, they are not, and the recording ser
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -16,13 +18,16 @@ from amp.base.formats import is_numeric
 from amp.compiling.feeds import feed
 from amp.compiling.randomness import fingerprint, generators_of, set_state, state_of
 from amp.compiling.reach import Reach
-from amp.tracing.context import REGION, TracedCall, inherited_region
+from amp.tracing import idioms
+from amp.tracing.context import REGION, TracedCall, inherited_region, setting
 from amp.tracing.escapes import is_unknown, refuse_compiling
 from amp.tracing.tracer import Tracer
 
 _OUTSIDE = "Draw outside the compiled function, or index with rng.permutation(n)."
 _STANDARD = "Draw standard values and transform them, as in `mean + std * rng.normal(size=shape)`."
 _NOT_DRAWS = ("bytes", "get_state", "shuffle", "spawn")
+_SETTERS = ("seed", "set_state")
+_RECORDING: "ContextVar[Draws | None]" = ContextVar("amp.draws", default=None)
 
 
 class Draws:
@@ -51,7 +56,8 @@ class Draws:
         for link in links:
             link.put(stand_ins[id(link.value)])  # type: ignore[misc]
         try:
-            yield
+            with setting(_RECORDING, self):
+                yield
         finally:
             self._is_over = True
             for link in links:
@@ -72,25 +78,26 @@ class Draws:
         return not self._is_over and (is_argument or bool(region and region.call is self._call))
 
     def draw(
-        self, real: Any, index: int | None, method: str, args: Any, kwargs: dict[str, Any]
+        self, real: Any, index: int | None, method: str, call: functools.partial[Any]
     ) -> Tracer | None:
-        """Call a method of `real`, which is the call's `index`th generator, or a captured one."""
+        """Make a call that uses `real`, which is the `index`th such argument, or captured."""
+        args, kwargs = call.args, call.keywords
         self.uses_captured |= index is None
         if method in _NOT_DRAWS or kwargs.get("out") is not None:
             refuse_compiling(f"{method} does not just return new numbers", _OUTSIDE)
-        if any(type(x) is Tracer and is_unknown(x) for _, x in reachable((args, kwargs))):
+        if any(_is_unknown(x) for _, x in reachable((args, kwargs))):
             refuse_compiling(f"{method} is given a traced array here", _STANDARD)
         args, kwargs = copy.deepcopy((_plain(args), {k: _plain(v) for k, v in kwargs.items()}))
-        captured = real if index is None else None
+        captured = call.func if index is None else None
 
-        def draw_from(generator: Any) -> list[Any]:
-            drawn = getattr(generator, method)(*args, **kwargs)
-            return [] if method in ("seed", "set_state") else [np.asarray(drawn)[()]]
+        def draw_with(function: Any) -> list[Any]:
+            drawn = function(*args, **kwargs)
+            return [] if method in _SETTERS else [np.asarray(drawn)[()]]
 
         self._generators.setdefault(id(real), ("np.random", real, state_of(real)))
         self._check(id(real))
         self._drawn.add(id(real))
-        first = draw_from(real)
+        first = draw_with(call.func)
         self._expected[id(real)] = fingerprint(real)
         if not all(is_numeric(getattr(x, "dtype", np.dtype(object))) for x in first):
             refuse_compiling(f"{method} does not return numbers here", _OUTSIDE)
@@ -98,10 +105,10 @@ class Draws:
 
         def fetch(generators: Sequence[Any]) -> list[Any]:
             if unused:
-                return unused.pop(draw_from)
-            return draw_from(captured if index is None else generators[index])
+                return unused.pop(draw_with)
+            return draw_with(captured if index is None else getattr(generators[index], method))
 
-        unused[draw_from] = first
+        unused[draw_with] = first
         tracers = feed(fetch, first, REGION.get() or inherited_region(self._call))
         return tracers[0] if tracers else None
 
@@ -140,15 +147,30 @@ class RecordedRandomState(np.random.RandomState):
 def _plain(x: Any) -> Any:
     if type(x) in (tuple, list):
         return type(x)(map(_plain, x))
+    x = x.resolved() if type(x) is idioms.Buffer else x
     return x.term.data if type(x) is Tracer else x
+
+
+def _is_unknown(x: Any) -> bool:
+    x = x.resolved() if type(x) is idioms.Buffer else x
+    return type(x) is Tracer and is_unknown(x)
+
+
+def _draw_globally(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Stand for a function of `np.random`, in any traced code."""
+    call = functools.partial(original, *args, **kwargs)
+    if (draws := _RECORDING.get()) and draws.is_recording(is_argument=False):
+        return draws.draw(np.random.mtrand._rand, None, name, call)
+    return call()
 
 
 def _method(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         draws, real, index = self.source
-        if draws.is_recording(index is not None):
-            return draws.draw(real, index, name, args, kwargs)
-        return getattr(real, name)(*args, **kwargs)
+        call = functools.partial(getattr(real, name), *args, **kwargs)
+        return (
+            draws.draw(real, index, name, call) if draws.is_recording(index is not None) else call()
+        )
 
     return method
 
@@ -161,3 +183,6 @@ for _real, _stand_in in _STAND_INS.items():
     for _name, _member in vars(_real).items():
         if callable(_member) and not _name.startswith("_"):
             setattr(_stand_in, _name, _method(_name))
+for _name in np.random.mtrand.__all__:
+    if hasattr(np.random.RandomState, _name) or _name in ("ranf", "sample"):
+        idioms.substitute(f"numpy.random.{_name}", functools.partial(_draw_globally, _name))

@@ -24,6 +24,7 @@ from amp.primitives.movement import slice_start
 from amp.tracing.boundary import Boundary
 from amp.tracing.context import OUTSIDE, REGION, Feed, Region, TracedCall, setting
 from amp.tracing.cupy_calls import wrap_functions
+from amp.tracing.idioms import Buffer
 from amp.tracing.term import Term, is_host_float
 from amp.tracing.tracer import Tracer
 from amp.tracing.variables import Variables
@@ -143,8 +144,13 @@ def _recording(
 
 
 def _keep_constants(reach: Reach, recording: Recording, call: TracedCall) -> None:
-    """Let the tracers that the function has cached keep their values, if no input affects those."""
-    ours = [x for _, x in reach.found.values() if type(x) is Tracer and x.region.call is call]
+    """Let the arrays that the function has cached keep their values, if no input affects those."""
+    found = [x for _, x in reach.found.values()]
+    for x in found:
+        is_ours = type(x) is Buffer and x.is_cut_off and x.memory in call.cut_off
+        if is_ours and not recording.is_unknown(x.tracer().root.term):
+            x.memory.restore()
+    ours = [x for x in found if type(x) is Tracer and x.region.call is call]
     for tracer, term in [(x, x.term) for x in ours]:
         if not recording.is_unknown(term):
             tracer._term, tracer.origin, tracer.region = Term(term.data), None, OUTSIDE

@@ -9,6 +9,7 @@ import types
 import numpy as np
 import pytest
 import scipy.stats
+from numpy.random import randn
 
 import amp
 from tests.compiling.programs import warned
@@ -49,9 +50,34 @@ def assert_draws_alike(function, call, *args):
     assert next_draws() == expected[1]
 
 
+def reseeded(x):
+    before = np.random.rand(3)
+    np.random.seed(7)
+    return x * before + np.random.rand(3)
+
+
+def restored(x, state=np.random.RandomState(7).get_state()):  # noqa: B008
+    np.random.set_state(state)
+    return x * randn(3)
+
+
+def borrowed(x):
+    state = np.random.get_state()
+    noise = np.random.rand(3)
+    np.random.set_state(state)
+    return x * noise + np.random.rand()
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        lambda x: x * (np.random.rand(*x.shape) > 0.5) + np.random.normal(0, 2, size=3),
+        lambda x: x * randn(3) + RNG.random(3) + np.random.ranf() + randn(),
+        lambda x: x[np.random.permutation(2)] + x[np.random.randint(2)],
+        lambda x: x * np.random.choice(4, 3, p=np.ones(4) / 4) + np.random.normal(np.zeros(3)),
+        lambda x: amp.grad(lambda x: (x * x * np.random.binomial(1, 0.5, 3)).sum())(x),
+        reseeded,
+        restored,
         lambda x: x * RNG.random(x.shape) + STATE.randn(3) - RNG.integers(9),
         lambda x: amp.ops.dropout(x, 0.5, rng=MODEL.rng),
     ],
@@ -70,6 +96,7 @@ def test_so_are_those_of_a_random_state_among_the_arguments(recordings):
 
 def shuffled(x):
     order = [0, 1, 2]
+    np.random.shuffle(order)
     RNG.shuffle(order)
     return x[:, order]
 
@@ -85,11 +112,33 @@ def shuffled(x):
         lambda x: x + X[STATE.randint(2)],
         lambda x: x + len(RNG.choice(["a", "bb"])),
         lambda x: RNG.normal(x),
+        lambda x: x + x if np.random.rand() < 0.5 else -x,
+        lambda x: np.random.seed(3) or x * scipy.stats.norm.rvs(size=3) + randn(3),
+        lambda x: np.random.normal(x, 0.1) + np.random.choice(3, p=x[0] / 6),
+        borrowed,
         shuffled,
     ],
 )
 def test_draws_that_cannot_be_fed_run_eagerly(function):
     assert_draws_alike(function, lambda f: warned(f, 4)[0])
+
+
+def test_a_gradient_uses_the_draws_of_its_own_call(recordings):
+    loss = amp.compile(lambda x: (x * randn(2, 3)).sum())
+    found = [amp.grad(loss)(X), loss(X), amp.grad(loss)(X), loss(X)]
+    seed()
+    noise = randn(4, 2, 3)
+    np.testing.assert_allclose(found[::2], noise[::2], rtol=1e-6)
+    np.testing.assert_allclose(found[1::2], (X * noise[1::2]).sum((1, 2)), rtol=1e-6)
+    assert len(recordings) == 2
+
+
+def test_a_recording_that_raises_draws_nothing():
+    expected = next_draws()
+    seed()
+    with pytest.raises(ValueError, match="broadcast"):
+        amp.compile(lambda x: x * np.random.rand(3) * RNG.random(7))(X)
+    assert next_draws() == expected
 
 
 def test_another_thread_draws_plain_numbers_from_a_generator_that_is_being_recorded():

@@ -321,6 +321,8 @@ def test_a_file_is_read_at_each_call_unless_it_is_cached(tmp_path, recordings):
     [
         "h = None\ndef g(x):\n global h\n h = x if h is None else h + x\n return h",
         "s = {}\ndef g(x):\n s['h'] = s['h'] + x if 'h' in s else x + 0\n return s['h']",
+        "h = None\ndef g(x):\n global h\n if h is None: h = np.zeros(3)\n h += x\n return h + 0",
+        "s = {}\ndef g(x):\n h = s.setdefault('h', np.zeros(3))\n h[0] += x[1]\n return x * h",
         "s = []\ndef g(x):\n s.append(x + 1)\n return sum(s)",
         "def g(x):\n g.h = g.h + x if hasattr(g, 'h') else x + 0\n return g.h",
     ],
@@ -338,6 +340,14 @@ def test_state_that_leaked_from_a_recording_is_not_replayed_stale(source):
         ("model.h = x + 1; return x + 1", 1),
         ("cache['h'] = x + 1; return x + 1", 1),
         ("model.h = x + 1; return model.h", 2),
+        ("model.h = h = np.zeros(3); h[:] = x + 1; return h", 1),
+        ("model.h = np.zeros(3); model.h[:] = x + 1; return model.h", 2),
+        ("model.h = np.ones(3) if model.h is None else model.h; return x + model.h", 2),
+        (
+            "\n if model.h is None: model.h = np.zeros(3); model.h[:] = np.ones_like(x)"
+            "\n return x + model.h",
+            2,
+        ),
         ("model.h = {'h': (x + 1, 3)}; return model.h['h'][0]", 2),
         ("model.h = np.ones_like(x) if model.h is None else model.h; return x + model.h", 2),
     ],
