@@ -169,6 +169,19 @@ def test_the_state_of_a_large_library_is_left_alone(recordings):
     assert ([f(X)[0], f(X + 1)[0]], len(recordings)) == ([1, 2], 1)
 
 
+def test_a_buffer_that_outlived_a_gradient_can_be_captured():
+    kept = []
+
+    def fill(w):
+        kept.append(np.zeros(3))
+        kept[0][:] = w
+        return kept[0].sum()
+
+    amp.grad(fill)(X)
+    assert kept[0].base is not kept[0]
+    np.testing.assert_array_equal(amp.compile(lambda x: x + kept[0])(X), 2 * X)
+
+
 def test_a_captured_npz_file_is_a_constant(tmp_path, recordings):
     np.savez(tmp_path / "w.npz", w=X)
     with np.load(tmp_path / "w.npz") as weights:

@@ -169,7 +169,7 @@ def _attribute(name: str) -> property:
     def get(self: Buffer) -> Any:
         if self.is_cut_off:
             return getattr(self.tracer(), name)
-        return own.__get__(self if name in ("flags", "setflags") else self.plain())
+        return own.__get__(self if name in ("base", "flags", "setflags") else self.plain())
 
     def put(self: Buffer, value: Any) -> None:
         setattr(self.readable(), name, value)
