@@ -115,25 +115,19 @@ class Recording:
         try:
             return function(*args)
         except Exception as error:  # a library need not pass on our own error
-            refusal = error
             # A callback cannot draw from a feed, be differentiated, or write where others see it.
             pairs = zip(operands, terms, strict=True)
-            has_written = like is None and any(
-                type(x) is Tracer and x.term is not t for x, t in pairs
-            )
-            is_pure = len(self.feeds) == feeds and not has_written
-            if (
-                not is_pure
-                or any(x.open_tapes() for x in terms)
-                or not any(map(self.is_unknown, terms))
-            ):
+            has_written = any(type(x) is Tracer and x.term is not term for x, term in pairs)
+            has_effects = len(self.feeds) > feeds or (has_written and like is None)
+            is_differentiated = any(term.open_tapes() for term in terms)
+            if has_effects or is_differentiated or not any(map(self.is_unknown, terms)):
                 raise
-        called = Callback(name, function, args)
-        if like is None:
-            called.learn(self._examples.of(list(map(self.value, terms))), refusal)
-            self._callbacks.append(called)
-        else:
-            called.expect(like)
+            called = Callback(name, function, args)
+            if like is None:
+                called.learn(self._examples.of(list(map(self.value, terms))), error)
+                self._callbacks.append(called)
+            else:
+                called.expect(like)
         return bind_callback(called, terms)
 
     def enclose(self, start: int, op: Primitive, attrs: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ import pytest
 import amp
 from amp.backends.cpu.program import CpuProgram
 from amp.ir.plan import Write, nbytes
+from tests.backends.recomputation import assert_gradient_finds_the_maximum
 from tests.numerics import relative_l2
 from tests.tracing import loops
 from tests.tracing.loops import LOOPS, arguments, loss_of
@@ -14,11 +15,14 @@ ORDERS = {
     "outside": lambda f: amp.compile(amp.grad(f, (0, 1))),
     "inside": lambda f: amp.grad(amp.compile(f), (0, 1)),
 }
-SAMPLE = (loops.overwritten,)
+
+
+def _sampled(*sample, among=LOOPS):
+    return [pytest.param(x, marks=() if x in sample else pytest.mark.slow) for x in among]
 
 
 @pytest.mark.parametrize("order", ["inside", pytest.param("outside", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", _sampled(loops.layers, loops.prefixes, loops.scattered))
 def test_the_compiled_gradient_of_a_loop_is_the_eager_one(loop, order):
     args, compiled = arguments(10), ORDERS[order](loss_of(loop))
     for _ in range(2):
@@ -28,9 +32,7 @@ def test_the_compiled_gradient_of_a_loop_is_the_eager_one(loop, order):
             np.testing.assert_allclose(found, expected, rtol=1e-11, atol=1e-13)
 
 
-@pytest.mark.parametrize(
-    "loop", [pytest.param(x, marks=() if x in SAMPLE else pytest.mark.slow) for x in LOOPS]
-)
+@pytest.mark.parametrize("loop", _sampled(loops.overwritten))
 def test_fused_kernels_read_each_row_before_it_is_overwritten(loop):
     args, loss = arguments(12, dtype=np.float32), amp.autocast("float16")(loss_of(loop))
     found, expected = ORDERS["inside"](loss)(*args), amp.grad(loss, (0, 1))(*args)
@@ -38,13 +40,8 @@ def test_fused_kernels_read_each_row_before_it_is_overwritten(loop):
 
 
 @pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize(
-    "loop",
-    [
-        pytest.param(x, marks=() if x in SAMPLE else pytest.mark.slow)
-        for x in LOOPS
-        if x is not loops.prefixes  # whose own products are quadratic
-    ],
+@pytest.mark.parametrize(  # the products of prefixes are themselves quadratic
+    "loop", _sampled(loops.rows, among=[x for x in LOOPS if x is not loops.prefixes])
 )
 def test_a_compiled_gradient_writes_bytes_in_proportion_to_the_steps(loop, order, monkeypatch):
     written, build = [], CpuProgram.__init__
@@ -59,6 +56,18 @@ def test_a_compiled_gradient_writes_bytes_in_proportion_to_the_steps(loop, order
         written.append(0)
         ORDERS[order](loss_of(loop))(*arguments(steps))
     assert 0 < written[1] < 3.4 * written[0]
+
+
+@pytest.mark.slow
+def test_a_maximum_is_found_again_in_a_row_that_was_copied_before_a_write():
+    def loss(x):
+        hs, total = x * 2, 0
+        for t in range(x.shape[1]):
+            total = total + amp.recompute(lambda h: np.cos(h.sum(-1)))(hs[:, t, ::2]).max()
+            hs[:, t] = np.sin(hs[:, t - 1])
+        return total
+
+    assert_gradient_finds_the_maximum(loss, (5, 10, 66))
 
 
 def test_on_a_gpu(cp):
