@@ -12,6 +12,7 @@ from amp.base.formats import Array
 from amp.base.sites import caller
 from amp.compiling.signature import Path, Signature
 from amp.tracing import escapes
+from amp.tracing.lowerings.selection import Selection
 from amp.tracing.mirror import copy_with
 from amp.tracing.term import Term, is_plain_array, resolved
 from amp.tracing.tracer import Tracer
@@ -76,6 +77,8 @@ class Results:
         return Effects(result, stores, writes)
 
     def _is_data(self, x: Any) -> bool:
+        if type(x) is Selection:
+            x.refuse()
         return id(x) in self._slots or type(resolved(x)) is Tracer or is_plain_array(x)
 
     def _slot(self, x: Any) -> Slot:

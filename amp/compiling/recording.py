@@ -20,7 +20,7 @@ from amp.compiling.callbacks import Callback, bind_callback, operands_of
 from amp.compiling.examples import Examples
 from amp.compiling.taping import put_on_tape
 from amp.ir.graph import Graph, Node, Value
-from amp.passes.common_subexpressions import fingerprint
+from amp.passes.common_subexpressions import are_common, fingerprint
 from amp.passes.insert_casts import CastInserter
 from amp.policy.rule import Decision, Reason
 from amp.policy.scope import fixed_to
@@ -30,6 +30,7 @@ from amp.primitives.elementwise import cast
 from amp.tracing.bind import bind_as
 from amp.tracing.context import OBSERVERS, REGION, Feed, Region, TracedCall, setting
 from amp.tracing.escapes import refuse_compiling
+from amp.tracing.lowerings.selection import refuse_selection
 from amp.tracing.saved import owner
 from amp.tracing.tape import Tape
 from amp.tracing.term import Literal, Term
@@ -76,6 +77,9 @@ class Recording:
         kept.tapes += tuple([tape for tape in term.tapes if tape not in kept.tapes])
         return value
 
+    def are_equal(self, a: Term, b: Term) -> bool:
+        return are_common(self.value(a), self.value(b), self.nodes)
+
     def redefine(self, value: Value, term: Term) -> None:
         self._values[value] = self.value(term)
         self._terms[self._values[value]] = self._terms[value]  # an outer gradient flows to that
@@ -84,7 +88,7 @@ class Recording:
         self, op: Primitive, terms: Sequence[Term], attrs: dict[str, Any], decision: Decision
     ) -> Term:
         if op is movement.getitem and any(map(self._is_unknown_mask, terms[1:])):
-            refuse_compiling("a boolean index gives a shape that depends on the data here")
+            refuse_selection()
         is_unknown = any(map(self.is_unknown, terms))
         # A loop's cotangent may be constant, but each of its versions would then be kept.
         is_unknown |= op in UPDATES and decision.reason is Reason.BACKWARD and _is_large(terms[0])

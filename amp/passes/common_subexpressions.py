@@ -9,7 +9,7 @@ Two nodes are the same if their ops, inputs, attributes and result dtypes are.
 
 import dataclasses
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,27 @@ def merge_common_subexpressions(graph: Graph) -> Graph:
         return known[key]
 
     return rewrite(graph, visit)
+
+
+def are_common(a: Value, b: Value, nodes: Sequence[Node]) -> bool:
+    """Return whether `nodes` compute two values by the same ops from the same inputs."""
+    makers = {} if a is b else {node.output: node for node in nodes if node.body is None}
+    pending, seen = [(a, b)], set()
+    while pending:
+        a, b = pair = pending.pop()
+        if a is b or pair in seen:
+            continue
+        seen.add(pair)
+        if a in makers and b in makers and _recipe(makers[a]) == _recipe(makers[b]):
+            pending += zip(makers[a].inputs, makers[b].inputs, strict=True)
+        elif a.constant is None or _frozen(a.constant) != _frozen(b.constant):
+            return False
+    return True
+
+
+def _recipe(node: Node) -> Hashable:
+    attrs = _frozen(sorted(node.attrs.items()))
+    return node.op, len(node.inputs), node.scope, node.output.dtype, attrs
 
 
 def fingerprint(x: np.ndarray | np.generic) -> Hashable:

@@ -41,6 +41,9 @@ class Recorder(Protocol):
     def is_unknown(self, term: Term) -> bool:
         """Return whether `term` depends on an input, and so holds only a placeholder."""
 
+    def are_equal(self, a: Term, b: Term) -> bool:
+        """Return whether two terms were computed by the same ops from the same values."""
+
     def result(
         self, op: Primitive, terms: Sequence[Term], attrs: dict[str, Any], decision: Decision
     ) -> Term:

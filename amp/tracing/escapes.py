@@ -10,16 +10,17 @@ import numpy as np
 from amp.base.devices import on_device
 from amp.base.errors import PrecisionWarning, TracingError
 from amp.base.formats import Array, is_discrete, is_inexact
-from amp.base.sites import caller
+from amp.base.sites import Site, caller, is_library
 from amp.tracing.box import Box
+from amp.tracing.integers import varies
 from amp.tracing.saved import detach
 from amp.tracing.working_copies import hand_out
 
 _TO_ARRAY = "a traced array becomes a plain one here"
 _STAY_TRACED = (
-    "Write plain @ x for plain.dot(x), and np.array(items) for a list. Make an array that you "
-    "assign to inside the traced function, or pass it as an argument. Give a library's function a "
-    "gradient with amp.custom_vjp."
+    "If it meets an array from a closure or a global, as in plain.dot(x) or plain[i] = x, pass "
+    "that one as an argument. If it is in a list, write np.array(items). If a library's function "
+    "has it, give that a gradient with amp.custom_vjp."
 )
 _NO_OBJECTS = "Leave out dtype=object, and keep arrays of different shapes in a list."
 _GATHER = (
@@ -54,6 +55,12 @@ def is_unknown(tracer: Box) -> bool:
     return recording is not None and recording.is_unknown(tracer.term)
 
 
+def must_stay_traced(tracer: Box) -> bool:
+    """Return whether these are floats that would be refused as Python numbers."""
+    term, call = tracer.term, tracer.current_region.call
+    return is_inexact(term.dtype) and (bool(term.open_tapes()) or varies(term, call))
+
+
 def look(
     tracer: Box, problem: str = "a traced value becomes a Python number here", remedy: str = ""
 ) -> Array:
@@ -65,9 +72,9 @@ def look(
     return tracer.term.data
 
 
-def refuse_compiling(problem: str, remedy: str = "") -> NoReturn:
+def refuse_compiling(problem: str, remedy: str = "", site: Site | None = None) -> NoReturn:
     raise TracingError(
-        caller().explain(f"{problem}, which cannot be compiled", remedy or _NO_VALUES)
+        (site or caller()).explain(f"{problem}, which cannot be compiled", remedy or _NO_VALUES)
     )
 
 
@@ -108,8 +115,7 @@ def to_python(tracer: Box) -> Array:
     refuse_gradient(
         tracer,
         "a traced value becomes a Python number here",
-        "Use NumPy's functions in place of math's. Make an array that you assign to inside the "
-        "traced function. To log the value, print it as it is or return it with has_aux=True.",
+        "Write x.item() for float(x). Make an array that you assign to inside the traced function.",
     )
     return look(tracer)
 
@@ -139,6 +145,8 @@ def lend(tracer: Box, data: Array = None) -> Array:
 
 def report(tracer: Box, problem: str, remedy: str) -> None:
     """Report that a float leaves the trace: raise under a gradient, and warn under autocast."""
+    if _is_asserting():
+        return
     refuse_gradient(tracer, problem, remedy)
     policy = tracer.current_region.scope.policy
     if policy is None or policy.dtype == "float32" or not tracer.region.call.running:
@@ -151,6 +159,14 @@ def report(tracer: Box, problem: str, remedy: str) -> None:
             site.warn(
                 site.explain(f"{problem}, so it goes on in float32", remedy), PrecisionWarning
             )
+
+
+def _is_asserting() -> bool:
+    """Return whether the user has called one of `np.testing`'s functions, which only look."""
+    frame = sys._getframe()
+    while frame.f_back is not None and is_library(frame.f_back.f_code.co_filename):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")).startswith("numpy.testing")
 
 
 def refuse_gradient(tracer: Box, problem: str, remedy: str) -> None:

@@ -89,7 +89,13 @@ class Dropped(Term):
         return self.data
 
 
-class Proxy(np.ndarray):
+class Deferring:
+    """A tracer leaves an op to an operand of this class."""
+
+    __slots__ = ()
+
+
+class Proxy(np.ndarray, Deferring):
     """A proxy is a real array that may stand for a tracer. `idioms/buffer.py` has the one kind."""
 
     is_followed: Any

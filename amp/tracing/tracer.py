@@ -10,7 +10,7 @@ from amp.base.formats import Array
 from amp.primitives import Primitive
 from amp.tracing import escapes
 from amp.tracing.box import Box
-from amp.tracing.term import Proxy, Term, constant
+from amp.tracing.term import Deferring, Proxy, Term, constant
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 """What runs in place of each NumPy function, array method and protocol."""
@@ -32,6 +32,8 @@ def _of_plain_value(name: str) -> property:
 
 def _takes_precedence(other: Any) -> bool:
     """Return whether NumPy's arrays leave an operator to `other`, as they do to a sparse matrix."""
+    if isinstance(other, Deferring):
+        return not isinstance(other, Proxy)  # which is quicker to resolve
     if hasattr(other, "__array_ufunc__"):
         return other.__array_ufunc__ is None
     return getattr(other, "__array_priority__", 0) > 0
@@ -87,18 +89,19 @@ class Tracer(Box):
     flags = property(lambda self: self._term.data.flags)
     T = property(_method(np.transpose))
     mT = property(_method(np.matrix_transpose))
+    flat = property(_method("flat"), lambda self, x: self.flat.__setitem__(slice(None), x))
     real = property(_function(np.real))
     imag = property(_function(np.imag))
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         for x in (*inputs, *kwargs["out"]) if "out" in kwargs else inputs:
-            if type(x) not in _USUAL and isinstance(x, Proxy):
-                return NotImplemented  # NumPy then asks the proxy
+            if type(x) not in _USUAL and isinstance(x, Deferring):
+                return NotImplemented  # NumPy then asks that operand
         return LOWERINGS["ufunc"](ufunc, method, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if len(types) > 1 and any(issubclass(kind, Proxy) for kind in types):
-            return NotImplemented  # NumPy then asks the proxy
+        if len(types) > 1 and any(issubclass(kind, Deferring) for kind in types):
+            return NotImplemented  # NumPy then asks that operand
         return LOWERINGS["function"](function, args, kwargs)
 
     __add__, __radd__, __iadd__ = _arithmetic(np.add)
@@ -200,9 +203,13 @@ class Tracer(Box):
         return escapes.to_plain(self).copy("K").__reduce_ex__(protocol)
 
     def item(self, *index: Any) -> Any:
+        if escapes.must_stay_traced(self) and (index or self.size == 1):
+            return self[index] if len(index) > 1 else self.reshape(-1)[(*index, 0)[0]]
         return escapes.to_python(self).item(*index)
 
     def tolist(self) -> Any:
+        if escapes.must_stay_traced(self):
+            return [row.tolist() for row in self] if self.ndim else self[()]
         return escapes.to_python(self).tolist()
 
 
@@ -217,7 +224,7 @@ _METHODS_THAT_ARE_FUNCTIONS = """
 for _name in _METHODS_THAT_ARE_FUNCTIONS.split():
     setattr(Tracer, _name, _function(getattr(np, _name)))
 
-# The rest of an array's interface, such as `.flat` and `.tobytes`, is that of its plain value.
+# The rest of an array's interface, such as `.view` and `.tobytes`, is that of its plain value.
 for _name in dir(np.ndarray):
     if not _name.startswith("_") and not hasattr(Tracer, _name):
         setattr(Tracer, _name, _of_plain_value(_name))

@@ -150,7 +150,10 @@ class Variables:
     def _watch(self, x: Tracer) -> Tracer:
         x.term.tapes += (self.tape,)
         x.assume_dtype()  # its gradient has that dtype
-        x.lock = "the gradient is being taken with respect to it (keep state in another argument)"
+        x.lock = (
+            "the gradient is being taken with respect to it (keep a cache or other state in "
+            "another argument, or name it in `frozen`, which MixedPrecision and the audit take)"
+        )
         return x
 
 

@@ -217,13 +217,13 @@ def _check_writable(target: Tracer) -> None:
     root = view
     flags = (root._term.data if root.home is None else root.home).flags
     if not getattr(flags, "writeable", True):
-        _refuse("it is read-only")
+        _refuse(f"it is read-only{f' and {root.lock}' * bool(root.lock)}")
     if not root.region.call.running:
         return
     if root.lock:
         _refuse(root.lock)
     if any(loan() is not None for loan in root.loans):
-        _refuse("a plain array that was made of it, as by np.asarray, would not see the write")
+        _refuse("a plain array that was made of it, as by a library, would not see the write")
     if root.home is not None:
         overlapping = [a for a in root.region.call.arguments if overlap(a, root.home)]
         if len(overlapping) > 1:

@@ -63,7 +63,7 @@ def test_one_array_given_twice_is_not_taken_for_two():
         (lambda x: np.nonzero(x), "no rule for nonzero"),
         (lambda x: x[: x.argmax()], "length that depends on the data.*mask it"),
         (lambda x: float(x.sum()), "becomes a Python number"),
-        (lambda x: x.tolist(), "becomes a Python number"),
+        (lambda x: x.argmax(0).tolist(), "becomes a Python number"),
         (lambda x: X.dot(x.T), "becomes a plain one"),
         (lambda x: TABLE[x.argmax(-1)], "pass it as an argument"),
         (lambda x: TABLE[x.argmax() : x.argmax() + 1], "pass that array as an argument"),

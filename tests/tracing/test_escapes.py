@@ -29,20 +29,20 @@ def assigned_element(h):
 
 
 TO_ARRAYS = {
-    "asarray in a library": lambda h: np.lib.stride_tricks.as_strided(h),
+    "asarray in a library": lambda h: np.require(h, requirements="E"),
     "ufunc of a list": lambda h: np.negative([h, h]),
     "plain.dot": lambda h: X.dot(h),
     "assignment": assigned,
     "in-place operator": accumulated,
-    "attribute": lambda h: h.flat[:],
+    "attribute": lambda h: h.view(),
     "objects": lambda h: h.astype(object),
     "no rule": lambda h: np.nanmedian(h, 0),
     "no rule for a ufunc": lambda h: np.spacing(h),
     "no rule for an argument": lambda h: np.pad(h, 1, "mean"),
 }
 TO_NUMBERS = {
-    "math": lambda h: h * math.exp(h[0, 0]),
-    "item": lambda h: h * h[0, 0].item(),
+    "math": lambda h: h * math.gamma(h[0, 0]),
+    "float": lambda h: h * float(h[0, 0]),
     "element": assigned_element,
 }
 
@@ -92,3 +92,13 @@ def test_linalg_runs_in_float32_without_a_warning():
 def test_an_array_of_objects_or_records_does_not_drop_a_gradient(escape):
     with pytest.raises(amp.TracingError, match=r"test_escapes\.py.*would lose its gradient"):
         amp.grad(lambda w: escape(w).sum())(np.ones((2, 2)))
+
+
+def test_an_assertion_of_numpys_may_look_at_a_differentiated_array():
+    def loss(x, expected):
+        np.testing.assert_allclose(x @ x, expected)
+        return x.sum()
+
+    np.testing.assert_array_equal(amp.grad(amp.autocast(loss))(X, X @ X), 1)
+    with pytest.raises(AssertionError):
+        amp.grad(loss)(X, X)

@@ -189,6 +189,7 @@ def _public(name: str) -> Any:
 _INTERFACE = {
     **{name: _public(name) for name in dir(np.ndarray) if name[0] != "_" and name != "resize"},
     **{f"__{name}__": _read(f"__{name}__") for name in _READS.split()},
+    "flat": property(LOWERINGS["flat"], lambda self, x: self.flat.__setitem__(slice(None), x)),
     "T": property(lambda self: np.transpose(self)),
     "mT": property(lambda self: np.matrix_transpose(self)),
     "__array_function__": lambda self, function, _, args, kwargs: _apply(function, args, kwargs),

@@ -4,25 +4,24 @@ A module's dict is never changed, because compiled extensions look up `np.empty`
 result unchecked. The module's class is swapped instead, for one with a property for each name.
 """
 
-import bisect
-import dis
 import functools
 import inspect
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, MethodType, ModuleType
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from amp.base.sites import is_installed
 from amp.tracing.context import REGION, TracedCall
 from amp.tracing.idioms import imported
+from amp.tracing.idioms.bytecode import looked_up_at
 
 Handler = Callable[..., Any]
 """It is called as `handler(original, *args, **kwargs)`."""
 
 _HANDLERS: dict[str, Handler] = {}
-_LOOK_UPS = ("IMPORT_FROM", "LOAD_ATTR", "LOAD_METHOD")
+_ONLY_CALLED: set[str] = set()
 
 _lock = threading.RLock()
 _users: set[object] = set()
@@ -76,12 +75,15 @@ class _Plan(NamedTuple):
     """The substitute for each function of a module, by the id of either."""
 
 
-def substitute(name: str, handler: Handler) -> None:
+def substitute(name: str, handler: Handler, *, only_called: bool = False) -> None:
     """Register a handler for a module's function, or for a method of a class or object in one.
 
     Only the user's code gets the substitute for a function. Any traced code gets that for a method.
+    With `only_called`, as for a type, it is given only where the code calls it on the spot.
     """
     _HANDLERS[name] = handler
+    if only_called:
+        _ONLY_CALLED.add(name)
 
 
 def original_of(x: Any) -> Any:
@@ -132,8 +134,9 @@ def _plan(*sizes: int) -> _Plan:
         module, _, member = path.rpartition(".")
         if name in (members := getattr(sys.modules.get(path), "__dict__", {})):
             names.setdefault(path, []).append(name)
-            made = _substitute_for(dotted, id(members[name]))
-            plan.by_id[id(members[name])] = plan.by_id[id(made)] = made
+            if dotted not in _ONLY_CALLED:
+                made = _substitute_for(dotted, id(members[name]))
+                plan.by_id[id(members[name])] = plan.by_id[id(made)] = made
         elif (holder := getattr(sys.modules.get(module), "__dict__", {}).get(member)) is not None:
             owner = holder if isinstance(holder, type) else type(holder)
             method = inspect.getattr_static(owner, name, None)
@@ -162,6 +165,7 @@ def _hooked_class(path: str, names: tuple[str, ...]) -> type:
 def _hook(path: str, name: str) -> property:
     members, handler = vars(sys.modules[path]), _HANDLERS[f"{path}.{name}"]
     usual = _substitute_for(f"{path}.{name}", id(members[name]))
+    spellings = {(name, True), (name, f"{path}.{name}" in _ONLY_CALLED)}
 
     def get(_: ModuleType) -> Any:
         value, region = members[name], REGION.get()
@@ -172,19 +176,8 @@ def _hook(path: str, name: str) -> property:
             region.call.packages and imported.package_of(frame.f_globals) in region.call.packages
         ):
             return value
-        if _name_at(code, frame.f_lasti) != name:  # An extension that the user called is asking.
+        if looked_up_at(code, frame.f_lasti) not in spellings:  # An extension may be asking.
             return value
         return usual if value is usual.__wrapped__ else Substitute(value, handler)
 
     return property(get, lambda _, x: members.update({name: x}), lambda _: members.pop(name))
-
-
-@functools.lru_cache(maxsize=4096)
-def _name_at(code: CodeType, offset: int) -> str | None:
-    """Return the attribute that an instruction looks up, if it is one of a function's.
-
-    What a module's top level makes outlives the call, so it gets no substitutes.
-    """
-    instructions = list(dis.get_instructions(code))
-    found = instructions[bisect.bisect_right(instructions, offset, key=lambda x: x.offset) - 1]
-    return found.argval if found.opname in _LOOK_UPS and code.co_name != "<module>" else None

@@ -19,6 +19,8 @@ _TAKE_ARRAYS = """
     mean median min nanmean nansum outer percentile prod quantile ravel reshape sort squeeze
     std sum trace transpose var
 """
+_UFUNCS = "abs cos exp log sin sqrt square"
+"""Those that are often given a list. Each costs its other callers half a microsecond."""
 _JOIN_ARRAYS = "column_stack concatenate dstack hstack stack vstack"
 
 
@@ -148,3 +150,5 @@ for _handler, _names in (
 ):
     for _name in _names.split():
         substitute(f"numpy.{_name}", _handler)
+for _name in _UFUNCS.split():
+    substitute(f"numpy.{_name}", _take_arrays, only_called=True)

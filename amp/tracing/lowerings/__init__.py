@@ -21,5 +21,6 @@ from amp.tracing.lowerings import (  # noqa: F401
     sorting,
     spectral,
     statistics,
+    strided,
     ufuncs,
 )

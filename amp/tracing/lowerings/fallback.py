@@ -17,8 +17,11 @@ from amp.tracing.tracer import Tracer
 
 # A function that returns None is taken to write to an array. These write only to a file.
 _WRITERS_OF_FILES = {np.save, np.savetxt, np.savez, np.savez_compressed}
-# These read only dtypes, so they can run while `compile` records.
-_BLIND_TO_VALUES = {np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj, np.result_type}
+# These read only dtypes and shapes, so they can run while `compile` records.
+_BLIND_TO_VALUES = {
+    *(np.can_cast, np.common_type, np.iscomplexobj, np.isrealobj, np.result_type),
+    *(np.diag_indices_from, np.tril_indices_from, np.triu_indices_from),
+}
 
 
 def run_untraced(

@@ -18,8 +18,10 @@ from amp.primitives.movement import OPERAND, Index, Span, getitem, on_diagonal, 
 from amp.primitives.shapes import Shape
 from amp.tracing import integers
 from amp.tracing.bind import bind
-from amp.tracing.escapes import refuse_compiling
+from amp.tracing.escapes import is_unknown, refuse_compiling
 from amp.tracing.lowerings.dispatch import NoRule, array, lowers, reuse, write_out
+from amp.tracing.lowerings.selection import Selection
+from amp.tracing.term import resolved
 from amp.tracing.tracer import Tracer, term_of
 from amp.tracing.writes import assign
 
@@ -99,6 +101,8 @@ def _span(item: slice, size: int) -> tuple[Span, Array] | None:
 
 @lowers(operator.getitem)
 def _getitem(x: Array, index: Any) -> Array:
+    if type(index) is not slice and _is_unknown_mask(mask := resolved(index), x):
+        return Selection.of(x, mask)
     template, arrays = parse_index(index, x.shape)
     picked = bind(getitem, x, *arrays, index=template)
     # An index array of rank 0 makes NumPy copy, but the backend gets it as a scalar and may not.
@@ -106,8 +110,16 @@ def _getitem(x: Array, index: Any) -> Array:
     return picked.copy() if copies else picked
 
 
+def _is_unknown_mask(index: Any, x: Array) -> bool:
+    if type(index) is not Tracer or index.term.dtype != bool or not index.ndim:
+        return False
+    return index.shape == x.shape[: index.ndim] and is_unknown(index)
+
+
 @lowers(operator.setitem)
 def _setitem(x: Tracer, index: Any, value: Any) -> None:
+    if type(value) is Selection:
+        return value.assign_to(x, index)
     value = value if isinstance(value, int | float | complex) else array(value)
     if type(value) is Tracer and value.root is x.root and _is_called_from_c(sys._getframe(2)):
         # `rng.shuffle` swaps a tracer's rows as a list's items. They are views, so it loses rows.

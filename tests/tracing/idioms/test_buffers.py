@@ -93,7 +93,7 @@ def stored_in_a_plain_array(w):
 
 def seen_through_a_plain_view(w):
     x = np.zeros(2)
-    view = x.flat
+    view = x.view()
     x[:] = w[0]
     return view
 
@@ -105,8 +105,8 @@ def seen_through_a_plain_view(w):
         stored_in_a_plain_array,
         seen_through_a_plain_view,
         lambda w: X.dot(filled(w)),
-        lambda w: np.float64(filled(w)),
-        lambda w: filled(w).tolist(),
+        lambda w: np.longdouble(filled(w)),
+        lambda w: filled(w).tobytes(),
         lambda w: X.copy().__iadd__(filled(w)),
     ],
 )

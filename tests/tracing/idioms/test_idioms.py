@@ -1,7 +1,9 @@
 """Each idiom gives what plain NumPy gives, and a right gradient, in every way of running it."""
 
 import copy
+import math
 from collections import deque
+from math import cos
 
 import numpy as np
 import pytest
@@ -187,6 +189,44 @@ def concatenators(w):
 @idiom
 def blocks(w):
     return np.block([[w, np.zeros((3, 1))], [np.ones((1, 3)), w[:1, :1]]])
+
+
+@idiom
+def ufuncs_of_lists(w):
+    return np.exp([x - w[0, 0] for x in w[1]]) + np.sqrt([w[2, 2] ** 2, 1, 2])
+
+
+@idiom
+def python_numbers(w):
+    (a, b, c), _, _ = w.tolist()
+    angle = math.atan2(a, 2) + cos(math.radians(b)) + math.log(c * c, 10) + math.sqrt(4)
+    return np.float64([angle, w[1, 1].item(), w.item(5), w.item(2, 0)]) * np.float64(w[0, 0])
+
+
+@idiom
+def flat_indices(w):
+    kernel, made = w @ w.T, np.zeros((2, 3))
+    kernel.flat[::4] += w[0, 0]
+    kernel[np.diag_indices_from(kernel)] *= 2
+    made.flat[[0, -1]] = w.T.flat[1:3]
+    made.flat[1:5] = [w[1, 1], 7]
+    return made @ kernel * sum(w.flat)
+
+
+@idiom
+def strided_windows(w):
+    padded = np.zeros((5, 4))
+    padded[1:4, :3] = w
+    inner = padded.T[:, 1:]
+    windows = np.lib.stride_tricks.as_strided(inner, (3, 3, 2, 2), inner.strides * 2)
+    padded[2] *= 2
+    return windows.sum((0, 1))
+
+
+@idiom
+def distances_with_a_masked_diagonal(w):
+    squares = ((w[:, None] - w) ** 2).sum(-1)
+    return np.triu(np.sqrt(squares) + squares**0.25, 1)
 
 
 @idiom

@@ -119,3 +119,10 @@ def test_what_a_module_makes_while_it_is_imported_is_plain():
         return type(names["x"])
 
     assert untouched(imports)(W) is np.ndarray
+
+
+def test_a_type_or_a_ufunc_that_is_not_called_is_numpys_own():
+    def look(w):
+        return np.float32, np.float32.mro()[0], np.exp, isinstance(w[0], np.float64), np.float32(2)
+
+    assert list(map(id, untouched(look)(W)[:4])) == list(map(id, look(W)[:4]))

@@ -1,4 +1,4 @@
-"""Send a SciPy call with a traced argument to the lowering that has its dotted name."""
+"""Send a call with a traced argument to the lowering that has its dotted name, as SciPy's do."""
 
 import functools
 from typing import Any
@@ -35,9 +35,10 @@ def _times_sparse(original: Any, self: Any, other: Any) -> Any:
     return _function(_SPARSE, lambda *_: original(self, other), other, self)
 
 
-for _name in [key for key in LOWERINGS if isinstance(key, str) and key.startswith("scipy.")]:
+for _name in [key for key in LOWERINGS if isinstance(key, str) and "." in key]:
     if _name == _SPARSE:  # `@`, `.dot` and a sparse matrix's `*` all end in these two.
         substitute("scipy.sparse._base._spbase._matmul_dispatch", _sparse_times)
         substitute("scipy.sparse._base._spbase._rmatmul_dispatch", _times_sparse)
     else:
-        substitute(_name, functools.partial(_method if _name.count(".") > 2 else _function, _name))
+        _handler = _method if _name.startswith("scipy.stats.") else _function
+        substitute(_name, functools.partial(_handler, _name))
