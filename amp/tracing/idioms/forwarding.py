@@ -2,12 +2,14 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from amp.base.formats import Array, widened
+from amp.base.sites import is_installed, is_library
 from amp.tracing.idioms.buffer import Buffer, adopted, copied, needs_tracer
 from amp.tracing.idioms.memory import refuse_plain_read
 from amp.tracing.idioms.operands import arrays_in, mapped
@@ -168,6 +170,10 @@ def _attribute(name: str) -> property:
 
     def get(self: Buffer) -> Any:
         if self.is_cut_off:
+            # A library that asks for the layout, as numba does, is about to use the memory.
+            file = sys._getframe(1).f_code.co_filename
+            if name in ("flags", "strides") and is_installed(file) and not is_library(file):
+                refuse_plain_read()
             return getattr(self.tracer(), name)
         return own.__get__(self if name in ("base", "flags", "setflags") else self.plain())
 

@@ -85,7 +85,8 @@ def refuse_plain_read(*_: object) -> NoReturn:
     problem = "an array that holds traced values is read as a plain one here"
     remedy = (
         "Write `plain @ x` for `plain.dot(x)`. To write it into another array, make that one in "
-        "the traced function, or pass it as an argument."
+        "the traced function, or pass it as an argument. Give a library's function a gradient with "
+        "amp.custom_vjp."
     )
     raise TracingError(caller().explain(problem, remedy))
 

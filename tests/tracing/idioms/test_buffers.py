@@ -115,6 +115,13 @@ def test_a_read_that_would_lose_the_trace_raises_with_the_line(use, run):
         run(use)
 
 
+def test_a_library_cannot_take_the_layout_of_an_emptied_buffer_for_that_of_its_memory():
+    code = compile("lambda x: x.flags.c_contiguous", "/site-packages/jit/typeof.py", "eval")
+    assert amp.vjp(lambda w: filled(w).flags.c_contiguous, X)[0]
+    with pytest.raises(amp.TracingError, match="read as a plain one"):
+        amp.vjp(lambda w: eval(code)(filled(w)), X)
+
+
 def test_a_buffer_is_shuffled_unless_it_has_a_gradient():
     def shuffled(w):
         x = np.zeros((6, 2))

@@ -16,6 +16,8 @@ W = np.random.default_rng(0).normal(size=(3, 3))
 PLAIN = np.arange(9.0).reshape(3, 3) / 9
 IDIOMS = {}
 
+pytestmark = pytest.mark.filterwarnings("ignore:Setting the shape:DeprecationWarning")
+
 
 def idiom(function):
     IDIOMS[function.__name__] = function
