@@ -161,7 +161,18 @@ def _draw_globally(name: str, original: Callable[..., Any], /, *args: Any, **kwa
     call = functools.partial(original, *args, **kwargs)
     if (draws := _RECORDING.get()) and draws.is_recording(is_argument=False):
         return draws.draw(np.random.mtrand._rand, None, name, call)
-    return call()
+    return idioms.adopted(call())
+
+
+def _normal(
+    original: Callable[..., Any], loc: Any = 0.0, scale: Any = 1.0, size: Any = None
+) -> Any:
+    """Stand for `np.random.normal`, which shifts and scales the same draws as this does."""
+    if not (idioms.needs_tracer(loc) or idioms.needs_tracer(scale)):
+        return _draw_globally("normal", original, loc, scale, size)
+    shape = np.broadcast_shapes(np.shape(loc), np.shape(scale)) if size is None else size
+    noise = _draw_globally("normal", original, 0.0, 1.0, shape)
+    return (np.broadcast_to(loc, noise.shape) + np.broadcast_to(scale, noise.shape) * noise)[()]
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -186,3 +197,4 @@ for _real, _stand_in in _STAND_INS.items():
 for _name in np.random.mtrand.__all__:
     if hasattr(np.random.RandomState, _name) or _name in ("ranf", "sample"):
         idioms.substitute(f"numpy.random.{_name}", functools.partial(_draw_globally, _name))
+idioms.substitute("numpy.random.normal", _normal)

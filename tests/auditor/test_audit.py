@@ -168,7 +168,7 @@ def test_a_run_that_goes_off_the_rails_in_16_bits_is_a_finding(ending):
 
 
 def test_an_escape_is_listed():
-    report = amp.audit(lambda x: np.asarray(x @ W), X)
+    report = amp.audit(lambda x: (x @ W).view(), X)
     assert ["test_audit.py" in note and "leaves the trace" in note for note in report.notes] == [
         True
     ]

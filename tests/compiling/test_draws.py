@@ -169,3 +169,20 @@ def test_an_audit_replays_draws_and_leaves_the_generators_alone(draw, grad):
     seed()
     assert amp.audit(lambda w: (w @ w.T * draw()).sum(), X, grad=grad).passed
     assert next_draws() == expected
+
+
+@pytest.mark.parametrize("run", [lambda f: f, amp.compile])
+def test_a_normal_draw_has_a_gradient_in_its_mean_and_scale(run):
+    def loss(p):
+        noise = np.random.rand(2)
+        noise += p[0]
+        return np.random.normal(p[0], np.exp(p[1]), (3, 2)).sum() + noise.sum()
+
+    p = np.array([[1.0, 2], [0, 0]])
+    np.random.seed(0)
+    expected = loss(p)
+    np.random.seed(0)
+    _, standard = np.random.rand(2), np.random.randn(3, 2)
+    np.random.seed(0)
+    value, gradient = run(amp.value_and_grad(loss))(p)
+    np.testing.assert_allclose([value, *gradient.flat], [expected, 4, 4, *standard.sum(0)])

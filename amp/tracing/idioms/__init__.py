@@ -15,7 +15,7 @@ a traced call runs, the user's code is given a substitute for each such function
 """
 
 from amp.tracing.idioms import forwarding, named_calls, numpy_calls, scalar_calls  # noqa: F401
-from amp.tracing.idioms.buffer import Buffer, adopted
+from amp.tracing.idioms.buffer import Buffer, adopted, needs_tracer
 from amp.tracing.idioms.interception import begin, end, substitute
 
-__all__ = ["Buffer", "adopted", "begin", "end", "substitute"]
+__all__ = ["Buffer", "adopted", "begin", "end", "needs_tracer", "substitute"]

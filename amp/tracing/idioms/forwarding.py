@@ -13,6 +13,7 @@ from amp.base.sites import is_installed, is_library
 from amp.tracing.idioms.buffer import Buffer, adopted, copied, needs_tracer
 from amp.tracing.idioms.memory import refuse_plain_read
 from amp.tracing.idioms.operands import arrays_in, mapped
+from amp.tracing.lowerings.dispatch import array, holds_tracer
 from amp.tracing.tracer import LOWERINGS, Tracer
 
 _WRITE_TO_FIRST = {"at", "copyto", "fill", "fill_diagonal", "put_along_axis", "putmask"}
@@ -147,6 +148,10 @@ def _plain_index(index: Any) -> Any:
 def _ufunc(self: Buffer, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     if self.is_cut_off and any(x.dtype == object for x in arrays_in(inputs)):
         refuse_plain_read()  # `plain.dot(x)` has taken the emptied array for a scalar
+    if method == "__call__":
+        inputs = tuple(
+            array(x) if type(x) in (list, tuple) and holds_tracer(x) else x for x in inputs
+        )
     return _apply(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
 
 
@@ -203,6 +208,7 @@ _INTERFACE = {
     "__copy__": lambda self: self.copy("K"),
     "__deepcopy__": lambda self, memo: self.copy("K"),
     "__getitem__": _getitem,
+    "__imatmul__": lambda self, other: np.matmul(self, other, out=self),
     "__iter__": lambda self: (self[i] for i in range(len(self))),
     "__setitem__": _setitem,
 }

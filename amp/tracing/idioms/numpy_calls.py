@@ -12,7 +12,10 @@ from amp.tracing.idioms.operands import SEQUENCES, arrays_in
 from amp.tracing.lowerings.dispatch import array, holds_tracer
 from amp.tracing.tracer import Tracer
 
-_CONSTRUCTORS = "copy diag empty_like eye full_like identity ones ones_like tile zeros zeros_like"
+_CONSTRUCTORS = """
+    append arange copy diag empty_like eye full_like identity linspace ones ones_like pad repeat
+    tile zeros zeros_like
+"""
 _TAKE_ARRAYS = """
     all amax amin any argmax argmin argsort atleast_1d atleast_2d average clip corrcoef cov cross
     cumprod cumsum diff dot expand_dims inner linalg.det linalg.inv linalg.norm linalg.solve max
@@ -46,7 +49,7 @@ def _full(
 
 def _take_arrays(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Stack the lists of tracers among the first two arguments. Later ones are options."""
-    if args and (type(args[0]) in SEQUENCES or type(args[-1]) in SEQUENCES):
+    if args and (type(args[0]) in SEQUENCES or type(args[:2][-1]) in SEQUENCES):
         args = (*map(_stacked, args[:2]), *args[2:])
     return original(*args, **kwargs)
 
@@ -54,7 +57,8 @@ def _take_arrays(original: Any, *args: Any, **kwargs: Any) -> Any:
 def _join_arrays(original: Any, *args: Any, **kwargs: Any) -> Any:
     if args and type(args[0]) in SEQUENCES:
         args = (list(map(_stacked, args[0])), *args[1:])
-    return original(*args, **kwargs)
+    result = original(*args, **kwargs)
+    return adopted(result) if len(args) < 3 and "out" not in kwargs else result
 
 
 def _stacked(x: Any) -> Any:

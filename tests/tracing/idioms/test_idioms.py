@@ -92,6 +92,18 @@ def constructors_like_a_constant(w):
 
 
 @idiom
+def other_new_arrays(w):
+    made = np.arange(3.0), np.linspace(0, 1, 3), np.pad(PLAIN[0, :1], 1), np.hstack([1.0, 2, 3])
+    rows = np.empty((0, 3))
+    for x in made:
+        x += np.ones(3) * [w[0, 0], 1, w[1, 1]]
+        rows = np.append(rows, [x], 0)
+    product = np.eye(3)
+    product @= w
+    return rows @ product
+
+
+@idiom
 def other_ways_to_write(w):
     a, b, c, d, e = (np.zeros((3, 3)) for _ in range(5))
     np.add.at(a, [0, 0, 2], w)
