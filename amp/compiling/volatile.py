@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import os
 import random
 import sys
@@ -47,14 +48,38 @@ def noting_volatile_reads(reach: Reach, note: Callable[[str], None]) -> Iterator
             what = (frame.f_locals["a"] is None if is_seed else is_unseeded(frame)) and _UNSEEDED
         else:
             return
-        if what and (site := _asking(frame)):
+        if what and not collecting and (site := _asking(frame)):
             note(f"{what} at {site}")
 
-    sys.setprofile(on_event)
+    with _watching_collections() as collecting:
+        sys.setprofile(on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+
+@contextlib.contextmanager
+def _watching_collections() -> Iterator[set[str]]:
+    """Yield a set that is not empty while the garbage collector runs.
+
+    Its callbacks and the finalizers may read the clock on any line, and are not that line's doing.
+    """
+    phases: set[str] = set()
+
+    def first(phase: str, _: object) -> None:
+        phases.add(phase)
+
+    def last(phase: str, _: object) -> None:
+        if phase == "stop":
+            phases.clear()
+
+    gc.callbacks[:] = [first, *gc.callbacks, last]
     try:
-        yield
+        yield phases
     finally:
-        sys.setprofile(None)
+        gc.callbacks.remove(first)
+        gc.callbacks.remove(last)
 
 
 def _read_by(function: Any, frame: FrameType) -> str | None:

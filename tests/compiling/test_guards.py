@@ -2,9 +2,11 @@
 
 import cProfile
 import functools
+import gc
 import itertools
 import sys
 import textwrap
+import time
 import types
 
 import numpy as np
@@ -370,3 +372,17 @@ def test_a_cache_that_is_overwritten_or_constant_settles(body, count, recordings
     f = amp.compile(program(source, "g(x)")["f"])
     assert [f(X * n)[1] for n in range(20)] == list(range(1, 21))
     assert len(recordings) == count
+
+
+def test_a_collectors_callback_that_reads_the_clock_is_not_the_functions_doing():
+    def timed(*_):
+        time.perf_counter()
+
+    calls = []
+    compiled = amp.compile(lambda x: (calls.append(gc.collect(0)), x * 2)[1])
+    gc.callbacks.append(timed)
+    try:
+        results = [compiled(np.ones(2)).sum() for _ in range(4)]
+    finally:
+        gc.callbacks.remove(timed)
+    assert (results, len(calls)) == ([4] * 4, 1)
