@@ -36,6 +36,8 @@ class Outcome:
     """The batches on which the fix passes, though the search did not see them."""
     condition: str = ""
     """What the fix needs besides its policy, as a sentence."""
+    damage: str = ""
+    """What is wrong with the stored model, if that fails it without a run."""
     plain_fix: PlainFix | None = None
     details: dict[str, Any] = field(default_factory=dict)
     """Further keys of the JSON, which a front end may add."""

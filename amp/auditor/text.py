@@ -33,6 +33,8 @@ def render(report: Outcome) -> str:
 
 def verdict(report: Outcome) -> str:
     name, given = report.name, report.given
+    if report.damage:
+        return f"FAIL: {name} {report.damage}."
     if report.status == "float32_nonfinite":
         return f"FAIL: {name} is not finite in float32 itself, so precision is not the cause."
     if report.status == "not_repeatable":
@@ -80,7 +82,7 @@ def error(trial: Trial) -> str:
 
 
 def worst_output(report: Outcome) -> list[str]:
-    if report.status in ("float32_nonfinite", "not_repeatable"):
+    if report.damage or report.status in ("float32_nonfinite", "not_repeatable"):
         return []
     given = report.given
     worst = given.worst

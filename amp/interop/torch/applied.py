@@ -1,5 +1,6 @@
 """Implement `apply_policy`, which wraps each `forward` to track the running module."""
 
+import gc
 import sys
 import warnings
 from collections.abc import Callable
@@ -33,12 +34,14 @@ def apply_policy(module: M, policy: Policy | FilePath | None) -> M:
     does not undo a cast.
 
     Args:
-        module: The model, before `torch.jit` or `torch.compile`. DDP or PEFT may have wrapped it.
+        module: The model, before `torch.jit` or `torch.compile`. PEFT may have wrapped it, and
+            at level O1 so may DDP.
         policy: A `Policy` of level O1 or O2, the path of one, or None.
 
     Raises:
         TypeError: `module` is not a module, or is scripted or compiled.
-        ValueError: The policy does not fit, or a part of `module` follows another model's policy.
+        ValueError: The policy does not fit, a part of `module` follows another model's policy,
+            or it would cast parameters that DDP already reduces.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
     >>> model = apply_policy(model, Policy("float16", sites=[{"module": "1"}]))
@@ -57,6 +60,8 @@ def apply_policy(module: M, policy: Policy | FilePath | None) -> M:
         return module
     check(module, chosen)
     root, chosen = paths.fitted(module, chosen)
+    if chosen.level == "O2":
+        _check_not_reduced(root, chosen)
     install(root, AppliedPolicy(chosen))
     if chosen.level == "O2":
         rounded = storage.rounded_buffers(storage.kept_by(chosen, root))
@@ -95,6 +100,22 @@ def check(model: torch.nn.Module, policy: Policy) -> None:
             )
 
 
+def _check_not_reduced(root: torch.nn.Module, policy: Policy) -> None:
+    """Refuse to cast under DDP, whose hooks a parameter loses when its dtype changes."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return
+    changed = {id(x) for x, _ in storage.casts(root, policy) if x.requires_grad}
+    gc.collect()  # A module does not know what wraps it, so look among the live objects.
+    for wrapper in gc.get_objects():
+        is_ddp = issubclass(type(wrapper), torch.nn.parallel.DistributedDataParallel)
+        if is_ddp and "reducer" in vars(wrapper) and changed & set(map(id, wrapper.parameters())):
+            raise ValueError(
+                "a policy of level O2 casts parameters, and DistributedDataParallel would then "
+                "stop averaging their gradients. Apply the policy first, and wrap afterwards: "
+                "DistributedDataParallel(apply_policy(model, policy))."
+            )
+
+
 def install(root: torch.nn.Module, plan: AppliedPolicy | None) -> None:
     """Wrap the `forward` of every module, or with None unwrap it. On error nothing changes."""
     modules = paths.modules_of(root)
@@ -106,7 +127,6 @@ def install(root: torch.nn.Module, plan: AppliedPolicy | None) -> None:
                 f"the module {path!r} follows a policy that was applied to a larger or a smaller "
                 "model. Remove that first, with apply_policy(that_model, None)."
             )
-    entries = [entry for entry in plan.policy.sites if not entry.tensor] if plan else []
     for path, module in modules.items():
         own = vars(module)
         if old := own.pop(_MARK, None):
@@ -115,8 +135,20 @@ def install(root: torch.nn.Module, plan: AppliedPolicy | None) -> None:
                 del own["forward"]
                 own |= {"forward": old.own} if old.own else {}
         if plan:
-            covering = tuple(entry for entry in entries if covers_module(entry, path))
-            own["forward"] = own[_MARK] = _Forward(module, own.get("forward"), plan, path, covering)
+            _wrap(module, path, plan)
+
+
+def _wrap(module: torch.nn.Module, path: str, plan: AppliedPolicy) -> None:
+    own = vars(module)
+    covering = tuple(e for e in plan.policy.sites if not e.tensor and covers_module(e, path))
+    own["forward"] = own[_MARK] = _Forward(module, own.get("forward"), plan, path, covering)
+
+
+def _wrap_new_modules(root: torch.nn.Module, plan: AppliedPolicy) -> None:
+    """Extend a policy to the modules that were added since it was applied, as adapters are."""
+    for path, module in root.named_modules():
+        if _MARK not in vars(module) and not isinstance(module, torch.jit.ScriptModule):
+            _wrap(module, path, plan)
 
 
 @dataclass(eq=False)
@@ -167,6 +199,9 @@ class _Forward:
     def _outermost(self, plan: AppliedPolicy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.path == ROOT:
             _check_autocast(plan)
+            if not torch.compiler.is_dynamo_compiling():
+                _wrap_new_modules(self.module, plan)
+                _warn_if_traced(plan)
         with plan.mode():
             result = self(*args, **kwargs)
         if self.path == ROOT and not torch.compiler.is_compiling() and not plan.checked:
@@ -198,6 +233,16 @@ def _problems(root: torch.nn.Module, plan: AppliedPolicy) -> list[str]:
             '16-bit model runs outside it. Audit the model with level="O2".'
         )
     return problems
+
+
+def _warn_if_traced(plan: AppliedPolicy) -> None:
+    if torch.jit.is_tracing() and not (plan.is_cast or torch.onnx.is_in_onnx_export()):
+        warnings.warn(
+            "torch.jit.trace records the policy's casts, but not where it turns autocast off. "
+            "Trace under torch.autocast and run the trace outside it, or use torch.export.",
+            PrecisionWarning,
+            3,
+        )
 
 
 def _check_autocast(plan: AppliedPolicy) -> None:

@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 import torch
 
 from amp.auditor import procedure
+from amp.auditor.blame import Finding
+from amp.auditor.metrics import parse_metric
 from amp.auditor.options import Options
 from amp.auditor.report import Report
-from amp.auditor.trials import Bench
+from amp.auditor.subject import Place
+from amp.auditor.trials import Bench, Trial
+from amp.auditor.verdict import Criterion
 from amp.base.arguments import Arguments
-from amp.base.trees import matching
+from amp.base.trees import matching, summary
 from amp.interop.torch import applied, paths, storage, unaided
 from amp.interop.torch.subject import TorchSubject
 from amp.interop.torch.targets import Function, Target
@@ -39,7 +43,10 @@ def audit(
     root, policy = paths.fitted(module, policy)
     if root is not module:
         target = Target(target.name, root, target.function or module)
-    subject = TorchSubject(target, calls, policy, _trained(target, options), has_policy)
+    if ruined := storage.ruined(target.module):
+        return _ruined(target, policy, options, ruined)
+    stands = stored == getattr(torch, policy.dtype) and options.policy is None
+    subject = TorchSubject(target, calls, policy, _trained(target, options), has_policy, stands)
     subject.notes[:0] = _setting(target, policy)
 
     def finished(report: Report, bench: Bench) -> None:
@@ -53,6 +60,26 @@ def audit(
     return procedure.audit(
         subject, policy, rtol, headroom, metric, finished, subject.widen_arguments
     )
+
+
+def _ruined(
+    target: Target, policy: Policy, options: Options, ruined: list[storage.Stored]
+) -> Report:
+    """Fail a model unrun: the reference would hold the same infinities, and so agree with it."""
+    findings = []
+    for x in ruined:
+        what = f"the {'buffer' if x.is_buffer else 'parameter'} {x.name}"
+        count = f"{int(x.tensor.isinf().sum())} of its {x.tensor.numel()} values"
+        message = f"{what} is infinite in {count} (limit {torch.finfo(x.tensor.dtype).max:g})"
+        findings.append(Finding("overflow", "forward", what, Place(name=x.path), message))
+    blank = Trial(policy, Criterion.of(policy.dtype, parse_metric(options.metric), options.rtol))
+    report = Report(target.name, "unfixable", blank, options.headroom, None, findings)
+    report.damage = f"stores infinities in 16 bits, in {summary([x.full_name for x in ruined])}"
+    report.notes.append(
+        "A cast that overflows leaves these, and no policy brings the values back. Load the model "
+        "in float32, and audit that at level O2."
+    )
+    return report
 
 
 def _trained(target: Target, options: Options) -> set[str]:

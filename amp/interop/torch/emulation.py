@@ -27,6 +27,7 @@ class Emulation(TorchDispatchMode):
         super().__init__()
         self.flops = 0.0
         """The FLOPs of all matmuls and convolutions so far."""
+        self.has_drawn = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -38,6 +39,7 @@ class Emulation(TorchDispatchMode):
         name, call = function.overloadpacket.__name__, TorchCall(function, args, kwargs or {})
         is_replaced = name in _DRAWS or (name in _PRODUCTS and args[0].is_cpu)
         result = _rounded_once(name, call) if is_replaced else call.run()
+        self.has_drawn |= name in _DRAWS
         self.flops += _flops(name, args, result)
         return result
 

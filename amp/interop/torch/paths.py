@@ -34,19 +34,25 @@ def fitted(model: torch.nn.Module, policy: Policy) -> tuple[torch.nn.Module, Pol
 
     The policy loses its prefixes if it was written for a wrapped model, and this one is not.
     """
+    attempts = []
     for candidate in (policy, dataclasses.replace(policy, sites=map(_unwrapped, policy.sites))):
         for root in layers(model):
-            if _misfit(root, candidate) is None:
+            if not (misfits := list(_misfits(root, candidate))):
                 return root, candidate
-    raise ValueError(f"the policy does not fit {type(model).__name__}: {_misfit(model, policy)}")
+            attempts.append(misfits)
+    nearest = min(attempts, key=len)[0]
+    has_adapters = any(_ADAPTED in module._modules for module in model.modules())
+    needs_adapters = not has_adapters and any(".lora_" in str(e.module) for e in policy.sites)
+    order = " It names an adapter, so add the adapters first." * needs_adapters
+    raise ValueError(f"the policy does not fit {type(model).__name__}: {nearest}{order}")
 
 
-def _misfit(root: torch.nn.Module, policy: Policy) -> ValueError | None:
+def _misfits(root: torch.nn.Module, policy: Policy) -> Iterator[ValueError]:
     modules = modules_of(root)
     for entry in policy.sites:
         if not any(covers_module(entry, path) for path in modules):
-            return unknown_name("module", entry.module, modules)
-        if entry.tensor is not None:
+            yield unknown_name("module", entry.module, modules)
+        elif entry.tensor is not None:
             names = [
                 (path, name)
                 for path, module in modules.items()
@@ -58,8 +64,7 @@ def _misfit(root: torch.nn.Module, policy: Policy) -> ValueError | None:
             ]
             if not any(keeps_tensor(entry, path, name) for path, name in names):
                 what = f"parameter or buffer of {entry.module!r}"
-                return unknown_name(what, entry.tensor, [name for _, name in names])
-    return None
+                yield unknown_name(what, entry.tensor, [name for _, name in names])
 
 
 def _unwrapped(entry: SiteEntry) -> SiteEntry:

@@ -6,6 +6,9 @@ from collections.abc import Collection
 
 import torch
 
+from amp.auditor import text
+from amp.auditor.outcome import PlainFix
+from amp.auditor.trials import Trial
 from amp.interop.torch import paths
 from amp.interop.torch.storage import stored_in
 from amp.policy.policy import Policy
@@ -15,15 +18,19 @@ Recasts = Collection[tuple[str, torch.dtype]]
 """Classes of modules, by name, each with the dtype that its operands must be cast to."""
 
 _RUN_IN = """\
-def run_in(dtype, module):
+import functools
+
+def call_in(dtype, forward, /, *args, **kwargs):
     def cast(x):
         if type(x) in (tuple, list):
             return type(x)(map(cast, x))
-        return x.to(dtype) if torch.is_tensor(x) and x.is_floating_point() else x
-    def region(*args, forward=module.forward, **kwargs):
-        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-            return forward(*cast(args), **{name: cast(x) for name, x in kwargs.items()})
-    module.forward = region
+        is_cast = torch.is_tensor(x) and x.is_floating_point() and x.dtype != dtype
+        return x.to(dtype) if is_cast else x
+    with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+        return forward(*cast(args), **{name: cast(x) for name, x in kwargs.items()})
+
+def run_in(dtype, module):  # Unlike a closure, a partial follows its module into a copy.
+    module.forward = functools.partial(call_in, dtype, module.forward)
 """
 _FILE = os.path.join(os.path.dirname(__file__), "<plain fix>")
 """It is in amp's folder so that no finding names a line of the fix."""
@@ -57,37 +64,38 @@ def source(model: torch.nn.Module, policy: Policy, recasts: Recasts) -> str:
 def _cast_model(model: torch.nn.Module, policy: Policy, kept: list[str], recasts: Recasts) -> str:
     low, entries = f"torch.{policy.dtype}", [entry for entry in policy.sites if entry.tensor]
     tensors = [x for x in stored_in(model) if any(keeps_tensor(e, x.path, x.name) for e in entries)]
-    if not (kept or tensors or recasts):
-        return f"model.to({low})"
     widened, narrowed = (
         sorted(name for name, dtype in recasts if (dtype == torch.float32) is is_wide)
         for is_wide in (True, False)
     )
-    lines = [*kept] or ["kept = []"] * bool(recasts)
+    lines = [*kept]
     if widened:
-        lines.append(f"kept += [m for m in model.modules() if type(m).__name__ in {widened}]")
-    has_modules = bool(kept or recasts)
-    lines.append(
-        "wide = {x for m in kept for x in (*m.parameters(), *m.buffers())}"
-        if has_modules
-        else "wide = set()"
-    )
+        by_class = f"[m for m in model.modules() if type(m).__name__ in {widened}]"
+        lines.append(f"kept {'+=' if kept else '='} {by_class}")
+    has_kept = bool(lines)
+    wide = ["{x for m in kept for x in (*m.parameters(), *m.buffers())}"] * has_kept
     for getter, is_buffer in (("get_buffer", True), ("get_parameter", False)):
         if names := [x.full_name for x in tensors if x.is_buffer is is_buffer]:
-            lines.append(f"wide.update({_looked_up(getter, names)})")
-    lines += [
-        "for x in (*model.parameters(), *model.buffers()):  # in place of model.to(...)",
-        "    if x.is_floating_point():",
-        f"        x.data = x.data.to(torch.float32 if x in wide else {low})",
-    ]
-    if narrowed:
+            wide.append(f"set({_looked_up(getter, names)})")
+    if wide:
         lines += [
-            "for m in set(model.modules()) - {part for m in kept for part in m.modules()}:",
-            f"    if type(m).__name__ in {narrowed}:",
-            f"        run_in(torch.float32 if wide & set(m.parameters(False)) else {low}, m)",
+            *(f"wide {'|=' if i else '='} {part}" for i, part in enumerate(wide)),
+            "for x in (*model.parameters(), *model.buffers()):  # in place of model.to(...)",
+            "    if x.is_floating_point():",
+            f"        x.data = x.data.to(torch.float32 if x in wide else {low})",
         ]
-    lines += ["for m in kept:", "    run_in(torch.float32, m)"] * bool(kept or widened)
-    return "\n".join([_RUN_IN] * has_modules + lines)
+    else:
+        lines.append(f"model.to({low})")
+    if narrowed:
+        others = "set(model.modules()) - {part for m in kept for part in m.modules()}"
+        dtype = f"torch.float32 if wide & set(m.parameters(False)) else {low}" if wide else low
+        lines += [
+            f"for m in {others if has_kept else 'model.modules()'}:",
+            f"    if type(m).__name__ in {narrowed}:",
+            f"        run_in({dtype}, m)",
+        ]
+    lines += ["for m in kept:", "    run_in(torch.float32, m)"] * has_kept
+    return "\n".join([_RUN_IN] * bool(has_kept or narrowed) + lines)
 
 
 def _looked_up(getter: str, names: list[str]) -> str:
@@ -99,6 +107,13 @@ def _looked_up(getter: str, names: list[str]) -> str:
     return "\n".join(
         [f"[model.{getter}(name) for name in (", *(f"    {row}" for row in rows), ")]"]
     )
+
+
+def verified(trial: Trial, code: str) -> PlainFix:
+    """Return code as a report's fix, with the figures of the trial that it passed."""
+    share = f", 16-bit FLOPs {trial.low_share:.0%}" * bool(trial.flops)
+    heading = f"Or without amp, in plain PyTorch (verified: {text.error(trial)}{share}):"
+    return PlainFix(heading, code)
 
 
 def apply(model: torch.nn.Module, code: str) -> None:

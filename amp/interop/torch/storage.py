@@ -1,5 +1,6 @@
 """Cast a model's parameters and buffers for level O2, and describe a model that is cast already."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,6 +11,9 @@ from amp.interop.torch.arrays import is_narrow
 from amp.interop.torch.casting import CASTABLE
 from amp.policy.policy import Policy
 from amp.policy.site_entry import ROOT, SiteEntry, keeps_tensor
+
+_MASK_OR_BOUND = re.compile(r"(^|_)(best|bounds?|limits?|mask|max|min|threshold)($|_)")
+"""The names of tensors that hold infinities on purpose."""
 
 
 class Stored(NamedTuple):
@@ -47,8 +51,8 @@ def kept_by(policy: Policy, root: torch.nn.Module) -> list[Stored]:
     return [x for x in stored_in(root) if any(keeps_tensor(e, x.path, x.name) for e in entries)]
 
 
-def cast(root: torch.nn.Module, policy: Policy) -> None:
-    """Cast a model in place, as `Module.to` would, but for the tensors that the policy keeps.
+def casts(root: torch.nn.Module, policy: Policy) -> Iterator[tuple[torch.Tensor, torch.dtype]]:
+    """Yield each tensor whose dtype a policy of level O2 changes, with its new dtype.
 
     A tied weight is kept if any of its places is.
     """
@@ -56,9 +60,15 @@ def cast(root: torch.nn.Module, policy: Policy) -> None:
     for *_, x in stored_in(root):
         dtype = torch.float32 if id(x) in kept else getattr(torch, policy.dtype)
         if x.dtype != dtype:
-            gradient, x.grad = x.grad, None
-            x.data = x.data.to(dtype)
-            x.grad = None if gradient is None else gradient.to(dtype)
+            yield x, dtype
+
+
+def cast(root: torch.nn.Module, policy: Policy) -> None:
+    """Cast a model in place, as `Module.to` would, but for the tensors that the policy keeps."""
+    for x, dtype in casts(root, policy):
+        gradient, x.grad = x.grad, None
+        x.data = x.data.to(dtype)
+        x.grad = None if gradient is None else gradient.to(dtype)
 
 
 def narrow_dtype(root: torch.nn.Module) -> torch.dtype | None:
@@ -75,6 +85,20 @@ def narrow_dtype(root: torch.nn.Module) -> torch.dtype | None:
 def wide_entries(root: torch.nn.Module) -> list[SiteEntry]:
     """Return the entries under which `cast` leaves a partly cast model as it stands."""
     return [x.entry for x in stored_in(root) if not is_narrow(x.tensor.dtype)]
+
+
+def ruined(root: torch.nn.Module) -> list[Stored]:
+    """Return the 16-bit parameters and buffers that hold an infinity, and are no mask or bound."""
+    return [x for x in stored_in(root) if is_narrow(x.tensor.dtype) and _is_ruined(x)]
+
+
+def _is_ruined(stored: Stored) -> bool:
+    x, name = stored.tensor.detach(), stored.name
+    if x.layout != torch.strided or _MASK_OR_BOUND.search(name) or not x.isinf().any():
+        return False
+    if x.isposinf().any() or name.startswith("running_"):
+        return True
+    return not (stored.is_buffer or "bias" in name or x.unique().tolist() == [-torch.inf, 0])
 
 
 def rounded_buffers(stored: list[Stored]) -> str:

@@ -15,6 +15,7 @@ from amp.base.formats import is_float
 from amp.interop.torch import storage
 from amp.interop.torch.applied import install
 from amp.interop.torch.arrays import is_measurable, is_narrow, named_numbers, to_numpy, widen
+from amp.interop.torch.emulation import Emulation
 from amp.interop.torch.mode import CHECKPOINTED
 from amp.interop.torch.provenance import Tracker
 from amp.interop.torch.targets import Target, fresh_copy
@@ -22,7 +23,10 @@ from amp.interop.torch.watching import Watch
 from amp.policy.policy import Policy
 
 Preparation = Callable[[torch.nn.Module, Policy], None]
-"""Changes a module in place, as a user who does without `apply_policy` would."""
+"""Changes a module in place, as its user would before running it."""
+
+_MOST_REAL_FLOPS = 1e9
+"""A larger batch is served with emulated products, since a CPU's float16 ones can take minutes."""
 
 
 class TorchSubject:
@@ -35,8 +39,16 @@ class TorchSubject:
         given: Policy,
         trained: Collection[str],
         has_policy: bool,
+        stands: bool,
     ) -> None:
-        """`trained` names the parameters whose gradients are checked too."""
+        """`trained` names the parameters whose gradients are checked too.
+
+        If the model `stands`, it is cast already, and the given policy casts none of its tensors.
+        """
+        self._stands, self.is_trained = stands, bool(trained)
+        self._needs_gradients = self.is_trained
+        self._emulated: set[int] = set()
+        """The batches that are too large for real kernels, or that draw random numbers."""
         self.has_policy = has_policy
         """Whether the user gave a policy, and so will run the model under `apply_policy`."""
         self.name, self.batches = target.name, len(batches)
@@ -53,6 +65,7 @@ class TorchSubject:
             for _, x in reachable(batches)
             if isinstance(x, np.ndarray | torch.Tensor)
         )
+        self._has_float64 = any(x.dtype == torch.float64 for x in inputs)
         self._keeps_arguments = False
         self.notes = [
             f"The {name} of batch {batch} holds a NaN."
@@ -66,13 +79,36 @@ class TorchSubject:
         """For each policy that has been run, its `Watch.recasts`."""
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
+        is_first = batch not in self._known
+        try:
+            return self._watched(policy, batch, observer)
+        except RuntimeError as error:
+            if self._needs_gradients or not is_first or "grad" not in str(error):
+                raise
+        # It takes gradients of its own, as a force field does, so it is not served under no_grad.
+        self._needs_gradients = True
+        del self._known[batch]
+        return self._watched(policy, batch, observer)
+
+    def serve(self, policy: Policy, batch: int, prepare: Preparation) -> list[Output]:
+        """Run a batch with nothing that the model, or PyTorch's choice of a path, could notice."""
+        with (
+            self.prepared(policy, self._batches[batch], prepare) as (_, function, (args, kwargs)),
+            Emulation() if batch in self._emulated else contextlib.nullcontext(),
+            self.autocast(policy),
+        ):
+            numbers = dict(named_numbers(function(*args, **kwargs), "output"))
+        return self._outputs(numbers, None)
+
+    def _watched(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
         learning = batch not in self._known
         watch = Watch(policy, observer, self._known.setdefault(batch, set()), learning)
         # If another format is said to need no fix, it must not need amp's casts either.
         is_other = policy.dtype not in (self._given.dtype, "float32") and not self.has_policy
         watch.is_passive, original = self.without_amp is not None or is_other, self.target.module
         watch.originals = set(map(id, (*original.parameters(), *original.buffers())))
-        with self.prepared(policy, self._batches[batch]) as (module, function, (args, kwargs)):
+        with self.prepared(policy, self._batches[batch], self.without_amp) as copies:
+            module, function, (args, kwargs) = copies
             install(module, watch)
             watch.expect(module, {**dict(enumerate(args)), **kwargs})
             with watch.emulation:
@@ -83,20 +119,31 @@ class TorchSubject:
                 if self._trained:
                     outputs += self._gradients(module, numbers, watch.tracker)
             watch.forget()
+        if learning and (watch.emulation.has_drawn or watch.emulation.flops > _MOST_REAL_FLOPS):
+            self._emulated.add(batch)
         if not watch.is_passive:
             self.recasts.setdefault(policy, set()).update(watch.recasts)
         if policy == self._given and not watch.is_passive:
             self._note_on(watch)
         if watch.refusal is not None:
             raise watch.refusal
+        if is_other and not self.is_trained:  # The advice to use that format is a verdict too.
+            return self.serve(policy, batch, self.cast)
         return outputs
+
+    def cast(self, module: torch.nn.Module, policy: Policy) -> None:
+        """Cast a copy of the model as a policy's level says, unless it is judged as it stands."""
+        is_untouched = self._stands and policy == self._given
+        if policy.level == "O2" and policy.dtype != "float32" and not is_untouched:
+            storage.cast(module, policy)
 
     def widen_arguments(self, policy: Policy) -> str:
         """Stop casting the arguments at level O2. Return what to tell the user, if runs change."""
         if policy.level != "O2" or not (self._casts_arguments and self._has_float_arguments):
             return ""
         self._keeps_arguments = True
-        return f"Pass the float arguments in float32: no fix holds once they are {policy.dtype}."
+        how = "uncast, and the float64 ones in float64" if self._has_float64 else "in float32"
+        return f"Pass the float arguments {how}: no fix holds once they are {policy.dtype}."
 
     def autocast(self, policy: Policy) -> contextlib.AbstractContextManager[Any]:
         """Return the `torch.autocast` of a run, which is off but at level O1 in 16 bits."""
@@ -106,7 +153,7 @@ class TorchSubject:
 
     @contextlib.contextmanager
     def prepared(
-        self, policy: Policy, batch: Arguments
+        self, policy: Policy, batch: Arguments, prepare: Preparation | None = None
     ) -> Iterator[tuple[torch.nn.Module, Callable[..., Any], Arguments]]:
         """Yield copies of the module and a batch with the dtypes of a run, and what to call."""
         change = widen if policy.dtype == "float32" else lambda x: x
@@ -115,22 +162,21 @@ class TorchSubject:
             install(module, None)
             for name, parameter in module.named_parameters():
                 parameter.requires_grad_(name in self._trained)
-            if self.without_amp is not None:
-                self.without_amp(module, policy)
-            if policy.level == "O2" and policy.dtype != "float32":
-                if self.without_amp is None:
-                    storage.cast(module, policy)
-                if not self._keeps_arguments:
-                    self._cast_arguments(arguments, batch, getattr(torch, policy.dtype))
+            (prepare or self.cast)(module, policy)
+            if policy.level == "O2" and policy.dtype != "float32" and not self._keeps_arguments:
+                self._cast_arguments(arguments, batch, getattr(torch, policy.dtype))
             yield copies
 
     def _cast_arguments(self, copies: Arguments, given: Arguments, dtype: torch.dtype) -> None:
         """Cast the arguments as the user of a cast model would, unless that user has done so."""
         originals = dict(reachable(given))
+        has_done_so = dtype == storage.narrow_dtype(self.target.module)
         for path, x in reachable(copies):
             if isinstance(x, torch.Tensor) and x.is_floating_point():
                 was_array = isinstance(originals.get(path), np.ndarray)
-                is_cast = self._casts_arguments or was_array or is_narrow(x.dtype)
+                is_cast = (
+                    self._casts_arguments or was_array or (is_narrow(x.dtype) and not has_done_so)
+                )
                 if is_cast and not any(
                     key in ("_parameters", "_buffers") for key in map(str, path)
                 ):
@@ -144,20 +190,21 @@ class TorchSubject:
         with (
             torch.random.fork_rng(range(count), device_type=kind),
             torch.inference_mode(False),
-            torch.enable_grad(),
+            torch.set_grad_enabled(self._needs_gradients),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")  # each run would repeat them
             (torch if count else torch.default_generator).manual_seed(0)
             yield
 
-    def _outputs(self, numbers: dict[str, Any], tracker: Tracker) -> list[Output]:
+    def _outputs(self, numbers: dict[str, Any], tracker: Tracker | None) -> list[Output]:
         outputs = []
         for name, number in numbers.items():
             if is_measurable(x := torch.as_tensor(number)):
-                outputs.append(Output(name, to_numpy(x).copy(), tracker.origin([x]).sources))
+                sources = tracker.origin([x]).sources if tracker else ()
+                outputs.append(Output(name, to_numpy(x).copy(), sources))
             else:
-                self._note(f"{name} is not dense, and is not compared.")
+                self.note(f"{name} is not dense, and is not compared.")
         if not outputs:
             raise ValueError(f"{self.name} returns no dense tensor or number to compare")
         return outputs
@@ -187,14 +234,14 @@ class TorchSubject:
         x = widen(found[name])
         if x.numel() == 1 and not x.is_complex():
             return x.sum(), is_narrow(found[name].dtype)
-        self._note(f"There is no scalar loss, so the gradients are of a random mean of {name}.")
+        self.note(f"There is no scalar loss, so the gradients are of a random mean of {name}.")
         weights = torch.randn(x.shape, generator=torch.Generator().manual_seed(1)).to(x.device)
         return (x * weights).mean().real, False
 
     def _note_on(self, watch: Watch) -> None:
-        self._note(*(f"The policy's site entry ({e}) matched no op." for e in watch.stale()))
+        self.note(*(f"The policy's site entry ({e}) matched no op." for e in watch.stale()))
         if watch.checkpointed:
-            self._note(f"In this model, {CHECKPOINTED}")
+            self.note(f"In this model, {CHECKPOINTED}")
 
-    def _note(self, *notes: str) -> None:
+    def note(self, *notes: str) -> None:
         self.notes += [note for note in notes if note not in self.notes]

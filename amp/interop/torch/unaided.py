@@ -7,14 +7,15 @@ not passed, unless its user has shown that it will have them, by giving a policy
 import contextlib
 from collections.abc import Iterator
 
-from amp.auditor import blame, text
+from amp.auditor import blame
 from amp.auditor.outcome import PlainFix
 from amp.auditor.report import Report
 from amp.auditor.search import search
 from amp.auditor.trials import Bench, Trial
 from amp.auditor.verdict import Criterion
 from amp.interop.torch import plain
-from amp.interop.torch.subject import TorchSubject
+from amp.interop.torch.serving import Server
+from amp.interop.torch.subject import Preparation, TorchSubject
 from amp.policy.policy import Policy
 from amp.policy.site_entry import ROOT
 
@@ -22,40 +23,51 @@ _NEEDS_AMP = (
     "This holds under apply_policy, even with no sites. PyTorch alone refuses some mixed dtypes, "
     "and its autocast keeps other ops in float32 on the CPU than on CUDA."
 )
+_ONLY_HERE = (
+    "It does pass on this device. The verdict is for the worse of the CPU's autocast and CUDA's, "
+    "which widen different ops: only the CPU's widens an FFT, and only CUDA's a sum."
+)
 
 
 def check(report: Report, bench: Bench, subject: TorchSubject) -> None:
     """Fail a model that passes only with amp's casts, and give a failed one its plain fix."""
-    if (fixed := report.fixed) is None:
+    if report.fixed is None:
         return
-    bench.doing, recasts = "running without amp", subject.recasts[fixed.policy]
+    server, recasts = Server(bench, subject), subject.recasts[report.fixed.policy]
+    bench.doing = "running without amp"
     if report.passed and recasts and subject.has_policy:
         report.notes.append(_NEEDS_AMP)
     elif report.passed and recasts:
-        with _without_amp(subject, ()):
+        measured = report.given
+        with _without_amp(subject, subject.cast):
             _confirm(report, bench)
+        is_autocast = measured.policy.level == "O1" and not subject.is_trained
+        if not report.passed and is_autocast and server.passes_here(measured):
+            report.notes.append(_ONLY_HERE)
+    if report.passed:
+        server.confirm_pass(report)
     if not report.passed:
+        server.confirm_fix(report)
+    if not report.passed and (fixed := report.fixed) and report.plain_fix is None:
+        bench.doing = "running without amp"
         sites = plain.by_module(fixed.policy.sites)
         whole = Policy(fixed.policy.dtype, level=fixed.policy.level, sites=sites, framework="torch")
         if whole.level == "O2" and whole not in subject.recasts:
             bench.trial(whole, fixed.criterion)  # float32 spreads further from a whole module
-        recasts = recasts | subject.recasts.get(whole, set())
-        with _without_amp(subject, recasts):
+        recasts = subject.recasts[fixed.policy] | subject.recasts.get(whole, set())
+        with _without_amp(
+            subject, lambda copy, p: plain.apply(copy, plain.source(copy, p, recasts))
+        ):
             verified = _in_plain_pytorch(whole, fixed.criterion, bench)
-        if verified is None:
-            report.plain_fix = _by_hand(report)
-        else:
-            share = f", 16-bit FLOPs {verified.low_share:.0%}" * bool(verified.flops)
-            heading = f"Or without amp, in plain PyTorch (verified: {text.error(verified)}{share}):"
+        if verified is not None:
             code = plain.source(subject.target.module, verified.policy, recasts)
-            report.plain_fix = PlainFix(heading, code)
+            report.plain_fix = server.confirm_code(verified, code)
+        report.plain_fix = report.plain_fix or _by_hand(report)
 
 
 @contextlib.contextmanager
-def _without_amp(subject: TorchSubject, recasts: plain.Recasts) -> Iterator[None]:
-    subject.without_amp = lambda copy, policy: plain.apply(
-        copy, plain.source(copy, policy, recasts)
-    )
+def _without_amp(subject: TorchSubject, prepare: Preparation) -> Iterator[None]:
+    subject.without_amp = prepare
     try:
         yield
     finally:

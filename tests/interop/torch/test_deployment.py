@@ -1,7 +1,10 @@
 """A fix must hold in the graph that is compiled or exported, and under the wrappers of trainers."""
 
 import copy
+import io
 import json
+import sys
+import types
 import warnings
 
 import onnxruntime
@@ -9,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
 
 import amp
 import amp.interop.onnx
@@ -163,8 +167,10 @@ def with_adapters(model):
 
 
 @pytest.mark.usefixtures("_process_group")
-@pytest.mark.parametrize("level", ["O1", "O2"])
-@pytest.mark.parametrize("wrap", [nn.parallel.DistributedDataParallel, with_adapters])
+@pytest.mark.parametrize(
+    ("wrap", "level"),
+    [(DistributedDataParallel, "O1"), (with_adapters, "O1"), (with_adapters, "O2")],
+)
 def test_a_policy_fits_its_model_before_and_after_it_is_wrapped(wrap, level):
     expected, policy = overflowing()(X), amp.audit(overflowing(), X, level=level).policy
     of_wrapped = amp.audit(wrap(overflowing()), X, level=level).policy
@@ -177,6 +183,84 @@ def test_a_policy_fits_its_model_before_and_after_it_is_wrapped(wrap, level):
             apply_policy(overflowing(), of_wrapped),
         ):
             assert relative_error(Served(model, level)(X), expected) < 1e-2
+
+
+@pytest.mark.usefixtures("_process_group")
+def test_a_policy_that_casts_must_come_before_ddp():
+    policy = amp.audit(late := DistributedDataParallel(overflowing()), X, level="O2").policy
+    for model in (late, late.module):
+        with pytest.raises(ValueError, match="Apply the policy first"):
+            apply_policy(model, policy)
+    assert torch.equal(late(X), overflowing()(X))
+
+    def reduce(state, bucket):
+        reduced.append(bucket.buffer().numel())
+        (future := torch.futures.Future()).set_result(bucket.buffer())
+        return future
+
+    early, reduced = DistributedDataParallel(apply_policy(overflowing(), policy)), []
+    apply_policy(early, policy).register_comm_hook(None, reduce)  # which casts nothing more
+    (y := early(X.half())).sum().backward()
+    assert relative_error(y, overflowing()(X)) < 1e-2
+    assert sum(reduced) == sum(x.numel() for x in early.parameters())
+
+
+def with_large_adapters(model):
+    wrapped = with_adapters(model)
+    nn.init.constant_(model[1].lora_A.default.weight, 1)
+    nn.init.constant_(model[1].lora_B.default.weight, 200)
+    nn.init.zeros_(model[0].lora_A.default.weight)
+    return wrapped
+
+
+@pytest.mark.parametrize("run", [lambda served, _: served(X), exported])
+def test_a_policy_covers_an_adapter_that_is_added_later(run, tmp_path):
+    expected, model = with_large_adapters(overflowing())(X), fixed()
+    model(X)
+    served = Served(with_large_adapters(model), "O1")
+    assert relative_error(run(served, tmp_path), expected) < 1e-2
+
+
+def test_a_policy_for_an_adapter_blames_the_adapter_that_is_missing():
+    policy = amp.audit(with_large_adapters(overflowing()), X).policy
+    with pytest.raises(ValueError, match=r"'1\.lora_B\.default'.*add the adapters first"):
+        apply_policy(overflowing(), policy)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_copy_of_a_model_with_the_plain_fix_has_its_own_weights(level, monkeypatch):
+    script, file = types.ModuleType("script"), io.BytesIO()
+    monkeypatch.setitem(sys.modules, "script", script)
+    script.torch, script.model, changed = torch, overflowing(), overflowing()
+    exec(amp.audit(script.model, X, level=level).plain_fix.code, vars(script))
+    torch.save(script.model, file)
+    file.seek(0)
+    changed[1].weight.data[0] *= -1
+    for duplicate in (copy.deepcopy(script.model), torch.load(file, weights_only=False)):
+        duplicate[1].weight.data[0] *= -1
+        assert relative_error(Served(duplicate, level)(X), changed(X)) < 1e-2
+    assert relative_error(Served(script.model, level)(X), overflowing()(X)) < 1e-2
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("fix", [with_amp, without_amp])
+def test_a_model_that_casts_exports_to_onnx_with_autocast_in_its_forward(fix, tmp_path):
+    class Casting(Norm):
+        def forward(self, x):
+            return super().forward(x.to(torch.float32))
+
+    model = overflowing()
+    model[2] = Casting()
+    fix(model, amp.audit(model, X))
+    assert relative_error(in_onnx(Served(model, "O1"), tmp_path), overflowing()(X)) < 1e-2
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_trace_warns_that_it_must_run_outside_autocast():
+    model = fixed().requires_grad_(False)
+    with torch.autocast("cpu", torch.float16), pytest.warns(amp.PrecisionWarning, match="outside"):
+        trace = torch.jit.trace(model, X, check_trace=False)
+    assert relative_error(trace(X), overflowing()(X)) < 1e-2
 
 
 def test_a_policy_is_audited_and_removed_through_a_wrapper():
