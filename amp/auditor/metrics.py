@@ -54,18 +54,10 @@ def _l2(reference: np.ndarray, result: np.ndarray) -> Distance:
 
 def _kl(reference: np.ndarray, result: np.ndarray) -> Distance:
     """Return the mean KL divergence in nats, of rows of logits or of probabilities."""
-    are_probabilities = (reference >= 0).all() and np.allclose(reference.sum(-1), 1, atol=1e-3)
-
-    def log_probabilities(x: np.ndarray) -> np.ndarray:
-        x = x.astype(float)
-        x = np.log(np.maximum(x, _LEAST_PROBABILITY)) if are_probabilities else x
-        x -= x.max(-1, keepdims=True)
-        x -= np.log(np.exp(x).sum(-1, keepdims=True))
-        return x
-
-    gaps = log_probabilities(reference)
+    are_probabilities = _are_probabilities(reference)
+    gaps = _log_probabilities(reference, are_probabilities)
     p = np.exp(gaps)
-    gaps -= log_probabilities(result)
+    gaps -= _log_probabilities(result, are_probabilities)
     gaps[~(p > 0)] = 0  # a masked class, or a row that is masked whole
     rows = np.maximum(np.vecdot(np.nan_to_num(p, copy=False), gaps), 0)
     return Distance(float(np.mean(rows)), np.asarray(rows))
@@ -127,6 +119,36 @@ def is_lost(reference: np.ndarray, result: np.ndarray) -> bool:
     """Return whether the result holds an inf or a NaN, other than where the reference is masked."""
     broken = ~np.isfinite(result)
     return bool(broken.any() and (broken & ~(_masks(reference.real) & (result == -np.inf))).any())
+
+
+def clear_changes(reference: np.ndarray, result: np.ndarray) -> float:
+    """Return the share of rows whose argmax moves to a class that was not nearly tied with it.
+
+    A near tie is within 0.01 nats, or a twentieth of the way from the best class to the median one.
+    """
+    wanted, got = (x.astype(widened(x.dtype), copy=False).argmax(-1) for x in (reference, result))
+    moved = np.asarray(wanted != got)
+    if not moved.any():
+        return 0.0
+    with np.errstate(all="ignore"):
+        logs = _log_probabilities(reference[moved], _are_probabilities(reference))
+        behind = logs.max(-1, keepdims=True) - logs
+    behind[np.isnan(behind)] = 0  # a row that is masked whole
+    gaps = np.take_along_axis(behind, np.asarray(got)[moved][:, None], -1)[:, 0]
+    spread = np.nanmedian(np.where(behind < 1e4, behind, np.nan), -1)  # without masked classes
+    return int(np.count_nonzero(gaps > np.maximum(spread / 20, 0.01))) / moved.size
+
+
+def _are_probabilities(x: np.ndarray) -> bool:
+    return bool((x >= 0).all() and np.allclose(x.sum(-1), 1, atol=1e-3))
+
+
+def _log_probabilities(x: np.ndarray, are_probabilities: bool) -> np.ndarray:
+    x = x.astype(float)
+    x = np.log(np.maximum(x, _LEAST_PROBABILITY)) if are_probabilities else x
+    x -= x.max(-1, keepdims=True)
+    x -= np.log(np.exp(x).sum(-1, keepdims=True))
+    return x
 
 
 def _masks(x: np.ndarray) -> np.ndarray:

@@ -5,8 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from amp.auditor import blame, saturation, text
-from amp.auditor.metrics import L2, parse_metric
+from amp.auditor.metrics import BUILT_IN, L2, parse_metric
 from amp.auditor.report import Report
 from amp.auditor.search import Search, search
 from amp.auditor.subject import Output, Subject
@@ -63,6 +65,9 @@ def audit(
             report.condition = condition
             last = _find_fix(report, bench, bench.trial(policy, criterion, measured=True))
         report.notes += _advice(given, last, is_relaxed=bool(report.condition)) + others
+        if bench.repeats and report.fixed is not None:
+            repeats = ", ".join(map(str, bench.repeats))
+            report.notes.append(f"Batches that repeat an earlier one are not unseen: {repeats}.")
     elif not any(o.values.size for batch in bench.references for o in batch.outputs):
         report.notes.append("Every output is empty, so passing says nothing.")
     elif not any(r.event.rounded_to for r in given.all_readings()):
@@ -102,6 +107,9 @@ def _check_metric(bench: Bench, criterion: Criterion) -> None:
             f"the metric {metric.name!r} compares float vectors along the last axis, but "
             f"{bench.subject.name} returns none. Return its logits or embeddings too."
         )
+    if metric not in BUILT_IN.values():
+        for reference in bench.references:
+            _check_zero(criterion, reference.outputs)
     by_l2 = [name for name, judge in judges.items() if judge is L2 is not metric]
     aside = [name for name, judge in judges.items() if judge is FINITE]
     if by_l2:
@@ -109,6 +117,25 @@ def _check_metric(bench: Bench, criterion: Criterion) -> None:
         bench.subject.notes.append(f"Held to {held}, not to {metric.name}: {summary(by_l2, 3)}.")
     if aside:
         bench.subject.notes.append(f"Not logits, so only held to be finite: {summary(aside, 3)}.")
+
+
+def _check_zero(criterion: Criterion, outputs: list[Output]) -> None:
+    """Refuse a user's metric that finds an error in an exact result, beyond its own rounding."""
+    metric = criterion.metric
+    for output in outputs:
+        if output.values.size and criterion.metric_of(output, outputs) is metric:
+            with np.errstate(all="ignore"):
+                error = metric.distance(output.values, output.values).error
+            if not error <= max(criterion.rtol / 10, 1e-5):
+                remedy = (
+                    "Look for 0 / 0, or for inf - inf where the output is masked."
+                    if math.isnan(error)
+                    else "For a score such as an accuracy, return 1 less the score."
+                )
+                raise ValueError(
+                    f"the metric {metric.name} gives {error:g} for {output.name} against itself, "
+                    f"but it must be an error, which is 0 there. {remedy}"
+                )
 
 
 def _check_float32(bench: Bench, blank: Trial) -> Report | None:
@@ -142,7 +169,7 @@ def _is_broken(output: Output) -> bool:
 
 def _advice(given: Trial, last: Trial, *, is_relaxed: bool) -> list[str]:
     policy, notes = given.policy, []
-    if given.exception:
+    if given.exception and given.exception not in text.figures(given):
         notes.append(f"In {policy.dtype} it stops with {given.exception}")
     if not last.passed and not last.exception:
         failing = [output.name for output in last.errors if not output.passed]

@@ -59,15 +59,19 @@ def search(bench: Bench, given: Trial) -> Search:
 
     If it fails on one of those, that batch joins the search, which starts again.
     """
-    held_out = _worst_first(given, range(len(given.readings)))
+    held_out = _worst_first(
+        given, [b for b in range(len(given.readings)) if b not in bench.repeats]
+    )
     seen = [held_out.pop(0) for _ in range(math.ceil(len(held_out) / 2))]
+    held_out += bench.repeats
     while True:
         found = _search(_Trials(bench, given, sorted(seen)), bench.headroom)
         if found.entries is None or not held_out:
             return found
         whole = bench.trial(found.verified.policy, given.criterion)
         if whole.passed:
-            return dataclasses.replace(found, verified=whole, held_out=sorted(held_out))
+            unseen = sorted(set(held_out).difference(bench.repeats))
+            return dataclasses.replace(found, verified=whole, held_out=unseen)
         seen.append(worst := _worst_first(whole, held_out)[0])
         held_out.remove(worst)
 

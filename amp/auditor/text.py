@@ -1,12 +1,14 @@
 """Render an audit as text: the verdict first, then the lines at fault, then the fix."""
 
 import math
+import textwrap
 
 from amp.auditor.blame import Finding
-from amp.auditor.metrics import L2, TOP1
+from amp.auditor.metrics import KL, L2, TOP1
 from amp.auditor.outcome import Outcome
 from amp.auditor.subject import Place
 from amp.auditor.trials import Trial
+from amp.auditor.verdict import OutputError
 from amp.base.errors import printable
 from amp.base.formats import format_named
 from amp.base.sites import underlined
@@ -14,6 +16,7 @@ from amp.policy.policy import dump
 from amp.policy.site_entry import ROOT, SiteEntry
 
 _MOST_FINDINGS, _MOST_ENTRIES = 10, 20
+_LONGEST_CAUSE = 160
 _MANY_CHANGED = 0.05
 """Near ties flip a few of a healthy model's argmaxes. A larger share than this gets a warning."""
 _LOADERS = {
@@ -44,7 +47,8 @@ def verdict(report: Outcome) -> str:
         )
     under = f"{given.policy.dtype} at level {given.policy.level}"
     if report.passed and (changed := changed_answers(given)):
-        return f"PASS in relative L2 error only: {name} in {under} ({figures(given)}). {changed}"
+        measure = "relative L2 error" if given.criterion.metric is L2 else "KL divergence"
+        return f"PASS in {measure} only: {name} in {under} ({figures(given)}). {changed}"
     if report.passed:
         return f"PASS: {name} is safe in {under} ({figures(given)})."
     if given.excess <= 1:
@@ -54,6 +58,8 @@ def verdict(report: Outcome) -> str:
 
 def figures(trial: Trial) -> str:
     """Return a trial's error and tolerance, and also a worse error by another metric."""
+    if trial.exception:
+        return f"it stops with {textwrap.shorten(trial.exception, _LONGEST_CAUSE)}"
     if any(output.reshaped for output in trial.errors):
         return "an output changes its shape"
     if math.isinf(trial.error):
@@ -65,14 +71,19 @@ def figures(trial: Trial) -> str:
 
 
 def changed_answers(trial: Trial) -> str:
-    """Return a warning if the relative L2 error hides that many argmaxes change, and else ""."""
-    worst = max(trial.errors, key=lambda output: output.argmax_changed or 0)
-    if trial.criterion.metric is not L2 or (worst.argmax_changed or 0) <= _MANY_CHANGED:
+    """Return a warning if the metric hides that many argmaxes change, and else ""."""
+    metric = trial.criterion.metric
+
+    def share(output: OutputError) -> float:
+        return (output.argmax_changed or 0) if metric is L2 else output.clearly_changed
+
+    worst = max(trial.errors, key=share)
+    if share(worst) <= _MANY_CHANGED:
         return ""
-    return (
-        f"WARNING: the argmax of {worst.name} changes in {worst.argmax_changed:.0%} of its rows. "
-        'If those are logits, audit with the metric "kl" or "top1".'
-    )
+    said = f"WARNING: the argmax of {worst.name} changes in {worst.argmax_changed:.0%} of its rows"
+    if metric is KL:
+        return f'{said}, and not only at near ties. If it matters, audit with the metric "top1".'
+    return f'{said}. If those are logits, audit with the metric "kl" or "top1".'
 
 
 def error(trial: Trial) -> str:
@@ -82,7 +93,8 @@ def error(trial: Trial) -> str:
 
 
 def worst_output(report: Outcome) -> list[str]:
-    if report.damage or report.status in ("float32_nonfinite", "not_repeatable"):
+    is_compared = not (report.damage or report.given.exception)
+    if not is_compared or report.status in ("float32_nonfinite", "not_repeatable"):
         return []
     given = report.given
     worst = given.worst

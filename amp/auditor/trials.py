@@ -1,6 +1,8 @@
 """Run the model in float32 for reference, and then under one policy after another."""
 
 import dataclasses
+import functools
+import hashlib
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
@@ -118,6 +120,15 @@ class Reference:
     def loss_scale(self, low_gradients: Sequence[Key], low_loss: bool) -> float:
         return self._scale
 
+    def fingerprint(self) -> bytes:
+        """Return a digest of the run's outputs and of what was recorded of its other values."""
+        digest = hashlib.sha256()
+        for output in self.outputs:
+            digest.update(output.values.tobytes())
+        for value in self.values.values():
+            digest.update(value.sample.tobytes() + value.largest.hex().encode())
+        return digest.digest()
+
 
 class Bench:
     """Runs trials, and counts the runs."""
@@ -136,6 +147,15 @@ class Bench:
                 if subject.batches > 1:
                     error.add_note(f"This was in batch {batch}, counting from 0.")
                 raise
+
+    @functools.cached_property
+    def repeats(self) -> list[int]:
+        """The batches whose float32 run is that of an earlier batch, and so shows nothing new."""
+        if len(self.references) == 1:
+            return []
+        first: dict[bytes, int] = {}
+        runs = enumerate(self.references)
+        return [batch for batch, run in runs if first.setdefault(run.fingerprint(), batch) != batch]
 
     def repeat_float32(self) -> tuple[list[OutputError], list[str]]:
         """Repeat the float32 run, and return its errors and the gradients that are only noise.
@@ -172,21 +192,24 @@ class Bench:
         *,
         measured: bool = False,
     ) -> Trial:
-        """Run `policy` on `batches`, or on all of them."""
-        # The scale is predicted from each gradient's parts. Their sum may need a lower one.
-        for backoff in (1, 2, 16):
+        """Run `policy` on `batches`, or on all of them, at the loss scale where a scaler settles.
+
+        The scale is predicted from each gradient's parts. Their sum may need a much lower one, as
+        for a weight that every step of a loop uses.
+        """
+
+        def attempt(ceiling: float) -> tuple[Trial, bool]:
             self._count()
             trial = Trial(policy, criterion, readings=[{} for _ in self.references])
-            overflowed = False
-            for batch in range(self.subject.batches) if batches is None else batches:
-                overflowed |= self._run(trial, batch, measured, backoff)
-            if not overflowed or trial.scale == 1:
-                break
-        return trial
+            chosen = range(self.subject.batches) if batches is None else batches
+            overflows = [self._run(trial, batch, measured, ceiling) for batch in chosen]
+            return trial, any(overflows)
 
-    def _run(self, trial: Trial, batch: int, measured: bool, backoff: float) -> bool:
+        return _settled(attempt)
+
+    def _run(self, trial: Trial, batch: int, measured: bool, ceiling: float) -> bool:
         """Add one batch to `trial`, and return whether gradients overflowed while no output did."""
-        observer = _TrialObserver(self, trial, batch, measured, backoff)
+        observer = _TrialObserver(self, trial, batch, measured, ceiling)
         expected = self.references[batch]
         try:
             outputs = self.subject.run(trial.policy, batch, observer)
@@ -205,6 +228,30 @@ class Bench:
         PROGRESS.get()(self.doing, self.runs)
 
 
+def _settled(attempt: Callable[[float], tuple[Trial, bool]]) -> Trial:
+    """Return the trial at the largest loss scale at which no gradient overflows.
+
+    `attempt` runs at the predicted scale or at a given lower one, and says whether any overflowed.
+    """
+    high, overflows = attempt(_LARGEST_SCALE)
+    if overflows and high.scale > 1:
+        high, overflows = attempt(high.scale / 2)
+    if not overflows or high.scale == 1:
+        return high
+    low, overflows = attempt(1.0)
+    if overflows:  # No scale helps, and at the lowest one the readings would blame underflow.
+        return high
+    fits, too_high, step = 0, round(math.log2(high.scale)), 1
+    while too_high - fits > 1:  # Search the exponents downward in growing steps, and then bisect.
+        exponent = max(too_high - step, (fits + too_high) // 2)
+        trial, overflows = attempt(2.0**exponent)
+        if overflows:
+            too_high, step = exponent, 2 * step
+        else:
+            fits, low = exponent, trial
+    return low
+
+
 def _suspect_masks(readings: Collection[Reading]) -> None:
     """Count masks as overflows in a run that is not finite, if nothing else in it overflows.
 
@@ -220,10 +267,10 @@ class _TrialObserver:
     """Observes one batch of a trial."""
 
     def __init__(
-        self, bench: Bench, trial: Trial, batch: int, measured: bool, backoff: float
+        self, bench: Bench, trial: Trial, batch: int, measured: bool, ceiling: float
     ) -> None:
         self.readings: dict[Key, Reading] = {}
-        self._bench, self._trial, self._measured, self._backoff = bench, trial, measured, backoff
+        self._bench, self._trial, self._measured, self._ceiling = bench, trial, measured, ceiling
         self._batch, self._expected, self._scale = batch, bench.references[batch].values, 1.0
 
     def see(self, event: Event, values: np.ndarray) -> None:
@@ -244,7 +291,6 @@ class _TrialObserver:
             known = [batch.values.get(key) for batch in references for key in low_gradients]
             largest = max([float(low_loss), *(value.largest for value in known if value)])
             room = normal_range(low.dtype)[1] / largest if largest else _DEFAULT_SCALE
-            settled = min(2.0 ** math.floor(math.log2(room)), _LARGEST_SCALE)
-            self._scale = max(settled / self._backoff, 1.0)
+            self._scale = max(min(2.0 ** math.floor(math.log2(room)), self._ceiling), 1.0)
         self._trial.scale = min(self._trial.scale, self._scale)
         return self._scale

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from amp.auditor.metrics import BUILT_IN, KL, L2, TOP1, Distance, Metric, is_lost
+from amp.auditor.metrics import BUILT_IN, KL, L2, TOP1, Distance, Metric, clear_changes, is_lost
 from amp.auditor.subject import Key, Output
 from amp.base.formats import format_named, is_float, is_inexact
 
@@ -62,6 +62,8 @@ class OutputError:
     """Its shape and float32's, if they differ."""
     argmax_changed: float | None = None
     """The share of rows whose argmax changed, if the output looks like logits."""
+    clearly_changed: float = 0.0
+    """Under "kl", the share of rows whose argmax changed although it was no near tie."""
 
     @property
     def excess(self) -> float:
@@ -89,7 +91,8 @@ def compare(
                 error = _measured(error, wanted.values, got.values)
             if math.isfinite(error.error) and _looks_like_logits(wanted, expected):
                 changed = TOP1.distance(wanted.values, got.values).error
-                error = dataclasses.replace(error, argmax_changed=changed)
+                clearly = clear_changes(wanted.values, got.values) if metric is KL else 0.0
+                error = dataclasses.replace(error, argmax_changed=changed, clearly_changed=clearly)
         errors.append(error)
     return errors
 

@@ -120,3 +120,29 @@ def test_a_frozen_cache_is_written_and_gets_no_gradient():
     )
     with pytest.raises(ValueError, match="only with grad"):
         amp.audit(loss, params, frozen=["cache"])
+
+
+def test_a_batch_that_is_given_twice_is_not_unseen():
+    twice = amp.audit(two_projections, batches=[batch(100, 1), batch(100, 1)])
+    assert (twice.status, twice.held_out, "did not see" in str(twice)) == ("failed", [], False)
+    batches = [batch(100, 1), batch(100, 1), batch(90, 1), batch(90, 1)]
+    assert amp.audit(two_projections, batches=batches).held_out == [2]
+
+
+@pytest.mark.parametrize("steps", [3, 6, 40, 200])
+def test_the_loss_scale_leaves_room_for_a_gradient_that_is_summed_over_steps(steps):
+    def loss(w, xs):
+        return sum((x @ w).sum() for x in xs)
+
+    report = amp.audit(loss, EYE, np.ones((steps, 1, 2), np.float32), grad=True)
+    # Each step adds the scale to the weight's float16 gradient.
+    assert (report.passed, report.loss_scale) == (True, 2 ** np.floor(np.log2(65504 / steps)))
+
+
+def test_few_runs_show_that_gradients_overflow_at_every_scale():
+    def loss(w, xs):
+        return sum((x @ w).sum() for x in xs)
+
+    report = amp.audit(loss, EYE, np.full((200, 1, 2), 500, np.float32), grad=True)
+    assert not report.passed  # The gradient is 100,000.
+    assert report.runs < 20

@@ -63,6 +63,28 @@ def test_l2_does_not_pass_changed_answers_in_silence():
     assert "argmax" not in str(named)
 
 
+def test_kl_warns_of_changed_answers_unless_they_are_near_ties():
+    def flat(x, w):
+        return x @ w / 20 - 100
+
+    twins = np.repeat(W[:, :50], 2, axis=1) + np.float32([0, 1e-4] * 50)
+    for model, w, warns in [(flat, W, True), (np.matmul, twins, False)]:
+        changed = real_error(ORACLES["top1"], model, amp.Policy("bf16"), X, w)
+        report = amp.audit(model, X, w, dtype="bf16", metric="kl")
+        assert (report.passed, changed > 0.3) == (True, True)
+        assert (f"output changes in {changed:.0%}" in str(report).splitlines()[0]) == warns
+
+
+def test_an_exception_in_16_bits_is_in_the_headline():
+    def model(x, w):
+        if not np.isfinite(h := x @ w).all():
+            raise ValueError("it diverged")
+        return h
+
+    headline = str(amp.audit(model, X * 300, W * 300)).splitlines()[0]
+    assert headline.endswith("(it stops with ValueError: it diverged).")
+
+
 def test_kl_takes_probabilities_and_masked_logits():
     def masked(x, w):
         return np.where(np.arange(100) < 90, offset_logits(x, w), -np.inf)
@@ -112,6 +134,8 @@ def test_a_gradient_fails_by_its_own_tolerance():
         (np.matmul, 3, "or a function"),
         (np.matmul, lambda a, b: -1, "cannot be negative"),
         (np.matmul, lambda a, b: a - b, "returns one number"),
+        (np.matmul, lambda a, b: np.nan, "gives nan for output against itself"),
+        (np.matmul, lambda a, b: np.mean(a.argmax(1) == b.argmax(1)), "gives 1 .* an accuracy"),
         (lambda x, w: (x @ w).sum(), "kl", "Return its logits"),
     ],
 )

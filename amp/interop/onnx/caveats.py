@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from amp.base.formats import is_extension
 from amp.base.trees import summary
-from amp.interop.onnx import schemas, tensors
+from amp.interop.onnx import branches, schemas, tensors
 from amp.interop.onnx.constants import MOVES
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import TypePlan
@@ -51,17 +51,26 @@ def of_model(planner: Planner, policy: Policy) -> list[str]:
 
 
 def of_runs(planner: Planner, policy: Policy, reached: Set[ir.Graph]) -> list[str]:
-    """Return notes on the 16-bit nodes that the runs did not verify.
+    """Return notes on the 16-bit nodes and the branches that the runs did not verify.
 
     `reached` holds the graphs that some batch entered.
     """
     plan, notes = planner.plan(policy), []
     low = [node for node, dtype in plan.precisions.items() if is_narrow(dtype)]
     rounding = (node for node in low if planner.ties[node].outputs and node.op_type not in MOVES)
-    if idle := _named(node for node in rounding if node.graph not in reached):
+    if idle := [node for node in rounding if node.graph not in reached]:
         notes.append(
             "NOT VERIFIED: no batch enters the branch or loop that holds the 16-bit nodes "
-            f"{idle}. Add a batch that does."
+            f"{_named(idle)}. Add a batch that does."
+        )
+    if others := [
+        f"{node.name}.{name}"
+        for node, name, graph in branches.unverified(planner.model, plan, reached)
+        if set(idle).isdisjoint(graph.all_nodes())
+    ]:
+        notes.append(
+            f"NOT VERIFIED: no batch enters {summary(others)}, where values are rounded to 16 bits "
+            "on their way in or out. Add a batch that does."
         )
     if stepwise := _named(x for x in low if x.op_type in _STEPWISE or keeps_a_total(x)):
         notes.append(

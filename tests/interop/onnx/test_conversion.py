@@ -388,6 +388,36 @@ def test_a_branch_that_no_batch_enters_is_not_called_verified(model, out):
     assert_array_equal(run(out, other)["y"], [[6e4, 12e4]])
 
 
+def choosing(skipped):
+    return f"""[pick] z = If(c) <then_branch = a () => (float[1,2] t) {{ t = Neg(x) }},
+                                else_branch = b () => (float[1,2] u) {{ {skipped} }}>"""
+
+
+@pytest.mark.parametrize(
+    ("body", "is_affected"),
+    [
+        (f"h = MatMul(x, w) {choosing('u = Softmax(h)')} y = Neg(z)", True),
+        (f"h = MatMul(x, w) e = Softmax(h) {choosing('u = Log(e)')} y = Neg(z)", True),
+        (f"{choosing('u = Mul(x, w0)')} y = MatMul(z, v)", True),
+        (
+            """h = MatMul(x, w) n = Not(c) [pick] y = Loop(once, n, h) <body = b
+               (int64 i, bool go, float[1,2] s) => (bool on, float[1,2] u)
+               { on = Identity(go) u = Softmax(s) }>""",
+            True,
+        ),
+        (f"h = MatMul(x, w) s = Shape(h) {choosing('u = Reshape(x, s)')} y = Neg(z)", False),
+    ],
+    ids=["reads", "reads-later", "feeds", "loop", "shape"],
+)
+def test_a_skipped_float32_branch_is_unverified_if_16_bits_reach_it(body, is_affected, model, out):
+    weights = {"w": eye(2) + 100, "v": eye(2), "w0": np.float32([1e5, 1e5]), "once": np.array(1)}
+    source = model(f"g (float[1,2] x, bool c) => (float[1,2] y) {{ {body} }}", **weights)
+    taken = X | {"c": np.array(True)}
+    gaps = convert(source, out, taken).unverified
+    assert ["'pick." in gap for gap in gaps] == [True] * is_affected
+    assert not convert(source, out, [taken, X | {"c": np.array(False)}], strict=True).unverified
+
+
 @pytest.mark.parametrize("op", ["ScatterElements", "ScatterND"])
 def test_a_scatter_that_adds_does_not_stall(op, model, out):
     indices = np.zeros((3000, 1), np.int64)
