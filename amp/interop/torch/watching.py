@@ -166,7 +166,8 @@ class _WatchingMode(_JudgingMode):
         place = place_of(site, name=scope.path) if site else Place(name=scope.path)
         event = Event(key, op, place, entries, _ADDS.get(op))
 
-        cast = call if dtype is None else call.mapped(lambda x: self.cast(x, dtype))
+        to = dtype or _by_autocast(call, device)
+        cast = call if to is None else call.mapped(lambda x: self.cast(x, to))
         listed = None if call.in_place else listing(watch.policy, op).list
         if listed == "allow":
             cast = self._with_seen_operands(cast, given, event)
@@ -255,6 +256,17 @@ class _WatchingMode(_JudgingMode):
             self.plan.tracker.see(event, x, x.detach()[call.args[1]] if is_setitem else None)
             if call.in_place and x._base is not None:
                 self.plan.tracker.origins[x._base] = self.plan.tracker.origin([x._base, x])
+
+
+def _by_autocast(call: TorchCall, device: str | None) -> torch.dtype | None:
+    """Return the dtype to which autocast itself would narrow a product's operands.
+
+    The audit makes that cast first. Autocast shares a weight's cast among its uses, so that their
+    gradients add up in 16 bits, but would not do so for the aliases that the audit observes.
+    """
+    if call.op not in casting.CAST_BY_AUTOCAST or call.in_place or device is None:
+        return None
+    return torch.get_autocast_dtype(device) if casting.in_autocast(device) else None
 
 
 def _alias(x: torch.Tensor) -> torch.Tensor:
