@@ -34,13 +34,13 @@ def greedy(model: Any, batch: Batch, pad: int) -> torch.Tensor:
 
 
 def greedy_under(
-    subject: TorchSubject, policy: Policy, batch: Batch, pad: int, *, applied: bool
+    subject: TorchSubject, policy: Policy, batches: list[Batch], pad: int, *, applied: bool
 ) -> torch.Tensor:
     """Decode with a copy of the model, at a policy's level and format, and with it if `applied`."""
-    with subject.prepared(policy, ((), batch)) as (model, _, (_, inputs)):
+    with subject.prepared(policy, (tuple(batches), {})) as (model, _, (inputs, _)):
         install(model, AppliedPolicy(policy) if applied else None)
         with Emulation(), subject.autocast(policy):
-            return greedy(model, dict(inputs), pad)
+            return torch.cat([greedy(model, dict(batch), pad) for batch in inputs])
 
 
 def departures(expected: torch.Tensor, actual: torch.Tensor, tokenizer: Any) -> list[Departure]:

@@ -10,8 +10,11 @@ _OWN_ATTENTION = (None, "eager", "sdpa")
 """A configuration may name any other attention by its repository, whose code would then run."""
 
 
-def load_model(name: str) -> Any:
-    """Return the model with the head that it was saved with, in evaluation mode."""
+def load_model(name: str) -> tuple[Any, bool]:
+    """Return the model with its saved head, in evaluation mode, and whether it has every weight.
+
+    Only a pooler's weights may be missing, as they are from many an encoder's checkpoint.
+    """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = _config(name)
@@ -37,7 +40,7 @@ def load_model(name: str) -> Any:
         raise ValueError(
             f"{name} lacks {len(missing)} weights of {type(model).__name__}, such as {missing[0]}"
         )
-    return model.eval()
+    return model.eval(), not loaded["missing_keys"]
 
 
 def load_tokenizer(name: str) -> Any:

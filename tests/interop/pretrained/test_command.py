@@ -27,13 +27,13 @@ SIZES = {
 FAULTY = "model.layers.0.mlp.down_proj"
 
 
-def saved(model, folder):
+def saved(model, folder, eos_token="<eos>"):
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>")
     )
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, eos_token="<eos>", unk_token="<unk>"
+        tokenizer_object=words, eos_token=eos_token, unk_token="<unk>"
     )
     tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
@@ -90,8 +90,11 @@ def real_departures(level):
     return found
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
-def test_a_decoder_is_judged_by_kl_and_by_its_greedy_tokens(level):
+@pytest.mark.parametrize(("level", "can_pad"), [("O1", True), ("O2", True), ("O2", False)])
+def test_a_decoder_is_judged_by_kl_and_by_its_greedy_tokens(level, can_pad):
+    if not can_pad:
+        model = transformers.AutoModelForCausalLM.from_pretrained("decoder")
+        saved(model, "decoder", eos_token=None)
     report = document("decoder", "--text=prompts.txt", f"--level={level}")
     assert (report["metric"], report["status"]) == ("kl", "failed")
     assert [site["module"] for site in report["fix"]["sites"]] == [FAULTY]
@@ -124,12 +127,60 @@ def test_the_head_chooses_the_metric(head, options, metric):
     assert (report["metric"], "greedy" in report) == (metric, False)
 
 
+def judged(report):
+    return {output["name"].removeprefix("output.") for output in report["outputs"]}
+
+
+def test_segmentation_logits_are_judged_over_the_classes():
+    torch.manual_seed(0)
+    stage = {"depths": [1], "sr_ratios": [1], "hidden_sizes": [8], "num_attention_heads": [1]}
+    config = transformers.SegformerConfig(
+        num_encoder_blocks=1, decoder_hidden_size=8, num_labels=4, **stage
+    )
+    model = transformers.SegformerForSemanticSegmentation(config).eval()
+    model.decode_head.classifier.bias.data = torch.tensor([257, 256.9, 256.2, 255])
+    model.save_pretrained("segmenter")
+    x = torch.randn(1, 3, 16, 16)
+    np.savez("images.npz", pixel_values=x)
+    report = document("segmenter", "--inputs=images.npz", "--level=O2", "--dtype=bfloat16")
+    with torch.no_grad():
+        wide, low = model(x).logits, model.bfloat16()(x.bfloat16()).logits.float()
+    real = (wide.softmax(1) * (wide.log_softmax(1) - low.log_softmax(1))).sum(1).mean()
+    assert (report["metric"], report["passed"]) == ("kl", False)
+    assert report["error"] == pytest.approx(float(real), rel=0.01)
+
+
+@pytest.mark.parametrize("has_pooler", [True, False])
+def test_a_pooler_is_judged_if_its_weights_were_loaded(has_pooler):
+    config = transformers.BertConfig(**SIZES)
+    saved(transformers.BertModel(config, add_pooling_layer=has_pooler), "encoder")
+    report = document("encoder", "--text=prompts.txt")
+    assert ("pooler_output" in judged(report)) == has_pooler
+    assert any("pooler_output is left out" in note for note in report["notes"]) != has_pooler
+
+
+@pytest.mark.parametrize(
+    ("head", "metric", "output"),
+    [
+        ("DPRQuestionEncoder", "cosine", "pooler_output"),
+        ("GPT2ForSequenceClassification", "kl", "logits"),
+        ("T5Model", "cosine", "last_hidden_state"),
+    ],
+)
+def test_unusual_heads_are_audited(head, metric, output):
+    torch.manual_seed(0)
+    kind = getattr(transformers, head)
+    saved(kind(kind.config_class(**SIZES)), "model")
+    Path("prompts.txt").write_text(PROMPTS + "the mat\ncat\n")
+    report = document("model", "--text=prompts.txt")
+    assert (report["passed"], report["metric"], judged(report)) == (True, metric, {output})
+
+
 def test_a_metric_and_frozen_parameters_are_taken_from_the_command_line():
     Path("own.py").write_text("def worst(a, b):\n    return abs(a - b).max()\n")
     options = ["--dtype=bfloat16", "--metric=own.py:worst", "--rtol=9", "--grad"]
     report = document("decoder", "--text=prompts.txt", *options, "--frozen=model.*")
-    judged = {output["name"]: output["metric"] for output in report["outputs"]}
-    assert judged == {
+    assert {output["name"]: output["metric"] for output in report["outputs"]} == {
         "output.loss": "worst",
         "output.logits": "worst",
         "gradient lm_head.weight": "l2",
