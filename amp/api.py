@@ -1,5 +1,6 @@
 """Define `audit`, which imports its machinery only when called so that `import amp` stays quick."""
 
+import functools
 import inspect
 import os
 import sys
@@ -68,7 +69,7 @@ def audit(
     >>> report.passed, report.findings[0].kind, report.policy.sites[0].op
     (False, 'overflow', 'matmul')
     """
-    from amp.auditor import procedure
+    from amp.auditor import procedure, untraced
     from amp.auditor.options import Options
 
     if isinstance(fn, str | os.PathLike):
@@ -86,7 +87,8 @@ def audit(
             return auditing.audit(target, calls, options)
     chosen = chosen_policy("numpy", declared_policy(fn), policy, dtype, level)
     subject = _numpy_subject(fn, calls, chosen, grad, keep_fp32, frozen)
-    return procedure.audit(subject, chosen, rtol, headroom, metric, subject.finish)
+    vet = functools.partial(untraced.vet, subject)
+    return procedure.audit(subject, chosen, rtol, headroom, metric, subject.finish, vet=vet)
 
 
 def is_torch_module(model: Any) -> bool:

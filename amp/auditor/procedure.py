@@ -41,17 +41,20 @@ def audit(
     metric: Any = None,
     finish: Callable[[Report, Bench], None] | None = None,
     relax: Callable[[Policy], str] = lambda policy: "",
+    vet: Callable[[Bench, Trial], Report | None] = lambda bench, blank: None,
 ) -> Report:
     """Audit a model. With `finish`, a front end may run more trials and amend the report.
 
     If no policy passes, `relax` may change how the subject is run, for a second search. It returns
-    the condition that a fix then has, or "" if it changed nothing.
+    the condition that a fix then has, or "" if it changed nothing. `vet` is shown the reference
+    first, and may record it anew, or return a report that says why it cannot serve.
     """
     rtol = None if rtol is None else real("rtol", rtol, above=0)
     criterion = Criterion.of(policy.dtype, parse_metric(metric), rtol)
     headroom = real("headroom", headroom, at_least=1)
     bench = Bench(subject, policy, headroom)
-    if (refusal := _check_float32(bench, Trial(policy, criterion))) is not None:
+    blank = Trial(policy, criterion)
+    if (refusal := vet(bench, blank) or _check_float32(bench, blank)) is not None:
         return refusal
     _check_metric(bench, criterion)
     subject.notes += saturation.excuse(bench, policy.dtype, criterion)

@@ -39,10 +39,11 @@ from amp.passes.autodiff import Step
 from amp.policy.lists import listed_ops
 from amp.policy.policy import Policy, listing
 from amp.policy.rule import Reason
+from amp.policy.scope import PLAIN, Request, entering
 from amp.policy.site_entry import SiteEntry
 from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions, scans
 from amp.primitives.elementwise import add, cast, divide, maximum, subtract, where
-from amp.tracing.autocast import imposed, keep_fp32
+from amp.tracing.autocast import imposed, keep_fp32, undecorated
 from amp.tracing.boundary import Boundary
 from amp.tracing.context import OBSERVERS, TracedCall, setting
 from amp.tracing.grad import scaled_loss
@@ -58,7 +59,7 @@ Store = Callable[[Any, np.dtype], tuple[Any, dict[str, np.ndarray], Sequence[Tra
 _SUMS = (linalg.matmul, reductions.mean, reductions.sum_, reductions.var, scans.cumsum)
 _ADDS: dict[Primitive, Terms] = {add: "two", subtract: "two", **dict.fromkeys(_SUMS, "many")}
 _NEEDS_FLOAT64 = (
-    "float32 itself is not enough for these float64 inputs, and autocast narrows them to it. Do "
+    "float32 itself is not enough for these float64 values, and autocast narrows them to it. Do "
     "that step before the call, or inside `with amp.autocast(enabled=False):`."
 )
 
@@ -89,16 +90,12 @@ class TracedSubject:
             is_plain_array(x) and is_inexact(x.dtype) and x.dtype not in (*FORMATS, COMPLEX64)
             for _, x in reachable((function, batches))
         )
-        """Whether the reference runs as it would without amp, to keep its inputs' precision."""
+        """Whether the reference has NumPy's promotion, to keep the precision of float64 values."""
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
-        tied = tied_copies(self._batches[batch][0][0], {}) if self._store else {}
-        function, args, kwargs = _fresh((self._function, *self._batches[batch]), tied)
-        weights: dict[str, np.ndarray] = {}
-        transposes: Sequence[Transpose] = ()
-        if self._store is not None:
-            params, weights, transposes = self._store(args[0], parse_format(policy.dtype))
-            args = [params, *args[1:]]
+        function, args, kwargs, weights, transposes = self._prepared(
+            batch, parse_format(policy.dtype)
+        )
         translator = _Translator(self._given, observer)
         with rewinding(self._generators), warnings.catch_warnings(), Boundary() as boundary:
             warnings.simplefilter("ignore")  # what matters of them is in the report
@@ -123,6 +120,36 @@ class TracedSubject:
         if not outputs:
             raise ValueError(f"{self.name} returns no array or number to compare")
         return outputs
+
+    def run_untraced(self, batch: int, least: np.dtype) -> list[Output]:
+        """Run the function on plain arrays, with its floats widened to at least `least`.
+
+        There are no outputs if it raises, since it may rightly depend on being traced.
+        """
+        function, args, kwargs, *_ = self._prepared(batch, FLOAT32)
+        function, args, kwargs = copy_with(
+            (undecorated(function), args, kwargs),
+            lambda x: is_plain_array(x) and is_float(x.dtype) and x.itemsize < least.itemsize,
+            lambda x: x.astype(least),
+        )
+        # This scope turns off the autocasts inside the function, and lets their blocks be opened.
+        off = entering(PLAIN, Request(None, imposed=True))
+        with rewinding(self._generators), warnings.catch_warnings(), Boundary(scope=off):
+            warnings.simplefilter("ignore")
+            try:
+                result = function(*args, **kwargs)
+            except Exception:
+                return []
+            return [Output(name, _values(x), ()) for name, x in _numbers(result)]
+
+    def _prepared(self, batch: int, dtype: np.dtype) -> tuple[Any, ...]:
+        """Return copies of the function and its arguments, and the weights and their ties."""
+        tied = tied_copies(self._batches[batch][0][0], {}) if self._store else {}
+        function, args, kwargs = _fresh((self._function, *self._batches[batch]), tied)
+        if self._store is None:
+            return function, args, kwargs, {}, ()
+        params, weights, transposes = self._store(args[0], dtype)
+        return function, [params, *args[1:]], kwargs, weights, transposes
 
     def _under(self, policy: Policy, function: Callable[..., Any]) -> Callable[..., Any]:
         if self.in_float64 and policy.dtype == "float32":
@@ -221,10 +248,9 @@ class _Translator:
 
     def outputs(self, result: Any) -> list[Output]:
         outputs = []
-        for path, x in _numbers(result):
+        for name, x in _numbers(result):
             sources = self._sources(x.term.identity()) if type(x) is Tracer else ()
-            name = ".".join(["output", *map(str, path)])
-            outputs.append(Output(name, np.array(to_host(term_of(x).data)), sources))
+            outputs.append(Output(name, _values(x), sources))
         return outputs
 
     def gradient(self, scale: float, path: str, weight: Tracer, g: Tracer) -> Output:
@@ -241,10 +267,14 @@ def _array(x: Array) -> Array:
     return x if on_device(x) else np.asarray(x)
 
 
-def _numbers(result: Any) -> list[tuple[tuple[Any, ...], Any]]:
+def _values(x: Any) -> np.ndarray:
+    return np.array(to_host(term_of(x).data))
+
+
+def _numbers(result: Any) -> list[tuple[str, Any]]:
     leaves, structure = trees.flatten(result)
     return [
-        (path, x)
+        (".".join(["output", *map(str, path)]), x)
         for path, x in zip(structure.paths(), leaves, strict=True)
         if isinstance(x, int | float | complex) or is_numeric(getattr(x, "dtype", np.dtype(object)))
     ]

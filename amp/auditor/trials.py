@@ -19,7 +19,7 @@ from amp.base.formats import format_named, normal_range
 from amp.policy import Policy
 
 _DEFAULT_SCALE, _LARGEST_SCALE = 2.0**16, 2.0**60
-_REPEATABLE = Criterion(L2, 1e-4, 1e-4)
+REPEATABLE = Criterion(L2, 1e-4, 1e-4)
 """How close two float32 runs must be. They may differ in the order of their sums."""
 
 PROGRESS: ContextVar[Callable[[str, int], None]] = ContextVar("progress", default=lambda *_: None)
@@ -137,9 +137,14 @@ class Bench:
         self.runs = 0
         self.doing = "running in float32"
         self.subject, self.headroom = subject, headroom
-        self.references = [Reference() for _ in range(subject.batches)]
         self._float32 = dataclasses.replace(given, dtype="float32")
-        self._count()
+        self.record()
+
+    def record(self) -> None:
+        """Run each batch in float32, and keep that as its reference."""
+        subject = self.subject
+        self.references = [Reference() for _ in range(subject.batches)]
+        self.count()
         for batch, reference in enumerate(self.references):
             try:
                 reference.outputs = subject.run(self._float32, batch, reference)
@@ -177,11 +182,11 @@ class Bench:
 
     def _repeated(self, batch: int, scale: float) -> list[OutputError]:
         again = self.run_float32(batch, Reference(scale, recording=False))
-        return compare(again, self.references[batch].outputs, batch, _REPEATABLE)
+        return compare(again, self.references[batch].outputs, batch, REPEATABLE)
 
     def run_float32(self, batch: int, observer: Observer) -> list[Output]:
         if batch == 0:
-            self._count()
+            self.count()
         return self.subject.run(self._float32, batch, observer)
 
     def trial(
@@ -199,7 +204,7 @@ class Bench:
         """
 
         def attempt(ceiling: float) -> tuple[Trial, bool]:
-            self._count()
+            self.count()
             trial = Trial(policy, criterion, readings=[{} for _ in self.references])
             chosen = range(self.subject.batches) if batches is None else batches
             overflows = [self._run(trial, batch, measured, ceiling) for batch in chosen]
@@ -223,7 +228,7 @@ class Bench:
         pairs = zip(expected.outputs, errors, strict=True)
         return {wanted.is_gradient for wanted, e in pairs if math.isinf(e.error)} == {True}
 
-    def _count(self) -> None:
+    def count(self) -> None:
         self.runs += 1
         PROGRESS.get()(self.doing, self.runs)
 

@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any, ParamSpec, TypeVar, overload
 
 import numpy as np
@@ -207,6 +208,17 @@ def declared_policy(function: Any) -> Policy | None:
         function = function.func
     on_call = getattr(type(function).__call__, "__amp_policy__", None)
     return on_call or getattr(function, "__amp_policy__", None)
+
+
+def undecorated(function: Any) -> Any:
+    """Return a function or a method without the autocasts that decorate it."""
+    if isinstance(function, MethodType):
+        return MethodType(undecorated(function.__func__), function.__self__)
+    # `functools.wraps` copies any mark to the user's own wrappers, so ours are known by their code.
+    wrappers_code = autocast(undecorated).__code__
+    while getattr(function, "__code__", None) is wrappers_code:
+        function = function.__wrapped__
+    return function
 
 
 class _KeepFp32(_Block):
