@@ -7,6 +7,8 @@ not passed, unless its user has shown that it will have them, by giving a policy
 import contextlib
 from collections.abc import Iterator
 
+import torch
+
 from amp.auditor import blame
 from amp.auditor.outcome import PlainFix
 from amp.auditor.report import Report
@@ -50,19 +52,34 @@ def check(report: Report, bench: Bench, subject: TorchSubject) -> None:
         server.confirm_fix(report)
     if not report.passed and (fixed := report.fixed) and report.plain_fix is None:
         bench.doing = "running without amp"
-        sites = plain.by_module(fixed.policy.sites)
-        whole = Policy(fixed.policy.dtype, level=fixed.policy.level, sites=sites, framework="torch")
-        if whole.level == "O2" and whole not in subject.recasts:
-            bench.trial(whole, fixed.criterion)  # float32 spreads further from a whole module
-        recasts = subject.recasts[fixed.policy] | subject.recasts.get(whole, set())
-        with _without_amp(
-            subject, lambda copy, p: plain.apply(copy, plain.source(copy, p, recasts))
-        ):
+        report.plain_fix = _wrapped(fixed, bench, subject, server) or _by_hand(report)
+
+
+def _wrapped(fixed: Trial, bench: Bench, subject: TorchSubject, server: Server) -> PlainFix | None:
+    """Return the fix as wrappers around modules, if a run of that code passes."""
+    given, model = fixed.policy, subject.target.module
+    whole = Policy(
+        given.dtype, level=given.level, sites=plain.by_module(given.sites), framework="torch"
+    )
+    attempts = [subject.recasts[given]]
+    if whole.level == "O2":
+        # A wrapper widens all of its module's operands, so float32 may reach any later layer.
+        layers = (m for m in model.modules() if any(True for _ in m.parameters(recurse=False)))
+        narrowing = {(type(m).__name__, getattr(torch, whole.dtype)) for m in layers}
+        widened = {name for name, dtype in attempts[0] if dtype == torch.float32}
+        attempts.append(attempts[0] | {x for x in narrowing if x[0] not in widened})
+    for recasts in attempts:
+
+        def prepare(
+            copy: torch.nn.Module, policy: Policy, recasts: plain.Recasts = recasts
+        ) -> None:
+            plain.apply(copy, plain.source(copy, policy, recasts))
+
+        with _without_amp(subject, prepare):
             verified = _in_plain_pytorch(whole, fixed.criterion, bench)
         if verified is not None:
-            code = plain.source(subject.target.module, verified.policy, recasts)
-            report.plain_fix = server.confirm_code(verified, code)
-        report.plain_fix = report.plain_fix or _by_hand(report)
+            return server.confirm_code(verified, plain.source(model, verified.policy, recasts))
+    return None
 
 
 @contextlib.contextmanager

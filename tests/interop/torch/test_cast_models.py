@@ -229,3 +229,18 @@ def test_a_bad_policy_casts_nothing(options, message):
     with pytest.raises(ValueError, match=message):
         apply_policy(model, amp.Policy(**options))
     assert set(dtypes(model).values()) == {torch.float32}
+
+
+class Passed(nn.Module):
+    """Its overflow is in a side branch, so a wrapper widens its result and a policy does not."""
+
+    def forward(self, x):
+        return x.clone().mul_((x * 300).square().mean(-1, keepdim=True).rsqrt())
+
+
+def test_the_plain_fix_narrows_what_a_wrapper_has_widened_for_a_later_layer():
+    model, x = nn.Sequential(Passed(), nn.Linear(4, 2, bias=False)), torch.randn(8, 4)
+    expected, report = model(x), amp.audit(model, x, level="O2")
+    assert report.plain_fix.is_verified
+    exec(report.plain_fix.code, {"model": model, "torch": torch})
+    assert relative_error(model(x.half()), expected) < report.given.rtol
