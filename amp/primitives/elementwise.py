@@ -47,7 +47,7 @@ ufunc(np.positive, "x", _same)
 square = ufunc(np.square, "x * x", lambda g, x: 2 * g * x)
 reciprocal = ufunc(np.reciprocal, "1 / x", lambda g, x: -g / x / x)
 # A zero that is masked later, as on the diagonal of a matrix of distances, must not give 0 / 0.
-sqrt = ufunc(np.sqrt, "sqrtf(x)", lambda g, out: 0.5 * g / (out + ((out == 0) & (g == 0))))
+sqrt = ufunc(np.sqrt, "sqrtf(x)", lambda g, out: 0.5 * g / (out + np.logical_and(out == 0, g == 0)))
 ufunc(np.cbrt, "cbrtf(x)", lambda g, out: g / (3 * out * out))
 ufunc(np.absolute, "fabsf(x)", lambda g, x: g * np.sign(x))
 ufunc(np.fabs, "fabsf(x)", lambda g, x: g * np.sign(x))
@@ -65,7 +65,7 @@ ufunc(
 def _power_base_vjp(g: Array, x: Array, y: Array) -> Array:
     # x ** 0 is flat, also at 0, where x ** -1 would make the product NaN.
     if isinstance(y, float) and 0 < y < 1:  # as for `sqrt`
-        x = x + ((x == 0) & (g == 0))
+        x = x + np.logical_and(x == 0, g == 0)
     return g * y * x ** (y - (y != 0))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from types import CodeType, TracebackType
@@ -22,6 +23,11 @@ from amp.tracing.working_copies import hand_out
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_OF_OBJECTS = r"dtype\('O'\)|[Oo]bject (array|dtype)|integer \(or boolean\)"
+_EMPTIED = (
+    "To a library, a buffer that holds a gradient or is being compiled is an array of objects. "
+    "Give that library's function a gradient with amp.custom_vjp."
+)
 _ENTERING: set[CodeType] = set()
 
 
@@ -57,6 +63,8 @@ class Boundary:
             move_to(self.outer)
             call = self.region.call
             idioms.end(self)
+            if self._is_first and call.cut_off and error and re.search(_OF_OBJECTS, str(error)):
+                error.add_note(_EMPTIED)
             # The buffers of a recording have no values to be given back.
             while self._is_first and call.cut_off and call.recording is None:
                 call.cut_off.pop().restore()
@@ -65,9 +73,13 @@ class Boundary:
                 call.tapes.clear()
         if isinstance(error, ValueError) and "do not sum to 1" in str(error):
             error.add_note("NumPy allows for float32 only in a plain array: pass p=np.asarray(p).")
-        if isinstance(error, ValueError) and isinstance(error.__cause__, TracingError):
-            # NumPy hides our error from `plain[i] = tracer` behind one about sequences.
-            raise error.__cause__.with_traceback(trace) from None
+        # NumPy hides our error from `plain[i] = tracer` behind one about sequences, and its
+        # product of objects goes on after the first has raised.
+        cause = error
+        while isinstance(cause, ValueError | SystemError) and not isinstance(cause, TracingError):
+            cause = cause.__cause__
+        if cause is not error and isinstance(cause, TracingError):
+            raise cause.with_traceback(trace) from None
 
     def enter(self, x: Any) -> Any:
         """Return `x` with a tracer for each array that can be reached from it.

@@ -151,6 +151,6 @@ def is_host_float(x: Array) -> bool:
 
 def is_plain_array(x: object) -> bool:
     """Return whether `x` is a numeric array, and no subclass that redefines the operators."""
-    is_plain = type(x) in (np.ndarray, np.memmap) or on_device(x)
+    is_plain = type(x) is np.ndarray or type(x) is np.memmap or on_device(x)
     is_plain = is_plain or (issubclass(type(x), Proxy) and not x.is_followed)  # type: ignore[attr-defined]
     return is_plain and is_numeric(x.dtype)  # type: ignore[attr-defined]

@@ -83,7 +83,7 @@ def test_a_rule_may_branch_on_values_and_return_none(order):
 
 
 def test_a_result_that_changes_its_type_raises():
-    positive = amp.custom_vjp(lambda x: x[x > 0])
+    positive = amp.custom_vjp(lambda x: np.extract(x > 0, x))
     compiled = amp.compile(lambda x: positive(x).sum())
     assert compiled(np.array([1.0, -1])) == 1
     with pytest.raises(

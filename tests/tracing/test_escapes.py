@@ -63,6 +63,14 @@ def test_under_a_gradient_an_escape_raises_with_the_line(escape):
         amp.grad(lambda x: escape(x).sum())(X)
 
 
+def test_strides_that_may_be_written_out_for_float64_are_refused():
+    def loss(x):
+        return np.lib.stride_tricks.as_strided(x, (2,), (8,)).sum()
+
+    with pytest.raises(amp.TracingError, match="lose its gradient"):
+        amp.grad(amp.autocast(loss))(X.astype(float))
+
+
 def test_what_carries_no_gradient_may_escape():
     def loss(x, data):
         order = np.asarray(x.argmax(0))

@@ -8,13 +8,13 @@ a traced call runs, the user's code is given a substitute for each such function
     imported.py       finds where the user's code holds those functions under names of its own
     numpy_calls.py    the substitutes for NumPy's functions
     scalar_calls.py   those for `math` and the scalar types
-    named_calls.py    those for SciPy's functions, and others that have a lowering by name
+    scipy_calls.py    those for SciPy's functions
     buffer.py         what the constructors return: a real array that can take traced values
     forwarding.py     runs each op on a buffer, in plain NumPy or on its tracer
     memory.py         keeps a buffer's memory true to its tracer, or else out of reach
 """
 
-from amp.tracing.idioms import forwarding, named_calls, numpy_calls, scalar_calls  # noqa: F401
+from amp.tracing.idioms import forwarding, numpy_calls, scalar_calls, scipy_calls  # noqa: F401
 from amp.tracing.idioms.buffer import Buffer, adopted, needs_tracer
 from amp.tracing.idioms.interception import begin, end, substitute
 

@@ -19,7 +19,16 @@ from amp.tracing.term import Proxy, Term
 from amp.tracing.tracer import Tracer
 
 
-class Buffer(Proxy):
+class _EqualToNdarray(type):
+    """Code that tests `type(x) == np.ndarray` must take the branch that it takes without amp."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is np.ndarray
+
+    __hash__ = type.__hash__  # so that tables which are keyed by type still tell the two apart
+
+
+class Buffer(Proxy, metaclass=_EqualToNdarray):
     """One that NumPy makes by itself, as `np.array(x, subok=True)` does, stays a plain array."""
 
     memory: Memory | None = None
@@ -83,6 +92,22 @@ class Buffer(Proxy):
                 root._term = Term(root.home, borrowed=True)
         return tracer
 
+    def element(self, index: Any, plain: Array) -> Tracer:
+        """Return the tracer of a copy, `plain`, that an index picks. Only that part is compared."""
+        tracer = self.tracer()
+        if tracer.root._term.data is not tracer.root.home:
+            picked = tracer[index]
+            if not differs(np.asarray(plain), np.asarray(picked.term.data)):
+                return picked
+        return self.traced()[index]
+
+    def described(self, name: str) -> Any:
+        """Return the dtype, the item size or the strides that it had before it was cut off."""
+        tracer, dtype = self.tracer(), self._data.dtype
+        if name == "strides":
+            return tuple(stride // tracer.itemsize * dtype.itemsize for stride in tracer.strides)
+        return dtype if name == "dtype" else dtype.itemsize
+
     def last_value(self) -> np.ndarray:
         """Return the values in the dtype of the memory, without running an op of the trace."""
         if self._source is not None:
@@ -134,9 +159,15 @@ def adopted(x: Any, is_followed: bool = False) -> Any:
     return _around(x, region, is_followed)
 
 
-def copied(result: Tracer, dtype: np.dtype) -> Buffer:
-    """Return a buffer of `dtype` for a new result that carries no gradient."""
+def copied(result: Tracer, dtype: np.dtype, *, is_asked: bool) -> Buffer:
+    """Return a buffer of `dtype` for a new result that carries no gradient.
+
+    If the user asked for float64 it is a constant, so that ops on it stay in float64. An audit
+    follows a matrix all the same, as a gradient or `compile` would.
+    """
     region = result.current_region
+    if is_asked and dtype == np.float64 and not (region.scope.imposed and result.ndim > 1):
+        return _around(np.array(result.term.data, dtype), region, is_followed=False)
     buffer = _around(np.array(result.term.data, dtype), region, _is_autocast(result))
     buffer._hold(result.term)
     return buffer

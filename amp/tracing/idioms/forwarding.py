@@ -1,5 +1,6 @@
 """Give a buffer the interface of an array. Each op runs in plain NumPy, or else on its tracer."""
 
+import copy
 import functools
 import operator
 import sys
@@ -11,7 +12,7 @@ import numpy as np
 from amp.base.formats import Array, widened
 from amp.base.sites import is_installed, is_library
 from amp.tracing.idioms.buffer import Buffer, adopted, copied, needs_tracer
-from amp.tracing.idioms.memory import refuse_plain_read
+from amp.tracing.idioms.memory import Memory, refuse_plain_read
 from amp.tracing.idioms.operands import arrays_in, mapped
 from amp.tracing.lowerings.dispatch import array, holds_tracer
 from amp.tracing.tracer import LOWERINGS, Tracer
@@ -31,8 +32,7 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any], writes: b
     arrays = arrays_in((*args, *kwargs.values()))
     buffers = [x for x in arrays if type(x) is Buffer]
     name = getattr(function, "__name__", "")
-    written = arrays_in((kwargs.get("out"), args[0] if writes or name in _WRITE_TO_FIRST else None))
-    targets = [x.memory for x in written if type(x) is Buffer and x.memory and x.is_open]
+    targets = _targets(args, kwargs, writes or name in _WRITE_TO_FIRST)
     is_followed = any(x.is_followed for x in buffers)
     is_traced = (
         any(type(x) is Tracer or needs_tracer(x) for x in arrays)
@@ -71,6 +71,17 @@ def _apply(function: Any, args: Sequence[Any], kwargs: dict[str, Any], writes: b
     return finish(result)
 
 
+def _targets(args: Sequence[Any], kwargs: dict[str, Any], writes_to_first: bool) -> list[Memory]:
+    """Return the memory of each buffer that a call writes to, and that may take traced values."""
+    named = (kwargs.get(name) for name in ("a", "arr", "dst"))
+    written = arrays_in([kwargs.get("out"), *((args[:1] or named) if writes_to_first else ())])
+    buffers = [x for x in written if type(x) is Buffer and x.is_open]
+    for x in buffers:
+        if x.memory and x.memory.loan and not (x.is_cut_off or x.flags.writeable):
+            raise ValueError("assignment destination is read-only")
+    return [x.memory for x in buffers if x.memory]
+
+
 def _is_plain_work(arrays: Sequence[Array]) -> bool:
     """Return whether an op is on float64 vectors.
 
@@ -87,13 +98,15 @@ def _real_again(result: Tracer, operands: Sequence[Array], name: str) -> Array:
     were_real = not any(needs_tracer(x) or (type(x) is Tracer and x.ndim) for x in operands)
     if not were_real or not result.ndim or result.root.watchers or needs_tracer(result):
         return result
-    dtype = result.term.dtype
-    return copied(result, dtype if name == "astype" else widened(dtype))
+    dtype, is_asked = result.term.dtype, name == "astype"
+    return copied(result, dtype if is_asked else widened(dtype), is_asked=is_asked)
 
 
 def _taking(
     function: Any, args: Sequence[Any], kwargs: dict[str, Any], position: int | None
 ) -> Callable[[Array], Array]:
+    """Return the function that takes a view again, from copies of what the user may yet change."""
+    args, kwargs = copy.deepcopy((args, kwargs))
     if position is None:
         return lambda x: function(x, *args, **kwargs)
     return lambda x: function(x, *args, **kwargs)[position]
@@ -108,16 +121,14 @@ def _getitem(self: Buffer, index: Any) -> Any:
         return self.viewed(part, operator.itemgetter(index))
     if not self.is_followed or _is_plain_work([self]):
         return adopted(part, self.is_followed) if self.is_open else part
-    if type(part) is np.ndarray:
-        return _apply(_load, (self, index), {})
-    # An element is read through a view, so that only this one has to catch up.
-    return _getitem(self, (*index, ...) if type(index) is tuple else (index, ...)).resolved()[()]
+    return _real_again(self.element(index, part), [self], "")
 
 
 def _setitem(self: Buffer, index: Any, value: Any) -> None:
     if not (self.is_cut_off or _is_traced_index(index)):
         index = _plain_index(index)
-        if type(value) in (int, float) and not self.is_followed and self.flags.writeable:
+        is_constant = type(value) in (int, float) or issubclass(type(value), np.generic)
+        if is_constant and not self.is_followed and self.flags.writeable:
             return _store(self.plain(), index, value)
     return _apply(_store, (self, index, value), {}, writes=True)
 
@@ -147,7 +158,7 @@ def _plain_index(index: Any) -> Any:
 
 def _ufunc(self: Buffer, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
     if self.is_cut_off and any(x.dtype == object for x in arrays_in(inputs)):
-        refuse_plain_read()  # `plain.dot(x)` has taken the emptied array for a scalar
+        refuse_plain_read()  # `plain.dot(x)` multiplies by an emptied array of rank 0
     if method == "__call__":
         inputs = tuple(
             array(x) if type(x) in (list, tuple) and holds_tracer(x) else x for x in inputs
@@ -179,17 +190,42 @@ def _attribute(name: str) -> property:
             file = sys._getframe(1).f_code.co_filename
             if name in ("flags", "strides") and is_installed(file) and not is_library(file):
                 refuse_plain_read()
+            if name in ("dtype", "itemsize", "strides"):
+                return self.described(name)
             return getattr(self.tracer(), name)
         return own.__get__(self if name in ("base", "flags", "setflags") else self.plain())
 
     def put(self: Buffer, value: Any) -> None:
-        setattr(self.readable(), name, value)
+        if name in ("dtype", "strides") and not self.is_cut_off:
+            own.__set__(self, value)
+            self.memory = None  # No view of the tracer is like it now, so it is a plain array.
+        else:
+            setattr(self.readable(), name, value)
 
     return property(get, Buffer.set_shape if name == "shape" else put)
 
 
 def _read(name: str) -> Callable[..., Any]:
     return lambda self, *args: getattr(self.readable(), name)(*args)
+
+
+def _astype(self: Buffer, dtype: Any, *args: Any, **kwargs: Any) -> Array:
+    if not kwargs.get("copy", True) and np.dtype(dtype) == self.dtype == np.float64:
+        return self  # Its tracer may be narrower, but NumPy would not copy.
+    return _method("astype")(self, dtype, *args, **kwargs)
+
+
+def _multiply(self: Buffer, other: Any) -> Array:
+    """Leave `*` to an `np.matrix`, as Python does for a plain array on its left."""
+    return self.readable() * other if type(other) is np.matrix else np.ndarray.__mul__(self, other)
+
+
+def _export(self: Buffer, flags: int) -> memoryview:
+    """Export a plain view, since emptying an array frees what NumPy 2.5 has exported of it.
+
+    Python calls this from 3.12 on, which that NumPy needs.
+    """
+    return refuse_plain_read() if self.is_cut_off else self.plain().data
 
 
 def _public(name: str) -> Any:
@@ -201,15 +237,18 @@ _INTERFACE = {
     **{name: _public(name) for name in dir(np.ndarray) if name[0] != "_" and name != "resize"},
     **{f"__{name}__": _read(f"__{name}__") for name in _READS.split()},
     "flat": property(LOWERINGS["flat"], lambda self, x: self.flat.__setitem__(slice(None), x)),
+    "astype": _astype,
     "T": property(lambda self: np.transpose(self)),
     "mT": property(lambda self: np.matrix_transpose(self)),
     "__array_function__": lambda self, function, _, args, kwargs: _apply(function, args, kwargs),
     "__array_ufunc__": _ufunc,
+    "__buffer__": _export,
     "__copy__": lambda self: self.copy("K"),
     "__deepcopy__": lambda self, memo: self.copy("K"),
     "__getitem__": _getitem,
     "__imatmul__": lambda self, other: np.matmul(self, other, out=self),
     "__iter__": lambda self: (self[i] for i in range(len(self))),
+    "__mul__": _multiply,
     "__setitem__": _setitem,
 }
 for _name, _member in _INTERFACE.items():

@@ -11,10 +11,11 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from amp.base.sites import is_installed, is_library, is_standard_library
+from amp.tracing.idioms.bytecode import is_only_called
 
 Namespace = dict[str, Any]
 
-_MOST_REMEMBERED = 256
+_MOST_REMEMBERED, _MOST_WRAPPERS = 256, 32
 _HEAP_TYPE = 1 << 9
 """The flag of a class that may have been written in Python."""
 
@@ -46,9 +47,9 @@ def bindings(function: Any, packages: set[str], wanted: Collection[int]) -> list
     if is_installed(function.__code__.co_filename):
         packages.add(package_of(function.__globals__))
     found = list(_in_globals(function.__globals__, packages, wanted))
-    for cell in _cells(function, set()):
+    for owner, name, cell in _cells(function, set()):
         if id(x := _contents(cell)) in wanted:
-            found.append(_of_cell(cell))
+            found += [_of_cell(cell)] if is_only_called(owner.__code__, name) else ()
         elif (scope := _namespace_of(x)) and scope is not function.__globals__:
             found += _in_globals(scope, packages, wanted) if _is_users(scope, packages) else ()
     return found
@@ -60,7 +61,7 @@ def package_of(namespace: Namespace) -> str:
 
 def _behind(x: Any) -> FunctionType | None:
     """Return the Python function that a method, a partial, a decorator or an object calls."""
-    while True:
+    for _ in range(_MOST_WRAPPERS):
         if type(x) is MethodType:
             x = x.__func__
         elif type(x) is functools.partial:
@@ -70,14 +71,15 @@ def _behind(x: Any) -> FunctionType | None:
         elif type(x) is not FunctionType and type(type(x).__call__) is FunctionType:
             x = type(x).__call__
         else:
-            return x if type(x) is FunctionType else None
+            break
+    return x if type(x) is FunctionType else None
 
 
-def _cells(function: FunctionType, seen: set[int]) -> Iterator[CellType]:
+def _cells(function: FunctionType, seen: set[int]) -> Iterator[tuple[FunctionType, str, CellType]]:
     """Yield the variables of a closure, and those of the user's closures in it."""
     seen.add(id(function))
-    for cell in function.__closure__ or ():
-        yield cell
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield function, name, cell
         if type(x := _contents(cell)) is FunctionType and id(x) not in seen:
             yield from () if is_installed(x.__code__.co_filename) else _cells(x, seen)
 
@@ -102,11 +104,19 @@ def _in_globals(namespace: Namespace, packages: set[str], wanted: Collection[int
         names = [
             Binding(functools.partial(scope.get, name), functools.partial(scope.__setitem__, name))
             for scope in _users_namespaces(namespace, packages)
-            for name, x in list(scope.items())
-            if id(x) in wanted
+            for name in _only_called(scope, [k for k, x in list(scope.items()) if id(x) in wanted])
         ]
         found = _found[id(namespace)] = _Found(namespace, state, names)
     return found.bindings
+
+
+def _only_called(namespace: Namespace, names: list[str]) -> list[str]:
+    """Leave out the names that the module's functions store or compare, which must stay NumPy's."""
+    members = list(namespace.values()) if names else []
+    members += [x for kind in members if issubclass(type(kind), type) for x in vars(kind).values()]
+    functions = (f for x in members if callable(x) and (f := _behind(x)))
+    codes = [f.__code__ for f in functions if f.__globals__ is namespace]
+    return [name for name in names if all(is_only_called(code, name) for code in codes)]
 
 
 def _users_namespaces(start: Namespace, packages: set[str]) -> list[Namespace]:

@@ -6,6 +6,7 @@ result unchecked. The module's class is swapped instead, for one with a property
 
 import functools
 import inspect
+import operator
 import sys
 import threading
 from collections.abc import Callable
@@ -15,13 +16,13 @@ from typing import Any, NamedTuple
 from amp.base.sites import is_installed
 from amp.tracing.context import REGION, TracedCall
 from amp.tracing.idioms import imported
-from amp.tracing.idioms.bytecode import looked_up_at
+from amp.tracing.idioms.bytecode import called_at
 
 Handler = Callable[..., Any]
 """It is called as `handler(original, *args, **kwargs)`."""
 
 _HANDLERS: dict[str, Handler] = {}
-_ONLY_CALLED: set[str] = set()
+_BY_NAME: set[str] = set()
 
 _lock = threading.RLock()
 _users: set[object] = set()
@@ -58,7 +59,7 @@ class Substitute:
         return repr(self.__wrapped__)
 
     def __reduce__(self) -> Any:
-        return min, ([self.__wrapped__],)  # a copy is the original
+        return operator.getitem, ([self.__wrapped__], 0)  # A copy or a pickle is of the original.
 
 
 class _Method(Substitute):
@@ -75,15 +76,15 @@ class _Plan(NamedTuple):
     """The substitute for each function of a module, by the id of either."""
 
 
-def substitute(name: str, handler: Handler, *, only_called: bool = False) -> None:
+def substitute(name: str, handler: Handler, *, by_name: bool = True) -> None:
     """Register a handler for a module's function, or for a method of a class or object in one.
 
-    Only the user's code gets the substitute for a function. Any traced code gets that for a method.
-    With `only_called`, as for a type, it is given only where the code calls it on the spot.
+    The user's code gets a function's substitute where it calls it on the spot, so that `is` still
+    holds of the function; with `by_name`, also after importing it. Any traced code gets a method's.
     """
     _HANDLERS[name] = handler
-    if only_called:
-        _ONLY_CALLED.add(name)
+    if by_name:
+        _BY_NAME.add(name)
 
 
 def original_of(x: Any) -> Any:
@@ -134,7 +135,7 @@ def _plan(*sizes: int) -> _Plan:
         module, _, member = path.rpartition(".")
         if name in (members := getattr(sys.modules.get(path), "__dict__", {})):
             names.setdefault(path, []).append(name)
-            if dotted not in _ONLY_CALLED:
+            if dotted in _BY_NAME:
                 made = _substitute_for(dotted, id(members[name]))
                 plan.by_id[id(members[name])] = plan.by_id[id(made)] = made
         elif (holder := getattr(sys.modules.get(module), "__dict__", {}).get(member)) is not None:
@@ -165,7 +166,7 @@ def _hooked_class(path: str, names: tuple[str, ...]) -> type:
 def _hook(path: str, name: str) -> property:
     members, handler = vars(sys.modules[path]), _HANDLERS[f"{path}.{name}"]
     usual = _substitute_for(f"{path}.{name}", id(members[name]))
-    spellings = {(name, True), (name, f"{path}.{name}" in _ONLY_CALLED)}
+    by_name = f"{path}.{name}" in _BY_NAME
 
     def get(_: ModuleType) -> Any:
         value, region = members[name], REGION.get()
@@ -176,7 +177,7 @@ def _hook(path: str, name: str) -> property:
             region.call.packages and imported.package_of(frame.f_globals) in region.call.packages
         ):
             return value
-        if looked_up_at(code, frame.f_lasti) not in spellings:  # An extension may be asking.
+        if called_at(code, frame.f_lasti, by_name) != name:  # An extension may be asking.
             return value
         return usual if value is usual.__wrapped__ else Substitute(value, handler)
 

@@ -4,17 +4,20 @@ C code reads an array's memory without asking. That is harmless while the memory
 values and no gradient is at stake. After that the arrays are emptied, so that such a read raises.
 """
 
+import math
 import weakref
 from typing import Any, NoReturn
 
 import numpy as np
 
 from amp.base.errors import TracingError
+from amp.base.formats import is_inexact
 from amp.base.sites import caller
 from amp.tracing.box import Box
 from amp.tracing.context import Region
 from amp.tracing.term import Term
 
+_MOST_TRIPWIRES = 1 << 20
 _PRUNE_EVERY = 1024
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul"
 _READS = "abs bool complex eq float ge gt index int le lt ne neg pos"
@@ -53,15 +56,18 @@ class Memory:
         if self.loan is not None and not (call.recording or call.notes or value.open_tapes()):
             self.is_followed |= region.scope.policy is not None
             return
-        if self.loan is not None:
-            assert root.home is not None
-            if root._term.data is root.home or differs(root.home, root._term.data):
-                root._term = Term(root.home.copy("K"))
+        if (home := root.home if self.loan else None) is not None:
+            if root._term.data is home or differs(home, root._term.data):
+                root._term = Term(home.copy("K"))
             root.home, root.loans = None, (*root.loans, self.loan)
         self.is_cut_off = self.is_followed = True
         self.region.call.cut_off.append(self)
         for array in self.arrays():
-            set_contents(array, _EMPTIED)
+            _empty(array)
+        # A pointer that C code has kept must not show the old values. A view refuses the write.
+        is_abandoned = self.loan is not None and self.loan() is None
+        if is_abandoned and home is not None and is_inexact(home.dtype) and home.flags.writeable:
+            home.fill(np.nan)
 
     def restore(self) -> None:
         """Give the arrays that outlive the call their values, each in memory of its own."""
@@ -81,6 +87,15 @@ def set_contents(array: np.ndarray, contents: np.ndarray) -> None:
     np.ndarray.__setstate__(array, contents.__reduce__()[2])  # type: ignore[arg-type]
 
 
+def _empty(array: np.ndarray) -> None:
+    """Fill `array` with tripwires. A huge one keeps its rank but not its shape, to save time."""
+    shape = np.ndarray.view(array, np.ndarray).shape
+    if math.prod(shape) > _MOST_TRIPWIRES:
+        shape = tuple(min(n, 2) for n in shape)
+    tripwires = [_Tripwire()] * math.prod(shape)
+    np.ndarray.__setstate__(array, (1, shape, np.dtype(object), False, tripwires))  # type: ignore[arg-type]
+
+
 def refuse_plain_read(*_: object) -> NoReturn:
     problem = "an array that holds traced values is read as a plain one here"
     remedy = (
@@ -92,7 +107,7 @@ def refuse_plain_read(*_: object) -> NoReturn:
 
 
 class _Tripwire:
-    """This is the one element of an emptied array. Any use of it raises, with the user's line."""
+    """This is each element of an emptied array. Any use of it raises, with the user's line."""
 
     def __getattr__(self, name: str) -> Any:  # `np.exp` of an object calls its method `exp`
         return object.__getattribute__(self, name) if name.startswith("_") else refuse_plain_read
@@ -100,5 +115,3 @@ class _Tripwire:
 
 for _name in (*_READS.split(), *(side + op for op in _OPERATORS.split() for side in ("", "r"))):
     setattr(_Tripwire, f"__{_name}__", refuse_plain_read)
-
-_EMPTIED = np.array(_Tripwire(), object)

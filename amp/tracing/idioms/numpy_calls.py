@@ -1,5 +1,6 @@
 """These handlers run in place of NumPy's constructors, and of functions that are given lists."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,18 @@ from amp.base.formats import Array, is_numeric
 from amp.tracing.idioms.buffer import Buffer, adopted, copied, lent, needs_tracer
 from amp.tracing.idioms.interception import substitute
 from amp.tracing.idioms.operands import SEQUENCES, arrays_in
-from amp.tracing.lowerings.dispatch import array, holds_tracer
+from amp.tracing.lowerings.dispatch import NoRule, array, holds_tracer
+from amp.tracing.lowerings.strided import strided_view
 from amp.tracing.tracer import Tracer
 
 _CONSTRUCTORS = """
-    append arange copy diag empty_like eye full_like identity linspace ones ones_like pad repeat
-    tile zeros zeros_like
+    append arange copy diag empty_like eye full_like identity linspace ones ones_like outer pad
+    repeat tile tri zeros zeros_like
 """
 _TAKE_ARRAYS = """
     all amax amin any argmax argmin argsort atleast_1d atleast_2d average clip corrcoef cov cross
     cumprod cumsum diff dot expand_dims inner linalg.det linalg.inv linalg.norm linalg.solve max
-    mean median min nanmean nansum outer percentile prod quantile ravel reshape sort squeeze
+    mean median min nanmean nansum percentile prod quantile ravel reshape sort squeeze
     std sum trace transpose var
 """
 _UFUNCS = "abs cos exp log sin sqrt square"
@@ -96,21 +98,32 @@ def _converted(
             return x
         return adopted(result) if type(result) is np.ndarray and result.base is None else result
     source = array(x)
-    wanted = np.dtype((x if type(x) is Buffer else source).dtype if dtype is None else dtype)
-    is_kept = dtype is None or wanted == source.dtype
-    result = source if is_kept else source.astype(wanted, copy=False)
+    held = (x if type(x) is Buffer else source).dtype
+    wanted = held if dtype is None else np.dtype(dtype)
+    is_alias = type(x) is Buffer and wanted == held == np.float64  # its tracer may be narrower
+    result = source if dtype is None or is_alias else source.astype(wanted, copy=False)
     if (missing := meaning.get("ndmin", 0) - result.ndim) > 0:
         result = result[(None,) * missing]
     order = (meaning.get("order") or "K").upper()
     is_misplaced = order in "CF" and not result.flags[f"{order}_CONTIGUOUS"]
     if is_misplaced or (meaning.get("copy") and type(x) not in SEQUENCES):
         result = result.copy(order)
+    if isinstance(result.term.data, np.generic):  # A scalar becomes an array that takes writes.
+        return _full(np.full, (), result, wanted)
+    if type(x) is Buffer and result is source and wanted == held:
+        return x
     if needs_tracer(result):
         return result
-    if type(x) is Buffer and result is source and wanted == x.dtype:
-        return x
     is_shared = type(x) not in SEQUENCES and result.root is source.root and wanted == source.dtype
-    return lent(result) if is_shared and result.ndim else copied(result, wanted)
+    return lent(result) if is_shared else copied(result, wanted, is_asked=dtype is not None)
+
+
+def _as_strided(original: Any, x: Any, *args: Any, **kwargs: Any) -> Array:
+    """Follow it where a plain view would raise. Elsewhere it is NumPy's, on the real memory."""
+    if needs_tracer(x) or (type(x) is Tracer and x.current_region.scope.policy is not None):
+        with contextlib.suppress(NoRule):
+            return strided_view(x, *args, **kwargs)
+    return original(x, *args, **kwargs)
 
 
 def _data(x: Array) -> Array:
@@ -151,8 +164,9 @@ for _handler, _names in (
     (_asarray, "asarray asanyarray"),
     (_ascontiguousarray, "ascontiguousarray asfortranarray"),
     (_concatenate_along, "c_ r_"),
+    (_as_strided, "lib.stride_tricks.as_strided"),
 ):
     for _name in _names.split():
         substitute(f"numpy.{_name}", _handler)
 for _name in _UFUNCS.split():
-    substitute(f"numpy.{_name}", _take_arrays, only_called=True)
+    substitute(f"numpy.{_name}", _take_arrays, by_name=False)

@@ -36,4 +36,4 @@ def _scalar_type(original: Any, *args: Any) -> Any:
 for _name in _SAME_NAME.split():
     substitute(f"math.{_name}", functools.partial(_math, getattr(np, _name)))
 for _name in ("float16", "float32", "float64"):
-    substitute(f"numpy.{_name}", _scalar_type, only_called=True)
+    substitute(f"numpy.{_name}", _scalar_type, by_name=False)

@@ -1,5 +1,6 @@
 """A buffer is a real array for as long as that is safe, and raises once it is not."""
 
+import ctypes
 import functools
 import pickle
 import zlib
@@ -7,6 +8,7 @@ import zlib
 import numpy as np
 import pytest
 import scipy.ndimage
+import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,6 +28,8 @@ def test_a_constant_keeps_float64_and_all_of_an_arrays_interface():
         grown = np.ones(2)
         grown.resize(3)
         table.flags.writeable = False
+        flat, kind = table.flat, type(table)
+        grown = [grown, next(flat), flat.index, flat.coords, table.flat > 0.5, kind in [np.ndarray]]
         seen = [zlib.crc32(table), repr(table), table.flags.writeable, (table / 3).tolist(), grown]
         return x @ x, [*seen, type(pickle.loads(pickle.dumps(table))), table.sum()]
 
@@ -70,6 +74,43 @@ def test_converted_arrays_and_filled_buffers_multiply_in_16_bits():
         np.testing.assert_array_equal(result, X @ X)
 
 
+def test_the_dtype_of_a_conversion_is_obeyed():
+    def convert(x):
+        single, double = np.array(x @ x, dtype=np.float32), np.array(x, dtype=np.float64)
+        return single * 1e3 * 1e3, (double + 1e9) - 1e9, double @ np.linalg.inv(double)
+
+    for actual, expected in zip(amp.autocast(convert)(X), convert(X), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_constant_times_a_matrix_is_their_product():
+    product = untouched(lambda x: np.ones((2, 2)) * np.asmatrix(X))(X)
+    np.testing.assert_array_equal(product, np.ones((2, 2)) @ X)
+
+
+def test_a_buffer_that_was_made_read_only_takes_no_traced_write():
+    def write(w):
+        x = np.zeros((2, 2))
+        x.setflags(write=False)
+        x[:] = w
+
+    with pytest.raises(ValueError, match="read-only"):
+        amp.vjp(write, X)
+
+
+def test_an_emptied_buffer_keeps_its_shape_and_shows_no_old_values():
+    def look(w):
+        x = np.ones((2, 2))
+        pointer = (ctypes.c_double * 4).from_address(x.__array_interface__["data"][0])
+        x[:] = w
+        return x, (np.broadcast(x, 1).shape, pointer[0])
+
+    shape, seen = amp.vjp(look, X, has_aux=True)[2]
+    assert shape == (2, 2)
+    assert np.isnan(seen)
+
+
 def test_the_audit_finds_a_fault_on_either_side_of_a_buffer():
     def model(x):
         rows = np.zeros((2, 2))
@@ -105,6 +146,7 @@ def seen_through_a_plain_view(w):
         stored_in_a_plain_array,
         seen_through_a_plain_view,
         lambda w: X.dot(filled(w)),
+        lambda w: scipy.stats.rankdata(filled(w)),
         lambda w: np.longdouble(filled(w)),
         lambda w: filled(w).tobytes(),
         lambda w: X.copy().__iadd__(filled(w)),

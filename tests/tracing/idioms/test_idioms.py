@@ -171,6 +171,41 @@ def asarray_is_an_alias(w):
 
 
 @idiom
+def float64_conversions_are_aliases(w):
+    x = np.zeros((3, 3))
+    x[:] = w
+    np.asarray(x, dtype=float)[0] = 0
+    x.astype(float, copy=False)[1] *= 2
+    a, b = map(np.asarray, (x, [w[0], w[1], w[2]]))
+    return a + b
+
+
+@idiom
+def an_array_of_a_scalar(w):
+    total = alias = np.array(w[0, 0])
+    total += w.sum()
+    total[...] = total * 2
+    return alias * w
+
+
+@idiom
+def a_view_whose_arguments_change(w):
+    x, axes = np.zeros(*[(3, 3)], **{"order": "C"}), [1, 0]
+    view = x.transpose(axes)
+    axes.reverse()
+    np.copyto(src=w, dst=x)
+    return view
+
+
+@idiom
+def strides_read_before_the_write(w):
+    x = np.zeros((3, 3))
+    strides = x.strides
+    x[:] = w
+    return np.lib.stride_tricks.as_strided(x, (2, 2), strides) + w[0, 0]
+
+
+@idiom
 def arrays_of_lists(w):
     a, b = w[0, 0], w[1, 1]
     rotation = np.array([[np.cos(a), -np.sin(a), 0], [np.sin(a), np.cos(a), 0], (0, 0, 1)])

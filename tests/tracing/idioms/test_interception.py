@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from numpy import zeros
+from numpy import mean, zeros
 
 import amp
 
@@ -119,6 +119,18 @@ def test_what_a_module_makes_while_it_is_imported_is_plain():
         return type(names["x"])
 
     assert untouched(imports)(W) is np.ndarray
+
+
+def test_a_function_that_is_compared_or_stored_is_numpys_own():
+    def look(w, state):
+        from numpy import std
+
+        state["kept"] = np.max, std
+        return [state["op"] is np.mean, np.mean is state["op"], state["op"] is mean, np.sum([w, w])]
+
+    state = {"op": np.mean}
+    assert untouched(look)(W, state) == [True, True, True, 6]
+    assert list(map(id, state["kept"])) == [id(np.max), id(np.std)]
 
 
 def test_a_type_or_a_ufunc_that_is_not_called_is_numpys_own():

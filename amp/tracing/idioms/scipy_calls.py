@@ -1,4 +1,4 @@
-"""Send a call with a traced argument to the lowering that has its dotted name, as SciPy's do."""
+"""Send a SciPy call with a traced argument to the lowering that has its dotted name."""
 
 import functools
 from typing import Any
@@ -35,7 +35,7 @@ def _times_sparse(original: Any, self: Any, other: Any) -> Any:
     return _function(_SPARSE, lambda *_: original(self, other), other, self)
 
 
-for _name in [key for key in LOWERINGS if isinstance(key, str) and "." in key]:
+for _name in [key for key in LOWERINGS if isinstance(key, str) and key.startswith("scipy.")]:
     if _name == _SPARSE:  # `@`, `.dot` and a sparse matrix's `*` all end in these two.
         substitute("scipy.sparse._base._spbase._matmul_dispatch", _sparse_times)
         substitute("scipy.sparse._base._spbase._rmatmul_dispatch", _times_sparse)
