@@ -1,12 +1,13 @@
 """The front end for NumPy functions."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,8 +85,7 @@ class TracedSubject:
             if is_plain_array(x) and is_float(x.dtype) and np.isnan(x).any()
         ]
         self._function, self._batches, self._given, self._store = function, batches, given, store
-        self._generators = all_generators(Reach([((), function), ((), batches)]))
-        """Each run rewinds these, so that the next draws the same, and the user's are unchanged."""
+        self._reach = Reach([((), function), ((), batches)])
         self.in_float64 = any(
             is_plain_array(x) and is_inexact(x.dtype) and x.dtype not in (*FORMATS, COMPLEX64)
             for _, x in reachable((function, batches))
@@ -97,7 +97,7 @@ class TracedSubject:
             batch, parse_format(policy.dtype)
         )
         translator = _Translator(self._given, observer)
-        with rewinding(self._generators), warnings.catch_warnings(), Boundary() as boundary:
+        with self._repeatable(), warnings.catch_warnings(), Boundary() as boundary:
             warnings.simplefilter("ignore")  # what matters of them is in the report
             boundary.region.call.allows_tf32 = policy.dtype != "float32"
             watched = boundary.enter(list(weights.values()))
@@ -134,13 +134,25 @@ class TracedSubject:
         )
         # This scope turns off the autocasts inside the function, and lets their blocks be opened.
         off = entering(PLAIN, Request(None, imposed=True))
-        with rewinding(self._generators), warnings.catch_warnings(), Boundary(scope=off):
+        with self._repeatable(), warnings.catch_warnings(), Boundary(scope=off):
             warnings.simplefilter("ignore")
             try:
                 result = function(*args, **kwargs)
             except Exception:
                 return []
             return [Output(name, _values(x), ()) for name, x in _numbers(result)]
+
+    @contextlib.contextmanager
+    def _repeatable(self) -> Iterator[None]:
+        """Rewind the generators after a run, so that the next draws the same, as will the user."""
+        with rewinding(generators := all_generators(self._reach)):
+            yield
+        if self._reach.filled():
+            after = Reach([((), self._function), ((), self._batches)])
+            if len(all_generators(after)) > len(generators):
+                self._reach.unfill()  # the next run then makes the cached generator anew
+            else:
+                self._reach = after
 
     def _prepared(self, batch: int, dtype: np.dtype) -> tuple[Any, ...]:
         """Return copies of the function and its arguments, and the weights and their ties."""

@@ -8,7 +8,7 @@ import os
 import sys
 from collections import UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from types import MemberDescriptorType, MethodType, SimpleNamespace
+from types import CellType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from amp.base.sites import is_standard_library
@@ -99,6 +99,13 @@ def attributes(x: Any) -> dict[str, Any]:
 def _slots(cls: Any) -> list[str]:
     members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
     return [name for items in members for name, x in items if isinstance(x, MemberDescriptorType)]
+
+
+def cell_contents(cell: CellType, if_empty: Any = None) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return if_empty
 
 
 def store(x: Any, children: dict[Any, Any], unwanted: Iterable[Any] = ()) -> None:

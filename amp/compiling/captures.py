@@ -76,18 +76,23 @@ class Captures:
 
     def changed(self) -> str | None:
         """Return the name of a value that has changed, appeared or gone, or else None."""
-        for name, look_up, before, _ in self._summaries:
-            try:
-                if look_up() != before:
-                    return name
-            except (TypeError, ValueError):  # an array has come, and does not compare as a number
-                return name
+        if (name := self._changed_summary()) is not None:
+            return name
         if (link := next(self._moved(), None)) is not None:
             return link.name
         for name, ref, snapshot in self._contents:
             if (x := ref()) is None or not snapshot.matches(x):
                 return name
         return None
+
+    def is_only_overwritten(self) -> bool:
+        """Return whether each change put a traced array in place of an array.
+
+        Code that does so stores a new one at each call, where lazy initialisation stores one once.
+        """
+        if self._changed_summary():
+            return False
+        return next(self._moved(overwrites=True), None) is None
 
     def undo(self) -> bool:
         """Bind each name as it was, and return whether that leaves nothing changed."""
@@ -101,7 +106,16 @@ class Captures:
         apart = {x for *_, x in self._contents} - {x for *_, x in other._contents}
         return sum(snapshot.size for snapshot in apart)
 
-    def _moved(self) -> Iterator[Link]:
+    def _changed_summary(self) -> str | None:
+        for name, look_up, before, _ in self._summaries:
+            try:
+                if look_up() != before:
+                    return name
+            except (TypeError, ValueError):  # an array has come, and does not compare as a number
+                return name
+        return None
+
+    def _moved(self, overwrites: bool = False) -> Iterator[Link]:
         """Yield the links whose values differ. The usual case, of none, runs no Python loop."""
         now = map(operator.call, self._look_ups)
         try:
@@ -110,15 +124,24 @@ class Captures:
             others = self._links
         for link in others:
             try:
-                if not _same(link.value, link.look_up()):
+                if not _same(link.value, link.look_up(), overwrites):
                     yield link
             except IndexError:
                 yield link._replace(put=None)
 
 
-def _same(old: Any, new: Any, depth: int = 6) -> bool:
-    """Return whether `new` reads as `old` does. Other links check that `old` is as it was."""
+def _same(old: Any, new: Any, overwrites: bool, depth: int = 6) -> bool:
+    """Return whether `new` reads as `old` does. Other links check that `old` is as it was.
+
+    With `overwrites`, any traced array passes for an array that is not empty.
+    """
     cls = type(old)
+    if (
+        overwrites
+        and type(new) in (Buffer, Tracer)
+        and (is_array(old) or isinstance(old, np.generic))
+    ):
+        return _expired(old) or old.size > 0
     if _expired(old):  # a recording that succeeded read neither
         return _expired(new)
     if (is_same := original_of(old) is original_of(new)) or cls is not type(new):
@@ -133,7 +156,9 @@ def _same(old: Any, new: Any, depth: int = 6) -> bool:
         return cls is MethodType and old.__func__ is new.__func__ and old.__self__ is new.__self__
     before, after = dict(parts(old)), dict(parts(new))
     is_alike = list(before) == list(after) and (bool(before) or cls in (dict, list, tuple))
-    return is_alike and all(_same(x, after[key], depth - 1) for key, x in before.items())
+    return is_alike and all(
+        _same(x, after[key], overwrites, depth - 1) for key, x in before.items()
+    )
 
 
 def _expired(x: Any) -> bool:

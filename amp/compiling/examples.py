@@ -18,6 +18,15 @@ class Examples:
     def note(self, node: Node) -> None:
         self._makers[node.output] = len(self._makers), node
 
+    def inputs_of(self, value: Value) -> set[Value]:
+        """Return the values that `value` is computed from, apart from constants."""
+        seen, pending = set(), [value]
+        while pending:
+            if (value := pending.pop()) not in seen and value.constant is None:
+                seen.add(value)
+                pending += self._makers[value][1].inputs if value in self._makers else ()
+        return seen - self._makers.keys()
+
     def of(self, values: Sequence[Value]) -> list[Array]:
         nodes: dict[int, Node] = {}
         sources: dict[Value, Array] = {}

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from types import CellType, FunctionType, MemberDescriptorType
 from typing import Any, NamedTuple
 
+from amp.base.containers import cell_contents
+
 MISSING: Any = type("Missing", (), {})()
 """This is the value of a name that is not bound."""
 
@@ -29,7 +31,9 @@ def to_result(name: str, look_up: Callable[[], Any], put: Any = None) -> Link:
 
 
 def to_cell(name: str, cell: CellType) -> Link:
-    return to_result(name, functools.partial(contents, cell), functools.partial(_put_cell, cell))
+    return to_result(
+        name, functools.partial(cell_contents, cell, MISSING), functools.partial(_put_cell, cell)
+    )
 
 
 def to_item(name: str, x: Any, key: Any) -> Link:
@@ -62,13 +66,6 @@ def is_stored(x: Any, attribute: str) -> bool:
         return False
     is_slot = isinstance(value, MemberDescriptorType) and hasattr(value.__objclass__, "__slots__")
     return is_slot or getattr(x, "__dict__", {}).get(attribute) is value
-
-
-def contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
 
 
 def _put_cell(cell: CellType, value: Any) -> None:

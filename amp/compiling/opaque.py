@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from amp.base.devices import is_array
-from amp.base.sites import is_library, is_standard_library
+from amp.base.sites import is_installed, is_library
 
 _IMMUTABLE_TYPE = 1 << 8
 """The flag of a class that is written in C."""
@@ -24,13 +24,19 @@ _LIBRARIES = (
     *("skimage", "sklearn", "tensorflow", "torch", "tqdm", "transformers", "wandb", "xarray"),
 )
 """Their code is not searched, and neither are their objects."""
-_HARMLESS = (
-    *("_abc", "_contextvars", "_thread", "abc", "amp", "argparse", "builtins", "collections"),
-    *("concurrent", "contextlib", "dataclasses", "functools", "logging", "loguru", "matplotlib"),
-    *("ml_dtypes", "numpy", "random", "rich", "scipy", "threading", "tqdm", "types", "wandb"),
-    *("_collections", "numba", "operator", "typing", "unittest", "weakref"),
+_COMPARED = ("numpy", "scipy")
+"""All the attributes of their objects are compared. Those written in C count as constants."""
+_FOLLOWED = (
+    *("_abc", "_collections", "_contextvars", "abc", "amp", "argparse", "builtins", "collections"),
+    *("dataclasses", "functools", "ml_dtypes", "numba", "operator", "random", "types", "typing"),
+    "weakref",
 )
-"""Their objects are constants, take output, order threads, or are watched in another way."""
+"""Their objects are constants, or `Reach` knows where each keeps its state."""
+_NOT_INPUTS = (
+    *("_thread", "concurrent", "contextlib", "logging", "loguru", "matplotlib", "rich"),
+    *("threading", "tqdm", "unittest", "wandb"),
+)
+"""Their objects take output or order threads, so their state is not expected to affect a result."""
 
 
 def is_users(x: ModuleType | type) -> bool:
@@ -55,15 +61,17 @@ def is_users_code(x: FrameType | FunctionType) -> bool:
 
 
 def _is_users_file(file: str, scope: dict[str, Any]) -> bool:
-    if is_library(file) or is_standard_library(file) or file.startswith("<frozen"):
-        return False
-    return not (package := installed_package(scope)) or not _is_library(package, len(sys.modules))
+    """This is wider than `not is_installed`: a small installed package may hold the model."""
+    if not is_installed(file):
+        return True
+    package = "" if is_library(file) else installed_package(scope)
+    return bool(package) and not _is_library(package, len(sys.modules))
 
 
 def installed_package(scope: dict[str, Any]) -> str:
     """Return the name of the package that has these globals, or "" if it was not installed."""
-    is_installed = any(x in str(scope.get("__file__")) for x in ("site-packages", "dist-packages"))
-    return str(scope.get("__name__")).partition(".")[0] if is_installed else ""
+    is_packaged = any(x in str(scope.get("__file__")) for x in ("site-packages", "dist-packages"))
+    return str(scope.get("__name__")).partition(".")[0] if is_packaged else ""
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,6 +90,12 @@ def inherits_code(cls: type) -> bool:
     stateless = ("abc", "builtins", "collections.abc", "enum", "typing")
     bases = (base for base in cls.__mro__ if base.__module__ not in stateless)
     return is_users(cls) and not all(map(is_users, bases))
+
+
+def is_compared_whole(x: Any) -> bool:
+    """Return whether `x` is a library's object, such as a polynomial, whose state is attributes."""
+    is_exempt = isinstance(x, Mapping | np.vectorize | type)  # their state is a file or a cache
+    return _package_of(x) in _COMPARED and not is_exempt and not inspect.isroutine(x)
 
 
 def is_iterator(x: Any) -> bool:
@@ -113,4 +127,8 @@ def is_opaque(x: Any) -> bool:
         return False
     # By convention, an object that is hashed by its value never changes.
     is_constant = cls.__hash__ not in (None, object.__hash__) and not hasattr(cls, "__array__")
-    return not is_constant and str(cls.__module__).partition(".")[0] not in _HARMLESS
+    return not is_constant and _package_of(x) not in (*_COMPARED, *_FOLLOWED, *_NOT_INPUTS)
+
+
+def _package_of(x: Any) -> str:
+    return str(type(x).__module__).partition(".")[0]

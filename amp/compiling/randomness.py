@@ -19,7 +19,7 @@ from amp.compiling.reads import passes_nothing
 from amp.tracing.context import GraphNotes
 
 _DRAWN = "random numbers are drawn here"
-_ENTROPY = random.SystemRandom.getrandbits.__code__
+ENTROPY = random.SystemRandom.getrandbits.__code__
 """This is what seeds a generator that is given no seed."""
 
 
@@ -38,6 +38,13 @@ def refusing_gpu_draws() -> Iterator[None]:
             raise TracingError(caller().explain(problem, remedy))
     finally:
         on_gpus.update(set_aside)
+
+
+def torch_state(reach: Reach) -> bytes:
+    """Return the state of PyTorch's CPU generator, unless a change may be another thread's."""
+    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    is_likely = reach.names & {"rand", "randn", "torch"} or threading.active_count() == 1
+    return generator.get_state().numpy().tobytes() if generator and is_likely else b""
 
 
 @contextlib.contextmanager
@@ -97,7 +104,7 @@ def noting_draws(reach: Reach, notes: GraphNotes) -> Iterator[None]:
 def is_unseeded(frame: FrameType) -> bool:
     """Return whether `frame` seeds a generator from the system's entropy, for the user's code."""
     user = frame.f_back
-    if frame.f_code is not _ENTROPY or user is None or not is_users_code(user):
+    if frame.f_code is not ENTROPY or user is None or not is_users_code(user):
         return False
     # RandomState(seed) first seeds itself from entropy, and then discards that.
     return "RandomState" not in user.f_code.co_names or passes_nothing(user)

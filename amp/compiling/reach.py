@@ -10,13 +10,14 @@ import contextvars
 import functools
 import importlib.util
 import inspect
+import operator
 import os
 import reprlib
 import sys
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MappingView
 from types import (
     BuiltinMethodType,
     FunctionType,
@@ -25,14 +26,18 @@ from types import (
 )
 from typing import Any
 
-from amp.base.containers import ATOMS, IMMUTABLE, Attribute, attributes, parts
+import numpy as np
+
+from amp.base.containers import ATOMS, IMMUTABLE, Attribute, attributes, cell_contents, parts
 from amp.base.devices import is_array
 from amp.compiling import links
+from amp.compiling.caches import Cache, is_cache, is_table
 from amp.compiling.links import MISSING, Link
 from amp.compiling.opaque import (
     holds_bytes,
     inherits_code,
     installed_package,
+    is_compared_whole,
     is_opaque,
     is_plain_mapping,
     is_users,
@@ -51,7 +56,8 @@ _MANY = 64
 class Reach:
     """This holds all that `roots` read. Each root comes with its path among the arguments."""
 
-    def __init__(self, roots: Iterable[tuple[Path, Any]]) -> None:
+    def __init__(self, roots: Iterable[tuple[Path, Any]], taken: Iterable[str] = ()) -> None:
+        """`taken` names further attributes that are read, of any object that is used whole."""
         self.links: list[Link] = []
         self.summaries: list[Link] = []
         """These look up a new object each time, such as a length or the keys, to compare by ==."""
@@ -60,6 +66,8 @@ class Reach:
         self.names: set[str] = set()
         """These are the names of all the globals and attributes in the code."""
         self._uses: defaultdict[str, dict[Access, None]] = defaultdict(dict)
+        self._uses.update({attribute: {(): None} for attribute in taken})
+        self.caches: list[Cache] = []
         self._reflecting: set[str] = set()
         """These are the installed packages, or "" for other code, that read attributes unnamed."""
         self._opened: list[tuple[str, Any, dict[str, Any], set[tuple[str, Access]]]] = []
@@ -73,6 +81,9 @@ class Reach:
                 self._search(*opened)
         for name, x, *_ in self._opened:
             self._watch_names(name, x)
+        for name, x in self.found.values():
+            if type(x) is threading.Event and "is_set" in self._uses:
+                self._summarise(name, x.is_set)
         unnamed = {id(x) for path, x in roots if not self._may_take(path)}
         unnamed -= {id(link.value) for link in self.links}
         self.opaque = [
@@ -81,6 +92,18 @@ class Reach:
             if key not in unnamed and is_opaque(x)
         ]
         """These are the objects that it uses and whose state cannot be compared."""
+
+    def filled(self) -> str | None:
+        """Return the name of a cache that has gained an entry since, or else None."""
+        return next((cache.name for cache in self.caches if cache.has_grown()), None)
+
+    def unfill(self) -> None:
+        for cache in self.caches:
+            cache.undo()
+
+    def of_result(self, name: str, x: Any) -> "Reach":
+        """Return what the same code may read of an object that it has just made."""
+        return Reach([((name,), x)], self._uses)
 
     def _may_take(self, path: Path) -> bool:
         """Return whether the code names the last attribute on a path, if there is one."""
@@ -113,18 +136,34 @@ class Reach:
             self._whole(name, x)
 
     def _whole(self, name: str, x: Any) -> None:
-        if is_array(x):
+        if is_array(x) and not is_users(type(x)):
+            if type(x) is np.ndarray and x.dtype == object:
+                self._pending += [(f"an item of {name}", item, ()) for item in x.flat]
             return
-        if isinstance(x, FunctionType):
+        if x is os.getenv:
+            self._pending.append(("os.environ", os.environ, ()))
+        elif isinstance(x, FunctionType):
             self._function(x)
         elif isinstance(x, type):
             self._pending += [(base.__name__, base, ()) for base in x.__bases__]
+        elif isinstance(x, functools.partial):
+            self._pending += [(name, x.func, ()), (name, x.args, ()), (name, x.keywords, ())]
         elif isinstance(x, IMMUTABLE):
             self._pending += [(name, part, ()) for _, part in parts(x)]
         elif isinstance(x, Mapping | deque | list):
             self._items(name, x)
-        elif isinstance(x, set):
-            self._summarise(name, x.copy)
+        elif isinstance(x, set | frozenset):
+            self._pending += [(f"an item of {name}", item, ()) for item in x]
+            if isinstance(x, set):
+                self._summarise(name, x.copy)
+        elif isinstance(x, MappingView) and hasattr(x, "mapping"):
+            self._pending.append((name, x.mapping, ()))
+        elif is_cache(x):
+            self._cache(name, x)
+        elif type(x) in (operator.attrgetter, operator.methodcaller):
+            self._getter(name, x)
+        elif isinstance(x, np.random.SeedSequence):
+            self._summarise(name, functools.partial(getattr, x, "n_children_spawned"))
         elif isinstance(x, BuiltinMethodType | MethodWrapperType):
             if not _only_writes(x.__self__, (x.__name__,)):
                 self._pending.append((name, x.__self__, ()))
@@ -139,15 +178,42 @@ class Reach:
             return
         self._pending.append((type(x).__name__, type(x), ()))
         self._pending += [(name, inner, ()) for inner in _wrapped_by(x)]
-        if _shows_attributes(x):
+        if is_compared_whole(x):
+            self._library_state(name, x)
+        elif _shows_attributes(x):
             self._opened.append((name, x, _attributes(x), set()))
+
+    def _cache(self, name: str, x: Any) -> None:
+        if not str(x.__module__).startswith("amp."):
+            self.caches.append(cache := Cache(name, x))
+            self.links += cache.watched()
+            self._pending += [(f"{name}()", y, ()) for y in cache.results if not is_table(y)]
+
+    def _getter(self, name: str, x: Any) -> None:
+        maker, arguments = x.__reduce__()
+        self._pending.append((name, (maker, arguments), ()))
+        for path in (y for y in (*getattr(maker, "args", ()), *arguments) if type(y) is str):
+            for attribute in path.split("."):
+                self._uses[attribute][()] = None
+
+    def _library_state(self, name: str, x: Any) -> None:
+        """Watch all that `x` holds, since the code that reads it is not searched."""
+        for attribute, value in attributes(x).items():
+            # Every distribution holds the global generator, which is watched where code may draw.
+            is_shared = value is np.random.mtrand._rand or isinstance(value, ModuleType)
+            if not is_shared and not attribute.startswith("__"):
+                # With no `put`, the library is not given a stand-in for a generator.
+                link = links.to_attribute(f"{name}.{attribute}", x, attribute)._replace(put=None)
+                self._follow(link, (), id(x), attribute)
 
     def _function(self, function: FunctionType) -> None:
         code, name = function.__code__, function.__name__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if not is_users_code(function):  # a library's wrapper leads on to the user's function
-            held = map(links.contents, cells.values())
+            held = map(cell_contents, cells.values())
             self._pending += [(name, x, ()) for x in held if callable(x)]
+            if "dispatch" in vars(function):  # it comes from `functools.singledispatch`
+                self._pending.append((name, vars(function).get("registry"), ()))
             return
         reads, scope = reads_of(code), function.__globals__
         self.names |= reads.names
@@ -262,7 +328,7 @@ def _shows_attributes(x: Any) -> bool:
     if isinstance(x, type):
         return is_users(x)
     module = str(type(x).__module__)
-    holders = ("argparse", "collections", "scipy.interpolate", "scipy.sparse", "types")
+    holders = ("argparse", "collections", "types")
     return is_users(type(x)) or isinstance(x, threading.local) or module.startswith(holders)
 
 

@@ -9,22 +9,24 @@ from typing import Any
 from amp.base.devices import device_of, on_device, zeros
 from amp.base.errors import TracingError
 from amp.base.formats import Array, cotangent_dtype
+from amp.base.sites import Site
 from amp.compiling.captures import Captures
 from amp.compiling.draws import Draws
 from amp.compiling.effects import Effects, Results, form_of, undo_stores, writes_to
-from amp.compiling.opaque import is_iterator
-from amp.compiling.randomness import refusing_gpu_draws
+from amp.compiling.leftovers import keep_leftovers
+from amp.compiling.opaque import is_iterator, is_users_code
+from amp.compiling.randomness import all_generators, refusing_gpu_draws
 from amp.compiling.reach import Reach
 from amp.compiling.recording import Recording
 from amp.compiling.signature import Path, Signature, is_read_only
-from amp.compiling.volatile import noting_volatile_reads
+from amp.compiling.volatile import Noticed, noticing_reads
 from amp.ir.graph import Graph, Value
 from amp.passes.dead_code import remove_dead_code
 from amp.primitives.movement import slice_start
 from amp.tracing.boundary import Boundary
-from amp.tracing.context import OUTSIDE, REGION, Feed, Region, TracedCall, setting
+from amp.tracing.context import REGION, Feed, Region, TracedCall, setting
 from amp.tracing.cupy_calls import wrap_functions
-from amp.tracing.idioms import Buffer
+from amp.tracing.escapes import refuse_compiling
 from amp.tracing.term import Term, is_host_float
 from amp.tracing.tracer import Tracer
 from amp.tracing.variables import Variables
@@ -64,6 +66,11 @@ class Guard:
     volatile: str | None = None
     """This says what the function read that differs at each call, such as the clock."""
 
+    @classmethod
+    def of(cls, captures: Captures, signature: Signature) -> "Guard":
+        given = enumerate(signature.arrays)
+        return cls(captures, [(i, x) for i, x in given if id(x) in captures.arrays])
+
     def objection(self, signature: Signature) -> str | None:
         if any(signature.arrays[i] is not array for i, array in self.aliases):
             return "an argument is no longer the array that the function also closes over"
@@ -93,34 +100,41 @@ def record(
     """
     reach = Reach(signature.roots())
     captures, call = Captures(reach), TracedCall()
-    aliases = [(i, x) for i, x in enumerate(signature.arrays) if id(x) in captures.arrays]
-    guard = Guard(captures, aliases)
+    guard = Guard.of(captures, signature)
     for name, x in reach.opaque:
         kind = "an iterator" if is_iterator(x) else f"a {type(x).__name__} that amp cannot watch"
         raise Unrecordable(f"it uses {name}, {kind}", guard)
     draws = Draws(call, reach, signature.generators)
-    volatile: list[str] = []
+    noticed, drawn = Noticed(), None
     try:
         with _recording(call, signature, outer) as (recording, region):
-            with draws.intercepting(), noting_volatile_reads(reach, volatile.append):
+            with draws.intercepting(), noticing_reads(reach, noticed), _explaining_type_errors():
                 made = _trace(invocation, signature, recording, region, draws.stand_ins)
-            if captures.changed():
-                _keep_constants(Reach(signature.roots()), recording, call)
+            if captures.changed() or reach.filled():
+                is_lazy = bool(reach.filled()) or not captures.is_only_overwritten()
+                drawn = keep_leftovers(Reach(signature.roots()), recording, call, is_lazy)
     except BaseException as error:
         draws.rewind()
         may_retry = isinstance(error, TracingError) and (lenient or draws.uses_captured)
         if may_retry and captures.undo():
+            reach.unfill()
             raise Unrecordable(f"at {str(error).splitlines()[0]}", guard) from None
         raise
     if draws.unseen:
-        volatile.append(f"it draws from {draws.unseen} in a way that amp cannot repeat")
+        noticed.volatile.append(f"it draws from {draws.unseen} in a way that amp cannot repeat")
     else:
         draws.rewind()
-    guard.volatile = next(iter(volatile), None)
-    guard.own_change = captures.changed()
+    own_change = captures.changed() or drawn
+    own_change = own_change or next(filter(None, map(Captures.changed, noticed.cached)), None)
+    if not own_change and (reach.filled() or noticed.fields):  # it has read more than `reach`
+        after = Reach(signature.roots(), noticed.fields)
+        if after.opaque or len(all_generators(after)) > len(all_generators(reach)):
+            own_change = reach.filled()  # the next recording will know of them from its start
+        guard = Guard.of(Captures(after), signature)
+    guard.own_change, guard.volatile = own_change, next(iter(noticed.volatile), None)
     borrowed = recording.borrowed
     del recording  # it holds temporary arrays, which must not pass for captured ones
-    captures.watch(borrowed)
+    guard.captures.watch(borrowed)
     return made, guard
 
 
@@ -143,17 +157,20 @@ def _recording(
         call.stand_ins.clear()
 
 
-def _keep_constants(reach: Reach, recording: Recording, call: TracedCall) -> None:
-    """Let the arrays that the function has cached keep their values, if no input affects those."""
-    found = [x for _, x in reach.found.values()]
-    for x in found:
-        is_ours = type(x) is Buffer and x.is_cut_off and x.memory in call.cut_off
-        if is_ours and not recording.is_unknown(x.tracer().root.term):
-            x.memory.restore()
-    ours = [x for x in found if type(x) is Tracer and x.region.call is call]
-    for tracer, term in [(x, x.term) for x in ours]:
-        if not recording.is_unknown(term):
-            tracer._term, tracer.origin, tracer.region = Term(term.data), None, OUTSIDE
+@contextlib.contextmanager
+def _explaining_type_errors() -> Iterator[None]:
+    """Explain the error of a library that checks a tracer's type without asking for its value."""
+    try:
+        yield
+    except TypeError as error:
+        if type(error) is not TypeError or "Tracer(" not in str(error):
+            raise
+        site, step = None, error.__traceback__
+        while step is not None:
+            if is_users_code(step.tb_frame) and step.tb_frame.f_code.co_filename[-4:] != ".pyx":
+                site = Site(step.tb_frame.f_code, step.tb_lasti)
+            step = step.tb_next
+        refuse_compiling(f"a traced value is given where a number is needed ({error})", site=site)
 
 
 def _trace(

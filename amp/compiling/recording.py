@@ -77,6 +77,13 @@ class Recording:
         kept.tapes += tuple([tape for tape in term.tapes if tape not in kept.tapes])
         return value
 
+    def drawn_value(self, term: Term) -> Array | None:
+        """Return a copy of the value that `term` has in this call, if only feeds affect it."""
+        value = self.value(term)
+        if not self._examples.inputs_of(value) <= {x for feed in self.feeds for x in feed.values}:
+            return None
+        return self._examples.of([value])[0].copy()
+
     def are_equal(self, a: Term, b: Term) -> bool:
         return are_common(self.value(a), self.value(b), self.nodes)
 

@@ -2,6 +2,7 @@
 
 # ruff: noqa: NPY002
 
+import functools
 import random
 import threading
 import types
@@ -115,6 +116,7 @@ def shuffled(x):
         lambda x: x + x if np.random.rand() < 0.5 else -x,
         lambda x: np.random.seed(3) or x * scipy.stats.norm.rvs(size=3) + randn(3),
         lambda x: np.random.normal(x, 0.1) + np.random.choice(3, p=x[0] / 6),
+        lambda x: x * np.random.default_rng(np.random.randint(99)).normal(),
         borrowed,
         shuffled,
     ],
@@ -186,3 +188,113 @@ def test_a_normal_draw_has_a_gradient_in_its_mean_and_scale(run):
     np.random.seed(0)
     value, gradient = run(amp.value_and_grad(loss))(p)
     np.testing.assert_allclose([value, *gradient.flat], [expected, 4, 4, *standard.sum(0)])
+
+
+def five_calls(make, wrap, call=lambda f: [f() for _ in range(5)]):
+    seed()
+    function = wrap(make())
+    return call(lambda: function(X)), next_draws()
+
+
+def cached(make, cache=functools.cache):
+    get = cache(make)
+    return lambda x: x * get()
+
+
+def cached_generator(cache):
+    get = cache(lambda: np.random.default_rng(0))
+    return lambda x: x * get().normal(size=3)
+
+
+class Lazy:
+    w = None
+
+    def __call__(self, x):
+        if self.w is None:
+            self.w = randn(6).reshape(2, 3) / 2
+            self.b = np.zeros(3)
+            self.b[1:] = randn(2)
+        self.mask = np.random.rand(3) < 0.7
+        return (x * self.w + self.b) * self.mask
+
+
+def captured(model):
+    return lambda x: model(x)
+
+
+@pytest.mark.parametrize(
+    ("make", "count"),
+    [
+        (lambda: cached(lambda: np.random.rand(2, 3) < 0.5), 2),
+        (lambda: cached(lambda: np.random.rand(2, 3) < 0.5, functools.lru_cache), 2),
+        (lambda: cached_generator(functools.cache), 2),
+        (lambda: captured(Lazy()), 3),
+    ],
+)
+def test_what_is_drawn_once_is_kept(make, count, recordings):
+    np.testing.assert_equal(five_calls(make, amp.compile), five_calls(make, lambda f: f))
+    assert len(recordings) == count
+
+
+def test_a_lazy_weight_is_left_as_a_plain_array():
+    amp.compile(captured(model := Lazy()))(X)
+    seed()
+    assert type(model.w) is np.ndarray
+    np.testing.assert_array_equal(model.w, randn(2, 3) / 2)
+
+
+def test_a_cleared_cache_draws_again():
+    noise = functools.lru_cache(lambda: randn(3))
+    f = amp.compile(lambda x: x * 0 + noise())
+    for _ in range(2):
+        np.testing.assert_array_equal([f(X)[0] for _ in range(3)], [noise()] * 3)
+        noise.cache_clear()
+
+
+def using(source, draw):
+    return lambda x: x * draw(source)
+
+
+def branching_on_a_cached_draw():
+    noise = functools.cache(lambda: randn(3))
+    return lambda x: x * noise() if noise()[0] > 0 else x
+
+
+def with_its_own_generator():
+    distribution = scipy.stats.norm()
+    distribution.random_state = np.random.default_rng(0)
+    return lambda x: x * distribution.rvs()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: cached_generator(functools.lru_cache),
+        lambda: using(scipy.stats.qmc.Halton(3, seed=0), lambda s: s.random(1)),
+        lambda: using(np.random.SeedSequence(0), lambda s: s.spawn(1)[0].generate_state(1) % 99),
+        branching_on_a_cached_draw,
+        with_its_own_generator,
+    ],
+)
+def test_a_hidden_generator_is_not_frozen(make):
+    found = five_calls(make, amp.compile, lambda f: warned(f, 5)[0])
+    np.testing.assert_equal(found, five_calls(make, lambda f: f))
+
+
+def test_nor_is_that_of_pytorch():
+    torch = pytest.importorskip("torch")
+    f = amp.compile(lambda x: x[0, 0] * torch.rand(()).item())
+    results, message = warned(lambda: f(X), 4)
+    assert (len(set(results)), "PyTorch's generator" in message) == (4, True)
+
+
+def test_a_seed_that_is_an_argument_raises_with_its_line():
+    with pytest.raises(amp.TracingError, match=r"^test_draws.py:\d+ .*a number is needed"):
+        amp.compile(lambda n: np.random.default_rng(n).random())(np.array(3))
+
+
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache])
+def test_an_audit_replays_a_cached_generator(cache):
+    function = cached_generator(cache)
+    assert amp.audit(function, X).passed
+    np.testing.assert_array_equal(function(X), cached_generator(cache)(X))

@@ -26,6 +26,9 @@ def program(source, expression):
     scope = {"__name__": "program", "X": X, "amp": amp, "np": np}
     exec("import array, collections, contextvars, dataclasses, datetime, enum, io", scope)
     exec("import itertools, logging, os, queue, random, time, types", scope)
+    exec(
+        "import functools, operator, scipy.interpolate, scipy.sparse, scipy.stats, threading", scope
+    )
     exec(f"{textwrap.dedent(source)}\ndef f(x): return {expression}", scope)
     return scope
 
@@ -52,6 +55,9 @@ class Model:
 
 model, SHIFT = Model(), 1
 """
+CACHED = "get = functools.%s(lambda: types.SimpleNamespace(k=1))"
+POINTS = "@dataclasses.dataclass\nclass A: k: int = 1\na, b = A(), A()"
+THING = "class A: k = 1\na = A(); a.k = 1\n"
 MODES = "Mode = enum.Enum('Mode', 'A B'); mode = Mode.A"
 
 # The state, what the function returns, a change, and the change back.
@@ -104,6 +110,31 @@ CHANGES = [
     (MODEL, "model(x)", "model.options['gain'] = 3", "model.options['gain'] = 1"),
     (MODEL, "Model()(x)", "Model.train = True", "Model.train = False"),
     (MODEL, "2 * model * x", "SHIFT = 2", "SHIFT = 1"),
+    (CACHED % "cache", "x * get().k", "get().k = 2", "get().k = 1"),
+    (CACHED % "lru_cache", "x * get().k", "get().k = 2", "get().k = 1"),
+    (
+        "a = functools.partial(dict, k=1)",
+        "x * a()['k']",
+        "a.keywords['k'] = 2",
+        "a.keywords['k'] = 1",
+    ),
+    (THING + "get = operator.attrgetter('k')", "x * get(a)", "a.k = 2", "a.k = 1"),
+    (THING + "s = {a}", "x * sum(b.k for b in s)", "a.k = 2", "a.k = 1"),
+    (THING + "s = np.array([a])", "x * s[0].k", "a.k = 2", "a.k = 1"),
+    ("class A(np.ndarray): k = 1\na = X.view(A)", "x * a.k", "a.k = 2", "del a.k"),
+    (POINTS, "x * (a == b)", "a.k = 2", "a.k = 1"),
+    ("a = {'k': 1}; v = a.values()", "x * sum(v)", "a['k'] = 2", "a['k'] = 1"),
+    ("a = threading.Event()", "x * a.is_set()", "a.set()", "a.clear()"),
+    (
+        "from os import getenv",
+        "x * int(getenv('G', 1))",
+        "os.environ['G'] = '2'",
+        "del os.environ['G']",
+    ),
+    ("a = np.poly1d([1, 2])", "x * a(2)", "a[0] = 3", "a[0] = 2"),
+    ("a = np.polynomial.Polynomial([1, 2])", "x * a(2)", "a.coef[0] = 3", "a.coef[0] = 1"),
+    ("a = scipy.stats.norm(0, 1)", "x * a.pdf(1)", "a.args = 0, 2", "a.args = 0, 1"),
+    ("a = scipy.sparse.lil_array((3, 3)); a[1, 1] = 1", "a @ x", "a[1, 1] = 2", "a[1, 1] = 1"),
 ]
 
 
@@ -133,6 +164,15 @@ def test_a_change_records_again_and_going_back_does_not(
         ("log = logging.getLogger('a')", "log.debug('x') or x", "log.info('y')"),
         ("", "x * np.random.default_rng(0).random()", ""),
         ("from numpy.random import default_rng", "x * default_rng(0).random()", ""),
+        ("table = functools.cache(np.ones)", "x * table(3)", "table(4)[:] += 1"),
+        ("table = functools.lru_cache(lambda n: np.ones(n))", "x * table(3)", "table(4)[:] += 1"),
+        (CACHED % "cache", "x * get().k", "get().steps = object()"),
+        (POINTS, "x * (a is b)", "a.k += 1"),
+        ("lock = threading.Lock()", "x * lock.acquire(), lock.release() or x", ""),
+        ("a = scipy.stats.gamma(2)", "x * a.pdf(1)", "a.rvs()"),
+        ("a = scipy.stats.multivariate_normal([0, 1])", "x * a.pdf([1, 1])", "a.rvs()"),
+        ("a = scipy.interpolate.CubicSpline(X, X)", "x * a(0.5)", ""),
+        ("a = np.vectorize(abs, otypes=[float])", "x * a(X)", ""),
         ("seed = 3", "x * np.random.RandomState(seed).rand()", ""),
         (MODEL, "model(x)", "model.steps += 1; model.options['epoch'] += 1; model.last = X + 1"),
         (MODEL + "model.loader = itertools.count()", "model(x)", "next(model.loader)"),
@@ -320,6 +360,32 @@ def test_nor_are_they_under_a_profiler():
     f = amp.compile(lambda x: x[1] * np.random.default_rng().random())
     with cProfile.Profile():
         assert len(set(warned(lambda: f(X), 4)[0])) == 4
+
+
+def test_whether_a_file_exists_is_asked_at_each_call(tmp_path):
+    path = tmp_path / "stop"
+    f = amp.compile(lambda x: x[1] * path.exists())
+    results, message = warned(lambda: f(X), 3)
+    path.touch()
+    assert ([*results, f(X)], "it calls stat" in message) == ([0, 0, 0, 1], True)
+
+
+def test_a_cache_that_evicts_its_tables_causes_no_recording(recordings):
+    table = functools.lru_cache(2)(np.arange)
+    f = amp.compile(lambda x: x @ (table(len(x)) + 1))
+    assert [f(np.ones(n)) for n in (1, 2, 3, 4) * 2] == [1, 3, 6, 10] * 2
+    assert len(recordings) == 4
+
+
+def test_a_counter_in_a_cache_is_not_frozen():
+    state = functools.cache(lambda: types.SimpleNamespace(n=0))
+
+    @amp.compile
+    def f(x):
+        state().n += 1
+        return x[1] * state().n
+
+    assert warned(lambda: f(X), 6)[0] == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_file_is_read_at_each_call_unless_it_is_cached(tmp_path, recordings):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from amp.base.containers import cell_contents
 from amp.base.sites import is_installed, is_library, is_standard_library
 from amp.tracing.idioms.bytecode import is_only_called
 
@@ -48,7 +49,7 @@ def bindings(function: Any, packages: set[str], wanted: Collection[int]) -> list
         packages.add(package_of(function.__globals__))
     found = list(_in_globals(function.__globals__, packages, wanted))
     for owner, name, cell in _cells(function, set()):
-        if id(x := _contents(cell)) in wanted:
+        if id(x := cell_contents(cell)) in wanted:
             found += [_of_cell(cell)] if is_only_called(owner.__code__, name) else ()
         elif (scope := _namespace_of(x)) and scope is not function.__globals__:
             found += _in_globals(scope, packages, wanted) if _is_users(scope, packages) else ()
@@ -80,7 +81,7 @@ def _cells(function: FunctionType, seen: set[int]) -> Iterator[tuple[FunctionTyp
     seen.add(id(function))
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield function, name, cell
-        if type(x := _contents(cell)) is FunctionType and id(x) not in seen:
+        if type(x := cell_contents(cell)) is FunctionType and id(x) not in seen:
             yield from () if is_installed(x.__code__.co_filename) else _cells(x, seen)
 
 
@@ -146,12 +147,5 @@ def _may_be_users(file: str) -> bool:
 
 def _of_cell(cell: CellType) -> Binding:
     return Binding(
-        functools.partial(_contents, cell), functools.partial(setattr, cell, "cell_contents")
+        functools.partial(cell_contents, cell), functools.partial(setattr, cell, "cell_contents")
     )
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # it is empty
-        return None
