@@ -103,7 +103,7 @@ class Boundary:
     def _wanted(self, x: Any) -> bool:
         if is_plain_array(x) or id(x) in self._stand_ins:
             return True
-        return (self._adapt is not None and type(x) is Tracer) or _is_followed(x)
+        return self._adapt is not None if type(x) is Tracer else type(x) is idioms.Buffer
 
     def _trace(self, x: Any) -> Any:
         if id(x) in self._stand_ins:
@@ -132,10 +132,6 @@ class Boundary:
         if tracer.home is not None and tracer.home.dtype == term.dtype:
             return tracer.home
         return hand_out(term)
-
-
-def _is_followed(x: Any) -> bool:
-    return issubclass(type(x), Proxy) and x.is_followed
 
 
 def entering(function: Callable[..., Any]) -> Callable[[F], F]:

@@ -11,22 +11,25 @@ _CALLS = ("CALL", "BINARY_SUBSCR", "BINARY_SLICE")
 _NAMES = ("LOAD_DEREF", "LOAD_FAST", "LOAD_GLOBAL")
 
 
-@functools.lru_cache(maxsize=4096)
-def called_at(code: CodeType, offset: int, or_imported: bool) -> str | None:
-    """Return the attribute that an instruction looks up only to call it, if it does.
+def called_at(code: CodeType, offset: int) -> str | None:
+    """Return the attribute that an instruction looks up only to call it, if it does."""
+    instructions, at = _at(code, offset)
+    is_attribute = at >= 0 and instructions[at].opname in ("LOAD_ATTR", "LOAD_METHOD")
+    return instructions[at].argval if is_attribute and _is_called(instructions, at) else None
 
-    What a module's top level makes outlives the traced call, so its look-ups do not count.
-    """
-    instructions = _instructions(code)
-    at = bisect.bisect_right(instructions, offset, key=lambda x: x.offset) - 1
-    found = instructions[at]
-    if code.co_name == "<module>":
+
+def imported_at(code: CodeType, offset: int) -> str | None:
+    """Return the name that an instruction imports, if the function does nothing but call it."""
+    instructions, at = _at(code, offset)
+    if at < 0 or instructions[at].opname != "IMPORT_FROM":
         return None
-    if found.opname == "IMPORT_FROM":
-        local = instructions[at + 1].argval
-        return found.argval if or_imported and is_only_called(code, local) else None
-    is_attribute = found.opname in ("LOAD_ATTR", "LOAD_METHOD")
-    return found.argval if is_attribute and _is_called(instructions, at) else None
+    return instructions[at].argval if is_only_called(code, instructions[at + 1].argval) else None
+
+
+def _at(code: CodeType, offset: int) -> tuple[list[dis.Instruction], int]:
+    """Find an instruction. None of a module's top level counts: what that makes outlives a call."""
+    instructions = [] if code.co_name == "<module>" else _instructions(code)
+    return instructions, bisect.bisect_right(instructions, offset, key=lambda x: x.offset) - 1
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,17 +10,18 @@ import operator
 import sys
 import threading
 from collections.abc import Callable
-from types import MethodType, ModuleType
+from types import CodeType, FrameType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from amp.base.sites import is_installed
+from amp.base.sites import is_installed, is_library
 from amp.tracing.context import REGION, TracedCall
 from amp.tracing.idioms import imported
-from amp.tracing.idioms.bytecode import called_at
+from amp.tracing.idioms.bytecode import called_at, imported_at
 
 Handler = Callable[..., Any]
 """It is called as `handler(original, *args, **kwargs)`."""
 
+_MOST_LOOK_UPS = 1024
 _HANDLERS: dict[str, Handler] = {}
 _BY_NAME: set[str] = set()
 
@@ -164,21 +165,36 @@ def _hooked_class(path: str, names: tuple[str, ...]) -> type:
 
 
 def _hook(path: str, name: str) -> property:
-    members, handler = vars(sys.modules[path]), _HANDLERS[f"{path}.{name}"]
-    usual = _substitute_for(f"{path}.{name}", id(members[name]))
-    by_name = f"{path}.{name}" in _BY_NAME
+    dotted, members = f"{path}.{name}", vars(sys.modules[path])
+    handler, original = _HANDLERS[dotted], members[name]
+    usual = _substitute_for(dotted, id(original))
+    # A call on the spot is in traced code for certain, so it can go straight to the handler.
+    direct = functools.partial(handler, original) if callable(original) else usual
+    look_ups: dict[tuple[int, int], tuple[Any, str | None, CodeType]] = {}
+
+    def judged(frame: FrameType) -> tuple[Any, str | None, CodeType]:
+        """Return what this instruction gets, and its package if it is of an installed one."""
+        code = frame.f_code
+        if is_library(code.co_filename):
+            return None, None, code
+        # The name is another if an extension that the user's code has called is asking.
+        is_called = called_at(code, frame.f_lasti) == name
+        is_imported = dotted in _BY_NAME and imported_at(code, frame.f_lasti) == name
+        package = imported.package_of(frame.f_globals) if is_installed(code.co_filename) else None
+        return direct if is_called else usual if is_imported else None, package, code
 
     def get(_: ModuleType) -> Any:
-        value, region = members[name], REGION.get()
-        if region is None:
-            return value
-        code = (frame := sys._getframe(1)).f_code
-        if is_installed(code.co_filename) and not (
-            region.call.packages and imported.package_of(frame.f_globals) in region.call.packages
-        ):
-            return value
-        if called_at(code, frame.f_lasti, by_name) != name:  # An extension may be asking.
-            return value
-        return usual if value is usual.__wrapped__ else Substitute(value, handler)
+        if (region := REGION.get()) is None:
+            return members[name]
+        frame = sys._getframe(1)
+        # Hashing a code object is slow. An entry keeps its own alive, so that the id stays its.
+        if (known := look_ups.get(key := (id(frame.f_code), frame.f_lasti))) is None:
+            if len(look_ups) > _MOST_LOOK_UPS:
+                look_ups.clear()
+            known = look_ups[key] = judged(frame)
+        given, package, _code = known
+        if given is None or (package and package not in region.call.packages):
+            return members[name]
+        return given if members[name] is original else Substitute(members[name], handler)
 
     return property(get, lambda _, x: members.update({name: x}), lambda _: members.pop(name))

@@ -51,16 +51,18 @@ def _full(
 
 def _take_arrays(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Stack the lists of tracers among the first two arguments. Later ones are options."""
-    if args and (type(args[0]) in SEQUENCES or type(args[:2][-1]) in SEQUENCES):
-        args = (*map(_stacked, args[:2]), *args[2:])
+    for x in args[:2]:
+        if type(x) in SEQUENCES:
+            return original(*map(_stacked, args[:2]), *args[2:], **kwargs)
     return original(*args, **kwargs)
 
 
 def _join_arrays(original: Any, *args: Any, **kwargs: Any) -> Any:
-    if args and type(args[0]) in SEQUENCES:
+    if args and type(args[0]) in SEQUENCES and not SEQUENCES.isdisjoint(map(type, args[0])):
         args = (list(map(_stacked, args[0])), *args[1:])
     result = original(*args, **kwargs)
-    return adopted(result) if len(args) < 3 and "out" not in kwargs else result
+    is_new = type(result) is np.ndarray and len(args) < 3 and "out" not in kwargs
+    return adopted(result) if is_new else result
 
 
 def _stacked(x: Any) -> Any:

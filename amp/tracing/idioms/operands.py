@@ -9,7 +9,7 @@ import numpy as np
 from amp.base.containers import rebuilt
 from amp.tracing.tracer import Tracer
 
-SEQUENCES = (list, tuple, deque)
+SEQUENCES = frozenset({list, tuple, deque})
 
 
 def arrays_in(items: Iterable[Any]) -> list[Any]:
