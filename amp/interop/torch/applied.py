@@ -104,7 +104,7 @@ def _check_not_reduced(root: torch.nn.Module, policy: Policy) -> None:
     """Refuse to cast under DDP, whose hooks a parameter loses when its dtype changes."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return
-    changed = {id(x) for x, _ in storage.casts(root, policy) if x.requires_grad}
+    changed = {id(x.tensor) for x, _ in storage.casts(root, policy) if x.tensor.requires_grad}
     gc.collect()  # A module does not know what wraps it, so look among the live objects.
     for wrapper in gc.get_objects():
         is_ddp = issubclass(type(wrapper), torch.nn.parallel.DistributedDataParallel)

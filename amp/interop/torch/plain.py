@@ -80,9 +80,14 @@ def _cast_model(model: torch.nn.Module, policy: Policy, kept: list[str], recasts
     if wide:
         lines += [
             *(f"wide {'|=' if i else '='} {part}" for i, part in enumerate(wide)),
-            "for x in (*model.parameters(), *model.buffers()):  # in place of model.to(...)",
-            "    if x.is_floating_point():",
-            f"        x.data = x.data.to(torch.float32 if x in wide else {low})",
+            "def stored(x):",
+            f"    dtype = torch.float32 if x in wide else {low}",
+            "    return x.to(dtype) if x.is_floating_point() else x",
+            "for m in model.modules():  # in place of model.to(...)",
+            "    for x in m.parameters(recurse=False):",
+            "        x.data = stored(x).data",
+            "    for name, x in m.named_buffers(recurse=False, remove_duplicate=False):",
+            "        setattr(m, name, stored(x))",
         ]
     else:
         lines.append(f"model.to({low})")

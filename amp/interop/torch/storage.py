@@ -39,8 +39,8 @@ class Stored(NamedTuple):
 
 def stored_in(root: torch.nn.Module) -> Iterator[Stored]:
     for path, module in root.named_modules():
-        own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        for name, x in own:
+        buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+        for name, x in (*module.named_parameters(recurse=False), *buffers):
             if x.dtype in (*CASTABLE, torch.float64):
                 yield Stored(path or ROOT, module, name, x)
 
@@ -51,24 +51,29 @@ def kept_by(policy: Policy, root: torch.nn.Module) -> list[Stored]:
     return [x for x in stored_in(root) if any(keeps_tensor(e, x.path, x.name) for e in entries)]
 
 
-def casts(root: torch.nn.Module, policy: Policy) -> Iterator[tuple[torch.Tensor, torch.dtype]]:
+def casts(root: torch.nn.Module, policy: Policy) -> Iterator[tuple[Stored, torch.dtype]]:
     """Yield each tensor whose dtype a policy of level O2 changes, with its new dtype.
 
     A tied weight is kept if any of its places is.
     """
     kept = {id(x.tensor) for x in kept_by(policy, root)}
-    for *_, x in stored_in(root):
-        dtype = torch.float32 if id(x) in kept else getattr(torch, policy.dtype)
-        if x.dtype != dtype:
+    for x in stored_in(root):
+        dtype = torch.float32 if id(x.tensor) in kept else getattr(torch, policy.dtype)
+        if x.tensor.dtype != dtype:
             yield x, dtype
 
 
 def cast(root: torch.nn.Module, policy: Policy) -> None:
     """Cast a model in place, as `Module.to` would, but for the tensors that the policy keeps."""
-    for x, dtype in casts(root, policy):
-        gradient, x.grad = x.grad, None
-        x.data = x.data.to(dtype)
-        x.grad = None if gradient is None else gradient.to(dtype)
+    for stored, dtype in casts(root, policy):
+        x = stored.tensor
+        if stored.is_buffer:
+            # A loaded buffer is often a view, and `torch.export` refuses one unlike its base.
+            setattr(stored.module, stored.name, x.to(dtype))
+        else:
+            gradient, x.grad = x.grad, None
+            x.data = x.data.to(dtype)
+            x.grad = None if gradient is None else gradient.to(dtype)
 
 
 def narrow_dtype(root: torch.nn.Module) -> torch.dtype | None:

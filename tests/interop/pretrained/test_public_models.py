@@ -117,9 +117,8 @@ def test_the_verdict_is_what_happens_and_the_fix_holds_after_export(name, dtype,
         alone = real_error(copy.deepcopy(model).to(low if level == "O2" else None), exported=False)
         fixes = []
         if not report.passed:
-            fixes.append(
-                real_error(apply_policy(copy.deepcopy(model), report.policy), exported=True)
-            )
+            loaded = Pretrained(name, None).model  # Unlike a copy's, its buffers are views.
+            fixes.append(real_error(apply_policy(loaded, report.policy), exported=True))
             exec(report.plain_fix.code, {"model": model, "torch": torch})
             fixes.append(real_error(model, exported=True))
 

@@ -288,3 +288,13 @@ def test_a_modules_name_stays_text_in_the_plain_fix():
         model.add_module(f"{i}', 'x\"\n) + 1/0 #, " * 9, layer)
     without_amp(model, amp.audit(model, X, level="O2"))
     assert relative_error(model(X.half()), overflowing()(X)) < 1e-2
+
+
+@pytest.mark.parametrize("fix", [with_amp, without_amp])
+def test_a_cast_model_exports_when_a_buffer_is_a_view_as_after_from_pretrained(fix, tmp_path):
+    model = overflowing().append(nn.BatchNorm1d(2)).eval()
+    model[4].running_mean = torch.zeros(1, 2).view(2)
+    expected = model(X)
+    fix(model, amp.audit(model, X, level="O2"))
+    assert model[4].running_mean.dtype == torch.float16
+    assert relative_error(exported(Served(model, "O2"), tmp_path), expected) < 1e-2
