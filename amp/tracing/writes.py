@@ -157,6 +157,8 @@ def _in_root(view: Tracer, dtype: np.dtype | None, index: Index) -> Region | Non
     while (origin := view.origin) is not None:
         looks.insert(0, (origin.op, origin.attrs))
         view = origin.parent
+    if dtype != held and all(op is not getitem for op, _ in looks[:-1]):
+        return None  # A view of the whole root gives it the write's dtype, as in a graph.
     try:
         region = locate(root.shape, looks)
     except (IndexError, TypeError, ValueError):  # the write itself raises it, for the right array

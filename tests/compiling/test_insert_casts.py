@@ -174,6 +174,12 @@ def widens_a_half(x, w):
     return h, np.full_like(x.astype(np.float16), 0.1)
 
 
+def writes_through_a_reshape(x, w):
+    h = x.copy()
+    h.reshape(-1)[1] = 4
+    return h
+
+
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
 @pytest.mark.parametrize(
@@ -189,6 +195,7 @@ def widens_a_half(x, w):
         lambda x, w: {"same": x, "constant": np.ones(3), "index": (x @ w).argmax(), "n": 3},
         writes_outside_autocast,
         widens_a_half,
+        writes_through_a_reshape,
     ],
 )
 def test_code_whose_casts_depend_on_the_dtypes_around_it(function, dtype, policy):
