@@ -12,7 +12,7 @@ from amp.auditor.metrics import BUILT_IN, L2, parse_metric
 from amp.auditor.report import Report
 from amp.auditor.search import Search, search
 from amp.auditor.subject import Output, Subject
-from amp.auditor.trials import Bench, Trial
+from amp.auditor.trials import Bench, Trial, is_repeatable
 from amp.auditor.verdict import FINITE, Criterion, OutputError
 from amp.base.arguments import real
 from amp.base.formats import NARROW_FORMATS
@@ -153,8 +153,10 @@ def _check_float32(bench: Bench, blank: Trial) -> Report | None:
                 blank.errors = [OutputError(broken.name, batch, L2, blank.criterion.l2_rtol)]
             notes = bench.subject.notes
             return Report(name, status, blank, bench.headroom, None, findings, notes, bench.runs)
+    if len(bench.reproduced) == len(bench.references):
+        return None
     errors, noise = bench.repeat_float32()
-    if max(error.error for error in errors) > min(blank.criterion.l2_rtol / 10, 1e-4):
+    if not is_repeatable(errors, blank.criterion):
         blank = Trial(blank.policy, Criterion(L2, *[blank.criterion.l2_rtol] * 2), errors)
         return Report(name, "not_repeatable", blank, bench.headroom, None, runs=bench.runs)
     if noise:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -21,6 +21,12 @@ from amp.policy import Policy
 _DEFAULT_SCALE, _LARGEST_SCALE = 2.0**16, 2.0**60
 REPEATABLE = Criterion(L2, 1e-4, 1e-4)
 """How close two float32 runs must be. They may differ in the order of their sums."""
+
+
+def is_repeatable(errors: Iterable[OutputError], criterion: Criterion) -> bool:
+    """Return whether two float32 runs that differ by `errors` are close enough to judge by."""
+    return all(x.error <= min(criterion.l2_rtol / 10, REPEATABLE.rtol) for x in errors)
+
 
 PROGRESS: ContextVar[Callable[[str, int], None]] = ContextVar("progress", default=lambda *_: None)
 """The callback that is told what an audit is doing, and how many runs it has made."""
@@ -144,6 +150,8 @@ class Bench:
         """Run each batch in float32, and keep that as its reference."""
         subject = self.subject
         self.references = [Reference() for _ in range(subject.batches)]
+        self.reproduced: set[int] = set()
+        """The batches whose every output a second run has already given again."""
         self.count()
         for batch, reference in enumerate(self.references):
             try:

@@ -13,7 +13,7 @@ from amp.auditor.metrics import L2
 from amp.auditor.report import Report
 from amp.auditor.subject import Key, Output
 from amp.auditor.traced import TracedSubject
-from amp.auditor.trials import REPEATABLE, Bench, Reference, Trial
+from amp.auditor.trials import REPEATABLE, Bench, Reference, Trial, is_repeatable
 from amp.auditor.verdict import Criterion, OutputError, compare
 from amp.base.formats import FLOAT32
 
@@ -34,7 +34,10 @@ def vet(subject: TracedSubject, bench: Bench, blank: Trial) -> Report | None:
         if any(event.rounded_to for event in traced.events.values()):
             continue
         plain = subject.run_untraced(batch, FLOAT32)
-        if not (apart := _failing(traced.outputs, plain, batch, REPEATABLE)):
+        gaps = compare(traced.outputs, plain, batch, REPEATABLE)
+        if len(gaps) == len(traced.outputs) and is_repeatable(gaps, criterion):
+            bench.reproduced.add(batch)  # never with gradients, which a plain run lacks
+        if not (apart := {x.name for x in gaps if not x.passed}):
             continue
         plain = _determined(subject, bench, batch, [x for x in plain if x.name in apart])
         if plain and not subject.in_float64:

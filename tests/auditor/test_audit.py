@@ -52,7 +52,7 @@ def test_a_healthy_model_gives_no_finding(call, dtype, grad):
     report = amp.audit(*call, dtype=dtype, grad=grad)
     assert (report.passed, report.findings, report.low_precision_share) == (True, [], 1), report
     assert report.policy == amp.Policy(dtype)
-    assert report.runs == 4 + any("rounding noise" in note for note in report.notes)
+    assert report.runs == 3 + grad + any("rounding noise" in note for note in report.notes)
 
 
 def test_three_faults_in_a_gpt_make_three_findings_within_the_budget():
