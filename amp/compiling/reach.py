@@ -29,7 +29,7 @@ from typing import Any
 import numpy as np
 
 from amp.base.containers import ATOMS, IMMUTABLE, Attribute, attributes, cell_contents, parts
-from amp.base.devices import is_array
+from amp.base.devices import is_array, on_device
 from amp.compiling import links
 from amp.compiling.caches import Cache, is_cache, is_table
 from amp.compiling.links import MISSING, Link
@@ -136,7 +136,7 @@ class Reach:
             self._whole(name, x)
 
     def _whole(self, name: str, x: Any) -> None:
-        if is_array(x) and not is_users(type(x)):
+        if on_device(x) or (is_array(x) and not is_users(type(x))):
             if type(x) is np.ndarray and x.dtype == object:
                 self._pending += [(f"an item of {name}", item, ()) for item in x.flat]
             return
