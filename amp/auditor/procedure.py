@@ -157,7 +157,7 @@ def _check_float32(bench: Bench, blank: Trial) -> Report | None:
         return None
     errors, noise = bench.repeat_float32()
     if not is_repeatable(errors, blank.criterion):
-        blank = Trial(blank.policy, Criterion(L2, *[blank.criterion.l2_rtol] * 2), errors)
+        blank = Trial(blank.policy, blank.criterion.by_l2(), errors)
         return Report(name, "not_repeatable", blank, bench.headroom, None, runs=bench.runs)
     if noise:
         bench.subject.notes.append(

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from amp.auditor.measure import relative_error
-from amp.auditor.metrics import L2
 from amp.auditor.report import Report
 from amp.auditor.subject import Key, Output
 from amp.auditor.traced import TracedSubject
@@ -27,7 +26,7 @@ _DIFFERS = (
 def vet(subject: TracedSubject, bench: Bench, blank: Trial) -> Report | None:
     """Take the reference in float64 if it needs that, or return a report if tracing changes it."""
     bench.count()
-    criterion = Criterion(L2, *[blank.criterion.l2_rtol] * 2)
+    criterion = blank.criterion.by_l2()
     for batch in range(subject.batches):
         traced = bench.references[batch]
         # After the function's own 16-bit cast, plain NumPy stays in 16 bits, and is no reference.

@@ -34,6 +34,10 @@ class Criterion:
         rtol = rtol or metric.rtol or default
         return cls(metric, rtol, rtol if metric is L2 else default)
 
+    def by_l2(self) -> "Criterion":
+        """Return the criterion that holds every output to this one's L2 tolerance."""
+        return Criterion(L2, self.l2_rtol, self.l2_rtol)
+
     def metric_of(self, output: Output, beside: Sequence[Output]) -> Metric:
         """Return the metric that judges one of a batch's outputs."""
         metric, is_discrete = self.metric, not is_inexact(output.values.dtype)

@@ -123,7 +123,7 @@ def check_parameters(tree: Tree) -> None:
     for i, leaf in enumerate(leaves):
         if leaf.__class__ is np.ndarray and is_numeric(leaf.dtype):  # the usual case
             continue
-        if not _is_sparse(leaf) and (problem := _hides_floats(leaf, own)):
+        if not is_sparse(leaf) and (problem := _hides_floats(leaf, own)):
             raise TypeError(f"the parameter {paths(structure)[i]!r} {problem}")
         if problem := _passes_for_a_constant(leaf):
             name = summary([paths(structure)[i]])
@@ -139,14 +139,15 @@ def _passes_for_a_constant(leaf: Any) -> str | None:
     elif isinstance(leaf, Mapping) and any(map(_floats_in, leaf.values())):
         kind = type(leaf).__name__
         return f"is a {kind}, which amp does not look into. Convert it with dict(). {otherwise}"
-    elif _is_sparse(leaf):
+    elif is_sparse(leaf):
         return f"is a sparse matrix. To train it, convert it with .toarray(). {otherwise}"
     elif isinstance(leaf, array.array) and leaf.typecode in "fd":
         return f"is an array.array. Convert it with np.array(). {otherwise}"
     return None
 
 
-def _is_sparse(leaf: Any) -> bool:
+def is_sparse(leaf: Any) -> bool:
+    """Return whether `leaf` comes from `scipy.sparse`, without importing that."""
     return type(leaf).__module__.startswith("scipy.sparse")
 
 

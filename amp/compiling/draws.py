@@ -21,6 +21,7 @@ from amp.compiling.reach import Reach
 from amp.tracing import idioms
 from amp.tracing.context import REGION, TracedCall, inherited_region, setting
 from amp.tracing.escapes import is_unknown, refuse_compiling
+from amp.tracing.term import resolved
 from amp.tracing.tracer import Tracer
 
 _OUTSIDE = "Draw outside the compiled function, or index with rng.permutation(n)."
@@ -147,12 +148,12 @@ class RecordedRandomState(np.random.RandomState):
 def _plain(x: Any) -> Any:
     if type(x) in (tuple, list):
         return type(x)(map(_plain, x))
-    x = x.resolved() if type(x) is idioms.Buffer else x
+    x = resolved(x)
     return x.term.data if type(x) is Tracer else x
 
 
 def _is_unknown(x: Any) -> bool:
-    x = x.resolved() if type(x) is idioms.Buffer else x
+    x = resolved(x)
     return type(x) is Tracer and is_unknown(x)
 
 

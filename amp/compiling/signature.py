@@ -8,6 +8,7 @@ import numpy as np
 
 from amp.base.containers import ATOMS, IMMUTABLE, children_of, parts
 from amp.base.formats import is_numeric
+from amp.base.trees import is_sparse
 from amp.compiling.opaque import is_iterator
 from amp.passes.common_subexpressions import fingerprint
 from amp.tracing.idioms import Buffer
@@ -155,7 +156,7 @@ def _by_value(x: Any, path: Path) -> Any:
         return type(x), frozenset(x) if isinstance(x, set) else repr(x)
     if is_iterator(x):  # a function that uses one runs eagerly, whichever it is
         return type(x)
-    if type(x).__module__.startswith("scipy.sparse.") and hasattr(x, "tocsr"):
+    if is_sparse(x) and hasattr(x, "tocsr"):
         held = x if x.format in ("csr", "csc") else x.tocsr()  # it is a constant of the recording
         digests = [fingerprint(part) for part in (held.data, held.indices, held.indptr)]
         return type(x), *digests, f"a sparse {x.shape} with entries {hash(tuple(digests)):#x}"

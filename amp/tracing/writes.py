@@ -114,9 +114,8 @@ def _write(
         root._term = Term(hand_out(root._term), root._term.borrowed is True)
     else:
         before = root._term
-        if stores and in_working_copy(
-            before
-        ):  # they may be views of what is about to be overwritten
+        if stores and in_working_copy(before):
+            # The data and the index may be views of what is about to be overwritten.
             data, index = _copied(data), tuple(map(_copied, index))
         replace()
         if before.data is root.home and not before.borrowed:

@@ -118,7 +118,7 @@ class Server:
 
     def _served(self, measured: Trial, prepare: Preparation) -> Trial:
         self._bench.doing = "running as it is served"
-        self._bench.runs += 1
+        self._bench.count()
         policy, criterion, serve = measured.policy, measured.criterion, self._subject.serve
         trial = dataclasses.replace(measured, errors=[], exception="")
         for batch, reference in enumerate(self._bench.references):

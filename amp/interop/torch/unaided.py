@@ -5,6 +5,7 @@ not passed, unless its user has shown that it will have them, by giving a policy
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -69,17 +70,15 @@ def _wrapped(fixed: Trial, bench: Bench, subject: TorchSubject, server: Server) 
         widened = {name for name, dtype in attempts[0] if dtype == torch.float32}
         attempts.append(attempts[0] | {x for x in narrowing if x[0] not in widened})
     for recasts in attempts:
-
-        def prepare(
-            copy: torch.nn.Module, policy: Policy, recasts: plain.Recasts = recasts
-        ) -> None:
-            plain.apply(copy, plain.source(copy, policy, recasts))
-
-        with _without_amp(subject, prepare):
+        with _without_amp(subject, functools.partial(_apply_plain_fix, recasts)):
             verified = _in_plain_pytorch(whole, fixed.criterion, bench)
         if verified is not None:
             return server.confirm_code(verified, plain.source(model, verified.policy, recasts))
     return None
+
+
+def _apply_plain_fix(recasts: plain.Recasts, module: torch.nn.Module, policy: Policy) -> None:
+    plain.apply(module, plain.source(module, policy, recasts))
 
 
 @contextlib.contextmanager
