@@ -5,6 +5,7 @@ from amp.api import audit
 from amp.base.errors import NonFiniteError, PrecisionWarning, TracingError
 from amp.compiling.compile import compile
 from amp.compiling.make_graph import make_graph
+from amp.optim.monitor.writer import Monitor
 from amp.optim.scaling import LossScaler, check_finite_and_unscale, update_loss_scaling
 from amp.optim.wrapper import MixedPrecision, StepResult
 from amp.passes.insert_casts import insert_casts
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LossScaler",
     "MixedPrecision",
+    "Monitor",
     "NonFiniteError",
     "Policy",
     "PrecisionWarning",

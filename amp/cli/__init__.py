@@ -1,11 +1,11 @@
-"""Define the `amp` command. It exits with 1 if the model misses the tolerance, 2 on bad input."""
+"""Define the `amp` command. It exits with 1 if it finds a fault, and 2 on bad input."""
 
 from typing import Annotated
 
 import typer
 
 import amp
-from amp.cli import audit, convert, doctor, lists
+from amp.cli import audit, convert, doctor, lists, report
 
 app = typer.Typer(
     help="Mixed precision for NumPy: find the line that breaks in 16 bits.",
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.command()(audit.audit)
 app.command()(convert.convert)
+app.command()(report.report)
 app.command()(lists.lists)
 app.command()(doctor.doctor)
 

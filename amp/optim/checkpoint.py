@@ -13,20 +13,21 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from amp.backends.updates import Counters, MultiTensor, Weights
 from amp.base import trees
-from amp.base.arguments import count
+from amp.base.arguments import count, real
 from amp.base.errors import NonFiniteError
 from amp.base.files import FilePath, replacing, sync
 from amp.base.formats import FLOAT32, Array, is_numeric
 from amp.base.sites import caller
 from amp.distributed.group import RankGroup, throughout
+from amp.optim.groups import Group
 from amp.optim.parameters import Parameters
 from amp.optim.scaling import new_scaling
 from amp.optim.stepper import Stepper
+from amp.optim.tensor_files import write_tensors
 from amp.tracing.term import is_plain_array
 
 VERSION = 1
@@ -50,10 +51,11 @@ def save(
             if stages and len(set(stages.share(os.path.abspath(path)))) < stages.size:
                 raise ValueError(f"each stage needs a file of its own, but two would write {path}")
             for field, column in _whole_columns(stepper, kernels):
-                for name, x in zip(names, column, strict=True) if writes else ():
-                    tensors[f"{field}/{name}"] = kernels.download(x)
+                for i, x in column.items() if writes else ():
+                    tensors[f"{field}/{names[i]}"] = kernels.download(x)
             if writes:
-                others = carried | ({"loss_sum": stepper.sums[-1]} if stepper.pending else {})
+                others = carried | _rule_states(stepper)
+                others |= {"loss_sum": stepper.sums[-1]} if stepper.pending else {}
                 tensors |= {name: kernels.download(x) for name, x in others.items()}
                 next(writing)
         # The stages' files are of use only as a set, so none is replaced until all are written.
@@ -75,9 +77,10 @@ def load(
                 file = stack.enter_context(safe_open(os.fspath(path), "numpy"))
                 record = _record(file)
                 pending = _check_settings(record, identity, stepper.accumulate)
-                counters = Counters(
-                    *(count(k, record["counters"][k], at_least=0) for k in Counters._fields)
-                )
+                counters = _counters(record["counters"])
+                others = [_counters(record["group_counters"][g.glob]) for g in stepper.others]
+                rates = _assigned_rates(record.get("assigned_rates", {}), stepper)
+                logged = count("logged", record.get("logged_steps", counters.applied), at_least=0)
                 scaling = new_scaling(*record["scaling"])
                 seed = count("seed", record["seed"], at_least=0) % 2**32
                 _check_tensors(file, _expected(stepper, pending), record["crc32"])
@@ -88,8 +91,36 @@ def load(
     if stepper.scaler.dynamic:
         scaling.scale[...] = max(float(scaling.scale), stepper.scaler.min_scale)
         stepper.scaler._state = scaling
-    stepper.rule = stepper.rule._replace(seed=seed)
-    stepper.restart(counters, pending)
+    stepper.seed = seed
+    for group, rate in rates.items():
+        group.schedule = rate
+    stepper.restart(counters, pending, others)
+    if stepper.watcher:
+        stepper.watcher.resume(logged)
+
+
+def _counters(entry: Mapping[str, Any]) -> Counters:
+    return Counters(*(count(k, entry[k], at_least=0) for k in Counters._fields))
+
+
+def _assigned_rates(saved: Mapping[str, Any], stepper: Stepper) -> dict[Group, float]:
+    """Return the rates that `opt.lr` was set to, for the groups whose rate is set as it was."""
+    return {
+        group: real("lr", saved[group.glob]["to"], at_least=0)
+        for group in stepper.groups
+        if group.glob in saved and saved[group.glob]["from"] == group.first_rate
+    }
+
+
+def _rule_states(stepper: Stepper) -> dict[str, Array]:
+    """Return the arrays of the state that a user's rules keep."""
+    names = stepper.parameters.names()
+    return {
+        f"state/{names[i]}/{path}": x
+        for group in stepper.groups
+        for i, state in group.states.items()
+        for path, x in state.arrays.items()
+    }
 
 
 def _names(parameters: Parameters) -> list[str]:
@@ -118,19 +149,21 @@ def _carried(parameters: Parameters) -> dict[str, Array]:
     return tensors
 
 
-def _whole_columns(stepper: Stepper, kernels: MultiTensor) -> Iterator[tuple[str, list[Array]]]:
+def _whole_columns(
+    stepper: Stepper, kernels: MultiTensor
+) -> Iterator[tuple[str, dict[int, Array]]]:
     """Yield one kind of tensor at a time, so that no rank holds all of the sharded state."""
     store = stepper.parameters.store
     values = store.values(kernels)
     (squares,) = kernels.fetch(kernels.squared_norms(values)).get()
     if problem := stepper.parameters.first_nonfinite(squares):
         raise NonFiniteError(f"nothing was saved, since training has diverged: {problem}")
-    yield "value", values
+    yield "value", dict(enumerate(values))
     del values
-    for field in store.fields:
-        yield field, store.whole(kernels, [getattr(row, field) for row in store.own.rows])
+    for field in store.columns:
+        yield field, store.whole_column(kernels, field)
     if stepper.pending:
-        yield "gradient_sum", store.mean_arrays(kernels, stepper.sums[:-1])
+        yield "gradient_sum", dict(enumerate(store.mean_arrays(kernels, stepper.sums[:-1])))
 
 
 def _writing(
@@ -143,27 +176,40 @@ def _writing(
         **identity,
         "accumulate": stepper.accumulate,
         "pending": stepper.pending,
-        "seed": stepper.rule.seed,
+        "seed": stepper.seed,
         "counters": stepper.counters()._asdict(),
         "scaling": [scaler.scale, scaler.good_steps, scaler.bad_steps],
         "crc32": {name: _checksum(x) for name, x in tensors.items()},
     }
+    record |= _optional_entries(stepper)
     record[_RECORD_CHECKSUM] = _record_checksum(record)
     with replacing(path) as scratch:
-        try:
-            safetensors.numpy.save_file(tensors, scratch, {_KEY: json.dumps(record)})
-        except SafetensorError as error:
-            raise _as_os_error(error) from None
+        write_tensors(scratch, tensors, {_KEY: json.dumps(record)})
         sync(scratch)
         yield
+
+
+def _optional_entries(stepper: Stepper) -> dict[str, Any]:
+    with stepper.kernels() as kernels:
+        counters = {group.glob: group.counted(kernels)._asdict() for group in stepper.others}
+    rates = {
+        group.glob: {"from": group.first_rate, "to": group.schedule}
+        for group in stepper.groups
+        if isinstance(group.schedule, float) and group.schedule != group.first_rate
+    }
+    entries = {"group_counters": counters, "assigned_rates": rates}
+    logged = {"logged_steps": stepper.watcher.steps()} if stepper.watcher else {}
+    return {key: entry for key, entry in entries.items() if entry} | logged
 
 
 def _expected(stepper: Stepper, pending: int) -> dict[str, Array]:
     """Return, for each tensor that the file must have, an array of its shape."""
     parameters = stepper.parameters
-    fields = ["value", *parameters.store.fields, *(["gradient_sum"] if pending else [])]
-    named = list(zip(_names(parameters), parameters.weights.working, strict=True))
-    expected = {f"{field}/{name}": x for field in fields for name, x in named}
+    names, working = _names(parameters), parameters.weights.working
+    of_all = dict.fromkeys(["value", "gradient_sum"] if pending else ["value"], range(len(names)))
+    fields: dict[str, Any] = {**of_all, **parameters.store.columns}
+    expected = {f"{field}/{names[i]}": working[i] for field in fields for i in fields[field]}
+    expected |= _rule_states(stepper)
     expected |= {"loss_sum": stepper.sums[-1]} if pending else {}
     return expected | {f"carried/{name}": x for name, x in parameters.carried.originals.items()}
 
@@ -177,12 +223,15 @@ def _take(file: Any, stepper: Stepper, kernels: MultiTensor, pending: int) -> No
     for i, (name, row) in enumerate(zip(parameters.names(), store.own.rows, strict=True)):
         value = store.own_part(i, file.get_tensor(f"value/{name}"))
         kernels.assign(Weights([row]), [kernels.conform(value)])
-        for field in store.fields:
-            copy(getattr(row, field), store.own_part(i, file.get_tensor(f"{field}/{name}")))
+        for field, column in store.columns.items():
+            if i in column:
+                copy(column[i], store.own_part(i, file.get_tensor(f"{field}/{name}")))
         if pending:
             copy(stepper.sums[i], file.get_tensor(f"gradient_sum/{name}"))
     if pending:
         copy(stepper.sums[-1], file.get_tensor("loss_sum"))
+    for name, x in _rule_states(stepper).items():
+        copy(x, file.get_tensor(name))
     for name in parameters.carried.originals:
         parameters.carried.restore(name, file.get_tensor(f"carried/{name}"))
 
@@ -252,11 +301,3 @@ def _check_tensors(file: Any, expected: Mapping[str, Array], checksums: Mapping[
 
 def _checksum(x: np.ndarray) -> int:
     return zlib.crc32(x.reshape(-1).view(np.uint8).data)
-
-
-def _as_os_error(error: Exception) -> OSError:
-    """Recover the `OSError` of a failed write, whose errno safetensors gives only as text."""
-    number = str(error).rpartition("(os error ")[2].partition(")")[0]
-    if number.isdecimal():
-        return OSError(int(number), os.strerror(int(number)))
-    return OSError(None, str(error))

@@ -2,7 +2,8 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -41,7 +42,9 @@ class Parameters:
         keep_fp32: Sequence[str],
         frozen: Sequence[str] = (),
         no_decay: Sequence[str] = (),
+        fields: Mapping[str, Sequence[str]] = MappingProxyType({"*": ()}),
     ) -> None:
+        """`fields` names the state of the parameters in each group, by the group's glob."""
         trees.check_parameters(params)
         params = copy_with(params, is_inexact_number, np.asarray)
         leaves, self._structure = trees.flatten(params)
@@ -69,12 +72,15 @@ class Parameters:
                 f"the parameter {self._paths[unreal[0]]!r} is {leaves[unreal[0]].dtype}; only real "
                 "floats can be trained. Name a constant in `frozen`."
             )
+        self.globs = _globs_of(firsts, list(fields), owners)
+        """For each parameter, the glob of its group."""
         real = [i for i in fixed if is_float(leaves[i].dtype)]
         with kernels_for([leaves[places[0]] for places in floats]) as kernels:
             sources = [kernels.conform(leaves[i]) for i in firsts]
             dtypes = [dtype if leaves[i].ndim > 1 and i not in kept else FLOAT32 for i in firsts]
             decays = [i not in undecayed for i in firsts]
-            self.store = WeightStore(kernels, sources, dtypes, decays, layout)
+            state = [fields[glob] for glob in self.globs]
+            self.store = WeightStore(kernels, sources, dtypes, decays, state, layout)
             self.weights = self.store.weights
             (squares,) = kernels.fetch(kernels.squared_norms(self.store.own.working)).get()
             if problem := self.first_nonfinite(squares, sources):
@@ -156,7 +162,7 @@ class Parameters:
             raise ValueError(
                 f"{trees.summary(replaced)} in opt.params was replaced, which the optimizer cannot "
                 "follow. Name state that the model changes, such as running statistics, in "
-                "`frozen`. To change a weight, make a new optimizer from an edited opt.master."
+                "`frozen`. To change a weight, use opt.assign."
             )
         known = {*map(id, self._leaves), *map(id, self.carried.frozen().values())}
         added = [
@@ -238,3 +244,24 @@ class Parameters:
                 return f"the parameter {path!r} holds an inf or a NaN in float32"
             return f"the parameter {path!r} holds an inf or a NaN, and {end}; {remedy}"
         return None
+
+
+def _globs_of(firsts: list[int], globs: list[str], owners: list[tuple[str, int]]) -> list[str]:
+    """Return, for each parameter, the first glob that matches any of its paths."""
+    found: dict[int, str] = {}
+    for glob in globs:
+        matched = trees.matching("the optimizers", [glob], owners).intersection(firsts)
+        if matched <= found.keys() and glob != "*":
+            caller().warn(
+                f"the optimizer for {glob!r} trains nothing: what that glob matches is frozen, or "
+                "an earlier glob matches it too, and the first match decides",
+                RuntimeWarning,
+            )
+        found |= dict.fromkeys(matched - found.keys(), glob)
+    missing = set(firsts) - found.keys()
+    if left := [path for path, i in owners if i in missing]:
+        raise ValueError(
+            f'no glob of the optimizers matches {trees.summary(left)}: end them with "*", '
+            "or name what is not trained in `frozen`"
+        )
+    return [found[i] for i in firsts]

@@ -1,13 +1,14 @@
-"""Define the optimizers. Each is only hyperparameters: `MixedPrecision` holds all the state."""
+"""Define the optimizers that one kernel applies, and the two that wrap any other.
+
+Each is only hyperparameters: `MixedPrecision` holds all the state.
+"""
 
 import abc
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 
 from amp.backends.updates import Method, Rule
 from amp.base.arguments import count, flag, real
-
-Schedule = float | Callable[[int], float]
+from amp.optim.schedules import Schedule, checked_rate
 
 
 class Optimizer(abc.ABC):
@@ -17,7 +18,13 @@ class Optimizer(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def _schedule(self) -> Schedule: ...
+    def _schedule(self) -> Schedule | None:
+        """The learning rate, or None if the rule has none."""
+
+    @property
+    def _innermost(self) -> "Optimizer":
+        """The optimizer that turns a gradient into an update."""
+        return self
 
     @property
     def _name(self) -> str:
@@ -33,8 +40,7 @@ class Descent(Optimizer):
     weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
-        if not callable(self.lr):
-            real("lr", self.lr, at_least=0)
+        checked_rate(self.lr)
         real("weight_decay", self.weight_decay, at_least=0)
 
     @property
@@ -153,8 +159,12 @@ class Wrapping(Optimizer):
             )
 
     @property
-    def _schedule(self) -> Schedule:
+    def _schedule(self) -> Schedule | None:
         return self.inner._schedule
+
+    @property
+    def _innermost(self) -> Optimizer:
+        return self.inner._innermost
 
     @property
     def _name(self) -> str:

@@ -17,9 +17,10 @@ from amp.backends.updates import Scaling, ScalingRule
 from amp.base import trees
 from amp.base.arguments import count, real
 from amp.base.devices import Device, common_device, device_of, on_device, to_device, to_host
-from amp.base.formats import FLOAT32, FORMATS, Array, is_float, normal_range
+from amp.base.formats import BOOL, FLOAT32, FORMATS, Array, is_float, normal_range
 from amp.base.trees import Tree
 from amp.compiling.feeds import Live, at_each_call, refuse_recording
+from amp.optim import traced_scaling
 from amp.optim.placement import check_on, kernels_for
 
 _SMALLEST_SCALE, _LARGEST_SCALE = normal_range(FLOAT32)
@@ -29,7 +30,8 @@ def check_finite_and_unscale(grads: Tree, scale: Array) -> tuple[Tree, Array]:
     """Return new gradients divided by `scale`, and whether any of them holds an inf or a NaN.
 
     16-bit gradients come back as float32, since unscaling them in 16 bits would undo the scaling.
-    For CuPy gradients nothing waits: the flag is an array on their GPU, as `scale` may be.
+    For CuPy gradients nothing waits: the flag is an array on their GPU, as `scale` may be. Inside
+    `amp.compile` it is an array too.
 
     Args:
         grads: A tree of float arrays, in which None is passed through.
@@ -42,6 +44,8 @@ def check_finite_and_unscale(grads: Tree, scale: Array) -> tuple[Tree, Array]:
     ({'w': array([0.5       , 0.00097656], dtype=float32)}, False)
     """
     leaves, structure = trees.flatten(grads)
+    if traced_scaling.is_traced(scale, *leaves):
+        return traced_scaling.unscale(leaves, structure, _traced("scale", scale, FLOAT32))
     arrays = {
         i: g if on_device(g) else np.asarray(g) for i, g in enumerate(leaves) if g is not None
     }
@@ -85,6 +89,7 @@ def update_loss_scaling(
     The counters count steps in a row. The scale is computed in float32, never falls below
     `min_scale`, and does not rise if it would overflow. `stop_update` keeps all three as they are.
     If any of the first four arguments is on a GPU, so are the results, and nothing waits.
+    Inside `amp.compile` the results are arrays of rank 0.
 
     Args:
         found_inf: Whether this step's gradients held an inf or a NaN.
@@ -107,6 +112,11 @@ def update_loss_scaling(
         decr_ratio,
         min_scale,
     )
+    if traced_scaling.is_traced(found_inf, scale, good_steps, bad_steps, *trees.flatten(grads)[0]):
+        counts = {"good_steps": good_steps, "bad_steps": bad_steps}
+        numbers = [_traced(name, x, np.dtype(np.int64)) for name, x in counts.items()]
+        flag, scale = _traced("found_inf", found_inf, BOOL), _traced("scale", scale, FLOAT32)
+        return traced_scaling.advance(rule, flag, Scaling(scale, *numbers), grads)
     device = common_device([found_inf, scale, good_steps, bad_steps])
     state = new_scaling(scale, good_steps, bad_steps, device)
     _advance(rule, found_inf, state, grads)
@@ -217,6 +227,11 @@ def chosen_scaler(scaler: object, dtypes: Iterable[np.dtype]) -> LossScaler | No
     return scaler
 
 
+def scaler_kind(scaler: LossScaler | None) -> str:
+    """Return the word for a scaler in checkpoints and logs."""
+    return "none" if scaler is None else "dynamic" if scaler.dynamic else "static"
+
+
 def _rule(
     dynamic: bool, interval: int, patience: int, growth: float, backoff: float, min_scale: float
 ) -> ScalingRule:
@@ -243,14 +258,28 @@ def new_scaling(
 def _number(name: str, x: Array, dtype: np.dtype, device: Device) -> Array:
     """Copy `x` to a scalar array on `device`. Its range is checked unless that would wait."""
     if device is None or not on_device(x):
-        x = to_host(x)
+        x = _alone(name, to_host(x))
         if dtype.kind != "b":
             x = _scale(name, x) if dtype == FLOAT32 else count(name, x, at_least=0)
         return to_device(np.array(x, dtype), device)
+    with device:
+        return _alone(name, to_device(x, device)).astype(dtype)
+
+
+def _traced(name: str, x: Array, dtype: np.dtype) -> Array:
+    """Return `x` as a scalar for traced code. A traced one's range cannot be checked."""
+    if traced_scaling.is_traced(x):
+        return _alone(name, x).astype(dtype)
+    return _number(name, x, dtype, device_of(x))
+
+
+def _alone(name: str, x: Array) -> Array:
+    """Take the number out of an array of one element, such as Paddle's scale of shape [1]."""
+    if not getattr(x, "ndim", 0):
+        return x
     if x.size != 1:
         raise TypeError(f"{name} must be one number, not an array of shape {x.shape}")
-    with device:
-        return to_device(x, device).reshape(()).astype(dtype)
+    return x.reshape(())
 
 
 def _scale(name: str, value: float) -> float:

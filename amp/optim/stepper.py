@@ -4,20 +4,24 @@ The state is all in the backend's arrays, and no result is read here, so the sam
 processor and queue work on a device.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import Counters, Delivered, Delivery, MultiTensor, Rule, Scaling, Settings
-from amp.base.arguments import real
+from amp.backends.reference.planning import judge
+from amp.backends.updates import Counters, Delivered, Delivery, MultiTensor, Scaling, Settings
+from amp.base.errors import NonFiniteError
 from amp.base.formats import FLOAT32, Array
 from amp.distributed.group import RankGroup, throughout
+from amp.optim.groups import Group
+from amp.optim.monitor.watcher import Watcher
 from amp.optim.parameters import Parameters
 from amp.optim.placement import kernels_for
 from amp.optim.results import StepReader, StepResult
-from amp.optim.rules import Schedule
+from amp.optim.rules import SGD
 from amp.optim.scaling import LossScaler
 
 
@@ -25,14 +29,21 @@ class Stepper:
     def __init__(
         self,
         parameters: Parameters,
-        rule: Rule,
-        schedule: Schedule,
+        groups: Sequence[Group],
         scaler: LossScaler | None,
         accumulate: int,
+        clip_norm: float,
+        seed: int,
+        watcher: Watcher | None,
     ) -> None:
-        self.parameters, self.rule, self.accumulate = parameters, rule, accumulate
+        self.parameters, self.groups, self.accumulate = parameters, groups, accumulate
         self.scaler = scaler or LossScaler(1, dynamic=False)
-        self._schedule, self._store = schedule, parameters.store
+        self.clip_norm, self.seed, self.watcher = clip_norm, seed, watcher
+        self._store = parameters.store
+        fused = (group for group in groups if group.arrays is None)
+        self._lead = next(fused, None) or Group("", SGD(0), parameters)
+        """The group whose decision also moves the scaler on, and is reported."""
+        self.others = [group for group in groups if group is not self._lead]
         shapes = [x.shape for x in parameters.weights.working]
         with self.kernels() as kernels:
             self.sums = kernels.allocate([*shapes, ()], FLOAT32) if accumulate > 1 else []
@@ -48,14 +59,16 @@ class Stepper:
         """Return the scaler's state, moved to the parameters' device if it is not there."""
         return self.scaler._on(self.parameters.device)
 
-    def restart(self, counters: Counters, pending: int) -> None:
+    def restart(self, counters: Counters, pending: int, others: Sequence[Counters] = ()) -> None:
         self.pending = pending
         """How many gradients are in `sums`."""
         self._latest: Delivery = Delivered((np.array(counters, np.int64),))
         self._reader = StepReader(self.parameters)
         self._has_stepped = False
         with self.kernels() as kernels:
-            self._counters = kernels.upload(np.array(counters, np.int64))
+            starts = [counters, *(others or [Counters()] * len(self.others))]
+            for group, start in zip([self._lead, *self.others], starts, strict=True):
+                group.counters = kernels.upload(np.array(start, np.int64))
 
     def counters(self) -> Counters:
         """Return the counters after the last step, waiting for it but not for later work."""
@@ -66,7 +79,7 @@ class Stepper:
         facts = {
             "the use of a GPU": self.parameters.device is not None,
             "accumulate": self.accumulate,
-            "clip_norm": self.rule.clip_norm,
+            "clip_norm": self.clip_norm,
             "the scaler": repr(self.scaler._rule()),
             "the count of gradients in this step": self.pending,
         }
@@ -87,10 +100,14 @@ class Stepper:
         scaled: bool,
     ) -> StepResult:
         """Take one step. `stages` are the ranks that hold the rest of the model, and step too."""
-        scaling, scaling_rule, store = self.scaling(), self.scaler._rule(), self._store
-        is_last, rate = self.pending + 1 == self.accumulate, self._rate
-        if is_last and (self.accumulate > 1 or store.replicas or stages):
-            rate = self._settled_rate(stages)
+        scaling, store, watcher = self.scaling(), self._store, self.watcher
+        is_last = self.pending + 1 == self.accumulate
+        rate_of: Callable[[Group], float] = self.rate
+        if is_last and (self.accumulate > 1 or store.replicas or stages or self.others):
+            rate_of = self._settled_rates(stages)
+        if watcher and is_last and watcher.wants_sample:
+            paused = {i for group in self.groups if group.is_paused(rate_of) for i in group.members}
+            watcher.probe(kernels, grads, self.scaler.scale if scaled else 1.0, paused)
         self._has_stepped = True
         terms = [*grads, self._no_loss if loss is None else kernels.conform(loss)]
         if store.replicas:
@@ -101,7 +118,7 @@ class Stepper:
             kernels.accumulate(self.sums, terms, 1 / self.accumulate, scale, first=not self.pending)
             self.pending = 0 if is_last else self.pending + 1
             if not is_last:
-                return self._reader.result(kernels.fetch(None, scaling.scale, None, loss), aux)
+                return self._result(kernels.fetch(None, scaling.scale, None, loss), aux, kernels)
             terms, grads, scaled = self.sums, self.sums[:-1], False
 
         if store.replicas:
@@ -110,23 +127,82 @@ class Stepper:
         else:
             squares = kernels.squared_norms(terms)
         judged = squares if stages is None else self._over_stages(kernels, squares, stages)
-        settings = Settings(self.rule, scaling_rule, rate, scaled)
-        plan, verdict = kernels.decide(settings, scaling, self._counters, judged)
-        self._latest = kernels.fetch(self._counters, verdict, squares, loss)
-        store.update(kernels, self.rule.method, plan, grads)
-        self._reader.review(self._latest, kernels)
-        return self._reader.result(self._latest, aux)
+        updates, verdict = self._decide(kernels, grads, judged, rate_of, scaled)
+        self._latest = kernels.fetch(self._lead.counters, verdict, squares, loss)
+        for update in updates:
+            update()
+        store.publish()
+        result = self._result(self._latest, aux, kernels)
+        try:
+            self._reader.review(self._latest, kernels)
+        except NonFiniteError as error:
+            if watcher:
+                watcher.note_error(error)
+            raise
+        return result
+
+    def rate(self, group: Group) -> float:
+        """Return a group's learning rate for the coming step."""
+        return group.rate(lambda: self.counters().applied)
 
     def averages(self, kernels: MultiTensor) -> list[Array]:
         """Return each weight's mean over both windows, or its value if no step has been taken."""
-        weights, counters = self._store.own, self.counters()
-        means = kernels.values(weights)
-        if steps := counters.closed_window + counters.open_window:
-            closed = [w.closed_window for w in weights.rows]
-            kernels.accumulate(means, closed, counters.closed_window / steps, first=True)
-            opened = [w.open_window for w in weights.rows]
-            kernels.accumulate(means, opened, counters.open_window / steps, first=False)
-        return self._store.whole(kernels, means)
+        values = kernels.values(self._store.own)
+        for group in self.groups:
+            counters = group.counted(kernels)
+            if steps := counters.closed_window + counters.open_window:
+                means = [values[i] for i in group.members]
+                closed = [w.closed_window for w in group.weights.rows]
+                kernels.accumulate(means, closed, counters.closed_window / steps, first=True)
+                opened = [w.open_window for w in group.weights.rows]
+                kernels.accumulate(means, opened, counters.open_window / steps, first=False)
+        return self._store.whole(kernels, values)
+
+    def _decide(
+        self,
+        kernels: MultiTensor,
+        grads: list[Array],
+        squares: Array,
+        rate_of: Callable[[Group], float],
+        scaled: bool,
+    ) -> tuple[list[Callable[[], None]], Array]:
+        """Move the scaler and the counters on, and return each group's update and the verdict.
+
+        All groups judge the same norms at the same scale, so they skip together.
+        """
+        scaling, moving, factor = self.scaling(), self.scaler._rule(), None
+        if unfused := [group for group in self.others if group.arrays]:
+            # These rules run from the host, which must wait to know whether the step is skipped.
+            (known,) = kernels.fetch(squares).get()
+            factor = judge(known, self.scaler.scale if scaled else 1.0, self.clip_norm)[1]
+        # A user's rule runs here, so that nothing has changed if it raises.
+        results = {
+            group: group.new_values(kernels, grads, factor, self.counters().applied, rate_of(group))
+            for group in unfused
+            if factor is not None
+        }
+        updates: list[Callable[[], None]] = []
+        for group in (*self.others, self._lead):
+            rule = group.rule._replace(seed=self.seed)
+            scaling_rule = moving if group is self._lead else moving._replace(dynamic=False)
+            if group.arrays:
+                settings = Settings(rule, scaling_rule, lambda: 1.0, scaled=False)
+            else:
+                rule = rule._replace(clip_norm=self.clip_norm)
+                settings = Settings(rule, scaling_rule, partial(rate_of, group), scaled)
+            plan, verdict = kernels.decide(settings, scaling, group.counters, squares)
+            if group.arrays:
+                updates.append(partial(group.store_values, kernels, plan, results.get(group, ())))
+            elif own := [grads[i] for i in group.members]:
+                update = partial(self._store.update, kernels, rule.method, plan, own, group.weights)
+                updates.append(update)
+        return updates, verdict
+
+    def _result(self, report: Delivery, aux: Any, kernels: MultiTensor) -> StepResult:
+        result = self._reader.result(report, aux)
+        if self.watcher:
+            self.watcher.note(kernels, report, self._reader.result(report, None))
+        return result
 
     def _over_stages(self, kernels: MultiTensor, squares: Array, stages: RankGroup) -> Array:
         """Sum over the stages the squared norm of the gradient, and the square of the loss."""
@@ -135,14 +211,9 @@ class Stepper:
         stages.link(self.parameters.device).all_reduce(totals)
         return totals
 
-    def _settled_rate(self, stages: RankGroup | None) -> Callable[[], float]:
-        """Compute the learning rate early, so that a schedule that raises changes no rank."""
+    def _settled_rates(self, stages: RankGroup | None) -> Callable[[Group], float]:
+        """Compute the learning rates early, so that a schedule that raises changes nothing."""
         with throughout(self._store.replicas, stages, "a step") as facts:
-            rate = facts["the learning rate"] = self._rate()
-        return lambda: rate
-
-    def _rate(self) -> float:
-        if not callable(self._schedule):
-            return float(self._schedule)
-        applied = self.counters().applied
-        return real(f"the learning rate of step {applied}", self._schedule(applied), at_least=0)
+            rates = {group: self.rate(group) for group in (self._lead, *self.others)}
+            facts["the learning rate"] = ", ".join(str(rates[group]) for group in self.groups)
+        return rates.__getitem__

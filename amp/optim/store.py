@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp.backends.updates import Method, MultiTensor, Storage, Weight, Weights
+from amp.backends.updates import STATE, Method, MultiTensor, Storage, Weight, Weights
 from amp.base.devices import device_of
 from amp.base.formats import FLOAT32, Array, is_narrow
 from amp.distributed.group import RankGroup, together
@@ -20,14 +20,13 @@ class StateLayout(NamedTuple):
     """Says what an optimizer keeps for each weight, and which ranks share it."""
 
     storage: Storage = Storage.MASTER
-    fields: Sequence[str] = ()
-    """The fields of `Weight`, such as the moments, that each get a zeroed float32 array."""
     replicas: RankGroup | None = None
     shard: bool = False
 
 
 class WeightStore:
-    """Holds `sources` as working arrays of `dtypes`, with a zeroed float32 array for each field.
+    """Holds `sources` as working arrays of `dtypes`, with a zeroed float32 array for each of
+    their `fields`, such as the moments.
 
     A sharded store has only this rank's part of them until `publish` is called.
     """
@@ -38,10 +37,11 @@ class WeightStore:
         sources: Sequence[Array],
         dtypes: Sequence[np.dtype],
         decays: Sequence[bool],
+        fields: Sequence[Sequence[str]],
         layout: StateLayout,
     ) -> None:
-        storage, fields, replicas, shard = layout
-        self.fields, self.replicas, self._sharded = fields, replicas, bool(replicas and shard)
+        storage, replicas, shard = layout
+        self.replicas, self._sharded = replicas, bool(replicas and shard)
         shapes = [x.shape for x in sources]
         if replicas:
             self._link = replicas.link(device_of(sources[0]))
@@ -58,7 +58,12 @@ class WeightStore:
         own_shapes = [x.shape for x in parts]
         backed = list(itertools.compress(own_shapes, narrow))
         backings = iter(kernels.allocate(backed, _BACKING[storage]) if storage in _BACKING else ())
-        columns = {name: kernels.allocate(own_shapes, FLOAT32) for name in fields}
+        self.columns: dict[str, dict[int, Array]] = {}
+        """For each field, this rank's part of its array in each parameter that has it."""
+        for name in dict.fromkeys(itertools.chain(*fields)):
+            owners = [i for i, own in enumerate(fields) if name in own]
+            arrays = kernels.allocate([own_shapes[i] for i in owners], FLOAT32)
+            self.columns[name] = dict(zip(owners, arrays, strict=True))
         starts = itertools.accumulate(map(math.prod, shapes), initial=0)
         self.own = Weights(
             Weight(
@@ -67,7 +72,7 @@ class WeightStore:
                 storage=storage if narrow[i] else Storage.FLOAT32,
                 decays=decays[i],
                 position=start + (self._shards.spans[i].start if self._sharded else 0),
-                **{name: column[i] for name, column in columns.items()},
+                **{name: self.columns[name][i] for name in fields[i] if name in STATE},
             )
             for i, (part, start) in enumerate(zip(parts, starts, strict=False))
         )
@@ -96,12 +101,20 @@ class WeightStore:
     def values(self, kernels: MultiTensor) -> list[Array]:
         return self.whole(kernels, kernels.values(self.own))
 
-    def update(self, kernels: MultiTensor, method: Method, plan: Any, grads: list[Array]) -> None:
-        trust = kernels.trust_norms(plan, grads, self.own) if method is Method.LAMB else None
+    def whole_column(self, kernels: MultiTensor, field: str) -> dict[int, Array]:
+        """Gather a field's arrays, by the index of their parameter."""
+        column = self.columns[field]
+        parts = [column.get(i, x) for i, x in enumerate(self.own.working)]
+        return {i: x for i, x in enumerate(self.whole(kernels, parts)) if i in column}
+
+    def update(
+        self, kernels: MultiTensor, method: Method, plan: Any, grads: list[Array], rows: Weights
+    ) -> None:
+        """Update some of this rank's `rows`. The other ranks get them from `publish`."""
+        trust = kernels.trust_norms(plan, grads, rows) if method is Method.LAMB else None
         if trust is not None and self._sharded:
             self._link.all_reduce(trust)
-        kernels.update(method, plan, grads, self.own, trust)
-        self.publish()
+        kernels.update(method, plan, grads, rows, trust)
 
     def publish(self) -> None:
         """Complete each rank's working arrays with the others' parts."""

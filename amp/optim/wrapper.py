@@ -2,10 +2,12 @@
 
 import math
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
 from typing import Any, Literal
 
-from amp.backends.updates import STATE, Storage
+from amp.backends.updates import Storage
 from amp.base.arguments import choice, count, flag, real
 from amp.base.files import FilePath
 from amp.base.formats import FLOAT32, Array, format_named
@@ -14,11 +16,15 @@ from amp.base.trees import Tree, loaded
 from amp.compiling.feeds import Live, at_each_call, refuse_recording
 from amp.distributed.group import RankGroup, group_of, together
 from amp.distributed.pipeline import Pipeline
-from amp.optim import checkpoint, ranks
+from amp.optim import assignment, checkpoint, groups, ranks, tensor_files
+from amp.optim.groups import Group
+from amp.optim.monitor.watcher import Watcher
+from amp.optim.monitor.writer import Monitor, check_monitor
 from amp.optim.parameters import Parameters
 from amp.optim.results import StepResult
-from amp.optim.rules import Optimizer, check_optimizer
-from amp.optim.scaling import LossScaler, chosen_scaler
+from amp.optim.rules import Optimizer
+from amp.optim.scaling import LossScaler, chosen_scaler, scaler_kind
+from amp.optim.schedules import Schedule
 from amp.optim.stepper import Stepper
 from amp.optim.store import StateLayout
 from amp.policy import Policy
@@ -29,6 +35,20 @@ from amp.tracing.ties import trace_transposes
 from amp.tracing.variables import Variables
 
 _STORAGE = {storage.name.lower(): storage for storage in Storage}
+_SETTINGS = {
+    *("optimizer", "dtype", "weights", "scaler", "clip_norm", "accumulate", "monitor"),
+    *(
+        "keep_fp32",
+        "frozen",
+        "no_decay",
+        "learning_rate",
+        "weight_decay",
+        "momentum",
+        "betas",
+        "eps",
+    ),
+}
+"""The attributes that a user might set in the hope that the next step obeys."""
 _STAGE = "the pipeline's stage (an optimizer's comm may join only copies of one stage)"
 
 
@@ -39,7 +59,8 @@ class MixedPrecision(Live):
     below 2 always stay float32.
 
     Args:
-        optimizer: An update rule from `amp.optim`.
+        optimizer: An update rule from `amp.optim`, or a dict from globs over dotted paths to
+            rules. The first glob that matches a parameter decides its rule.
         params: A tree of arrays, which is copied.
         dtype: The format that the model computes in.
         weights: "master" keeps float32 masters, "kahan" and "stochastic" do without them, and
@@ -54,6 +75,7 @@ class MixedPrecision(Live):
         comm: A communicator of mpi4py. Its ranks start from rank 0's `params`, and step together
             on their mean gradient.
         shard: Whether to split the masters and moments over the ranks of `comm`.
+        monitor: An `amp.Monitor`, to log the run's numerical health.
 
     Raises:
         TypeError: An argument has the wrong type, or a parameter cannot be trained.
@@ -68,7 +90,7 @@ class MixedPrecision(Live):
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Mapping[str, Optimizer],
         params: Tree,
         *,
         dtype: Any = "float16",
@@ -82,13 +104,15 @@ class MixedPrecision(Live):
         seed: int = 0,
         comm: Any = None,
         shard: bool = False,
+        monitor: Monitor | None = None,
     ) -> None:
         group = None if comm is None else group_of(comm)
         self._replicas = replicas = group if group and group.size > 1 else None
         self._stages: RankGroup | None = None
         """The ranks of the last pipeline that this optimizer trained."""
         with together(replicas, "MixedPrecision") as facts:
-            check_optimizer(optimizer)
+            rules = groups.by_glob(optimizer)
+            check_monitor(monitor)
             params = loaded(params)
             storage = _STORAGE[choice("weights", weights, _STORAGE)]
             low = format_named(dtype)
@@ -98,27 +122,62 @@ class MixedPrecision(Live):
             seed = count("seed", seed, at_least=0)
             if (shard := flag("shard", shard)) and comm is None:
                 raise ValueError("shard=True needs ranks to split the state over: pass `comm`")
-            self._identity = {"optimizer": optimizer._name, "dtype": low.name, "weights": weights}
+            if shard:
+                groups.check_shardable(rules)
+            self._identity = {
+                "optimizer": groups.name(rules),
+                "dtype": low.name,
+                "weights": weights,
+            }
             if replicas:
-                facts |= self._identity | optimizer._rule._asdict() | {"seed": seed, "shard": shard}
+                facts |= self._identity | groups.settings(rules) | {"seed": seed, "shard": shard}
                 facts |= ranks.outline(params)
         if replicas:
             params = ranks.of_first_rank(params, replicas)
 
-        # Stochastic rounding takes a 32-bit key, so the seed is hashed.
-        rule = optimizer._rule._replace(clip_norm=limit, seed=zlib.crc32(str(seed).encode()))
-        fields = STATE[: rule.method.moments] + (("slow",) if rule.period else ())
-        fields += ("open_window", "closed_window") if rule.min_window else ()
-        layout = StateLayout(storage, fields, replicas, shard)
+        key = zlib.crc32(str(seed).encode())  # Stochastic rounding takes 32 bits.
+        layout = StateLayout(storage, replicas, shard)
+        fields = {glob: groups.fields_of(rule) for glob, rule in rules.items()}
         stored = FLOAT32 if weights == "float32" else low.dtype
         with together(replicas, "MixedPrecision") as facts:
-            self._parameters = Parameters(params, stored, layout, keep_fp32, frozen, no_decay)
-            self._stepper = Stepper(self._parameters, rule, optimizer._schedule, scaler, accumulate)
+            parameters = Parameters(params, stored, layout, keep_fp32, frozen, no_decay, fields)
+            grouped = [Group(glob, rule, parameters) for glob, rule in rules.items()]
+            self._watcher = (
+                Watcher(monitor, parameters, low.dtype, weights, scaler) if monitor else None
+            )
+            self._parameters = parameters
+            self._stepper = Stepper(
+                parameters, grouped, scaler, accumulate, limit, key, self._watcher
+            )
             if replicas:
                 facts |= self._parameters.treatment() | self._stepper.common_ground()
         self._parameters.store.publish()
         self._policy = Policy(low.dtype)
         self._has_scaler = scaler is not None
+        self._has_groups = isinstance(optimizer, Mapping)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS:
+            raise AttributeError(
+                f"setting {name} would have no effect. Only lr can be set: for the rest, make a "
+                "new optimizer and load a checkpoint of this one."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def lr(self) -> Any:
+        """The learning rate of the next step, or with groups a read-only mapping from their globs.
+
+        Set it to a number or a schedule, or with groups to a dict for some of them.
+        """
+        rates = {g.glob: partial(self._stepper.rate, g) for g in groups.rated(self._stepper.groups)}
+        found = {glob: at_each_call(read) for glob, read in rates.items()}
+        return MappingProxyType(found) if self._has_groups else found["*"]
+
+    @lr.setter
+    def lr(self, rate: Schedule | Mapping[str, Schedule]) -> None:
+        refuse_recording("setting lr")
+        groups.set_rates(self._stepper.groups, rate)
 
     @property
     def params(self) -> Tree:
@@ -133,7 +192,7 @@ class MixedPrecision(Live):
     @property
     def averaged(self) -> Tree:
         """A copy of the tree with the float32 means that `amp.optim.ModelAverage` keeps."""
-        if not self._stepper.rule.min_window:
+        if not any(group.rule.min_window for group in self._stepper.groups):
             raise AttributeError("no average is kept: wrap the optimizer in amp.optim.ModelAverage")
         return self._copy("averaged", self._stepper.averages)
 
@@ -162,11 +221,16 @@ class MixedPrecision(Live):
         # This nests as `throughout` does, except that `_in_stages` holds the innermost meeting.
         again = stages if self._replicas else None
         with together(again, "a step"), together(self._replicas, "a step") as facts:
+            self._check_monitor()
             grads, loss, aux = differentiate(fn, args, kwargs, has_aux)
             facts |= {_STAGE: stages.rank} if stages else {}
         with self._stepper.kernels() as kernels:
             grads = list(map(kernels.conform, grads))
-            return self._stepper.step(kernels, grads, loss, aux, stages, scaled=True)
+            result = self._stepper.step(kernels, grads, loss, aux, stages, scaled=True)
+        if self._watcher and not stages:
+            del grads
+            self._watcher.look_into(args, kwargs, partial(differentiate, fn, args, kwargs, has_aux))
+        return result
 
     def step(self, grads: Tree, *, scaled: bool | None = None) -> StepResult:
         """Take one step with gradients from any source, in the tree of `params`.
@@ -184,9 +248,40 @@ class MixedPrecision(Live):
                         "opt.scale: pass scaled=True or scaled=False"
                     )
                 scaled = flag("scaled", scaled or False)
+                self._check_monitor()
                 self._parameters.check_intact()
                 grads = self._parameters.gradients(grads, kernels)
             return self._stepper.step(kernels, grads, scaled=scaled)
+
+    def assign(self, tree: Tree) -> None:
+        """Overwrite weights and their masters, as to prune them or to load pretrained ones.
+
+        `tree` is like `params`, or any part of it, or a dict by dotted path. What it lacks, or has
+        None for, is left as it is, and so are the moments. With `comm`, every rank calls this, and
+        takes rank 0's values.
+
+        Raises:
+            ValueError: A path is unknown, or a value does not fit. Then nothing has changed.
+        """
+        refuse_recording("assign")
+        with self._stepper.kernels() as kernels:
+            assignment.assign(self._parameters, kernels, tree)
+
+    def export(self, path: FilePath, dtype: Any = None) -> None:
+        """Write the weights alone, as a safetensors file with each array under its dotted path.
+
+        The floats are those of `master`, in `dtype` or else in float32. With `comm` every rank
+        calls this, and rank 0 writes.
+
+        Raises:
+            ValueError: A weight does not fit `dtype`. Then what was at `path` is still there.
+        """
+        refuse_recording("export")
+        tree = self.master
+        with together(self._replicas, "export"):
+            chosen = FLOAT32 if dtype is None else format_named(dtype).dtype
+            if self._replicas is None or self._replicas.rank == 0:
+                tensor_files.export(path, tree, chosen)
 
     def save(self, path: FilePath) -> None:
         """Write all that `load` needs to go on bit for bit, as one safetensors file.
@@ -204,6 +299,10 @@ class MixedPrecision(Live):
         """
         refuse_recording("load")
         checkpoint.load(path, self._stepper, self._described(), self._stages)
+
+    def _check_monitor(self) -> None:
+        if self._watcher:
+            self._watcher.writer.check_turn()
 
     def _copy(self, name: str, values: Callable[[Any], Sequence[Array]]) -> Tree:
         def read() -> Tree:
@@ -253,5 +352,5 @@ class MixedPrecision(Live):
 
     def _described(self) -> dict[str, str]:
         """Return the settings that a checkpoint and the optimizer that loads it must share."""
-        kind = "dynamic" if self._stepper.scaler.dynamic else "static"
-        return self._identity | {"scaler": kind if self._has_scaler else "none"}
+        scaler = self._stepper.scaler if self._has_scaler else None
+        return self._identity | {"scaler": scaler_kind(scaler)}

@@ -12,7 +12,7 @@ import amp
 from amp import backends
 from amp.base import trees
 from amp.distributed import links, shards
-from amp.optim import SGD, Adam, AdamW, Lamb, Lookahead, ModelAverage
+from amp.optim import SGD, Adagrad, Adam, AdamW, Lamb, Lookahead, ModelAverage, RMSprop
 from tests.distributed.launch import barrier
 from tests.numerics import BF16, relative_l2
 from tests.optim.runs import MODES
@@ -22,6 +22,7 @@ RULES = [
     SGD(0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
     AdamW(lambda step: 0.05 / (1 + step)),
     ModelAverage(Lookahead(Lamb(0.1), k=2), min_window=2),
+    {"w": ModelAverage(RMSprop(0.1, momentum=0.5)), "b": Adagrad(), "*": Lamb(0.1)},
 ]
 
 

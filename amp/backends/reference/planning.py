@@ -60,17 +60,23 @@ def decide(
 ) -> tuple[UpdatePlan | None, np.ndarray]:
     rule, scaling_rule, rate, scaled = settings
     scale, before = float(scaling.scale), Counters(*counters.tolist())
-    carried = scale if scaled else 1.0
-    norm = math.sqrt(squares[:-1].sum()) / carried
-    skipped = not (math.isfinite(norm) and math.isfinite(squares[-1]))
-    if skipped:
+    norm, factor = judge(squares, scale if scaled else 1.0, rule.clip_norm)
+    skipped = factor is None
+    if factor is None:
         can_fall = scaling_rule.dynamic and scale > scaling_rule.min_scale
         plan, counters[:] = None, before._replace(hopeless=0 if can_fall else before.hopeless + 1)
     else:
-        clip = min(1.0, rule.clip_norm / (norm + 1e-6))
-        plan, counters[:] = _plan(rule, rate(), clip / carried, before)
+        plan, counters[:] = _plan(rule, rate(), factor, before)
     update_scaling(scaling_rule, skipped, scaling)
     return plan, np.array(Verdict(skipped, scale, norm), np.float64)
+
+
+def judge(squares: np.ndarray, scale: float, clip_norm: float) -> tuple[float, float | None]:
+    """Return the gradient's norm, and the factor that unscales and clips it, or None to skip."""
+    norm = math.sqrt(squares[:-1].sum()) / scale
+    if not (math.isfinite(norm) and math.isfinite(squares[-1])):
+        return norm, None
+    return norm, min(1.0, clip_norm / (norm + 1e-6)) / scale
 
 
 def scramble(x: Any) -> Any:

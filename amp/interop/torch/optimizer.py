@@ -1,17 +1,20 @@
 """Give any PyTorch optimizer float32 master weights and loss scaling."""
 
-import math
-from collections.abc import Callable, Iterator
+import contextlib
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from amp.base.arguments import real
-from amp.base.errors import NonFiniteError
-from amp.base.trees import summary
+from amp.interop.torch import gradients, methods, unscaling
 from amp.interop.torch.arrays import NARROW_DTYPES, is_narrow, widen
 from amp.interop.torch.calls import map_tensors
-from amp.optim.results import HOPELESS_SKIPS
+from amp.interop.torch.masters import Master, master_of
+from amp.interop.torch.monitoring import StepLogger
+from amp.interop.torch.stepping import Stepping
+from amp.optim.monitor.writer import Monitor, check_monitor
 from amp.optim.scaling import LossScaler, chosen_scaler
 
 VERSION = 1
@@ -23,6 +26,7 @@ def wrap_optimizer(
     *,
     scaler: LossScaler | str | None = "auto",
     clip_norm: float | None = None,
+    monitor: Monitor | None = None,
 ) -> "MasterWeights":
     """Return an optimizer that steps float32 copies of 16-bit parameters, and scales the loss.
 
@@ -32,9 +36,10 @@ def wrap_optimizer(
         optimizer: The optimizer to wrap. It is taken over, and must not be stepped directly.
         scaler: A `LossScaler`, None, or "auto": dynamic if a parameter is float16, and else none.
         clip_norm: The largest global L2 norm of the unscaled gradients.
+        monitor: An `amp.Monitor`, to log the run's numerical health.
 
     Raises:
-        TypeError: `optimizer` or `scaler` has the wrong type.
+        TypeError: An argument has the wrong type.
         ValueError: The optimizer is wrapped already, or `clip_norm` is not positive.
 
     >>> w = torch.nn.Parameter(torch.ones(1, dtype=torch.bfloat16))
@@ -53,38 +58,52 @@ def wrap_optimizer(
     dtypes = {p.dtype for group in optimizer.param_groups for p in group["params"]}
     scaler = chosen_scaler(scaler, [low for dtype, low in NARROW_DTYPES.items() if dtype in dtypes])
     limit = None if clip_norm is None else real("clip_norm", clip_norm, above=0)
-    return MasterWeights(optimizer, scaler, limit)
+    check_monitor(monitor)
+    logger = StepLogger(monitor, dtypes, scaler) if monitor else None
+    return MasterWeights(Stepping(optimizer, scaler, limit, logger))
+
+
+def _of_stepping(name: str, doc: str) -> Any:
+    def write(self: "MasterWeights", value: Any) -> None:
+        setattr(self._stepping, name, value)
+
+    return property(lambda self: getattr(self._stepping, name), write, doc=doc)
 
 
 class MasterWeights(torch.optim.Optimizer):
     """Wraps an optimizer that holds the masters, and shares its groups, state and hooks."""
 
-    def __init__(
-        self, inner: torch.optim.Optimizer, scaler: LossScaler | None, clip_norm: float | None
-    ) -> None:
-        self.inner, self.scaler, self.clip_norm = inner, scaler, clip_norm
-        self.skipped = False
-        """Whether the last step found an inf or a NaN, and so changed nothing."""
-        self.grad_norm = math.nan
-        """The last step's global gradient norm, unscaled and before clipping."""
-        self._working: dict[torch.Tensor, torch.Tensor] = {}  # by master
-        self._losses: list[torch.Tensor] = []
-        self._carried = 1.0  # the scale of those losses; another optimizer may move the scaler's
-        self._futile_skips = 0
-        inner._has_master_weights = True
-        for group in inner.param_groups:
+    inner = _of_stepping("inner", "The optimizer that was wrapped.")
+    scaler = _of_stepping("scaler", "The `LossScaler`, or None.")
+    clip_norm = _of_stepping("clip_norm", "The largest global norm of the gradients, or None.")
+    skipped = _of_stepping("skipped", "Whether the last step found an inf or a NaN, and stopped.")
+    grad_norm = _of_stepping("grad_norm", "The last step's norm, unscaled and before `clip_norm`.")
+
+    def __init__(self, stepping: Stepping) -> None:
+        self.__setstate__({"_stepping": stepping})
+        for group in self.inner.param_groups:
             self._adopt(group)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "inner" or name.startswith("__"):
+        if name == "_stepping" or name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_inners = not (name.startswith("_") or hasattr(type(self), name))
+        if is_inners and hasattr(self.inner, name):
+            setattr(self.inner, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if name != "step"}  # A scheduler sets it.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        self.inner._has_master_weights = True
+        methods.redirect(self._stepping)
+        unscaling.guard_plain_optimizers()
 
     def __repr__(self) -> str:
         return f"wrap_optimizer({self.inner!r})"
@@ -95,63 +114,56 @@ class MasterWeights(torch.optim.Optimizer):
         return self.scaler.scale if self.scaler else 1.0
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
-        """Call `loss.backward(**options)` at the loss scale. Several calls accumulate."""
-        if not self._losses:
-            self._carried = self.scale
-        (widen(loss) * self._carried).backward(**options)
-        self._losses.append(loss.detach())
+        """Call `loss.backward(**options)` at the loss scale. Several calls add up in float32."""
+        with self._scaled(loss) as scaled:
+            scaled.backward(**options)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def unscale(self) -> None:
+        """Take the loss scale out of the gradients, so that they can be clipped or read.
+
+        `step` does this if it was not done. A second call changes nothing.
+        """
+        self._stepping.unscale()
+
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """Unscale, clip, update and round; or skip it all if a gradient or the loss is not finite.
 
         A `closure` must call `backward`. Where its gradients overflow it is run again, at a lower
-        scale, since an optimizer that asks for them cannot be told to skip.
+        scale. `options` go to the wrapped optimizer's `step`.
         """
-        self._follow_model()
-        self.inner._opt_called = True  # Otherwise a scheduler warns after a skipped step.
-        try:
-            if closure is not None:
-                result = self.inner.step(lambda: self._evaluate(closure))
-            else:
-                result = self.inner.step() if self._take_gradients() else None
-        finally:
-            for master in self._working:
-                master.grad = None
-        if not self.skipped:
-            self._write_model()
-            if self.scaler:
-                self.scaler.update(False)
-        return result
+        return self._stepping.step(closure, options)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.inner.zero_grad(set_to_none)
-        self._losses.clear()
-        for parameter in self._working.values():
-            if set_to_none:
-                parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad = parameter.grad.detach().zero_()
+        for gradient in self._stepping.gradients():
+            gradient.forget()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        held = {master.working for master in self._stepping.masters()}
         self.inner.add_param_group(param_group)
         group = self.inner.param_groups[-1]
-        if not set(self._working.values()).isdisjoint(group["params"]):
+        if not held.isdisjoint(group["params"]):
             self.inner.param_groups.pop()
             raise ValueError("some parameters appear in more than one parameter group")
         self._adopt(group)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the inner optimizer's state, with the masters and the loss scale under "amp"."""
-        self._follow_model()
-        scaler = self.scaler and {name: getattr(self.scaler, name) for name in _SCALER_STATE}
-        masters = {i: p.detach() for i, p in enumerate(self._stepped()) if p in self._working}
-        own = {"version": VERSION, "masters": masters, "scaler": scaler}
-        return self.inner.state_dict() | {"amp": own | {"futile_skips": self._futile_skips}}
+        stepping = self._stepping
+        stepping.follow_model()
+        own = {
+            "version": VERSION,
+            "masters": {i: master.detach() for i, master in self._numbered_masters().items()},
+            "scaler": self.scaler and {name: getattr(self.scaler, name) for name in _SCALER_STATE},
+            "futile_skips": stepping.futile_skips,
+        }
+        if stepping.logger:
+            own["logged_steps"] = stepping.logger.writer.steps
+        return self.inner.state_dict() | {"amp": own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state, and write its masters to the model. A plain optimizer's state loads too."""
-        own = state_dict.get("amp")
-        masters = {i: p for i, p in enumerate(self._stepped()) if p in self._working}
+        own, masters = state_dict.get("amp"), self._numbered_masters()
         if own is not None:
             if own["version"] != VERSION:
                 raise ValueError(f"version {own['version']} is not one that this release reads")
@@ -160,105 +172,45 @@ class MasterWeights(torch.optim.Optimizer):
                 if saved != here:
                     raise ValueError(f"parameter {i} was saved with {saved}, but now has {here}")
         self.inner.load_state_dict({key: x for key, x in state_dict.items() if key != "amp"})
-        if own is not None:
-            for i, master in masters.items():
-                master.detach().copy_(own["masters"][i])
-            self._write_model()
-            self._futile_skips = own["futile_skips"]
-            for name in _SCALER_STATE if self.scaler and own["scaler"] else ():
-                setattr(self.scaler, name, own["scaler"][name])
+        if own is None:
+            return
+        for i, master in masters.items():
+            master.detach().copy_(own["masters"][i])
+            master.write_model()
+        self._stepping.futile_skips = own["futile_skips"]
+        for name in _SCALER_STATE if self.scaler and own["scaler"] else ():
+            setattr(self.scaler, name, own["scaler"][name])
+        if self._stepping.logger:
+            self._stepping.logger.writer.resume(own.get("logged_steps", 0))
+
+    def _scaled(self, loss: torch.Tensor) -> contextlib.AbstractContextManager[torch.Tensor]:
+        """Return a context that yields the scaled loss, for a trainer's own call of `backward`."""
+        held = self._stepping.gradients()
+        for gradient in held:
+            gradient.keep_wide()
+        if any(master.is_ahead for master in self._stepping.masters()):
+            warnings.warn(
+                "weights were written through the optimizer's param_groups, which hold masters, "
+                "and the model gets them only at the next step: this loss is of the old weights. "
+                "Write to the model's parameters, or wrap the outermost optimizer.",
+                RuntimeWarning,
+                3,
+            )
+        return gradients.backward_pass(loss, self.scaler, held)
 
     def _adopt(self, group: dict[str, Any]) -> None:
         for i, parameter in enumerate(group["params"]):
             if is_narrow(parameter.dtype):
-                master = torch.nn.Parameter(parameter.detach().float())
-                group["params"][i], self._working[master] = master, parameter
+                group["params"][i] = master = master_of(parameter)
                 if state := self.inner.state.pop(parameter, None):
                     self.inner.state[master] = {
                         name: map_tensors(widen, x) for name, x in state.items()
                     }
+            elif not isinstance(parameter, Master):
+                gradients.follow(parameter)
 
-    def _stepped(self) -> Iterator[torch.Tensor]:
-        return (p for group in self.inner.param_groups for p in group["params"])
-
-    @torch.no_grad()
-    def _follow_model(self) -> None:
-        """Copy to the masters any weights that were written since the last step, as by loading."""
-        for master, parameter in self._working.items():
-            master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
-
-    @torch.no_grad()
-    def _write_model(self) -> None:
-        for master, parameter in self._working.items():
-            parameter.copy_(master)
-
-    def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        self._write_model()
-        while True:
-            self.zero_grad()
-            with torch.enable_grad():
-                loss = closure()
-            if self._take_gradients():
-                return loss
-
-    @torch.no_grad()
-    def _take_gradients(self) -> bool:
-        """Give the inner optimizer unscaled, clipped gradients, and say whether they are finite."""
-        given = {p: self._working.get(p, p).grad for p in self._stepped()}
-        if self.scaler and not self._losses and any(g is not None for g in given.values()):
-            raise RuntimeError(
-                "these gradients do not carry the loss scale: "
-                "call optimizer.backward(loss) in place of loss.backward()"
-            )
-        if any(is_narrow(parameter.dtype) for parameter in given):
-            raise RuntimeError(
-                "a parameter became 16-bit after wrap_optimizer, so it has no master: "
-                "give the model its dtype first"
-            )
-        norms = {}
-        for i, (parameter, gradient) in enumerate(given.items()):
-            if gradient is not None:
-                parameter.grad = widen(gradient).div_(self._carried)
-                norms[i] = _norm(parameter.grad)
-        found = dict(zip(norms, _floats(list(norms.values())), strict=True))
-        losses, self._losses = _floats([loss.sum() for loss in self._losses]), []
-        self.grad_norm = math.hypot(*found.values())
-        self.skipped = not all(map(math.isfinite, [self.grad_norm, *losses]))
-        if self.skipped:
-            self._skip([i for i, norm in found.items() if not math.isfinite(norm)])
-            return False
-        self._futile_skips = 0
-        if self.clip_norm is not None and self.grad_norm > self.clip_norm:
-            for parameter in given:
-                if parameter.grad is not None:
-                    parameter.grad.mul_(self.clip_norm / self.grad_norm)
-        return True
-
-    def _skip(self, at_fault: list[int]) -> None:
-        scaler = self.scaler
-        can_fall = scaler and scaler.dynamic and scaler.scale > scaler.min_scale * (1 + 1e-6)
-        self._futile_skips = 0 if can_fall else self._futile_skips + 1
-        if scaler:
-            scaler.update(True)
-        if self._futile_skips >= HOPELESS_SKIPS:
-            names = [name for g in self.inner.param_groups for name in g.get("param_names", ())]
-            listed = summary([names[i] if names else str(i) for i in at_fault])
-            what = f"the gradients of the parameters {listed}" if at_fault else "the loss"
-            raise NonFiniteError(
-                f"{self._futile_skips} steps in a row had an inf or a NaN in {what}, at a loss "
-                f"scale ({self.scale:g}) that cannot fall. amp.audit(model, ..., grad=True) finds "
-                "the op."
-            )
-
-
-def _norm(gradient: torch.Tensor) -> torch.Tensor:
-    values = gradient.coalesce().values() if gradient.is_sparse else gradient
-    return torch.linalg.vector_norm(values)
-
-
-def _floats(scalars: list[torch.Tensor]) -> list[float]:
-    """Read scalar tensors as floats, with a single wait for the device."""
-    return torch.stack([x.to(scalars[0].device) for x in scalars]).tolist() if scalars else []
+    def _numbered_masters(self) -> dict[int, Master]:
+        return {i: p for i, p in enumerate(self._stepping.weights()) if isinstance(p, Master)}
 
 
 def _shape(master: torch.Tensor | None) -> str:

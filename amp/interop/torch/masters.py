@@ -1,0 +1,119 @@
+"""Define `Master`, the float32 copy of a 16-bit parameter that an optimizer steps."""
+
+import copy
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import _foreach_supported_types
+
+from amp.interop.torch import gradients
+from amp.interop.torch.arrays import widen
+from amp.interop.torch.reduction import set_gradient
+
+_masters: "weakref.WeakValueDictionary[int, Master]" = weakref.WeakValueDictionary()
+
+
+def master_of(parameter: torch.Tensor, value: torch.Tensor | None = None) -> "Master":
+    """Return a parameter's one master, which all the optimizers that train it share.
+
+    A new master starts from `value`, or else from the parameter's own.
+    """
+    if (master := _masters.get(id(parameter))) is None:
+        start = (parameter if value is None else value).detach()
+        master = Master(start.to(parameter.device, torch.float32, copy=True), requires_grad=False)
+        master.working, _masters[id(parameter)] = parameter, master
+        master.note_agreement()
+        gradients.follow(parameter).keep_wide()
+        weakref.finalize(master, gradients.follow(parameter).keep_narrow).atexit = False
+    return master
+
+
+class Master(torch.nn.Parameter):
+    """Stands for a 16-bit parameter in `param_groups`.
+
+    Its `grad` and `requires_grad` are those of the parameter. So a trainer that clips, clears or
+    freezes through the optimizer acts on the same things as one that goes through the model.
+    """
+
+    working: torch.Tensor
+    """The parameter that the model reads."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Master":
+        return master_of(copy.deepcopy(self.working, memo), self)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return master_of, (self.working, self.detach())
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return self.working.grad
+
+    @grad.setter
+    def grad(self, gradient: torch.Tensor | None) -> None:
+        set_gradient(self.working, gradient)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.working.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, is_trained: bool) -> None:
+        self.working.requires_grad = is_trained
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Master":
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def data(self) -> torch.Tensor:
+        """Unlike a tensor's own `data`, this counts its writes, so that they reach the model."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        torch.Tensor.data.__set__(self, widen(value))
+        torch.autograd.graph.increment_version(self)
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it was written to since the model last got its value."""
+        return self._version != self._agreed[0]
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the parameter was written to since then, other than through `data`."""
+        return self.working._version != self._agreed[1]
+
+    def note_agreement(self) -> None:
+        self._agreed = self._version, self.working._version
+
+    @torch.no_grad()
+    def write_model(self) -> None:
+        self.working.copy_(self)
+        self.note_agreement()
+
+    @torch.no_grad()
+    def follow_model(self) -> None:
+        """Take any weights that were written to the parameter, as by loading or clamping."""
+        working = self.working
+        if self.is_ahead and not self.is_behind:
+            return
+        if self.is_ahead:
+            warnings.warn(
+                "a weight was written both in the model and through the optimizer's param_groups "
+                "since the last step. The model's values are kept.",
+                RuntimeWarning,
+                2,
+            )
+        if self.device != working.device:
+            self.data = self.to(working.device)
+        rounded = self.to(working.dtype)
+        if not (working.is_cpu and torch.equal(rounded, working)):  # A GPU would have to wait.
+            self.copy_(torch.where(rounded == working, self, working))
+        self.note_agreement()
+
+
+# Optimizers take their multi-tensor kernels only for the types in this list.
+_foreach_supported_types.append(Master)
