@@ -6,7 +6,10 @@ PARALLEL ?= --numprocesses=auto --maxprocesses=4 --dist=loadfile --no-loadscope-
 .PHONY: demo test test-full lint bench gpu-check
 
 demo: $(VENV)/.examples
-	$(BIN)/python examples/train_gpt.py
+	$(BIN)/python examples/train_gpt.py --log train_gpt.jsonl
+	$(BIN)/amp report train_gpt.jsonl --html train_gpt.html
+	$(BIN)/python examples/batch_ramp.py batch_ramp.jsonl
+	$(BIN)/amp report batch_ramp.jsonl --html batch_ramp.html
 	$(BIN)/amp audit examples/style_loss.py:loss --inputs examples/style_loss.py:photographs \
 	  --html style_loss.html --write-policy style_loss.yaml
 

@@ -1,6 +1,7 @@
 """Train the GPT of gpt.py, unchanged, in float32, float16 and bfloat16, and compare the runs.
 
 python examples/train_gpt.py [--steps N] [--text FILE] [--weights MODE] [--resume FOLDER]
+                             [--log FILE]
 
 Under `mpiexec -n 2` the ranks share each batch, and the optimizer's state.
 """
@@ -53,6 +54,7 @@ def train(
     weights: str = "master",
     folder: Path | None = None,
     comm: Any = None,
+    monitor: amp.Monitor | None = None,
 ) -> Run:
     """Every run starts from the same weights and sees the same batches, on any number of ranks."""
     rows = slice(comm.rank, None, comm.size) if comm else slice(None)
@@ -63,9 +65,8 @@ def train(
     params = gpt.init(rng) | {"done": np.array(0), "text": np.array(zlib.crc32(text))}
     loss = amp.compile(amp.autocast(dtype)(gpt.loss))
     adamw = amp.optim.AdamW(lr=3e-4)
-    opt = amp.MixedPrecision(
-        adamw, params, dtype=dtype, weights=weights, clip_norm=1.0, comm=comm, shard=bool(comm)
-    )
+    options = {"weights": weights, "comm": comm, "shard": bool(comm), "monitor": monitor}
+    opt = amp.MixedPrecision(adamw, params, dtype=dtype, clip_norm=1.0, **options)
     checkpoint = folder / f"{dtype}.safetensors" if folder else None
     if checkpoint and checkpoint.exists():
         opt.load(checkpoint)
@@ -173,6 +174,7 @@ def main() -> None:
         metavar="FOLDER",
         help=f"save there every {SAVE_EVERY} steps, and go on from what is there already",
     )
+    parser.add_argument("--log", type=Path, help="log the float16 run there, for `amp report`")
     args = parser.parse_args()
     comm = world()
     if comm and gpt.BATCH % comm.size:
@@ -205,8 +207,10 @@ def main() -> None:
 
             try:
                 options = {"weights": args.weights, "folder": args.resume, "comm": comm}
+                if args.log and dtype == "float16":
+                    options["monitor"] = amp.Monitor(args.log)
                 run = train(dtype, text, args.steps, report, **options)
-            except (OSError, ValueError) as error:  # from a checkpoint
+            except (OSError, ValueError) as error:  # from a checkpoint or the log
                 progress.stop()
                 parser.error(str(error))
             if not run.steps:

@@ -120,3 +120,14 @@ def emulator(request, cp):
     STATE.reset()
     yield STATE
     STATE.reset()
+
+
+@pytest.fixture(scope="module")
+def tab(tmp_path_factory):
+    """A tab of a headless Chromium."""
+    from tests import browser
+
+    if browser.CHROMIUM is None:
+        pytest.skip("Chromium is not installed")
+    with browser.chromium(tmp_path_factory.mktemp("profile")) as tab:
+        yield tab

@@ -28,6 +28,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
 def test_the_api_page_has_every_public_name():
     text = (ROOT / "docs/api.md").read_text()
     modules = ["", ".optim", ".ops", ".distributed", ".interop.onnx", ".interop.torch"]
+    modules += [".interop.lightning", ".interop.transformers"]
     names = [name for m in modules for name in importlib.import_module(f"amp{m}").__all__]
     assert [name for name in names if not re.search(rf"`(\w+\.)*{name}\b", text)] == []
 

@@ -52,7 +52,10 @@ def test_installed_outside_the_checkout_it_runs_the_example(source, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     options = {"cwd": tmp_path, "env": {**os.environ, "AMP_BACKEND": "cpu", "PYTHONPATH": ""}}
     assert run(python, "-c", "import amp; print(amp.__file__)", **options).startswith(str(tmp_path))
-    assert "validation loss" in run(python, "examples/train_gpt.py", "--steps", "2", **options)
+    train = ["examples/train_gpt.py", "--steps", "2", "--log", "run.jsonl"]
+    assert "validation loss" in run(python, *train, **options)
+    report = ["report", "run.jsonl", "--html", "run.html"]
+    assert run(tmp_path / "venv/bin/amp", *report, **options).startswith("HEALTHY")
     target = "examples/style_loss.py:"
     audit = ["audit", target + "loss", "--inputs", target + "photographs", "--html", "page.html"]
     said = run(tmp_path / "venv/bin/amp", *audit, "--write-policy", "policy.yaml", **options)

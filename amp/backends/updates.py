@@ -27,10 +27,8 @@ class Method(enum.IntEnum):
     NESTEROV = 2
     ADAM = 3
     LAMB = 4
-
-    @property
-    def moments(self) -> int:
-        return (0, 1, 1, 2, 2)[self]
+    RMS = 5
+    """RMSprop, or with a `beta2` of 1 Adagrad. A weight's state decides which options apply."""
 
 
 class Storage(enum.IntEnum):
@@ -58,6 +56,8 @@ class Rule(NamedTuple):
     beta2: float = 0.0
     epsilon: float = 0.0
     always_adapt: bool = False
+    rate_decay: float = 0.0
+    """After n steps the learning rate is divided by `1 + n * rate_decay`."""
     alpha: float = 0.0
     period: int = 0
     """Lookahead merges every this many steps. It is 0 without Lookahead."""
@@ -132,6 +132,8 @@ class Weight(NamedTuple):
     backing: Array = None
     first_moment: Array = None
     second_moment: Array = None
+    gradient_mean: Array = None
+    """Centred RMSprop keeps this, since its first moment is the momentum."""
     slow: Array = None
     """These are Lookahead's slow weights."""
     open_window: Array = None
@@ -143,7 +145,7 @@ class Weight(NamedTuple):
     """This is its first element's place among all the parameters', which picks its random bits."""
 
 
-STATE = Weight._fields[2:7]
+STATE = Weight._fields[2:8]
 """These fields of a `Weight` hold an optimizer's state."""
 
 

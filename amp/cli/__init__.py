@@ -1,4 +1,4 @@
-"""Define the `amp` command. It exits with 1 if it finds a fault, and 2 on bad input."""
+"""Define the `amp` command. It exits with 1 if the model misses the tolerance, 2 on bad input."""
 
 from typing import Annotated
 

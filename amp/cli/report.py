@@ -16,10 +16,7 @@ def report(
         str | None, typer.Option(metavar="FILE", help="Write a page with the curves; - is stdout.")
     ] = None,
 ) -> None:
-    """Say what went wrong in a training run, and what to change.
-
-    It exits with 1 if it finds a fault.
-    """
+    """Say what went wrong in a training run, and what to change."""
     from amp.optim.monitor import diagnosis, page, text
     from amp.optim.monitor.log import read
 
@@ -32,4 +29,3 @@ def report(
         if html is not None:
             destinations.write(html, page.render(os.path.basename(log), run, findings))
             print(f"Wrote the page to {destinations.described(html)}.", file=stream)
-    raise typer.Exit(1 if findings else 0)

@@ -1,8 +1,8 @@
 """Provide update rules and a schedule, for `amp.MixedPrecision` to apply."""
 
-from amp.optim.array_rules import Adagrad, Muon, RMSprop
 from amp.optim.custom import Custom
-from amp.optim.rules import SGD, Adam, AdamW, Lamb, Lookahead, ModelAverage
+from amp.optim.muon import Muon
+from amp.optim.rules import SGD, Adagrad, Adam, AdamW, Lamb, Lookahead, ModelAverage, RMSprop
 from amp.optim.schedules import warmup_cosine
 
 __all__ = [

@@ -11,8 +11,7 @@ from amp.base import trees
 from amp.base.devices import Device, device_of, on_device, to_device
 from amp.base.formats import FLOAT32, Array, is_numeric
 from amp.base.trees import Structure, Tree
-from amp.optim.array_rules import STORING
-from amp.optim.rules import Optimizer
+from amp.optim.rules import STORING, Optimizer
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,10 @@ class Custom(Optimizer):
     @property
     def _schedule(self) -> None:
         return None
+
+    @property
+    def _state(self) -> dict[str, float]:
+        return {}
 
 
 class State(NamedTuple):

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from amp.backends.updates import STATE, Counters, Method, MultiTensor, Weights
+from amp.backends.updates import Counters, Method, MultiTensor, Weights
 from amp.base import trees
 from amp.base.arguments import real
 from amp.base.errors import NonFiniteError, unknown_name
 from amp.base.formats import FLOAT32, Array
 from amp.optim import custom
-from amp.optim.array_rules import ArrayRule, Muon, StepFacts
 from amp.optim.custom import Custom, State
+from amp.optim.muon import Muon
 from amp.optim.parameters import Parameters
 from amp.optim.placement import kernels_for
 from amp.optim.rules import Optimizer, check_optimizer
@@ -36,7 +36,7 @@ class Group:
         self.counters: Array = None
         self.states: dict[int, State] = {}
         inner = optimizer._innermost
-        self.arrays = inner if isinstance(inner, ArrayRule | Custom) else None
+        self.arrays = inner if isinstance(inner, Muon | Custom) else None
         """The rule, if it is array code and not a kernel."""
         if self.arrays:
             self._names = parameters.names()
@@ -61,7 +61,7 @@ class Group:
     ) -> Iterable[NewValue]:
         """Apply the array rule to each gradient times `factor`.
 
-        A user's rule runs at once, and changes nothing. One of amp's cannot fail, so it runs as the
+        A user's rule runs at once, and changes nothing. Muon cannot fail, so it runs as the
         result is read, and only one parameter's temporaries are in memory.
         """
         values = self._new_values(kernels, grads, factor, applied, rate)
@@ -76,7 +76,7 @@ class Group:
         return found
 
     def store_values(self, kernels: MultiTensor, plan: Any, values: Iterable[NewValue]) -> None:
-        """Round and store `new_values`, by a plan for `array_rules.STORING`."""
+        """Round and store `new_values`, by a plan for `rules.STORING`."""
         for i, value, state in values:
             kernels.update(Method.SGD, plan, [np.negative(value, out=value)], self._rows[i])
             if state is not None:
@@ -96,11 +96,8 @@ class Group:
                 )
                 yield i, *new
             elif rule:
-                decay = float(rule.weight_decay) if store.own.rows[i].decays else 0.0
-                state = {name: store.columns[name][i] for name in rule._start}
-                with np.errstate(all="ignore"):  # as in a kernel
-                    weight = rule._update(weight, gradient, state, StepFacts(applied, rate, decay))
-                yield i, weight, None
+                row = store.own.rows[i]
+                yield i, rule._update(weight, gradient, row.first_moment, rate, row.decays), None
 
     def _start_state(self) -> None:
         rule, working = self.arrays, self._parameters.weights.working
@@ -110,13 +107,11 @@ class Group:
                 f"Muon trains only matrices, and not {names}. "
                 'Give those another rule, as in {"*.w": Muon(), "*": AdamW()}.'
             )
-        with kernels_for(working[:1]) as kernels:
-            for i in self.members:
-                if isinstance(rule, Custom):
+        if isinstance(rule, Custom):
+            with kernels_for(working[:1]) as kernels:
+                for i in self.members:
                     (weight,) = kernels.values(self._rows[i])
                     self.states[i] = custom.first_state(rule, weight, self._names[i])
-                for field, value in rule._start.items() if isinstance(rule, ArrayRule) else ():
-                    self._parameters.store.columns[field][i][...] = value
 
 
 def by_glob(optimizer: Optimizer | Mapping[str, Optimizer]) -> dict[str, Optimizer]:
@@ -141,18 +136,10 @@ def settings(rules: Mapping[str, Optimizer]) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     for glob, optimizer in rules.items():
         own = optimizer._rule._asdict()
-        if isinstance(inner := optimizer._innermost, ArrayRule):
+        if isinstance(inner := optimizer._innermost, Muon):
             own |= {x.name: repr(getattr(inner, x.name)) for x in dataclasses.fields(inner)[1:]}
         facts |= {key if glob == "*" else f"{key} of {glob!r}": x for key, x in own.items()}
     return facts
-
-
-def fields_of(optimizer: Optimizer) -> tuple[str, ...]:
-    """Return the names of the arrays of state that the store keeps for each parameter."""
-    rule, inner = optimizer._rule, optimizer._innermost
-    fields = (*inner._start,) if isinstance(inner, ArrayRule) else STATE[: rule.method.moments]
-    fields += ("slow",) if rule.period else ()
-    return fields + (("open_window", "closed_window") if rule.min_window else ())
 
 
 def check_shardable(rules: Mapping[str, Optimizer]) -> None:

@@ -42,9 +42,9 @@ class Parameters:
         keep_fp32: Sequence[str],
         frozen: Sequence[str] = (),
         no_decay: Sequence[str] = (),
-        fields: Mapping[str, Sequence[str]] = MappingProxyType({"*": ()}),
+        fields: Mapping[str, Mapping[str, float]] = MappingProxyType({"*": {}}),
     ) -> None:
-        """`fields` names the state of the parameters in each group, by the group's glob."""
+        """`fields` has, by each group's glob, the names and first values of its state."""
         trees.check_parameters(params)
         params = copy_with(params, is_inexact_number, np.asarray)
         leaves, self._structure = trees.flatten(params)

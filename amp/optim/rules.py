@@ -10,6 +10,10 @@ from amp.backends.updates import Method, Rule
 from amp.base.arguments import count, flag, real
 from amp.optim.schedules import Schedule, checked_rate
 
+STORING = Rule(Method.SGD, decay=1.0)
+"""At a rate of 1 this rule sets a weight to `0 * weight - gradient`. So the update kernel can take
+a new value, negated, in a gradient's place, and average and round it as it does for any rule."""
+
 
 class Optimizer(abc.ABC):
     @property
@@ -20,6 +24,11 @@ class Optimizer(abc.ABC):
     @abc.abstractmethod
     def _schedule(self) -> Schedule | None:
         """The learning rate, or None if the rule has none."""
+
+    @property
+    @abc.abstractmethod
+    def _state(self) -> dict[str, float]:
+        """The fields of `Weight` that it keeps for each parameter, with their first values."""
 
     @property
     def _innermost(self) -> "Optimizer":
@@ -77,6 +86,10 @@ class SGD(Descent):
         )
         return Rule(method, l2=float(self.weight_decay), beta1=float(self.momentum))
 
+    @property
+    def _state(self) -> dict[str, float]:
+        return {"first_moment": 0} if self.momentum else {}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Adam(Descent):
@@ -107,6 +120,10 @@ class Adam(Descent):
         beta1, beta2 = map(float, self.betas)
         l2, epsilon = float(self.weight_decay), float(self.eps)
         return Rule(Method.ADAM, l2=l2, beta1=beta1, beta2=beta2, epsilon=epsilon)
+
+    @property
+    def _state(self) -> dict[str, float]:
+        return {"first_moment": 0, "second_moment": 0}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +161,82 @@ class Lamb(AdamW):
     @property
     def _rule(self) -> Rule:
         return super()._rule._replace(method=Method.LAMB, always_adapt=bool(self.always_adapt))
+
+
+@dataclass(frozen=True)
+class _ByRoot(Descent):
+    lr: Schedule = 1e-2
+
+
+@dataclass(frozen=True, kw_only=True)
+class RMSprop(_ByRoot):
+    """Divides the gradient by the root of its running mean square, as in PyTorch.
+
+    Args:
+        alpha: The decay of the mean square.
+        eps: The term added to the root.
+        momentum: The decay of the running sum of the quotients.
+        centered: Whether to use the gradient's variance in place of its mean square.
+
+    >>> RMSprop(momentum=0.9).lr
+    0.01
+    """
+
+    alpha: float = 0.99
+    eps: float = 1e-8
+    momentum: float = 0.0
+    centered: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real("alpha", self.alpha, at_least=0, below=1)
+        real("eps", self.eps, at_least=1e-38)
+        real("momentum", self.momentum, at_least=0)
+        flag("centered", self.centered)
+
+    @property
+    def _rule(self) -> Rule:
+        beta1, beta2, epsilon = map(float, (self.momentum, self.alpha, self.eps))
+        l2 = float(self.weight_decay)
+        return Rule(Method.RMS, l2=l2, beta1=beta1, beta2=beta2, epsilon=epsilon)
+
+    @property
+    def _state(self) -> dict[str, float]:
+        kept = {"first_moment": self.momentum, "second_moment": 1, "gradient_mean": self.centered}
+        return {name: 0 for name, is_kept in kept.items() if is_kept}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adagrad(_ByRoot):
+    """Divides the gradient by the root of the sum of its squares so far, as in PyTorch.
+
+    Args:
+        lr_decay: After n steps the rate is divided by `1 + n * lr_decay`.
+        initial_accumulator_value: The value that the sum starts from.
+        eps: The term added to the root.
+
+    >>> Adagrad().eps
+    1e-10
+    """
+
+    lr_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
+    eps: float = 1e-10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        real("lr_decay", self.lr_decay, at_least=0)
+        real("initial_accumulator_value", self.initial_accumulator_value, at_least=0)
+        real("eps", self.eps, at_least=1e-38)
+
+    @property
+    def _rule(self) -> Rule:
+        l2, epsilon, rate_decay = map(float, (self.weight_decay, self.eps, self.lr_decay))
+        return Rule(Method.RMS, l2=l2, beta2=1.0, epsilon=epsilon, rate_decay=rate_decay)
+
+    @property
+    def _state(self) -> dict[str, float]:
+        return {"second_moment": float(self.initial_accumulator_value)}
 
 
 @dataclass(frozen=True)
@@ -193,6 +286,10 @@ class Lookahead(Wrapping):
     def _rule(self) -> Rule:
         return self.inner._rule._replace(alpha=float(self.alpha), period=int(self.k))
 
+    @property
+    def _state(self) -> dict[str, float]:
+        return self.inner._state | {"slow": 0}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelAverage(Wrapping):
@@ -222,6 +319,10 @@ class ModelAverage(Wrapping):
             min_window=int(self.min_window),
             max_window=int(self.max_window),
         )
+
+    @property
+    def _state(self) -> dict[str, float]:
+        return self.inner._state | {"open_window": 0, "closed_window": 0}
 
 
 def check_optimizer(optimizer: object) -> None:

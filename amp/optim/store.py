@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from amp.backends.updates import STATE, Method, MultiTensor, Storage, Weight, Weights
+from amp.backends.updates import Method, MultiTensor, Storage, Weight, Weights
 from amp.base.devices import device_of
 from amp.base.formats import FLOAT32, Array, is_narrow
 from amp.distributed.group import RankGroup, together
@@ -25,8 +25,8 @@ class StateLayout(NamedTuple):
 
 
 class WeightStore:
-    """Holds `sources` as working arrays of `dtypes`, with a zeroed float32 array for each of
-    their `fields`, such as the moments.
+    """Holds `sources` as working arrays of `dtypes`, with a float32 array for each of their
+    `fields`, such as the moments, that starts from the value given there.
 
     A sharded store has only this rank's part of them until `publish` is called.
     """
@@ -37,7 +37,7 @@ class WeightStore:
         sources: Sequence[Array],
         dtypes: Sequence[np.dtype],
         decays: Sequence[bool],
-        fields: Sequence[Sequence[str]],
+        fields: Sequence[Mapping[str, float]],
         layout: StateLayout,
     ) -> None:
         storage, replicas, shard = layout
@@ -64,6 +64,8 @@ class WeightStore:
             owners = [i for i, own in enumerate(fields) if name in own]
             arrays = kernels.allocate([own_shapes[i] for i in owners], FLOAT32)
             self.columns[name] = dict(zip(owners, arrays, strict=True))
+            for i in (i for i in owners if fields[i][name]):
+                self.columns[name][i][...] = fields[i][name]
         starts = itertools.accumulate(map(math.prod, shapes), initial=0)
         self.own = Weights(
             Weight(
@@ -72,7 +74,7 @@ class WeightStore:
                 storage=storage if narrow[i] else Storage.FLOAT32,
                 decays=decays[i],
                 position=start + (self._shards.spans[i].start if self._sharded else 0),
-                **{name: self.columns[name][i] for name in fields[i] if name in STATE},
+                **{name: self.columns[name][i] for name in fields[i]},
             )
             for i, (part, start) in enumerate(zip(parts, starts, strict=False))
         )

@@ -18,7 +18,7 @@ from amp.distributed.group import RankGroup, group_of, together
 from amp.distributed.pipeline import Pipeline
 from amp.optim import assignment, checkpoint, groups, ranks, tensor_files
 from amp.optim.groups import Group
-from amp.optim.monitor.watcher import Watcher
+from amp.optim.monitor.watcher import Watcher, check_stages
 from amp.optim.monitor.writer import Monitor, check_monitor
 from amp.optim.parameters import Parameters
 from amp.optim.results import StepResult
@@ -137,7 +137,7 @@ class MixedPrecision(Live):
 
         key = zlib.crc32(str(seed).encode())  # Stochastic rounding takes 32 bits.
         layout = StateLayout(storage, replicas, shard)
-        fields = {glob: groups.fields_of(rule) for glob, rule in rules.items()}
+        fields = {glob: rule._state for glob, rule in rules.items()}
         stored = FLOAT32 if weights == "float32" else low.dtype
         with together(replicas, "MixedPrecision") as facts:
             parameters = Parameters(params, stored, layout, keep_fp32, frozen, no_decay, fields)
@@ -338,6 +338,8 @@ class MixedPrecision(Live):
     def _in_stages(
         self, pipeline: Any, args: tuple[Any, ...], kwargs: dict[str, Any], has_aux: bool
     ) -> tuple[list[Array], Array, Any]:
+        if self._stages is not pipeline._group:
+            check_stages(self._watcher, pipeline._group)
         parameters, self._stages = self._parameters, pipeline._group
         with together(self._stages, "minimize") as facts:
             parameters.check_intact()

@@ -7,10 +7,10 @@
 
 namespace amp {
 
-enum class Method : int { sgd, momentum, nesterov, adam, lamb };
+enum class Method : int { sgd, momentum, nesterov, adam, lamb, rms };
 
 struct Rule {
-  double method, l2, decay, beta1, beta2, epsilon, always_adapt;
+  double method, l2, decay, beta1, beta2, epsilon, always_adapt, rate_decay;
   double alpha, period, window_rate, min_window, max_window, clip_norm, seed;
 };
 
@@ -65,6 +65,7 @@ AMP_INLINE UpdatePlan plan_step(const Rule& rule, double rate, double factor, Co
   const long long step = ++counters.applied;
   const bool adaptive = method == Method::adam || method == Method::lamb;
   const double first_bias = adaptive ? 1 - pow(rule.beta1, double(step)) : 1;
+  rate /= 1 + (step - 1) * rule.rate_decay;
   UpdatePlan plan = {};
   plan.applies = true;
   plan.step_size = method == Method::lamb ? rate : rate / first_bias;
@@ -75,9 +76,9 @@ AMP_INLINE UpdatePlan plan_step(const Rule& rule, double rate, double factor, Co
   plan.beta1 = rule.beta1;
   plan.one_minus_beta1 = 1 - rule.beta1;
   plan.beta2 = rule.beta2;
-  plan.one_minus_beta2 = 1 - rule.beta2;
+  plan.one_minus_beta2 = rule.beta2 == 1 ? 1 : 1 - rule.beta2;
   plan.first_correction = 1 / first_bias;
-  plan.second_correction = 1 / sqrt(1 - pow(rule.beta2, double(step)));
+  plan.second_correction = adaptive ? 1 / sqrt(1 - pow(rule.beta2, double(step))) : 1;
   plan.epsilon = rule.epsilon;
   plan.always_adapt = rule.always_adapt;
   plan.key = scramble(scramble(unsigned(step)) + unsigned(rule.seed));

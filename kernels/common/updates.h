@@ -25,7 +25,7 @@ enum class Storage : long long { float32, master, kahan, stochastic };
 
 struct Weight {
   void *working, *backing;
-  float *first_moment, *second_moment, *slow, *open_window, *closed_window;
+  float *first_moment, *second_moment, *gradient_mean, *slow, *open_window, *closed_window;
   Storage storage;
   long long decays, position;
   Format format;
@@ -129,22 +129,59 @@ AMP_INLINE void store_value(const Weight& w, long long at, const float* x, const
   AMP_DISPATCH_NARROW(w.format, store_half<Lanes, T>(w, at, x, key));
 }
 
-// Unscales, clips, updates, averages and rounds.
+// Moves the values `x` by SGD or Adam, or one of their variants.
 template <Method M, class Lanes>
-AMP_INLINE void update_lanes(const UpdatePlan& p, const Weight& w, FloatArray gradient,
-                             long long at) {
+AMP_INLINE void descend(const UpdatePlan& p, const Weight& w, long long at, float* x, float* g) {
   constexpr int kMoments = M == Method::sgd ? 0 : M < Method::adam ? 1 : 2;
-  float first[Lanes::kCount], second[Lanes::kCount], value[Lanes::kCount], g[Lanes::kCount];
+  float first[Lanes::kCount], second[Lanes::kCount];
   float* m = kMoments > 0 ? Lanes::open(w.first_moment + at, first) : first;
   float* v = kMoments > 1 ? Lanes::open(w.second_moment + at, second) : second;
-  float* x = open_value<Lanes>(w, at, value);
-  load_floats<Lanes>(gradient, at, g);
   AMP_EACH_LANE(i) {
     const float weight = x[i];
     x[i] = p.shrink * weight - p.step_size * descent<M>(p, weight, g[i], m[i], v[i]);
   }
   if constexpr (kMoments > 0) Lanes::close(w.first_moment + at, m);
   if constexpr (kMoments > 1) Lanes::close(w.second_moment + at, v);
+}
+
+// Moves them by RMSprop or Adagrad. It is centred, and has momentum, if the weight has that state.
+template <class Lanes>
+AMP_INLINE void descend_by_rms(const UpdatePlan& p, const Weight& w, long long at, float* x,
+                               float* g) {
+  float buffer[Lanes::kCount], square[Lanes::kCount];
+  float* v = Lanes::open(w.second_moment + at, buffer);
+  AMP_EACH_LANE(i) {
+    g[i] = g[i] * p.gradient_factor + p.l2 * x[i];
+    square[i] = v[i] = p.beta2 * v[i] + p.one_minus_beta2 * g[i] * g[i];
+  }
+  Lanes::close(w.second_moment + at, v);
+  if (w.gradient_mean) {
+    float* mean = Lanes::open(w.gradient_mean + at, buffer);
+    AMP_EACH_LANE(i) {
+      mean[i] += p.one_minus_beta2 * (g[i] - mean[i]);
+      const float variance = square[i] - mean[i] * mean[i];
+      square[i] = variance < 0 ? 0 : variance;  // Rounding can make it negative.
+    }
+    Lanes::close(w.gradient_mean + at, mean);
+  }
+  AMP_EACH_LANE(i) g[i] /= sqrtf(square[i]) + p.epsilon;
+  if (w.first_moment) {
+    float* m = Lanes::open(w.first_moment + at, buffer);
+    AMP_EACH_LANE(i) g[i] = m[i] = p.beta1 * m[i] + g[i];
+    Lanes::close(w.first_moment + at, m);
+  }
+  AMP_EACH_LANE(i) x[i] = p.shrink * x[i] - p.step_size * g[i];
+}
+
+// Unscales, clips, updates, averages and rounds.
+template <Method M, class Lanes>
+AMP_INLINE void update_lanes(const UpdatePlan& p, const Weight& w, FloatArray gradient,
+                             long long at) {
+  float first[Lanes::kCount], value[Lanes::kCount], g[Lanes::kCount];
+  float* x = open_value<Lanes>(w, at, value);
+  load_floats<Lanes>(gradient, at, g);
+  if constexpr (M == Method::rms) descend_by_rms<Lanes>(p, w, at, x, g);
+  else descend<M, Lanes>(p, w, at, x, g);
   if (p.pull != 0) {
     float* slow = Lanes::open(w.slow + at, first);
     AMP_EACH_LANE(i) x[i] = slow[i] = blend(slow[i], x[i], p.pull);

@@ -219,7 +219,7 @@ AMP_EXPORT void amp_update(Method method, const UpdatePlan* plan, const Table* g
                            const Weight* weights, const double* squares) {
   constexpr decltype(&update<Method::sgd>) kUpdates[] = {
       update<Method::sgd>, update<Method::momentum>, update<Method::nesterov>,
-      update<Method::adam>, update<Method::lamb>};
+      update<Method::adam>, update<Method::lamb>, update<Method::rms>};
   if (plan->applies) kUpdates[int(method)](*plan, *gradients, weights, squares);
 }
 

@@ -84,8 +84,8 @@ AMP_INLINE bool aligned(Pointers... pointers) {
 }
 
 AMP_INLINE bool aligned(const Weight& w) {
-  return aligned(w.working, w.backing, w.first_moment, w.second_moment, w.slow, w.open_window,
-                 w.closed_window);
+  return aligned(w.working, w.backing, w.first_moment, w.second_moment, w.gradient_mean, w.slow,
+                 w.open_window, w.closed_window);
 }
 
 // A chunk is this block's share of the table.

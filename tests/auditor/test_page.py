@@ -7,7 +7,6 @@ import pytest
 
 import amp
 from amp.auditor.outcome import PlainFix
-from tests.auditor import browser
 
 MARKUP = '</code></pre></script><img src=x><script>document.title = "taken"</script>'
 ROWS, MARKS = "#ranges tbody tr", "#limits g"
@@ -47,14 +46,6 @@ def pages(tmp_path_factory):
     for name, report in reports.items():
         report.to_html(folder / f"{name}.html")
     return {name: folder / f"{name}.html" for name in reports}
-
-
-@pytest.fixture(scope="module")
-def tab(tmp_path_factory):
-    if browser.CHROMIUM is None:
-        pytest.skip("Chromium is not installed")
-    with browser.chromium(tmp_path_factory.mktemp("profile")) as tab:
-        yield tab
 
 
 def shown(tab):

@@ -4,12 +4,14 @@ import copy
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import amp
 from amp.base import trees
 from amp.base.devices import to_host
 from amp.base.errors import DeviceError
-from amp.optim import SGD, AdamW, Lamb, Lookahead, ModelAverage
+from amp.optim import SGD, Adagrad, AdamW, Custom, Lamb, Lookahead, ModelAverage, Muon, RMSprop
+from amp.optim.monitor import log
 from amp.optim.results import HOPELESS_SKIPS
 from tests.numerics import BF16, recorded
 
@@ -70,6 +72,38 @@ def test_a_run_equals_the_hosts_and_moves_there_and_back(cp, dtype, weights, tmp
     for opt, xp in [(host, np), (copy.deepcopy(device), cp), (to_device, cp), (to_cpu, np)]:
         train(opt, xp, range(9, 12))
         assert on_host(opt) == on_host(host)
+
+
+def test_groups_of_every_kind_of_rule_follow_the_host(cp, tmp_path):
+    def run(xp):
+        signs = Custom(xp.zeros_like, lambda w, g, total, step: (w - xp.sign(total + g), total + g))
+        rules = {"w": Muon(0.1), "t": RMSprop(momentum=0.5, centered=True), "b": Adagrad()}
+        opt = new(xp, rules | {"*": signs})
+        train(opt, xp, range(4))
+        opt.assign({"b": np.arange(5), "stats": xp.ones(3)})
+        opt.save(tmp_path / "saved"), opt.load(tmp_path / "saved")
+        opt.export(tmp_path / "weights")
+        return safetensors.numpy.load_file(tmp_path / "weights")
+
+    host, device = run(np), run(cp)
+    for name, x in host.items():
+        np.testing.assert_allclose(device[name], x, atol=2e-3 if name in ("w", "tied") else 1e-6)
+
+
+def test_the_log_is_the_hosts_and_only_a_sample_waits(cp, emulator, tmp_path):
+    def run(xp, path):
+        opt = new(xp, monitor=amp.Monitor(path))
+        train(opt, xp, range(1))
+        before = (emulator.synchronisations, emulator.event_waits)
+        train(opt, xp, range(1, 6))
+        assert (emulator.synchronisations, emulator.event_waits) == before
+        opt.save(tmp_path / "saved")
+        found = log.read(path)
+        return [
+            x._replace(grad_norm=str(np.float32(x.grad_norm))) for x in found.steps
+        ], found.samples
+
+    assert run(cp, tmp_path / "device") == run(np, tmp_path / "host")
 
 
 def loss(params, x):

@@ -7,12 +7,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import amp
 from amp import backends
 from amp.base import trees
 from amp.distributed import links, shards
-from amp.optim import SGD, Adagrad, Adam, AdamW, Lamb, Lookahead, ModelAverage, RMSprop
+from amp.optim import SGD, Adagrad, Adam, AdamW, Lamb, Lookahead, ModelAverage, Muon, RMSprop
+from amp.optim.monitor import log
 from tests.distributed.launch import barrier
 from tests.numerics import BF16, relative_l2
 from tests.optim.runs import MODES
@@ -84,7 +86,7 @@ def check_every_mode_and_rule_follows_one_process(comm, _):
     """A stochastic weight that drew other bits would be 1e-3 off, in half of its elements."""
     cases = itertools.product(MODES, RULES)
     for i, ((dtype, weights), rule) in enumerate(cases):
-        options = {"dtype": dtype, "weights": weights, "accumulate": 1 + i % 2}
+        options = {"dtype": dtype, "weights": weights, "accumulate": 1 + (i + i // 4) % 2}
         with (
             mock.patch.object(shards, "BUCKET", 512),
             backends.use("cpu" if i % 5 else "reference"),
@@ -222,6 +224,36 @@ def check_a_checkpoint_moves_between_numbers_of_ranks(comm, folder):
             if ranks is comm or (comm.rank != 0 if ranks else comm.rank == 0):
                 opt.save(path)
             barrier(comm)
+
+
+def check_groups_resume_on_one_rank_and_whole_rules_refuse_shards(comm, folder):
+    sharded, alone = new(RULES[3], comm, True), new(RULES[3], None)
+    train(sharded, comm, range(4))
+    sharded.save(folder / "run")
+    alone.load(folder / "run")
+    assert_same_steps(train(sharded, comm, range(4, 8)), train(alone, None, range(4, 8)))
+    assert_close((sharded.master, sharded.averaged), (alone.master, alone.averaged), 1e-6)
+    rules = {"[wv]": Muon(), "*": SGD()}
+    with pytest.raises(ValueError, match="Muon takes whole arrays"):
+        new(rules, comm, True)
+    train(copied := new(rules, comm), comm, range(4))
+    assert_same_on_every_rank(comm, copied.master)
+
+
+def check_assign_export_and_the_log_are_rank_0s(comm, folder):
+    for shard in (False, True):
+        monitor = amp.Monitor(folder / f"{shard}.jsonl")
+        opt = new(RULES[2], comm, shard, monitor=monitor)
+        train(opt, comm, range(4))
+        opt.assign(tree(10 + comm.rank))
+        opt.export(folder / "weights")
+        exported = safetensors.numpy.load_file(folder / "weights")
+        for name, x in tree(10).items():
+            np.testing.assert_array_equal(exported[name], x.astype(exported[name].dtype))
+        assert (opt.params["w"] == tree(10)["w"].astype(np.float32).astype(np.float16)).all()
+        run = log.read(monitor.path)
+        assert ([x.skipped for x in run.steps], len(run.samples)) == ([0, 0, 1, 0], 1)
+        barrier(comm)
 
 
 def check_resuming_on_as_many_ranks_is_exact(comm, folder):

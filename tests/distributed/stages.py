@@ -9,6 +9,7 @@ import pytest
 import amp
 from amp.distributed import Pipeline, messages, schedule
 from amp.optim import SGD, Lamb
+from amp.optim.monitor import log
 from tests.distributed.replicas import assert_close, assert_same_on_every_rank, bits
 from tests.numerics import BF16
 
@@ -295,3 +296,16 @@ def check_an_array_of_names_is_cut_with_its_batch(comm, _):
         return np.float32(0)
 
     Pipeline(stage, comm, micro_batches=3)({}, np.arange(7), np.arange(7).astype(str))
+
+
+def check_each_stage_needs_a_log_of_its_own(comm, folder):
+    stage = functools.partial(layer, is_last=comm.rank == comm.size - 1)
+    pipeline, own = Pipeline(stage, comm, micro_batches=2), folder / f"{comm.rank}.jsonl"
+    shared, apart = (
+        amp.MixedPrecision(SGD(), weights(comm.rank), scaler=None, monitor=amp.Monitor(path))
+        for path in (folder / "shared.jsonl", own)
+    )
+    with pytest.raises(ValueError, match="a file of its own"):
+        shared.minimize(pipeline, *batch(0, 4))
+    result = apart.minimize(pipeline, *batch(0, 4))
+    assert [step.loss for step in log.read(own).steps] == [result.loss]

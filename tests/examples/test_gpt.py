@@ -12,6 +12,7 @@ import train_gpt
 
 import amp
 from amp.base import trees
+from amp.optim.monitor import diagnosis, log
 from tests.distributed.launch import mpiexec
 from tests.numerics import relative_l2
 
@@ -67,9 +68,15 @@ def ignore(*_):
 @pytest.mark.parametrize(
     ("steps", "ceiling"), [(10, 4), pytest.param(150, 2.6, marks=pytest.mark.slow)]
 )
-def test_16_bit_training_keeps_up_with_float32_in_less_memory(steps, ceiling):
+def test_16_bit_training_keeps_up_with_float32_in_less_memory_and_with_no_alarm(
+    steps, ceiling, tmp_path
+):
     text = train_gpt.default_text()
-    baseline, *others = (train_gpt.train(d, text, steps, ignore) for d in train_gpt.FORMATS)
+    monitors = {d: amp.Monitor(tmp_path / d, every=steps // 5) for d in train_gpt.FORMATS}
+    baseline, *others = (
+        train_gpt.train(d, text, steps, ignore, monitor=m) for d, m in monitors.items()
+    )
+    assert [diagnosis.diagnose(log.read(m.path)) for m in monitors.values()] == [[]] * 3
     assert baseline.validation_loss < ceiling
     for run in others:
         assert run.validation_loss <= 1.01 * baseline.validation_loss

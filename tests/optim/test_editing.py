@@ -28,7 +28,10 @@ def test_pruned_weights_reach_the_model_and_the_next_step(dtype, weights, backen
     tree["embed"][0] = 9
     assert working is opt.params["embed"]
     assert not opt.params["head"][:, 0].any()
-    opt.step(dict.fromkeys(tree) | {"embed": np.ones((2, 3)), "norm": dict.fromkeys(tree["norm"])}, scaled=False)
+    opt.step(
+        dict.fromkeys(tree) | {"embed": np.ones((2, 3)), "norm": dict.fromkeys(tree["norm"])},
+        scaled=False,
+    )
     assert opt.master["embed"][0].tolist() == [-1] * 3
 
 

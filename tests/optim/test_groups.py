@@ -89,7 +89,9 @@ def test_lr_is_that_of_the_next_step_and_can_be_set():
 
 
 def test_lr_of_groups_is_by_glob():
-    opt = new({"body": SGD(0.5), "*.b": Custom(lambda w: (), lambda w, g, s, n: (w, s)), "*": SGD()})
+    opt = new(
+        {"body": SGD(0.5), "*.b": Custom(lambda w: (), lambda w, g, s, n: (w, s)), "*": SGD()}
+    )
     opt.lr = {"*": 0.25}
     assert opt.lr == {"body": 0.5, "*": 0.25}
     with pytest.raises(TypeError, match="does not support item assignment"):
@@ -127,4 +129,6 @@ def test_the_sample_of_version_1_with_groups_loads_whole(tmp_path):
     (opt := sample_optimizer()).load(DATA / "checkpoint_v1_groups.safetensors")
     assert (corners(opt)[:2], opt.lr) == ([0.5, -1], {"body": 0.1, "*": 0.125})
     opt.save(tmp_path / "saved")
-    assert (tmp_path / "saved").read_bytes() == (DATA / "checkpoint_v1_groups.safetensors").read_bytes()
+    assert (tmp_path / "saved").read_bytes() == (
+        DATA / "checkpoint_v1_groups.safetensors"
+    ).read_bytes()

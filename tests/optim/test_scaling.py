@@ -90,3 +90,54 @@ def test_a_static_scale_never_moves():
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         amp.LossScaler(**setting)
+
+
+@pytest.mark.parametrize("trace", RECORDED["traces"], ids=lambda trace: trace["name"])
+def test_compiled_code_follows_paddles_traces(trace):
+    config = dict(trace["config"])
+    state = (np.array(config.pop("init_loss_scaling"), np.float32), np.array(0), np.array(0))
+
+    @amp.compile
+    def step(g, *state):
+        grads, found_inf = amp.check_finite_and_unscale({"g": g, "none": None}, state[0])
+        return grads, amp.update_loss_scaling(found_inf, *state, grads=grads, **config)
+
+    for expected in trace["steps"]:
+        g = np.array([3, np.inf if expected["found_inf"] else 0], np.float16)
+        with np.errstate(over="ignore"):
+            unscaled = np.float32(0 if expected["found_inf"] else 3) * (1 / state[0])
+        grads, state = step(g, *state)
+        assert state == (expected["scale"], expected["good_steps"], expected["bad_steps"])
+        np.testing.assert_array_equal(grads["g"], np.float32([unscaled, 0]), strict=True)
+
+
+def test_a_whole_training_step_compiles():
+    def loss(w, x, scale):
+        return np.mean((x @ w - 1) ** 2) * scale
+
+    def step(w, x, scale, good, bad):
+        g = amp.grad(amp.autocast("float16")(loss))(w, x, scale)
+        g, found_inf = amp.check_finite_and_unscale(g, scale)
+        state = amp.update_loss_scaling(found_inf, scale, good, bad, **SETTINGS)
+        return np.where(found_inf, w, w - 0.1 * g), *state
+
+    def train(step):
+        w, *state = np.zeros((2, 1), np.float32), np.float32(2**17), np.array(0), np.array(0)
+        for _ in range(12):
+            w, *state = step(w, np.eye(2), *state)
+        return w.tolist(), state
+
+    assert train(amp.compile(step)) == train(step)
+    assert 0.5 < train(step)[0][0][0] < 1
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, amp.compile])
+def test_a_scale_of_shape_1_is_a_number(wrap):
+    @wrap
+    def step(g, scale):
+        g, found_inf = amp.check_finite_and_unscale(g, scale)
+        return g, amp.update_loss_scaling(found_inf, scale, 1, 0, **SETTINGS)
+
+    assert step(np.array(8, np.float16), np.array([4], np.float32)) == (2, (8, 0, 0))
+    with pytest.raises(TypeError, match=r"one number, not an array of shape \(2,\)"):
+        step(np.ones(2), np.ones(2))

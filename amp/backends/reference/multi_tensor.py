@@ -102,8 +102,10 @@ def update(
     for i, (g, w) in enumerate(zip(grads, weights.rows, strict=True)):
         p, x = _adapted(plan, w, None if squares is None else squares[i]), _value(w)
         descent, *moments = _descent(method, p, w, x, g)
-        for held, moment in zip((w.first_moment, w.second_moment), moments, strict=False):
-            held[...] = moment
+        kept = w.first_moment, w.second_moment, w.gradient_mean
+        for held, moment in zip(kept, moments, strict=False):
+            if held is not None:
+                held[...] = moment
         x = p.shrink * x - p.step_size * descent
         if p.pull:
             x = w.slow[...] = _blend(w.slow, x, p.pull)
@@ -138,11 +140,19 @@ def _descent(method: Method, p: UpdatePlan, w: Weight, x: Array, grad: Array) ->
     g = _wide(grad) * p.gradient_factor + p.l2 * x
     if method is Method.SGD:
         return (g,)
-    if method.moments == 1:
+    if method in (Method.MOMENTUM, Method.NESTEROV):
         m = p.beta1 * w.first_moment + g
         return (g + p.beta1 * m if method is Method.NESTEROV else m), m
-    m = p.beta1 * w.first_moment + p.one_minus_beta1 * g
     v = p.beta2 * w.second_moment + p.one_minus_beta2 * g * g
+    if method is Method.RMS:
+        mean, variance = w.gradient_mean, v
+        if mean is not None:
+            mean = mean + p.one_minus_beta2 * (g - mean)
+            variance = np.maximum(v - mean * mean, 0)
+        ratio = g / (np.sqrt(variance) + p.epsilon)
+        m = ratio if w.first_moment is None else p.beta1 * w.first_moment + ratio
+        return m, m, v, mean
+    m = p.beta1 * w.first_moment + p.one_minus_beta1 * g
     ratio = m / (np.sqrt(v) * p.second_correction + p.epsilon)
     return (ratio * p.first_correction + p.decay * x if method is Method.LAMB else ratio), m, v
 

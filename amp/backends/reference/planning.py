@@ -88,7 +88,9 @@ def scramble(x: Any) -> Any:
 
 def _plan(rule: Rule, rate: float, factor: float, before: Counters) -> tuple[UpdatePlan, Counters]:
     step, lamb = before.applied + 1, rule.method is Method.LAMB
-    first_bias = 1 - rule.beta1**step if rule.method.moments == 2 else 1.0
+    is_adam = lamb or rule.method is Method.ADAM
+    first_bias, second_bias = (1 - b**step if is_adam else 1.0 for b in (rule.beta1, rule.beta2))
+    rate /= 1 + before.applied * rule.rate_decay
     merges = rule.period and (step == 1 or step % rule.period == 0)
     length = before.open_window + 1 if rule.min_window else 0
     limit = max(rule.min_window, min(rule.max_window, math.floor(step * rule.window_rate)))
@@ -102,9 +104,9 @@ def _plan(rule: Rule, rate: float, factor: float, before: Counters) -> tuple[Upd
         beta1=rule.beta1,
         one_minus_beta1=1 - rule.beta1,
         beta2=rule.beta2,
-        one_minus_beta2=1 - rule.beta2,
+        one_minus_beta2=1.0 if rule.beta2 == 1 else 1 - rule.beta2,
         first_correction=1 / first_bias,
-        second_correction=1 / math.sqrt(1 - rule.beta2**step),
+        second_correction=1 / math.sqrt(second_bias),
         epsilon=rule.epsilon,
         pull=(1.0 if step == 1 else rule.alpha) if merges else 0.0,
         share=1 / length if length else 0.0,

@@ -15,7 +15,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from amp.interop.torch.arrays import is_narrow, widen
 from amp.interop.torch.reduction import HiddenSum, Reduction, Stamp, is_distributed, set_gradient
@@ -35,7 +34,8 @@ class BackwardPass(NamedTuple):
 _clock = itertools.count(1)
 _running: dict[int, BackwardPass] = {}
 """The backward pass that each thread is in."""
-_followed = WeakIdKeyDictionary()
+_followed: dict[int, "Gradient"] = {}
+"""By the id of their parameter."""
 
 
 def now() -> int:
@@ -44,17 +44,18 @@ def now() -> int:
 
 
 def followed(parameter: torch.Tensor) -> "Gradient | None":
-    return _followed.get(parameter)
+    return _followed.get(id(parameter))
 
 
 def follow(parameter: torch.Tensor) -> "Gradient":
     """Return a parameter's one `Gradient`, which lasts as long as the parameter."""
-    return followed(parameter) or _followed.setdefault(parameter, Gradient(parameter))
+    return followed(parameter) or Gradient(parameter)
 
 
 class Gradient:
     def __init__(self, parameter: torch.Tensor) -> None:
-        self._parameter = weakref.ref(parameter)
+        _followed[id(parameter)], self._parameter = self, weakref.ref(parameter)
+        weakref.finalize(parameter, _followed.pop, id(parameter)).atexit = False
         self._wide: HiddenSum | None = None
         """This is set while the gradient of a 16-bit parameter is kept in float32."""
         self.added = 0
@@ -170,7 +171,7 @@ def backward_pass(
         follow(parameter)  # A plain optimizer must not step on what this pass leaves there.
     for gradient in own:
         gradient.rescale(running.scale)
-    stamps = [(p, g, Stamp(p.grad)) for p, g in _followed.items()] if is_distributed() else []
+    stamps = [(p, g, Stamp(p.grad)) for p, g in _all()] if is_distributed() else []
     reduction = _reduction() if _needs_reduction() else None
     thread, start = threading.get_ident(), now()
     _running[thread] = running
@@ -185,7 +186,7 @@ def backward_pass(
         if gradient.added < start and not stamp.matches(parameter.grad):
             gradient.forget()
             gradient.scale, gradient.passes, gradient.added = running.scale, [running], now()
-    for parameter, gradient in list(_followed.items()) if scaler else ():
+    for parameter, gradient in _all() if scaler else ():
         if gradient.added > start and gradient.passes and parameter.grad is not None:
             gradient.norm = norm_of(parameter.grad) / gradient.scale
 
@@ -211,12 +212,17 @@ def _parameters_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
             yield leaf
 
 
+def _all() -> list[tuple[torch.Tensor, Gradient]]:
+    """Return every followed parameter, and keep each alive while the list is."""
+    return [(p, g) for g in list(_followed.values()) if (p := g.parameter) is not None]
+
+
 def _needs_reduction() -> bool:
     return is_distributed() and not Reduction.is_under_way()
 
 
 def _reduction() -> Reduction:
-    return Reduction([g._wide for g in list(_followed.values()) if g._wide])
+    return Reduction([g._wide for _, g in _all() if g._wide])
 
 
 def _add_to_first_element(gradient: torch.Tensor, number: torch.Tensor) -> None:

@@ -5,11 +5,12 @@ import warnings
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.optimizer import _foreach_supported_types
 
 from amp.interop.torch import gradients
-from amp.interop.torch.arrays import widen
+from amp.interop.torch.arrays import is_narrow, widen
 from amp.interop.torch.reduction import set_gradient
 
 _masters: "weakref.WeakValueDictionary[int, Master]" = weakref.WeakValueDictionary()
@@ -110,9 +111,15 @@ class Master(torch.nn.Parameter):
         if self.device != working.device:
             self.data = self.to(working.device)
         rounded = self.to(working.dtype)
-        if not (working.is_cpu and torch.equal(rounded, working)):  # A GPU would have to wait.
+        can_look = working.is_cpu and is_narrow(working.dtype)  # A GPU would have to wait.
+        if not (can_look and _has_same_bits(rounded, working)):
             self.copy_(torch.where(rounded == working, self, working))
         self.note_agreement()
+
+
+def _has_same_bits(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """Compare 16-bit tensors as integers, which NumPy does several times as fast as PyTorch."""
+    return np.array_equal(*(each.detach().view(torch.int16).numpy() for each in (x, y)))
 
 
 # Optimizers take their multi-tensor kernels only for the types in this list.

@@ -90,6 +90,12 @@ class Run:
     earlier_runs: int = 0
     is_cut_off: bool = False
 
+    def with_finite_loss(self) -> list[Step]:
+        return [x for x in self.steps if x.loss is not None and math.isfinite(x.loss)]
+
+    def finite_losses(self) -> list[float]:
+        return [x.loss or 0.0 for x in self.with_finite_loss()]
+
 
 def encode(record: Record) -> bytes:
     """Return a record's line. JSON has no inf or NaN, so those are written as text."""

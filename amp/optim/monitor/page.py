@@ -1,15 +1,15 @@
 """Render a run's curves and findings as one HTML page, which fetches nothing and has no script."""
 
-import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from amp.optim.monitor import charts, diagnosis, text
+from amp.optim.monitor import charts, rounding, text
 from amp.optim.monitor.charts import Chart, chart
-from amp.optim.monitor.diagnosis import Finding, typical
+from amp.optim.monitor.finding import Finding
 from amp.optim.monitor.log import Health, Run
 
 _MOST_ROWS = 300
@@ -31,7 +31,7 @@ def render(name: str, run: Run, findings: Sequence[Finding]) -> str:
         skips=sorted({round(charts.across(x.step, span), 1) for x in run.steps if x.skipped}),
         rows=rows[:_MOST_ROWS],
         rows_left_out=max(len(rows) - _MOST_ROWS, 0),
-        limits={"underflow": diagnosis.UNDERFLOW, "lost": diagnosis.LOST},
+        limits={"underflow": rounding.UNDERFLOW, "lost": rounding.LOST},
     )
 
 
@@ -46,7 +46,7 @@ def _charts(run: Run, span: tuple[int, int]) -> list[Chart | None]:
             )
         return points
 
-    losses = [x.loss for x in run.steps if x.loss is not None and math.isfinite(x.loss)]
+    losses = run.finite_losses()
     is_wide = bool(losses) and 0 < 100 * min(losses) < max(losses)
     scales = [(x.step, x.scale) for x in run.steps if run.start.scaler != "none"]
     rooms = [
@@ -66,6 +66,6 @@ def _charts(run: Run, span: tuple[int, int]) -> list[Chart | None]:
 
 def _rows(run: Run) -> list[dict[str, Any]]:
     """Return each parameter's medians, with those that suffer most first."""
-    columns = {key: typical(run, lambda x, i=i: x[i]) for i, key in enumerate(Health._fields)}  # type: ignore[misc]
+    columns = {key: rounding.typical(run, attrgetter(key)) for key in Health._fields}
     rows = [{"name": x, **{key: columns[key].get(x) for key in columns}} for x in columns["size"]]
     return sorted(rows, key=lambda row: -round(max(row["underflow"], row["lost"] or 0), 2))

@@ -1,10 +1,9 @@
 """Put a run and its findings into the sentences that the terminal and the page share."""
 
-import math
 import textwrap
 from collections.abc import Sequence
 
-from amp.optim.monitor.diagnosis import Finding
+from amp.optim.monitor.finding import Finding
 from amp.optim.monitor.log import Run
 
 
@@ -20,7 +19,7 @@ def summary(run: Run) -> list[str]:
     steps, start = run.steps, run.start
     skipped = sum(step.skipped for step in steps)
     lines = [f"{len(steps)} step{'s' * (len(steps) != 1)} in {start.dtype}, {skipped} skipped."]
-    if losses := [x.loss for x in steps if x.loss is not None and math.isfinite(x.loss)]:
+    if losses := run.finite_losses():
         lines[0] += f" The loss went from {losses[0]:.4g} to {losses[-1]:.4g}."
     if steps and start.scaler != "none":
         lines[0] += f" The loss scale ended at {steps[-1].scale:g}."
@@ -32,7 +31,7 @@ def summary(run: Run) -> list[str]:
 
 
 def heading(finding: Finding) -> str:
-    return f"{finding.cause.capitalize()}, at step {finding.step}"
+    return f"{finding.cause.capitalize()}, from step {finding.step}"
 
 
 def render(run: Run, findings: Sequence[Finding]) -> str:

@@ -4,6 +4,7 @@ A GPU reports its steps later, so they are logged as they arrive. Only a sample 
 """
 
 import math
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,6 +17,7 @@ from amp.base import containers
 from amp.base.devices import to_host
 from amp.base.errors import NonFiniteError
 from amp.base.formats import FLOAT32, Array, is_float, widened
+from amp.distributed.group import RankGroup, together
 from amp.optim.monitor.measures import Probe, measure, subset
 from amp.optim.monitor.writer import LogWriter, Monitor
 from amp.optim.parameters import Parameters
@@ -167,6 +169,15 @@ class Watcher:
             for path, x in before.items():
                 carried.restore(path, x)
         return None
+
+
+def check_stages(watcher: Watcher | None, stages: RankGroup) -> None:
+    """Refuse one log for several stages of a pipeline. Every stage calls this."""
+    with together(stages, "minimize"):
+        own = os.fspath(watcher.writer.path) if watcher else None
+    paths = list(filter(None, stages.share(own)))
+    if len(set(paths)) < len(paths):
+        raise ValueError("each stage of a pipeline needs a Monitor with a file of its own")
 
 
 def _is_spoilt(x: Any) -> bool:

@@ -72,7 +72,7 @@ class LogWriter:
         *,
         writes: bool = True,
     ) -> None:
-        self._monitor, self.writes = monitor, writes
+        self._monitor, self.path, self.writes = monitor, monitor.path, writes
         floor = float(scaler.min_scale) if scaler else 1.0
         self._start = Start(0, framework, dtype, weights, scaler_kind(scaler), floor)
         self._file: BinaryIO | None = None
@@ -97,7 +97,7 @@ class LogWriter:
         """Raise if another optimizer has taken over the monitor, before a step changes anything."""
         if self._turn not in (None, self._monitor._starts):
             raise ValueError(
-                f"two optimizers take turns to write {self._monitor.path}, which would mix their "
+                f"two optimizers take turns to write {self.path}, which would mix their "
                 "steps. Give each a Monitor of its own."
             )
 
@@ -128,14 +128,14 @@ class LogWriter:
         except OSError as error:
             # A run is worth more than its log.
             self.writes = False
-            problem = f"cannot write {self._monitor.path}: {error.strerror}"
+            problem = f"cannot write {self.path}: {error.strerror}"
             warnings.warn(f"{problem}. Training goes on without its log.", RuntimeWarning, 2)
 
     def _opening(self) -> bytes:
         """Open the log, and return what must come before this optimizer's first line."""
         if self._file is None:
             closing = contextlib.ExitStack()
-            self._file = closing.enter_context(self._monitor.path.open("a+b", buffering=0))
+            self._file = closing.enter_context(self.path.open("a+b", buffering=0))
             weakref.finalize(self, closing.close).atexit = False
         self._monitor._starts = self._turn = self._monitor._starts + 1
         size = self._file.seek(0, os.SEEK_END)

@@ -1,5 +1,6 @@
 import copy
 import io
+import json
 import math
 
 import pytest
@@ -8,6 +9,8 @@ from torch import nn, optim
 
 import amp
 from amp.interop.torch import wrap_optimizer
+from tests.interop.training import released
+from tests.numerics import DATA
 
 HALF, BF16 = torch.float16, torch.bfloat16
 
@@ -228,3 +231,21 @@ def test_a_model_that_is_narrowed_after_wrapping_is_refused():
     opt.backward(model.half().weight.sum())
     with pytest.raises(RuntimeError, match="became 16-bit after wrap_optimizer"):
         opt.step()
+
+
+def test_a_state_dict_of_the_first_release_resumes_as_it_did_there():
+    (values, saved), expected = json.loads((DATA / "state_dict_v1.json").read_text())
+    weights, opt = released.start()
+    weights[1].data = torch.tensor(values[1])
+    saved["state"] = {
+        int(i): {name: torch.tensor(x) for name, x in state.items()}
+        for i, state in saved["state"].items()
+    }
+    saved["amp"]["masters"] = {int(i): torch.tensor(x) for i, x in saved["amp"]["masters"].items()}
+    opt.load_state_dict(saved)
+    released.train(weights, opt, range(released.STEPS // 2, released.STEPS))
+    found = released.snapshot(weights, opt)
+    assert (found[0], found[1]["state"], found[1]["amp"]) == (
+        expected[0],
+        *(expected[1][key] for key in ("state", "amp")),
+    )

@@ -93,7 +93,9 @@ def train(rule, steps, start=0, checkpoint=None, **options):
 def test_a_users_adam_is_adam(wrap, backend):
     own, built_in = (train(wrap(x), 8) for x in (Custom(adam_state, adam_update), Adam(0.01)))
     for name in ("master", "averaged")[: 1 + hasattr(own, "averaged")]:
-        for got, expected in zip(*(getattr(x, name)["layers"] for x in (own, built_in)), strict=True):
+        for got, expected in zip(
+            *(getattr(x, name)["layers"] for x in (own, built_in)), strict=True
+        ):
             np.testing.assert_allclose(got, expected, atol=1e-6)
     assert own.master["gain"] == pytest.approx(built_in.master["gain"], abs=1e-6)
 
@@ -159,6 +161,8 @@ def test_a_rule_that_fails_is_named_and_changes_nothing(update, error, message, 
 def test_warmup_cosine_is_the_schedule_of_transformers(warmup):
     theirs = get_cosine_schedule_with_warmup(torch.optim.SGD([torch.ones(1)]), warmup, 40)
     ours = amp.optim.warmup_cosine(3, warmup, 40)
-    assert list(map(ours, range(41))) == pytest.approx([3 * theirs.lr_lambdas[0](n) for n in range(41)])
+    assert list(map(ours, range(41))) == pytest.approx(
+        [3 * theirs.lr_lambdas[0](n) for n in range(41)]
+    )
     with pytest.raises(ValueError, match=f"total must be at least {warmup + 1}"):
         amp.optim.warmup_cosine(3, warmup, warmup)
