@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from amp.base.arguments import choice
 from amp.base.files import FilePath
 from amp.base.formats import parse_format
 
@@ -169,7 +170,8 @@ def _extended(run: Run | None, record: Record) -> Run:
 
 def _record(fields: Any, where: str) -> Record:
     try:
-        record = _typed(fields, Start if MARK in fields else _KINDS[fields["kind"]])
+        kind = "start" if MARK in fields else choice("kind", fields["kind"], _KINDS)
+        record = _typed(fields, _KINDS[kind])
         if isinstance(record, Start):
             record = record._replace(dtype=parse_format(record.dtype).name)
     except (KeyError, TypeError, ValueError, OverflowError) as error:
