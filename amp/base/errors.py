@@ -6,6 +6,9 @@ from collections.abc import Iterable
 class NonFiniteError(FloatingPointError):
     """An inf or NaN appeared where training cannot go on with it."""
 
+    _is_overflow = False
+    """Whether a finite value was too large for its 16-bit format."""
+
 
 class TracingError(TypeError):
     """Traced code did something that would differ from NumPy, or would lose a gradient."""

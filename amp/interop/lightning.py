@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from amp.base.files import FilePath
 from amp.base.formats import NARROW_NAMES, format_named, is_narrow
+from amp.base.sites import caller
 from amp.interop.torch import apply_policy, storage, wrap_optimizer
 from amp.interop.torch import optimizer as wrapping
 from amp.interop.torch.masters import Master, master_of
@@ -63,7 +64,8 @@ class MasterWeights(HalfPrecision):
         self._is_cast = not (self._policy and self._policy.level == "O1")
         self._originals: dict[torch.Tensor, torch.Tensor] = {}
         """Each parameter's value from before the cast, until its master has been made."""
-        self._optimizers: list[wrapping.MasterWeights] = []
+        self._wrappers: list[Any] = []
+        """These hold the masters, which an optimizer that replaces one of them takes over."""
         self._module: Any = None
 
     def convert_module(self, module: torch.nn.Module) -> torch.nn.Module:
@@ -71,7 +73,10 @@ class MasterWeights(HalfPrecision):
         if isinstance(strategy, DeepSpeedStrategy | FSDPStrategy | ModelParallelStrategy):
             raise TypeError(f"{type(strategy).__name__} keeps master weights of its own")
         self._module = module
-        self._originals = {p: p.data for p in module.parameters() if p.dtype != self._dtype}
+        if self._is_cast:
+            _warn_of_averaging(module.trainer.callbacks)
+        earlier = self._originals  # `validate` may have cast the model before `fit`.
+        self._originals = {p: earlier.get(p, p.data) for p in module.parameters()}
         if self._policy:
             apply_policy(module, self._policy)
         else:
@@ -87,9 +92,10 @@ class MasterWeights(HalfPrecision):
     def connect(
         self, model: torch.nn.Module, optimizers: list[Any], lr_schedulers: list[Any]
     ) -> tuple[torch.nn.Module, list[Any], list[Any]]:
-        self._optimizers = [self._wrapped(each, i) for i, each in enumerate(optimizers)]
-        self._originals = {}
-        return model, list(self._optimizers), lr_schedulers
+        wrapped = [self._wrapped(each, i) for i, each in enumerate(optimizers)]
+        if optimizers:
+            self._originals, self._wrappers = {}, list(wrapped)
+        return model, wrapped, lr_schedulers
 
     def convert_input(self, data: Any) -> Any:
         return super().convert_input(data) if self._is_cast else data
@@ -109,7 +115,7 @@ class MasterWeights(HalfPrecision):
     ) -> None:
         # Under manual optimization Lightning names no optimizer. Any will do, since the scale is
         # recorded with each gradient.
-        if (wrapper := optimizer or next(iter(self._optimizers), None)) is None:
+        if (wrapper := self._wrapper_of(optimizer)) is None:
             model.backward(tensor, *args, **kwargs)
             return
         with _outside_the_model(tensor.device.type), wrapper._scaled(tensor) as scaled:
@@ -126,17 +132,27 @@ class MasterWeights(HalfPrecision):
 
         # A training step logs and updates statistics, so an overflow skips it, and does not
         # repeat it.
+        optimizer = self._wrapper_of(optimizer)
         is_manual = not model.automatic_optimization
         evaluate = functools.partial(self._wrap_closure, model, optimizer, unscaled)
         with _outside_the_model(model.device.type):
             return optimizer._stepping.step(evaluate, kwargs, repeats=False)
 
     def unscale_gradients(self, optimizer: Any) -> None:
-        optimizer.unscale()
+        self._wrapper_of(optimizer).unscale()
 
     def clip_gradients(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        optimizer.unscale()  # Under manual optimization nothing has yet.
+        self.unscale_gradients(optimizer)  # Under manual optimization nothing has yet.
         super().clip_gradients(optimizer, *args, **kwargs)
+
+    def _wrapper_of(self, optimizer: Any) -> Any:
+        """Return an optimizer's wrapper, or for None the first."""
+        strategy = self._module.trainer.strategy
+        # A callback may have put in new optimizers since `connect`.
+        if any(not isinstance(x, wrapping.MasterWeights) for x in strategy.optimizers):
+            strategy.optimizers = self.connect(self._module, strategy.optimizers, [])[1]
+        optimizer = getattr(optimizer, "_optimizer", optimizer)  # Lightning's proxy
+        return next((x for x in strategy.optimizers if optimizer in (None, x)), optimizer)
 
     def _wrapped(self, optimizer: Any, index: int) -> wrapping.MasterWeights:
         held = [p for group in optimizer.param_groups for p in group["params"]]
@@ -154,6 +170,16 @@ class MasterWeights(HalfPrecision):
 
     def _was_cast(self, p: torch.Tensor) -> bool:
         return not isinstance(p, Master) and p in self._originals and p.dtype == self._dtype
+
+
+def _warn_of_averaging(callbacks: list[Any]) -> None:
+    if any(base.__name__ == "WeightAveraging" for x in callbacks for base in type(x).__mro__):
+        caller().warn(
+            "WeightAveraging passes its average through the model's 16-bit weights at each "
+            "validation, which rounds it, so a slow average stalls. To keep the weights in "
+            "float32, give MasterWeights a policy of level O1.",
+            RuntimeWarning,
+        )
 
 
 @contextlib.contextmanager

@@ -86,7 +86,11 @@ class MasterWeightsMixin:
 
     def _with_masters(self, optimizer: Any) -> Any:
         if not isinstance(_unprepared(optimizer), MasterWeights):
-            needs_one = self._amp_scaler == "auto" and self.args.fp16
+            # The optimizer may hold only float32 adapters, whose gradients come through float16.
+            is_half = self.args.fp16 or any(
+                p.dtype == torch.float16 for p in self.model.parameters()
+            )
+            needs_one = self._amp_scaler == "auto" and is_half
             scaler = LossScaler() if needs_one else self._amp_scaler
             optimizer = wrap_optimizer(optimizer, scaler=scaler, monitor=self._amp_monitor)
         names = {p: name for name, p in self.model.named_parameters()}

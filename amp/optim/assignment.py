@@ -75,8 +75,12 @@ def _fitted(leaf: Any, target: Array, dtype: np.dtype, path: str) -> Array:
         raise ValueError(f"{path!r} holds {target.dtype}, and cannot take a value of {x.dtype}")
     if x.shape != target.shape:
         raise ValueError(f"{path!r} has shape {target.shape}, but its new value has {x.shape}")
-    with np.errstate(over="ignore" if dtype == FLOAT32 else "warn"):
-        return to_device(x.astype(dtype, order="C"), device_of(target))
+    with np.errstate(over="ignore"):
+        value = x.astype(dtype, order="C")
+    is_lost = value != x if dtype.kind in "iu" else np.isfinite(x) & ~np.isfinite(value)
+    if is_lost.any():
+        raise ValueError(f"the new value of {path!r} is out of the range of {dtype}")
+    return to_device(value, device_of(target))
 
 
 def _check_range(value: Array, stored: np.dtype, path: str) -> None:

@@ -104,4 +104,6 @@ def _floats(x: Any, device: Device, what: str) -> Array:
     array = x if on_device(x) else np.asarray(x)
     if not is_numeric(array.dtype) or array.dtype.kind == "c":
         raise TypeError(f"{what} must hold real arrays and numbers, not {x!r:.60}")
+    if array.dtype.kind in "iu" and array.size and abs(array.astype(float)).max() > 2**24:
+        raise ValueError(f"{what} has an integer above 2**24, which float32 cannot hold")
     return to_device(array.astype(FLOAT32, order="C"), device)

@@ -36,11 +36,11 @@ class Group:
         self.counters: Array = None
         self.states: dict[int, State] = {}
         inner = optimizer._innermost
-        self.arrays = inner if isinstance(inner, Muon | Custom) else None
+        self.array_rule = inner if isinstance(inner, Muon | Custom) else None
         """The rule, if it is array code and not a kernel."""
-        if self.arrays:
+        if self.array_rule:
             self._names = parameters.names()
-            # The rule that stores a value does so by decaying the old one.
+            # `STORING` clears the old value by weight decay, so `no_decay` must not turn that off.
             self._rows = {i: Weights([rows[i]._replace(decays=True)]) for i in self.members}
             self._start_state()
 
@@ -65,7 +65,7 @@ class Group:
         result is read, and only one parameter's temporaries are in memory.
         """
         values = self._new_values(kernels, grads, factor, applied, rate)
-        if not isinstance(self.arrays, Custom) or not (found := list(values)):
+        if not isinstance(self.array_rule, Custom) or not (found := list(values)):
             return values
         (squares,) = kernels.fetch(kernels.squared_norms([x for _, x, _ in found])).get()
         if names := [self._names[found[k][0]] for k in np.flatnonzero(~np.isfinite(squares))]:
@@ -85,7 +85,7 @@ class Group:
     def _new_values(
         self, kernels: MultiTensor, grads: Sequence[Array], factor: float, applied: int, rate: float
     ) -> Iterator[NewValue]:
-        rule, store = self.arrays, self._parameters.store
+        rule, store = self.array_rule, self._parameters.store
         for i in self.members:
             (weight,) = kernels.values(self._rows[i])
             gradient = kernels.empty(weight.shape, FLOAT32)
@@ -100,7 +100,7 @@ class Group:
                 yield i, rule._update(weight, gradient, row.first_moment, rate, row.decays), None
 
     def _start_state(self) -> None:
-        rule, working = self.arrays, self._parameters.weights.working
+        rule, working = self.array_rule, self._parameters.weights.working
         if isinstance(rule, Muon) and (odd := [i for i in self.members if working[i].ndim != 2]):
             names = trees.summary([self._names[i] for i in odd])
             raise ValueError(

@@ -25,7 +25,8 @@ class Muon(Descent):
         eps: The least norm that the momentum is divided by.
         ns_steps: The number of Newton-Schulz iterations.
         adjust_lr_fn: None or "original" multiplies the rate by `sqrt(max(1, rows / columns))`,
-            and "match_rms_adamw" by `0.2 * sqrt(max(rows, columns))`.
+            and "match_rms_adamw" by `0.2 * sqrt(max(rows, columns))`. The first takes rows for
+            outputs, as PyTorch stores them. For a weight used as `x @ w`, prefer the second.
 
     >>> Muon(0.02).weight_decay
     0.1

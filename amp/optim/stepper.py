@@ -40,7 +40,7 @@ class Stepper:
         self.scaler = scaler or LossScaler(1, dynamic=False)
         self.clip_norm, self.seed, self.watcher = clip_norm, seed, watcher
         self._store = parameters.store
-        fused = (group for group in groups if group.arrays is None)
+        fused = (group for group in groups if group.array_rule is None)
         self._lead = next(fused, None) or Group("", SGD(0), parameters)
         """The group whose decision also moves the scaler on, and is reported."""
         self.others = [group for group in groups if group is not self._lead]
@@ -171,7 +171,7 @@ class Stepper:
         All groups judge the same norms at the same scale, so they skip together.
         """
         scaling, moving, factor = self.scaling(), self.scaler._rule(), None
-        if unfused := [group for group in self.others if group.arrays]:
+        if unfused := [group for group in self.others if group.array_rule]:
             # These rules run from the host, which must wait to know whether the step is skipped.
             (known,) = kernels.fetch(squares).get()
             factor = judge(known, self.scaler.scale if scaled else 1.0, self.clip_norm)[1]
@@ -185,13 +185,13 @@ class Stepper:
         for group in (*self.others, self._lead):
             rule = group.rule._replace(seed=self.seed)
             scaling_rule = moving if group is self._lead else moving._replace(dynamic=False)
-            if group.arrays:
+            if group.array_rule:
                 settings = Settings(rule, scaling_rule, lambda: 1.0, scaled=False)
             else:
                 rule = rule._replace(clip_norm=self.clip_norm)
                 settings = Settings(rule, scaling_rule, partial(rate_of, group), scaled)
             plan, verdict = kernels.decide(settings, scaling, group.counters, squares)
-            if group.arrays:
+            if group.array_rule:
                 updates.append(partial(group.store_values, kernels, plan, results.get(group, ())))
             elif own := [grads[i] for i in group.members]:
                 update = partial(self._store.update, kernels, rule.method, plan, own, group.weights)

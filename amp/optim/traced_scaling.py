@@ -16,7 +16,8 @@ def is_traced(*values: Any) -> bool:
 
 
 def unscale(leaves: list[Any], structure: Structure, scale: Array) -> tuple[Tree, Array]:
-    unscaled, is_finite = list(leaves), np.True_
+    # Eager code raises for such a scale. A recording cannot, so it has the step skipped.
+    unscaled, is_finite = list(leaves), (scale > 0) & np.isfinite(scale)
     for i, leaf in enumerate(leaves):
         if leaf is None:
             continue

@@ -56,10 +56,10 @@ def _inspect(node: Node, operands: Sequence[Term], out: Term) -> None:
         finite, sound = finite & is_finite, sound & is_sound
     at_fault = np.where(np.isnan(result), sound, finite & np.isinf(result))
     if at_fault.any():
-        raise NonFiniteError(_describe(node, inputs, result, at_fault))
+        raise _error(node, inputs, result, at_fault)
 
 
-def _describe(node: Node, inputs: list[Array], result: Array, at_fault: Array) -> str:
+def _error(node: Node, inputs: list[Array], result: Array, at_fault: Array) -> NonFiniteError:
     dtype = node.output.dtype
     what = f"the cast {node.explanation}" if node.op is cast and not node.explicit else node.op.name
     if node.backward_of is not None:
@@ -67,7 +67,7 @@ def _describe(node: Node, inputs: list[Array], result: Array, at_fault: Array) -
     with np.errstate(all="ignore"):
         unrounded = np.broadcast_to(node.op.reference(*inputs, **node.attrs), result.shape)
     largest = np.max(np.abs(unrounded[at_fault]))
-    if is_narrow(dtype) and np.isfinite(largest):
+    if is_overflow := is_narrow(dtype) and bool(np.isfinite(largest)):
         limit = normal_range(dtype)[1]
         problem = f"{what} overflows {dtype} (largest value {largest:.3g}, limit {limit:g})"
         remedy = "Keep it in float32 with `with amp.keep_fp32():`."
@@ -80,7 +80,9 @@ def _describe(node: Node, inputs: list[Array], result: Array, at_fault: Array) -
         remedy = "Its operands are at fault, not its precision; they lie in: " + ", ".join(
             f"[{np.min(x):.3g}, {np.max(x):.3g}]" for x in node.op.values(inputs) if np.size(x)
         )
-    return node.site.explain(problem, remedy)
+    error = NonFiniteError(node.site.explain(problem, remedy))
+    error._is_overflow = is_overflow
+    return error
 
 
 def _wide(x: Array) -> Array:

@@ -61,6 +61,8 @@ def test_lookahead_does_not_bring_a_pruned_weight_back():
         ({"embed": np.full((2, 3), 7e4)}, "float16 ends at 65504"),
         ({"embed": np.ones((2, 3)), "head": np.zeros((3, 2))}, "one tied parameter"),
         ({"embed": np.ones((2, 3), complex)}, "cannot take a value of complex128"),
+        ({"norm.mean": np.full(3, 1e300)}, "out of the range of float32"),
+        ({"calls": np.array(2**63, np.uint64)}, "out of the range of int64"),
         ({"calls": 1.5}, "cannot take a value of float64"),
         ({"name": np.ones(1)}, "not an array that the optimizer keeps"),
     ],

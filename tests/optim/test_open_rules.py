@@ -144,6 +144,7 @@ def spoil(weight, gradient, state, step):
         (lambda w, g, s, n: (w.sum(), s), ValueError, r"shape \(\) for 'a', which has \(1,\)"),
         (lambda w, g, s, n: (w, [s]), ValueError, "differs from that of the state from init"),
         (lambda w, g, s, n: (w, s.sum()), ValueError, "shapes stay as they start"),
+        (lambda w, g, s, n: (w, np.full(w.shape, 2**24 + 1)), ValueError, "float32 cannot hold"),
         (lambda w, g, s, n: (w, "s"), TypeError, "must hold real arrays"),
     ],
 )

@@ -141,3 +141,8 @@ def test_a_scale_of_shape_1_is_a_number(wrap):
     assert step(np.array(8, np.float16), np.array([4], np.float32)) == (2, (8, 0, 0))
     with pytest.raises(TypeError, match=r"one number, not an array of shape \(2,\)"):
         step(np.ones(2), np.ones(2))
+
+
+@pytest.mark.parametrize("scale", [np.inf, np.nan, 0, -1])
+def test_compiled_code_skips_a_step_whose_scale_is_invalid(scale):
+    assert amp.compile(amp.check_finite_and_unscale)(np.ones(2), np.array(scale, np.float32))[1]

@@ -81,6 +81,8 @@ class Gradient:
         """The passes that have added to it since it was last cleared or stepped on."""
         self.norm: torch.Tensor | None = None
         """Its unscaled norm as a scaled pass left it, which shows an edit and an overflow."""
+        self._left: Stamp | None = None
+        self.was_edited = False
         self.is_mixed = False
         """Whether `loss.backward()` has added to it while it carried a scale."""
         self.is_stepped = False
@@ -100,9 +102,26 @@ class Gradient:
             parameter.grad = parameter.grad.to(parameter.dtype)
 
     def rescale(self, scale: float) -> None:
-        for part in self._earlier() if scale != self.scale else ():
-            part.detach().mul_(scale / self.scale)
+        if scale != self.scale:
+            self.note_edit()
+            with torch.no_grad():
+                for part in self._earlier():
+                    part.mul_(scale / self.scale)
         self.scale = scale
+
+    def note_edit(self) -> None:
+        """Set `was_edited` if the sum has been written to in place since a scaled pass left it."""
+        left, self._left, found = self._left, None, self.parameter.grad
+        if left and self.scale != 1 and left.was_written(found) and self.norm is not None:
+            # Zeros are right at any scale, and so is a gradient that was unscaled by hand.
+            norm = norm_of(found)
+            self.was_edited |= bool(norm) and not norm.isclose(self.norm, rtol=0.05, atol=0)
+
+    def _measure(self) -> None:
+        self.norm, self._left = (
+            norm_of(self.parameter.grad) / self.scale,
+            Stamp(self.parameter.grad),
+        )
 
     def _is_narrow(self) -> bool:
         return is_narrow(self.parameter.grad.dtype)
@@ -134,7 +153,7 @@ class Gradient:
     def _after(self, parameter: torch.Tensor) -> None:
         if parameter.grad is None:
             return
-        self.added, self.norm = now(), None
+        self.added, self.norm, self._left = now(), None, None
         if (running := self._running()) is None:
             self.is_mixed |= self.scale != 1
         else:
@@ -170,6 +189,7 @@ def backward_pass(
     for parameter in _parameters_of(loss) if running.scale != 1 else ():
         follow(parameter)  # A plain optimizer must not step on what this pass leaves there.
     for gradient in own:
+        gradient.note_edit()
         gradient.rescale(running.scale)
     stamps = [(p, g, Stamp(p.grad)) for p, g in _all()] if is_distributed() else []
     reduction = _reduction() if _needs_reduction() else None
@@ -188,7 +208,20 @@ def backward_pass(
             gradient.scale, gradient.passes, gradient.added = running.scale, [running], now()
     for parameter, gradient in _all() if scaler else ():
         if gradient.added > start and gradient.passes and parameter.grad is not None:
-            gradient.norm = norm_of(parameter.grad) / gradient.scale
+            gradient._measure()
+
+
+def take_edits() -> bool:
+    """Return whether any gradient has been edited under a loss scale since this was last called.
+
+    That includes the parameters of no optimizer: a clip of the whole model counts their norm too.
+    """
+    found = False
+    for _, gradient in _all():
+        if gradient._left and gradient._left.was_written(gradient.parameter.grad):
+            gradient.note_edit()
+        found, gradient.was_edited = found or gradient.was_edited, False
+    return found
 
 
 def norm_of(gradient: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,6 @@
 """Define `Master`, the float32 copy of a 16-bit parameter that an optimizer steps."""
 
 import copy
-import warnings
 import weakref
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch.optim.optimizer import _foreach_supported_types
 
+from amp.base.sites import caller
 from amp.interop.torch import gradients
 from amp.interop.torch.arrays import is_narrow, widen
 from amp.interop.torch.reduction import set_gradient
@@ -31,6 +31,15 @@ def master_of(parameter: torch.Tensor, value: torch.Tensor | None = None) -> "Ma
     return master
 
 
+class _SameKey(torch.Tensor):
+    """Compares a master with its parameter by element, and is true when a dict or a list asks."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __bool__(self) -> bool:
+        return True
+
+
 class Master(torch.nn.Parameter):
     """Stands for a 16-bit parameter in `param_groups`.
 
@@ -40,6 +49,14 @@ class Master(torch.nn.Parameter):
 
     working: torch.Tensor
     """The parameter that the model reads."""
+
+    def __hash__(self) -> int:
+        return id(self.working)
+
+    def __eq__(self, other: object) -> Any:
+        """As a key, a master is its parameter, so `optimizer.state[parameter]` finds its state."""
+        result = super().__eq__(other)
+        return result.as_subclass(_SameKey) if other is self.working else result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Master":
         return master_of(copy.deepcopy(self.working, memo), self)
@@ -87,6 +104,12 @@ class Master(torch.nn.Parameter):
         """Whether the parameter was written to since then, other than through `data`."""
         return self.working._version != self._agreed[1]
 
+    def align_gradient(self) -> None:
+        """Give the gradient this tensor's strides, which a fused optimizer takes for granted."""
+        gradient = self.grad
+        if gradient is not None and not gradient.is_sparse and gradient.stride() != self.stride():
+            self.grad = torch.empty_like(self).copy_(gradient)
+
     def note_agreement(self) -> None:
         self._agreed = self._version, self.working._version
 
@@ -102,11 +125,10 @@ class Master(torch.nn.Parameter):
         if self.is_ahead and not self.is_behind:
             return
         if self.is_ahead:
-            warnings.warn(
+            caller().warn(
                 "a weight was written both in the model and through the optimizer's param_groups "
                 "since the last step. The model's values are kept.",
                 RuntimeWarning,
-                2,
             )
         if self.device != working.device:
             self.data = self.to(working.device)

@@ -50,7 +50,7 @@ class StepLogger:
         """Log what the step that was just applied did to the weights that were probed."""
         if self._probes:
             after = {name: _subset(stepped[name][0]) for name in self._probes}
-            self.writer.sample(measure(self._probes, after, self._dtype, scale))
+            self.writer.sample(scale, measure(self._probes, after, self._dtype, scale))
         self._probes = {}
 
     def discard(self) -> None:

@@ -1,13 +1,13 @@
 """Give any PyTorch optimizer float32 master weights and loss scaling."""
 
 import contextlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from amp.base.arguments import real
+from amp.base.sites import caller
 from amp.interop.torch import gradients, methods, unscaling
 from amp.interop.torch.arrays import NARROW_DTYPES, is_narrow, widen
 from amp.interop.torch.calls import map_tensors
@@ -105,6 +105,13 @@ class MasterWeights(torch.optim.Optimizer):
         methods.redirect(self._stepping)
         unscaling.guard_plain_optimizers()
 
+    def __eq__(self, other: object) -> bool:
+        """A trainer may look for a scheduler's optimizer, which is the inner one, among its own."""
+        return getattr(other, "inner", other) is self.inner
+
+    def __hash__(self) -> int:
+        return hash(self.inner)
+
     def __repr__(self) -> str:
         return f"wrap_optimizer({self.inner!r})"
 
@@ -125,6 +132,7 @@ class MasterWeights(torch.optim.Optimizer):
         """
         self._stepping.unscale()
 
+    @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """Unscale, clip, update and round; or skip it all if a gradient or the loss is not finite.
 
@@ -139,13 +147,8 @@ class MasterWeights(torch.optim.Optimizer):
             gradient.forget()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        held = {master.working for master in self._stepping.masters()}
         self.inner.add_param_group(param_group)
-        group = self.inner.param_groups[-1]
-        if not held.isdisjoint(group["params"]):
-            self.inner.param_groups.pop()
-            raise ValueError("some parameters appear in more than one parameter group")
-        self._adopt(group)
+        self._adopt(self.inner.param_groups[-1])
 
     def state_dict(self) -> dict[str, Any]:
         """Return the inner optimizer's state, with the masters and the loss scale under "amp"."""
@@ -189,12 +192,11 @@ class MasterWeights(torch.optim.Optimizer):
         for gradient in held:
             gradient.keep_wide()
         if any(master.is_ahead for master in self._stepping.masters()):
-            warnings.warn(
+            caller().warn(
                 "weights were written through the optimizer's param_groups, which hold masters, "
                 "and the model gets them only at the next step: this loss is of the old weights. "
                 "Write to the model's parameters, or wrap the outermost optimizer.",
                 RuntimeWarning,
-                3,
             )
         return gradients.backward_pass(loss, self.scaler, held)
 

@@ -19,6 +19,7 @@ import torch
 from amp.interop.torch.arrays import widen
 
 _OWN_HOOKS = 1
+"""The number of hooks that amp gives a parameter for after its gradient has been added."""
 
 
 def is_distributed() -> bool:
@@ -47,6 +48,10 @@ class Stamp:
         if x is None or self._tensor is None:
             return x is self._tensor
         return x is self._tensor() and x._version == self._version
+
+    def was_written(self, x: Any) -> bool:
+        """Whether `x` is the same tensor, and has been written to in place."""
+        return x is not None and self._tensor and x is self._tensor() and not self.matches(x)
 
 
 class HiddenSum:

@@ -45,7 +45,7 @@ class Stepping:
         """The model's names for its parameters, where a trainer knows them."""
         self.is_busy = False
         """Whether a method of the inner optimizer is running, and so has the masters."""
-        self._stepped_at = 0
+        self._stepped_at = self._was_unscaled_at = 0
         self._spent: list[tuple[Gradient, Stamp]] = []
         """The gradients that the optimizer has used already."""
         self._last = Inspection(math.nan, [], None, [])
@@ -53,7 +53,7 @@ class Stepping:
         """The scale that the gradients of this step came with."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_spent": [], "_stepped_at": 0}
+        return vars(self) | {"_spent": [], "_stepped_at": 0, "_was_unscaled_at": 0}
 
     def weights(self) -> list[torch.Tensor]:
         """Return what the optimizer steps: masters, and the parameters that need none."""
@@ -79,7 +79,7 @@ class Stepping:
         return any(self._is_new(g) for g in self.gradients())
 
     def unscale(self) -> None:
-        held = self._admitted()
+        held, self._was_unscaled_at = self._admitted(), gradients.now()
         if any(g.scale != 1 for g in held):
             unscaling.unscale(held)
 
@@ -93,8 +93,8 @@ class Stepping:
         held = self.gradients()
         if any(is_narrow(p.dtype) for p in self.weights()):
             raise RuntimeError(
-                "a parameter became 16-bit after wrap_optimizer, so it has no master: "
-                "give the model its dtype first"
+                "a parameter became 16-bit after wrap_optimizer, or was put in a group by hand, so "
+                "it has no master: give the model its dtype first, and use add_param_group"
             )
         exist = any(g.parameter.grad is not None for g in held)
         if self.scaler and exist and not any(g.passes and self._is_new(g) for g in held):
@@ -105,6 +105,8 @@ class Stepping:
         self._scale = next(scales, self.scaler.scale if self.scaler else 1.0)
         for gradient in held:
             gradient.keep_wide()
+        for master in self.masters():
+            master.align_gradient()
         return held
 
     def step(
@@ -261,14 +263,18 @@ class Stepping:
         if not self.inspect():
             return False
         if self.clip_norm is not None and self._last.norm > self.clip_norm:
-            for p in self.weights():
-                if p.grad is not None:
-                    p.grad.detach().mul_(self.clip_norm / self._last.norm)
+            with torch.no_grad():
+                for gradient in (p.grad for p in self.weights() if p.grad is not None):
+                    gradient.mul_(self.clip_norm / self._last.norm)
         return True
 
     def _finish(self, *, skipped: bool) -> None:
         found = self._last
         self.skipped, self.grad_norm = skipped, found.norm
+        for gradient in (gradients.follow(master.working) for master in self.masters()):
+            if self._was_unscaled_at < gradient.added:  # Until `unscale`, it carries the scale.
+                gradient.rescale(self._scale)
+                gradient.norm = None
         self._note_spent()
         self._stepped_at = gradients.now()
         for gradient, _ in self._spent:

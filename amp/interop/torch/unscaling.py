@@ -2,13 +2,13 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from amp.base.sites import caller
 from amp.interop.torch import gradients
 from amp.interop.torch.gradients import BackwardPass, Gradient, norm_of
 from amp.interop.torch.masters import Master
@@ -51,12 +51,16 @@ def unscale(held: Sequence[Gradient]) -> Inspection:
     # Clipping by value hides an overflow, which the norm from before it still shows.
     nonfinite = [i for i, norm in found.items() if not math.isfinite(norm + before.get(i, 0))]
     norm = math.hypot(*found.values(), *(before.get(i, 0) for i in nonfinite))
-    if not nonfinite and any(_was_edited(before.get(i), found[i]) for i in were_scaled):
-        warnings.warn(
+    # A write through `data` leaves no trace but another norm.
+    was_edited = gradients.take_edits() or any(
+        _differ(before.get(i), found[i]) for i in were_scaled
+    )
+    if was_edited and not nonfinite:
+        caller().warn(
             "gradients were changed while they carried the loss scale, so a clip or an added term "
-            "was off by that factor. Call optimizer.unscale() first, or pass clip_norm=.",
+            "was off by that factor. Call optimizer.unscale() first, or pass clip_norm=. Only an "
+            "optimizer's own parameters are unscaled, so clip no others with them.",
             RuntimeWarning,
-            2,
         )
     used = (each.scaler for g in present.values() for each in g.passes[-1:])
     scalers = list(dict.fromkeys(filter(None, used)))
@@ -65,7 +69,7 @@ def unscale(held: Sequence[Gradient]) -> Inspection:
 
 def unscaled_backward() -> RuntimeError:
     return RuntimeError(
-        "these gradients do not carry the loss scale: "
+        "these gradients do not carry the loss scale, or are not new since the last step: "
         "call optimizer.backward(loss) in place of loss.backward()"
     )
 
@@ -81,12 +85,12 @@ def guard_plain_optimizers() -> None:
     register_optimizer_step_pre_hook(_check_plain)
 
 
-def _was_edited(before: float | None, after: float) -> bool:
+def _differ(before: float | None, after: float) -> bool:
     """Whether a norm has changed, other than to zero, which is right at any scale."""
     return before is not None and after != 0 and not math.isclose(before, after, rel_tol=_SAME_NORM)
 
 
-@torch.compiler.disable
+@torch._disable_dynamo
 def _check_plain(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if hasattr(optimizer, "_has_master_weights"):
         return

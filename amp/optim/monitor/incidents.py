@@ -9,14 +9,14 @@ import numpy as np
 from amp.base.formats import format_named
 from amp.base.trees import summary
 from amp.optim.monitor.finding import Finding
-from amp.optim.monitor.log import Run, Step
+from amp.optim.monitor.log import Fault, Run, Step
 
 STREAK = 3
 """This many failed steps in a row are more than a bad batch."""
 WINDOW = 20
 """A step is compared with this many steps on each side."""
 _SPIKE = 10
-"""A spike has this many times the usual gradient norm, and its loss is this many deviations off."""
+"""A spike has this many times the usual gradient norm."""
 _COLLAPSE = 2**8
 """A scale has collapsed if it has fallen by this factor after it had settled."""
 
@@ -31,8 +31,8 @@ def forward_overflow(run: Run) -> Iterator[Finding]:
     )
     if last.scale < first.scale:
         evidence += f" The scale fell from {first.scale:g} to {last.scale:g} only as a result."
-    detail = next(iter(_messages(run, "forward", steps) + _messages(run, "stop", steps)), "")
-    is_overflow = not detail or "overflows" in detail or "ends at" in detail
+    ops = _faults(run, "forward", steps)
+    detail, is_overflow = _message(ops + _faults(run, "stop", steps)), not ops or ops[0].overflow
     wider = " bfloat16 has float32's range, if you can use it." * (dtype == "float16")
     if detail and is_overflow:
         remedy = f"Keep that in float32, or make its values smaller.{wider}"
@@ -52,7 +52,12 @@ def bad_batches(run: Run) -> Iterator[Finding]:
     if not format_named(run.start.dtype).needs_loss_scaling:  # where no scale overflows
         brief = (x for x in _streaks(run, _has_bad_gradient) if len(x) < STREAK)
         symptoms["A gradient was inf or NaN"] = list(itertools.chain(*brief))
-    symptoms["The loss and the gradient were far above those around them"] = _spikes(run)
+    elif run.start.scaler == "dynamic" and not _collapse(run):
+        # A scale that has settled overflows for a step or two, and no more.
+        long = (x for x in _streaks(run, _has_bad_gradient) if len(x) > STREAK)
+        passed = (x for x in long if run.steps[0] is not x[0] and run.steps[-1] is not x[-1])
+        symptoms["The gradients were inf or NaN"] = list(itertools.chain(*passed))
+    symptoms["The gradient was far above those around it"] = _spikes(run)
     if not (steps := sorted(itertools.chain(*symptoms.values()), key=lambda x: x.step)):
         return
     evidence = " ".join(f"{what} at {_places(x)}." for what, x in symptoms.items() if x)
@@ -62,7 +67,8 @@ def bad_batches(run: Run) -> Iterator[Finding]:
         "Look there for NaNs, huge values, or labels that are all masked, and mend or drop them. "
         "A skipped step did no harm, and clip_norm limits the harm of one that was applied."
     )
-    yield Finding("a bad batch", steps[0].step, evidence, remedy, *_messages(run, "input")[:1])
+    detail = _message(_faults(run, "input", steps))
+    yield Finding("a bad batch", steps[0].step, evidence, remedy, detail)
 
 
 def backward_fault(run: Run) -> Iterator[Finding]:
@@ -82,7 +88,7 @@ def backward_fault(run: Run) -> Iterator[Finding]:
     names = list(dict.fromkeys(name for x in reversed(steps) for name in x.nonfinite))
     whose = f", in the gradient of {summary(names)}" if names else ""
     evidence = f"{_counted(len(steps), 'step')} had an inf or a NaN{whose}."
-    detail = next(iter(_messages(run, "backward")), "")
+    detail = _message(_faults(run, "backward", steps))
     finder = "amp.audit(..., grad=True) finds the op whose gradient is at fault."
     remedy = "Mend that op." if detail else finder
     remedy += " Typical are a root, a log or a norm at zero, and a division by a tiny number."
@@ -93,7 +99,9 @@ def backward_fault(run: Run) -> Iterator[Finding]:
     evidence += f" That took the loss scale from {first.scale:g} down to {lowest:g}."
     if all(map(_has_bad_loss, steps)):
         remedy = "Each bad batch lowers it, and it grows back slowly. Drop those batches."
-    remedy += " A LossScaler with a higher min_scale and a lower incr_every_n_steps recovers."
+    elif all(x.loss is None for x in steps):
+        remedy = f"Look at the loss of those steps: if it is finite, {finder}"
+    remedy += " After that, a lower incr_every_n_steps lets the scale recover sooner."
     yield Finding("a collapsed scale", first.step, evidence, remedy, detail)
 
 
@@ -109,9 +117,13 @@ def _streaks(run: Run, holds: Callable[[Step], bool]) -> list[list[Step]]:
     return [list(steps) for found, steps in itertools.groupby(run.steps, holds) if found]
 
 
-def _messages(run: Run, phase: str, steps: Sequence[Step] | None = None) -> list[str]:
-    numbers = {x.step for x in run.steps} if steps is None else {x.step for x in steps}
-    return [x.message for x in run.faults if x.phase == phase and x.step in numbers]
+def _faults(run: Run, phase: str, steps: Sequence[Step]) -> list[Fault]:
+    numbers = {x.step for x in steps}
+    return [x for x in run.faults if x.phase == phase and x.step in numbers]
+
+
+def _message(faults: Sequence[Fault]) -> str:
+    return faults[0].message if faults else ""
 
 
 def _lasting(run: Run) -> list[Step]:
@@ -119,38 +131,51 @@ def _lasting(run: Run) -> list[Step]:
 
     Those are the long streaks, with the short ones near them: an overflow starts on some batches.
     """
-    fed, stops = ({x.step for x in run.faults if x.phase == phase} for phase in ("input", "stop"))
+    fed, ops, stops = (
+        {x.step for x in run.faults if x.phase == phase} for phase in ("input", "forward", "stop")
+    )
+    if len(run.steps) > 1 and not run.with_finite_loss():
+        stops.add(run.steps[-1].step)
     clusters: list[list[list[Step]]] = []
     for streak in _streaks(run, _has_bad_loss):
-        if fed.isdisjoint(x.step for x in streak):
+        # An argument's NaN may be one that the model masks, so an op at fault counts for more.
+        if fed.isdisjoint(numbers := [x.step for x in streak]) or not ops.isdisjoint(numbers):
             if not clusters or streak[0].step - clusters[-1][-1][-1].step > WINDOW:
                 clusters.append([])
             clusters[-1].append(streak)
-    lasting = (c for c in clusters if any(len(x) >= STREAK or x[-1].step in stops for x in c))
-    return [step for cluster in lasting for streak in cluster for step in streak]
+
+    def lasts(streak: list[Step]) -> bool:
+        # A skip changes no weight, so a short streak that ends by itself was the batches' doing.
+        is_known = streak[-1] is run.steps[-1] or any(x.step in ops for x in streak)
+        return len(streak) >= (STREAK if is_known else WINDOW // 2) or streak[-1].step in stops
+
+    return [step for c in clusters if any(map(lasts, c)) for streak in c for step in streak]
 
 
 def _spikes(run: Run) -> list[Step]:
-    """Return the steps that stand far out from those before and after them."""
-    steps = run.with_finite_loss()
-    losses, norms = np.array([x.loss for x in steps]), np.array([x.grad_norm for x in steps])
+    """Return the steps whose gradient stands far out on both sides, as does their loss if known."""
+    has_loss = any(x.loss is not None for x in run.steps)
+    steps = run.with_finite_loss() if has_loss else [x for x in run.steps if not x.skipped]
+    losses, norms = np.array([x.loss or 0 for x in steps]), np.array([x.grad_norm for x in steps])
     norms[~np.isfinite(norms)] = np.inf
+    # A loss near zero is heavy-tailed, so a spike must also be large beside the first losses.
+    least = 2 * np.abs(losses[:STREAK]).max(initial=0)
+
+    def stands_out(i: int, side: slice) -> bool:
+        if not len(norms[side]) or norms[i] < _SPIKE * np.median(norms[side]):
+            return False
+        if not has_loss:
+            return bool(norms[i] > _SPIKE * norms[:STREAK].max())
+        usual, high = np.quantile(losses[side], [0.5, 0.8])
+        return losses[i] > usual + max(2 * _SPIKE * (high - usual), least)
+
     found = []
     with np.errstate(all="ignore"):
         for i in (np.flatnonzero(norms[STREAK:] >= _SPIKE * norms[:-STREAK]) + STREAK).tolist():
-            sides = slice(max(i - WINDOW, 0), i), slice(i + 1, i + 1 + WINDOW)
-            if all(_stands_out(losses, norms, i, side) for side in sides):
+            before, after = slice(max(i - WINDOW, 0), i), slice(i + 1, i + 1 + WINDOW)
+            if stands_out(i, before) and (steps[i] is run.steps[-1] or stands_out(i, after)):
                 found.append(steps[i])
     return found
-
-
-def _stands_out(losses: np.ndarray, norms: np.ndarray, i: int, side: slice) -> bool:
-    if len(around := losses[side]) < STREAK:
-        return False
-    usual = np.median(around)
-    # A loss near zero is heavy-tailed, so a spike must also be large beside the run's first loss.
-    margin = max(_SPIKE * np.median(np.abs(around - usual)), abs(losses[0]) / 2)
-    return bool(losses[i] > usual + margin and norms[i] >= _SPIKE * np.median(norms[side]))
 
 
 def _collapse(run: Run) -> list[Step]:

@@ -63,6 +63,8 @@ class Health(NamedTuple):
 
 class Sample(NamedTuple):
     step: int
+    scale: float
+    """The loss scale that the gradients carried, which is 1 if they were given unscaled."""
     parameters: dict[str, Health]
 
 
@@ -74,6 +76,8 @@ class Fault(NamedTuple):
     """This is "input", "forward" or "backward", or "stop" for the error that ended the run."""
     message: str
     """For an op, this has its file and line, its source, and the remedy."""
+    overflow: bool = False
+    """Whether the op's result was only too large for its format."""
 
 
 Record = Start | Step | Sample | Fault
@@ -117,7 +121,7 @@ def read(path: FilePath) -> Run:
         try:
             fields = json.loads(line)
         except (ValueError, RecursionError):
-            if run is None:
+            if run is None and not is_start(line.strip().encode()):
                 raise not_a_log(path) from None
             # A writer that appends to a log ends the line that was cut off, and then starts.
             cut_at = cut_at or where
@@ -132,9 +136,17 @@ def read(path: FilePath) -> Run:
             raise ValueError(f"{where}: it has version {version}, and this release reads {VERSION}")
         run, cut_at = _extended(run, _record(fields, where)), None
     if run is None:
-        raise ValueError(f"{os.fspath(path)} is empty: a monitor writes when its optimizer steps")
+        raise ValueError(
+            f"{os.fspath(path)} has no whole line: a monitor writes when its optimizer steps"
+        )
     run.is_cut_off = cut_at is not None
     return run
+
+
+def is_start(text: bytes) -> bool:
+    """Whether `text` begins as a log does, even if it is cut off there."""
+    opening = f'{{"{MARK}"'.encode()
+    return opening.startswith(text) or opening in text[:100]
 
 
 def not_a_log(path: FilePath) -> ValueError:

@@ -16,6 +16,8 @@ from amp.optim.monitor.log import Health
 _MOST_ELEMENTS = 8192
 _FAINT = 16
 """A gradient under this many times the format's smallest number has four bits left at most."""
+_HINT = 0.1
+"""With no loss scale, this share of faint values elsewhere marks a zero gradient as underflow."""
 
 
 class Probe(NamedTuple):
@@ -49,7 +51,7 @@ def measure(
     nonzero = {name: np.abs(x.gradient[x.gradient != 0]) for name, x in probes.items()}
     # A gradient of zeros alone says nothing of its own range, so the others speak for it.
     pooled = _faint_share(np.concatenate([np.zeros(0), *nonzero.values()]), limit, 1.0)
-    unknown = 1.0 if scale <= 1 else pooled
+    unknown = 1.0 if scale <= 1 and pooled > _HINT else pooled
     if not FORMATS[dtype].needs_loss_scaling:
         unknown = 0.0
     is_cast = any(is_narrow(x.stored) for x in probes.values())

@@ -16,59 +16,54 @@ UNDERFLOW, LOST = 0.2, 0.5
 _NOTABLE = 0.02
 """The parameters that suffer must hold this share of the elements. A key's bias, say, has no true
 gradient, so its noise underflows in a healthy run."""
+_TRAINED = {"underflow": 1e-3, "lost": 0.1}
+"""Once the loss has fallen to this share of its start, tiny gradients and updates are natural."""
 _RECENT = 3
-"""Underflow that starts late is judged by this many of the last samples."""
 _FEWEST_STEPS = 20
 
 
 def underflow(run: Run) -> Iterator[Finding]:
-    for last in (0, _RECENT):
-        shares = typical(run, lambda health: health.underflow, last)
-        if names := _suffering(run, shares, UNDERFLOW):
-            break
-    else:
+    names, shares = _underflowing(run)
+    if not names or _has_converged(run, _TRAINED["underflow"]):
         return
-    if _has_converged(run, 1e-3):
-        return
-    start, scale = run.start, run.steps[-1].scale
+    start, scale = run.start, run.samples[-1].scale
     evidence = (
         f"About {shares[names[0]]:.0%} of the gradient of {names[0]!r} is rounded to zero in "
         f"{start.dtype}, at a loss scale of {scale:g}.{_likewise(names)}"
     )
     room = min(typical(run, lambda health: health.headroom, _RECENT).values())
-    higher = f"{scale * 2.0 ** min(math.floor(room) - 2, 24):g}" if 3 <= room < math.inf else ""
+    higher = f"2**{round(math.log2(max(scale, 1)) + min(room - 3, 24))}"
     if start.scaler == "none":
         remedy = "Scale the loss: pass scaler='auto' or a LossScaler."
-    elif room < 3:
+    elif scale == 1 < run.steps[-1].scale:
+        remedy = "Multiply the loss by opt.scale, and pass scaled=True."
+    elif room < 4 or any(x.skipped and x.scale <= 2 * scale for x in run.steps[-_FEWEST_STEPS:]):
         remedy = "The scale cannot rise, as other gradients would overflow. Rescale the layers."
     elif start.scaler == "static":
-        remedy = f"Raise the scale{f' to {higher}' * bool(higher)}, or use a dynamic one."
+        remedy = f"Raise the scale to {higher}, or use a dynamic one."
     else:
-        remedy = (
-            f"The scale grows too slowly: start at LossScaler({higher or 2**24}), or lower its "
-            "incr_every_n_steps."
-        )
+        remedy = f"Start from LossScaler({higher}), or lower its incr_every_n_steps."
     remedy += " Or train in bfloat16, which needs no scale." * (start.dtype == "float16")
     step = _first_step(run, names[0], lambda health: health.underflow >= UNDERFLOW)
     yield Finding("gradient underflow", step, evidence, remedy)
 
 
 def stall(run: Run) -> Iterator[Finding]:
-    if _has_converged(run, 0.1):
+    if _has_converged(run, _TRAINED["lost"]):
         return
-    shares, is_random = typical(run, lambda health: health.lost), run.start.weights == "stochastic"
-    limit = (
-        0.99 if is_random else LOST
-    )  # Stochastic rounding makes up on average for what it drops.
-    remedy = "Raise the learning rate, or rescale weights that are far larger than their updates."
-    if names := _suffering(run, shares, limit):
+    (names, shares), is_random = _stalling(run), run.start.weights == "stochastic"
+    remedy = (
+        "Raise the learning rate, and clip_norm if it is far under the gradient's norm. "
+        "Or rescale weights that are far larger than their updates."
+    )
+    if names:
         stored = run.start.dtype if is_random else "float32"
         evidence = (
             f"{shares[names[0]]:.0%} of the update of {names[0]!r} is too small to change its "
             f"weights in {stored}, and is lost to rounding.{_likewise(names)}"
         )
         remedy += " Or use weights='kahan', which keeps small updates." * is_random
-        step = _first_step(run, names[0], lambda health: (health.lost or 0) >= limit)
+        step = _first_step(run, names[0], lambda health: (health.lost or 0) >= LOST)
         yield Finding("stalled updates", step, evidence, remedy)
         return
     # The masters may follow updates that never add up to a step of the 16-bit weights.
@@ -91,6 +86,41 @@ def stall(run: Run) -> Iterator[Finding]:
             "have hardly changed, and nor has the loss."
         )
         yield Finding("stalled updates", run.samples[0].step, evidence, remedy)
+
+
+def remarks(run: Run) -> Iterator[str]:
+    """Mention what was measured, but is no finding since it may be natural."""
+    for what, (names, _) in {"underflow": _underflowing(run), "lost": _stalling(run)}.items():
+        if names and _has_converged(run, _TRAINED[what]):
+            kind = "gradient" if what == "underflow" else "update"
+            yield (
+                f"Much of the {kind} of {summary(names, 3)} is rounded away. The loss has fallen "
+                "far, so that matters only if you need it lower still."
+            )
+    measured = [pair for sample in run.samples for pair in sample.parameters.items()]
+    if len(run.samples) > 1 and not any(health.update for _, health in measured):
+        yield "No weight moved in any step that was measured."
+    used = {name for name, health in measured if health.headroom < math.inf}
+    zeros = [name for name in dict(measured) if name not in used]
+    if run.start.dtype == "float16" and zeros and len(run.samples) > 1 and not any(underflow(run)):
+        yield f"The gradient of {summary(zeros, 3)} is all zeros: it is unused, or it underflows."
+
+
+def _underflowing(run: Run) -> tuple[list[str], dict[str, float]]:
+    """Return the parameters at fault and all the shares, of the whole run or else of its end."""
+    for last in (0, max(_RECENT, len(run.samples) // 3)):
+        shares = typical(run, lambda health: health.underflow, last)
+        if names := _suffering(run, shares, UNDERFLOW):
+            break
+    return names, shares
+
+
+def _stalling(run: Run) -> tuple[list[str], dict[str, float]]:
+    """A rate that warms up or decays is tiny for a while, so the end and the whole must agree."""
+    whole, end = (typical(run, lambda health: health.lost, last) for last in (0, 1))
+    shares = {name: min(share, end.get(name, share)) for name, share in whole.items()}
+    # Stochastic rounding makes up on average for what it drops.
+    return _suffering(run, shares, 0.99 if run.start.weights == "stochastic" else LOST), shares
 
 
 def typical(run: Run, read: Callable[[Health], float | None], last: int = 0) -> dict[str, float]:
@@ -118,7 +148,7 @@ def _first_step(run: Run, name: str, holds: Callable[[Health], bool]) -> int:
 
 
 def _has_converged(run: Run, share: float) -> bool:
-    """Whether the loss has fallen to this share of its start, where small gradients are natural."""
+    """Whether the loss has fallen to this share of its start."""
     losses = run.finite_losses()
     width = max(1, min(_FEWEST_STEPS, len(losses) // 10))
     if not losses:

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
+from amp.optim.monitor import rounding
 from amp.optim.monitor.finding import Finding
 from amp.optim.monitor.log import Run
 
@@ -23,6 +24,12 @@ def summary(run: Run) -> list[str]:
         lines[0] += f" The loss went from {losses[0]:.4g} to {losses[-1]:.4g}."
     if steps and start.scaler != "none":
         lines[0] += f" The loss scale ended at {steps[-1].scale:g}."
+    if steps and all(step.loss is None for step in steps):
+        lines.append(
+            "No loss was logged, since the gradients were taken outside amp. So a fault in the "
+            "forward pass shows only as one in the gradients."
+        )
+    lines += rounding.remarks(run)
     if run.earlier_runs:
         lines.append(f"This is the last of the {run.earlier_runs + 1} runs in the log.")
     if run.is_cut_off:
@@ -35,7 +42,7 @@ def heading(finding: Finding) -> str:
 
 
 def render(run: Run, findings: Sequence[Finding]) -> str:
-    lines = [verdict(run, findings), *summary(run)]
+    lines = [verdict(run, findings), *(textwrap.fill(line, 100) for line in summary(run))]
     for finding in findings:
         lines += ["", *textwrap.wrap(f"{heading(finding)}. {finding.evidence}", 100)]
         lines += [f"    {line}" for line in finding.detail.splitlines()]

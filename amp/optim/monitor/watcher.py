@@ -17,6 +17,7 @@ from amp.base import containers
 from amp.base.devices import to_host
 from amp.base.errors import NonFiniteError
 from amp.base.formats import FLOAT32, Array, is_float, widened
+from amp.base.sites import caller
 from amp.distributed.group import RankGroup, together
 from amp.optim.monitor.measures import Probe, measure, subset
 from amp.optim.monitor.writer import LogWriter, Monitor
@@ -116,7 +117,7 @@ class Watcher:
             names, rows = self._parameters.names(), self._parameters.store.own.rows
             after = {names[i]: _subset(kernels.values(Weights([rows[i]]))[0]) for i in probes}
             named = {names[i]: probe for i, probe in probes.items()}
-            self.writer.sample(measure(named, after, self._dtype, self._scale))
+            self.writer.sample(self._scale, measure(named, after, self._dtype, self._scale))
 
     def note_error(self, error: NonFiniteError) -> None:
         self._backlog.drain(waits=True)
@@ -139,8 +140,9 @@ class Watcher:
             self._blame_arguments(result, args, kwargs)
         if is_due and (has_bad_loss if backlog.has_bad_loss else result.skipped):
             self._has_replayed = True
-            if message := self._replayed(replay):
-                self.writer.fault("forward" if has_bad_loss else "backward", message)
+            if error := self._replayed(replay):
+                phase = "forward" if has_bad_loss else "backward"
+                self.writer.fault(phase, str(error), overflow=error._is_overflow)
 
     def _blame_arguments(
         self, result: StepResult, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -156,15 +158,17 @@ class Watcher:
                     self._backlog.input_fault = message
                 return
 
-    def _replayed(self, replay: Callable[[], Any]) -> str | None:
-        """Return what `check_nan_inf` says of the call, and undo its writes to frozen arrays."""
+    def _replayed(self, replay: Callable[[], Any]) -> NonFiniteError | None:
+        """Return what `check_nan_inf` raises in the call, and undo its writes to frozen arrays."""
         carried = self._parameters.carried
         before = {path: x.copy() for path, x in carried.current().items() if hasattr(x, "dtype")}
         try:
             with check_nan_inf():
                 replay()
         except NonFiniteError as error:
-            return str(error)
+            return error
+        except Exception as error:  # A function that takes its own batches may have run out.
+            caller().warn(f"the monitor could not run this step again: {error!r}", RuntimeWarning)
         finally:
             for path, x in before.items():
                 carried.restore(path, x)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,6 +16,10 @@ from amp.optim.monitor.log import Fault, Health, Record, Sample, Start, Step
 from amp.optim.scaling import LossScaler, scaler_kind
 
 _MOST_NAMES = 5
+_EARLY_SAMPLES = (4, 16, 64)
+"""A short run is measured at these steps too, since its first step is not typical."""
+_starts: Counter[Path] = Counter()
+"""How many times an optimizer of this process has started to write each log."""
 
 
 class Monitor:
@@ -41,13 +46,12 @@ class Monitor:
     """
 
     def __init__(self, path: FilePath, every: int = 100) -> None:
-        self.path, self.every = Path(path).absolute(), count("every", every, at_least=1)
-        self._starts = 0
+        self.path, self.every = Path(path).resolve(), count("every", every, at_least=1)
         if self.path.is_dir() or not self.path.parent.is_dir():
             raise ValueError(f"cannot write {path}: it must be a file in a folder that exists")
         if self.path.exists():
             with open(self.path, "rb") as file:
-                if (head := file.read(100)).strip() and f'"{log.MARK}"'.encode() not in head:
+                if not log.is_start(file.read(100).strip().partition(b"\n")[0]):
                     raise log.not_a_log(path)
 
     def __repr__(self) -> str:
@@ -72,7 +76,7 @@ class LogWriter:
         *,
         writes: bool = True,
     ) -> None:
-        self._monitor, self.path, self.writes = monitor, monitor.path, writes
+        self.path, self._every, self.writes = monitor.path, monitor.every, writes
         floor = float(scaler.min_scale) if scaler else 1.0
         self._start = Start(0, framework, dtype, weights, scaler_kind(scaler), floor)
         self._file: BinaryIO | None = None
@@ -80,13 +84,13 @@ class LogWriter:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of an optimizer does not write, since the log is of the original's run."""
-        return vars(self) | {"_file": None, "writes": False}
+        return vars(self) | {"_file": None, "writes": False, "_turn": None}
 
     def resume(self, steps: int) -> None:
         """Go on from a checkpoint that was saved after so many steps."""
         self.steps = self._next_sample = steps
         self._turn: int | None = None
-        """Which of the monitor's starts was this writer's, or None before it has started."""
+        """Which of the log's starts was this writer's, or None before it has started."""
 
     @property
     def wants_sample(self) -> bool:
@@ -94,11 +98,11 @@ class LogWriter:
         return self.writes and self.steps >= self._next_sample
 
     def check_turn(self) -> None:
-        """Raise if another optimizer has taken over the monitor, before a step changes anything."""
-        if self._turn not in (None, self._monitor._starts):
+        """Raise if another optimizer has taken over the log, before a step changes anything."""
+        if self._turn not in (None, _starts[self.path]):
             raise ValueError(
                 f"two optimizers take turns to write {self.path}, which would mix their "
-                "steps. Give each a Monitor of its own."
+                "steps. Give each a Monitor with a file of its own."
             )
 
     def step(
@@ -107,15 +111,15 @@ class LogWriter:
         self._write(Step(self.steps, loss, scale, skipped, norm, list(at_fault[:_MOST_NAMES])))
         self.steps += 1
 
-    def sample(self, parameters: Mapping[str, Health]) -> None:
+    def sample(self, scale: float, parameters: Mapping[str, Health]) -> None:
         """Log the measurements of the last step."""
-        every = self._monitor.every
-        self._write(Sample(self.steps - 1, dict(parameters)))
-        self._next_sample = self.steps + -self.steps % every
+        self._write(Sample(self.steps - 1, scale, dict(parameters)))
+        early = [step for step in _EARLY_SAMPLES if self.steps <= step < self._every]
+        self._next_sample = min([self.steps + -self.steps % self._every, *early])
 
-    def fault(self, phase: str, message: str) -> None:
+    def fault(self, phase: str, message: str, *, overflow: bool = False) -> None:
         """Log the origin of the last step's inf or NaN."""
-        self._write(Fault(self.steps - 1, phase, message))
+        self._write(Fault(self.steps - 1, phase, message, overflow))
 
     def _write(self, record: Record) -> None:
         if not self.writes:
@@ -137,7 +141,7 @@ class LogWriter:
             closing = contextlib.ExitStack()
             self._file = closing.enter_context(self.path.open("a+b", buffering=0))
             weakref.finalize(self, closing.close).atexit = False
-        self._monitor._starts = self._turn = self._monitor._starts + 1
+        _starts[self.path] = self._turn = _starts[self.path] + 1
         size = self._file.seek(0, os.SEEK_END)
         self._file.seek(max(size - 1, 0))
         was_cut_off = self._file.read(1) not in (b"", b"\n")

@@ -81,6 +81,42 @@ def test_an_overflow_or_a_bad_batch_is_skipped_and_not_repeated(tmp_path):
     assert [(x.skipped, x.nonfinite) for x in run.steps] == [(True, ["w"])] * 2 + [(False, [])] * 2
 
 
+def test_validating_first_and_replacing_the_optimizer_keep_the_masters():
+    class Restart(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            if index == 3:
+                trainer.strategy.setup_optimizers(trainer)
+
+    def fitted(plugin):
+        model, result = Linear(), trainer(plugin, callbacks=[Restart()], gradient_clip_val=1)
+        model.validation_step = lambda batch: None
+        result.validate(model, GRADIENTS, verbose=False)
+        result.fit(model, GRADIENTS)
+        return masters(result)
+
+    plugin = MasterWeights("float16", scaler=amp.LossScaler(256))
+    torch.testing.assert_close(fitted(plugin), fitted(None), rtol=1e-6, atol=0)
+
+
+def test_a_backbone_is_thawed_by_lightnings_callback():
+    def fitted(plugin):
+        torch.manual_seed(0)
+        model = Classifier()
+        model.backbone = model.net[0]
+        model.configure_optimizers = lambda: torch.optim.SGD(model.net[1:].parameters(), lr=1)
+        callback = lightning.pytorch.callbacks.BackboneFinetuning(1, backbone_initial_ratio_lr=1)
+        trainer(plugin, callbacks=[callback], max_epochs=3).fit(model, GRADIENTS.repeat(3, 1, 1))
+        return model.backbone.weight.float()
+
+    torch.testing.assert_close(fitted(MasterWeights()), fitted(None), rtol=0, atol=5e-3)
+
+
+def test_an_average_that_would_be_rounded_is_warned_of():
+    fitted = trainer(MasterWeights(), callbacks=[lightning.pytorch.callbacks.EMAWeightAveraging()])
+    with pytest.raises(RuntimeWarning, match="WeightAveraging passes its average through"):
+        fitted.fit(Linear(), GRADIENTS)
+
+
 class Adversaries(lightning.LightningModule):
     def __init__(self):
         super().__init__()

@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -92,6 +93,14 @@ def test_the_trainers_own_flags_may_be_set(dtype, flag, tmp_path):
     fitted = trained(dtype, 6, tmp_path, {flag: True}, model=None if dtype else task.transformer())
     expected = logged(trained(torch.float32, 6, tmp_path), "loss")
     assert logged(fitted, "loss") == pytest.approx(expected, rel=0.01)
+
+
+def test_float32_adapters_on_a_float16_model_get_a_loss_scale(tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    model = peft.get_peft_model(task.transformer().half(), config)
+    wrapper = trained(torch.float16, 2, tmp_path, model=model).optimizer.optimizer
+    assert {p.dtype for p in wrapper.param_groups[0]["params"]} == {torch.float32}
+    assert wrapper.scale > 1
 
 
 def test_the_mixin_must_come_first():

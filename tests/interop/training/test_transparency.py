@@ -115,6 +115,86 @@ def test_an_edit_under_the_scale_is_noticed(edit):
         run.opt.step()
 
 
+@pytest.mark.parametrize("what", ["an earlier micro-batch", "the whole model", "a tiny term"])
+def test_an_edit_that_the_last_norm_does_not_show_is_noticed(what):
+    run, extra = Run(HALF), nn.Parameter(torch.ones(1))
+    run.opt.backward((run.w.sum() + extra.sum()) * 4)
+    if what == "an earlier micro-batch":
+        clip_grad_norm_(run.model, 1)
+        run.backward(1, 1, 1)
+    elif what == "the whole model":
+        run.unscale()
+        clip_grad_norm_([run.w, extra], 1)
+    else:
+        run.w.grad.add_(run.w.detach(), alpha=1e-3)
+    with pytest.warns(RuntimeWarning, match="while they carried the loss scale"):
+        run.opt.step()
+
+
+@pytest.mark.parametrize("unscales", [False, True])
+def test_grad_carries_the_scale_through_a_step_until_unscale(unscales):
+    run = Run(HALF)
+    run.backward(1, 2, 3)
+    if unscales:
+        run.unscale()
+    run.opt.step()
+    assert run.w.grad.tolist() == ([1, 2] if unscales else [64, 128])
+
+
+@formats
+@pytest.mark.parametrize("kind", [optim.SGD, optim.SparseAdam])
+def test_sparse_gradients_are_unscaled_and_clipped(dtype, kind):
+    tables = [nn.Embedding.from_pretrained(torch.ones(3, 2), False, sparse=True) for _ in "ab"]
+    plain = kind(tables[0].parameters(), lr=0.25)
+    scaler = amp.LossScaler(64)
+    opt = wrap_optimizer(
+        kind(tables[1].to(dtype).parameters(), lr=0.25), scaler=scaler, clip_norm=2
+    )
+    (tables[0](torch.tensor([0, 2])).sum()).backward()  # This has the norm 2 that clipping gives.
+    for ids in ([0], [2]):
+        opt.backward(tables[1](torch.tensor(ids)).float().sum() * 4)
+    plain.step(), opt.step()
+    assert opt.grad_norm == 8
+    assert torch.equal(tables[1].weight, tables[0].weight.to(dtype))
+
+
+def test_state_is_found_by_the_models_parameter():
+    def program(run):
+        for _ in range(2):
+            run.opt.zero_grad()
+            run.backward(1, 2, 3)
+            run.opt.step()
+            seen = run.opt.state[run.w]["momentum_buffer"]
+            del run.opt.state[run.w]
+        return seen, run.w in run.grouped()[:1], (run.grouped()[0] == run.w).tolist()
+
+    assert_as_in_float32(program, BF16, make=lambda p: optim.SGD(p, lr=0.125, momentum=0.5))
+
+
+def test_a_layout_that_changes_after_wrapping_is_followed():
+    def train(is_late):
+        torch.manual_seed(0)
+        model, x = nn.Conv2d(3, 4, 2).to(BF16), torch.randn(2, 3, 4, 4, dtype=BF16)
+        opt = wrap_optimizer(optim.AdamW(model.parameters(), lr=0.1, fused=True))
+        model.to(memory_format=torch.channels_last if is_late else torch.contiguous_format)
+        opt.backward(model(x).float().sum())
+        opt.step()
+        return model.weight
+
+    assert torch.equal(train(True), train(False))
+
+
+@pytest.mark.slow
+def test_step_may_be_given_to_torch_compile():
+    def program(run):
+        for _ in range(2):
+            run.opt.zero_grad()
+            run.backward(1, 2, 3)
+            torch.compile(lambda: run.opt.step(), backend="aot_eager")()
+
+    assert_as_in_float32(program, HALF)
+
+
 @pytest.mark.parametrize("unscales", [False, True])
 def test_clipping_by_value_does_not_hide_an_overflow(unscales):
     run = Run(HALF)

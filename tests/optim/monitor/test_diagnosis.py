@@ -1,5 +1,6 @@
 """Each planted fault is named, and nothing else is."""
 
+import contextlib
 import copy
 import math
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import amp
-from amp.optim.monitor import diagnosis, log
+from amp.optim.monitor import diagnosis, log, text
 from tests.optim.monitor import planted
 from tests.optim.monitor.planted import Plan
 
@@ -27,6 +28,10 @@ FAULTS = {
     "NaN batch": (Plan(batches={70: math.nan}), "a bad batch", 70),
     "NaN batch in bfloat16": (Plan("bfloat16", batches={70: math.nan}), "a bad batch", 70),
     "overflowing batch": (Plan(batches={30: 1e6}), "a bad batch", 30),
+    "three NaN batches": (Plan(batches=dict.fromkeys([70, 71, 72], math.nan)), "a bad batch", 70),
+    "large last batch": (Plan(batches={119: 100}), "a bad batch", 119),
+    "two steps of overflow": (Plan(gain_from=0, steps=2), "forward overflow", 0),
+    "stall in a short run": (Plan(rate=1e-9, steps=10), "stalled updates", 0),
     "large batch": (Plan(batches={70: 100}), "a bad batch", 70),
     "large batch that is applied": (
         Plan("bfloat16", rate=0.005, batches={70: 10}),
@@ -104,7 +109,7 @@ def test_a_run_of_skips_is_replayed_once_to_name_the_op(
 ):
     (finding,) = findings_of(planted.in_numpy, plan, tmp_path, wrap=wrap, accumulate=accumulate)
     with open(planted.__file__) as file:
-        line = next(i for i, text in enumerate(file, 1) if source in text)
+        line = next(i for i, code in enumerate(file, 1) if source in code)
     assert finding.detail.startswith(f"planted.py:{line} in loss")
     assert problem in finding.detail
     assert sum(x.phase != "stop" for x in log.read(tmp_path / "run.jsonl").faults) == 1
@@ -126,3 +131,51 @@ def test_a_weight_that_leaves_its_format_is_named(tmp_path):
     (finding,) = diagnosis.diagnose(log.read(monitor.path))
     assert finding.cause == "forward overflow"
     assert "keep_fp32=['0']" in finding.detail
+
+
+def regression(path, rule, steps, rows=32, **options):
+    """Train a model whose head starts at zero, and which has a parameter that it never uses."""
+    rng = np.random.default_rng(rows)
+    params = {"a": rng.normal(0, 0.3, (8, 16)), "b": np.zeros((16, 1)), "idle": np.ones((8, 8))}
+    opt = amp.MixedPrecision(rule, params, monitor=amp.Monitor(path), **options)
+    with contextlib.suppress(amp.NonFiniteError):
+        for x in rng.standard_normal((steps, rows, 8)):
+            opt.minimize(lambda p, x: np.mean((x @ p["a"] @ p["b"] - x[:, :1]) ** 2), x)
+    return log.read(path)
+
+
+@pytest.mark.parametrize(
+    ("rate", "options"),
+    [(0.02, {"scaler": None}), (0.02, {"rows": 1}), (lambda n: 1e-12 + n * 3e-4, {})],
+)
+def test_a_short_run_is_not_judged_by_its_first_step(rate, options, tmp_path):
+    run = regression(tmp_path / "log", amp.optim.SGD(rate), 60, **options)
+    assert diagnosis.diagnose(run) == []
+    assert "'idle' is all zeros: it is unused" in text.render(run, [])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_rate_that_grows_too_high_is_a_divergence(dtype, tmp_path):
+    rule = amp.optim.SGD(amp.optim.warmup_cosine(3, 400, 500))
+    first = diagnosis.diagnose(regression(tmp_path / "log", rule, 300, dtype=dtype))[0]
+    assert (first.cause, "Lower the learning rate" in first.remedy) == ("divergence", True)
+
+
+def test_a_nan_that_the_model_masks_does_not_hide_an_overflow(tmp_path):
+    opt = amp.MixedPrecision(
+        amp.optim.SGD(), np.ones((2, 1)), monitor=amp.Monitor(tmp_path / "log")
+    )
+    for _ in range(5):
+        opt.minimize(lambda w, x, cap: np.minimum(x @ w, cap).sum(), np.full((1, 2), 6e4), np.inf)
+    (finding,) = diagnosis.diagnose(log.read(tmp_path / "log"))
+    assert (finding.cause, "matmul overflows" in finding.detail) == ("forward overflow", True)
+
+
+@pytest.mark.parametrize("spoilt", [{30: 100}, dict.fromkeys(range(30, 36), math.nan)])
+def test_bad_batches_show_in_gradients_alone(spoilt, tmp_path):
+    opt = amp.MixedPrecision(amp.optim.SGD(), np.ones(2), monitor=amp.Monitor(tmp_path / "log"))
+    for step in range(60):
+        opt.step(np.full(2, spoilt.get(step, 1.0)), scaled=False)
+    run = log.read(tmp_path / "log")
+    assert [(x.cause, x.step) for x in diagnosis.diagnose(run)] == [("a bad batch", 30)]
+    assert "No loss was logged" in text.render(run, [])

@@ -126,10 +126,10 @@ def test_a_new_run_in_the_same_log_is_judged_alone(train, path):
 
 
 def test_two_optimizers_cannot_take_turns_and_a_copy_does_not_write(path):
-    monitor = amp.Monitor(path)
-    first, second = (amp.MixedPrecision(SGD(1), [0.0], scaler=None, monitor=monitor) for _ in "ab")
+    monitors = amp.Monitor(path), amp.Monitor(path)
+    first, second = (amp.MixedPrecision(SGD(1), [0.0], scaler=None, monitor=x) for x in monitors)
     first.step([1.0]), second.step([1.0]), copy.deepcopy(second).step([1.0])
-    with pytest.raises(ValueError, match="Give each a Monitor of its own"):
+    with pytest.raises(ValueError, match="a file of its own"):
         first.step([1.0])
     assert (first.master, len(log.read(path).steps)) == ([-1], 1)
 
@@ -175,6 +175,22 @@ def test_a_log_that_is_cut_anywhere_after_its_first_line_is_read(path):
         path.write_bytes(whole[:end])
         status, text = report(path, "--html", path.with_suffix(".html"))
         assert (status, "last line was cut off" in text) == (0, True)
+
+
+@pytest.mark.parametrize("end", [3, 40])
+def test_a_first_line_that_was_cut_off_does_not_spoil_the_next_run(end, path):
+    path.write_bytes(SAMPLE.read_bytes()[:end])
+    assert "has no whole line" in report(path)[1]
+    planted.in_numpy(Plan(steps=3), amp.Monitor(path))
+    assert len(log.read(path).steps) == 3
+
+
+def test_a_replay_that_fails_does_not_stop_training(path):
+    batches = iter(np.full((3, 1, 1), 1e5))
+    opt = amp.MixedPrecision(SGD(), np.ones((1, 1)), monitor=amp.Monitor(path))
+    with pytest.warns(RuntimeWarning, match="could not run this step again: StopIteration"):
+        steps = [opt.minimize(lambda w: (next(batches) @ w).sum()) for _ in range(3)]
+    assert all(step.skipped for step in steps)
 
 
 def test_a_log_that_an_editor_has_saved_reads_the_same(path):
