@@ -165,7 +165,7 @@ class MasterWeights(HalfPrecision):
                 monitor = Monitor(path, monitor.every)
             optimizer = wrap_optimizer(optimizer, scaler=self._scaler, monitor=monitor)
         del masters
-        optimizer._stepping.names = {p: name for name, p in self._module.named_parameters()}
+        optimizer._stepping.weights.names = {p: name for name, p in self._module.named_parameters()}
         return optimizer
 
     def _was_cast(self, p: torch.Tensor) -> bool:

@@ -94,7 +94,7 @@ class MasterWeightsMixin:
             scaler = LossScaler() if needs_one else self._amp_scaler
             optimizer = wrap_optimizer(optimizer, scaler=scaler, monitor=self._amp_monitor)
         names = {p: name for name, p in self.model.named_parameters()}
-        _unprepared(optimizer)._stepping.names = names
+        _unprepared(optimizer)._stepping.weights.names = names
         return optimizer
 
 

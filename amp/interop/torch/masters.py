@@ -31,6 +31,11 @@ def master_of(parameter: torch.Tensor, value: torch.Tensor | None = None) -> "Ma
     return master
 
 
+def in_model(weight: torch.Tensor) -> torch.Tensor:
+    """Return the model's parameter for an entry of `param_groups`."""
+    return weight.working if isinstance(weight, Master) else weight
+
+
 class _SameKey(torch.Tensor):
     """Compares a master with its parameter by element, and is true when a dict or a list asks."""
 
@@ -43,8 +48,8 @@ class _SameKey(torch.Tensor):
 class Master(torch.nn.Parameter):
     """Stands for a 16-bit parameter in `param_groups`.
 
-    Its `grad` and `requires_grad` are those of the parameter. So a trainer that clips, clears or
-    freezes through the optimizer acts on the same things as one that goes through the model.
+    Its `grad`, `requires_grad` and hooks are those of the parameter. So a trainer that clips,
+    clears or freezes through the optimizer acts on the model's own.
     """
 
     working: torch.Tensor
@@ -83,6 +88,12 @@ class Master(torch.nn.Parameter):
     def requires_grad_(self, requires_grad: bool = True) -> "Master":
         self.requires_grad = requires_grad
         return self
+
+    def register_hook(self, hook: Any) -> Any:
+        return self.working.register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        return self.working.register_post_accumulate_grad_hook(hook)
 
     @property
     def data(self) -> torch.Tensor:

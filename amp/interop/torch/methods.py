@@ -30,12 +30,12 @@ def redirect(stepping: Stepping) -> None:
 def _redirected(stepping: Stepping, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
     @contextlib.contextmanager
     def on_masters() -> Iterator[None]:
-        stepping.follow_model()
+        stepping.weights.follow_model()
         reads_gradients = name not in _MODES and stepping.has_new_gradients()
         is_finite = not reads_gradients or stepping.inspect()
-        with stepping.in_masters():
+        with stepping.weights.in_masters():
             yield
-            if not is_finite and (moved := [p for p in stepping.masters() if p.is_ahead]):
+            if not is_finite and (moved := [p for p in stepping.weights.masters() if p.is_ahead]):
                 for master in moved:
                     master.detach().copy_(master.working.detach())
                 raise NonFiniteError(
@@ -45,7 +45,7 @@ def _redirected(stepping: Stepping, name: str, method: Callable[..., Any]) -> Ca
 
     @functools.wraps(method)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if stepping.is_busy:
+        if stepping.weights.is_busy:
             return method(*args, **kwargs)
         with on_masters():
             result = method(*args, **kwargs)

@@ -8,7 +8,7 @@ import torch
 from amp.base.formats import FLOAT16, FLOAT32
 from amp.interop.torch import gradients
 from amp.interop.torch.arrays import NARROW_DTYPES, is_measurable, widen
-from amp.interop.torch.masters import Master
+from amp.interop.torch.masters import in_model
 from amp.interop.torch.reduction import is_distributed
 from amp.optim.monitor.measures import Probe, measure, subset
 from amp.optim.monitor.writer import LogWriter, Monitor
@@ -32,7 +32,7 @@ class StepLogger:
         """Look at gradients that still carry their scale. `stepped` has the weights and rates."""
         since, self._seen = self._seen, gradients.now()
         for name, (weight, rate) in stepped.items():
-            working = weight.working if isinstance(weight, Master) else weight
+            working = in_model(weight)
             found = working.grad
             if found is None or gradients.follow(working).added < since:
                 continue

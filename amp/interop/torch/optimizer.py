@@ -1,7 +1,7 @@
 """Give any PyTorch optimizer float32 master weights and loss scaling."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from amp.base.sites import caller
 from amp.interop.torch import gradients, methods, unscaling
 from amp.interop.torch.arrays import NARROW_DTYPES, is_narrow, widen
 from amp.interop.torch.calls import map_tensors
-from amp.interop.torch.masters import Master, master_of
+from amp.interop.torch.masters import Master, in_model, master_of
 from amp.interop.torch.monitoring import StepLogger
 from amp.interop.torch.stepping import Stepping
 from amp.optim.monitor.writer import Monitor, check_monitor
@@ -122,6 +122,8 @@ class MasterWeights(torch.optim.Optimizer):
 
     def backward(self, loss: torch.Tensor, **options: Any) -> None:
         """Call `loss.backward(**options)` at the loss scale. Several calls add up in float32."""
+        if (inputs := options.get("inputs")) is not None and not isinstance(inputs, Mapping):
+            options["inputs"] = list(map(in_model, [inputs] if torch.is_tensor(inputs) else inputs))
         with self._scaled(loss) as scaled:
             scaled.backward(**options)
 
@@ -143,7 +145,7 @@ class MasterWeights(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.inner.zero_grad(set_to_none)
-        for gradient in self._stepping.gradients():
+        for gradient in self._stepping.weights.gradients():
             gradient.forget()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -153,7 +155,7 @@ class MasterWeights(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return the inner optimizer's state, with the masters and the loss scale under "amp"."""
         stepping = self._stepping
-        stepping.follow_model()
+        stepping.weights.follow_model()
         own = {
             "version": VERSION,
             "masters": {i: master.detach() for i, master in self._numbered_masters().items()},
@@ -188,10 +190,10 @@ class MasterWeights(torch.optim.Optimizer):
 
     def _scaled(self, loss: torch.Tensor) -> contextlib.AbstractContextManager[torch.Tensor]:
         """Return a context that yields the scaled loss, for a trainer's own call of `backward`."""
-        held = self._stepping.gradients()
+        held = self._stepping.weights.gradients()
         for gradient in held:
             gradient.keep_wide()
-        if any(master.is_ahead for master in self._stepping.masters()):
+        if any(master.is_ahead for master in self._stepping.weights.masters()):
             caller().warn(
                 "weights were written through the optimizer's param_groups, which hold masters, "
                 "and the model gets them only at the next step: this loss is of the old weights. "
@@ -212,7 +214,7 @@ class MasterWeights(torch.optim.Optimizer):
                 gradients.follow(parameter)
 
     def _numbered_masters(self) -> dict[int, Master]:
-        return {i: p for i, p in enumerate(self._stepping.weights()) if isinstance(p, Master)}
+        return {i: p for i, p in enumerate(self._stepping.weights.all()) if isinstance(p, Master)}
 
 
 def _shape(master: torch.Tensor | None) -> str:

@@ -1,19 +1,12 @@
-"""Run a wrapped optimizer's step, and keep the model and the masters in agreement around it.
+"""Run a wrapped optimizer's step: check and clip the gradients, serve a closure, or skip."""
 
-The optimizer works on masters, but a closure and a hook work on the model. So the masters are
-written to the model before each of those, and follow the model afterwards.
-"""
-
-import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from amp.base.errors import NonFiniteError
-from amp.base.trees import summary
 from amp.interop.torch import gradients, unscaling
 from amp.interop.torch.arrays import is_narrow
 from amp.interop.torch.gradients import Gradient
@@ -21,6 +14,7 @@ from amp.interop.torch.masters import Master
 from amp.interop.torch.monitoring import StepLogger
 from amp.interop.torch.reduction import Stamp, set_gradient
 from amp.interop.torch.unscaling import Inspection
+from amp.interop.torch.weights import SteppedWeights
 from amp.optim.results import HOPELESS_SKIPS
 from amp.optim.scaling import LossScaler
 
@@ -41,10 +35,7 @@ class Stepping:
     ) -> None:
         self.inner, self.scaler, self.clip_norm, self.logger = inner, scaler, clip_norm, logger
         self.skipped, self.grad_norm, self.futile_skips = False, math.nan, 0
-        self.names: dict[torch.Tensor, str] = {}
-        """The model's names for its parameters, where a trainer knows them."""
-        self.is_busy = False
-        """Whether a method of the inner optimizer is running, and so has the masters."""
+        self.weights = SteppedWeights(inner)
         self._stepped_at = self._was_unscaled_at = 0
         self._spent: list[tuple[Gradient, Stamp]] = []
         """The gradients that the optimizer has used already."""
@@ -55,28 +46,8 @@ class Stepping:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_spent": [], "_stepped_at": 0, "_was_unscaled_at": 0}
 
-    def weights(self) -> list[torch.Tensor]:
-        """Return what the optimizer steps: masters, and the parameters that need none."""
-        return [p for group in self.inner.param_groups for p in group["params"]]
-
-    def masters(self) -> list[Master]:
-        return [p for p in self.weights() if isinstance(p, Master)]
-
-    def gradients(self) -> list[Gradient]:
-        return [gradients.follow(p.working if isinstance(p, Master) else p) for p in self.weights()]
-
-    def follow_model(self) -> None:
-        for master in self.masters():
-            master.follow_model()
-
-    def write_model(self) -> None:
-        """Write the masters that have changed. Autograd may still need the other weights."""
-        for master in self.masters():
-            if master.is_ahead:
-                master.write_model()
-
     def has_new_gradients(self) -> bool:
-        return any(self._is_new(g) for g in self.gradients())
+        return any(self._is_new(g) for g in self.weights.gradients())
 
     def unscale(self) -> None:
         held, self._was_unscaled_at = self._admitted(), gradients.now()
@@ -90,43 +61,41 @@ class Stepping:
 
     def _admitted(self) -> list[Gradient]:
         """Check that the gradients can be stepped on, and note them as they have come."""
-        held = self.gradients()
-        if any(is_narrow(p.dtype) for p in self.weights()):
+        held = self.weights.gradients()
+        if any(is_narrow(p.dtype) for p in self.weights.all()):
             raise RuntimeError(
                 "a parameter became 16-bit after wrap_optimizer, or was put in a group by hand, so "
                 "it has no master: give the model its dtype first, and use add_param_group"
             )
-        exist = any(g.parameter.grad is not None for g in held)
-        if self.scaler and exist and not any(g.passes and self._is_new(g) for g in held):
+        if self.scaler and not self._knows_scale(held):
             raise unscaling.unscaled_backward()
         if self.logger and self.logger.wants_sample:
-            self.logger.probe(self._named())
+            self.logger.probe(self.weights.named())
         scales = (g.passes[-1].scale for g in held if g.passes and self._is_new(g))
         self._scale = next(scales, self.scaler.scale if self.scaler else 1.0)
         for gradient in held:
             gradient.keep_wide()
-        for master in self.masters():
+        for master in self.weights.masters():
             master.align_gradient()
         return held
 
     def step(
         self, closure: Callable[[], Any] | None, options: dict[str, Any], *, repeats: bool = True
     ) -> Any:
-        """Take a step. Unless it `repeats`, a closure that overflows is not run again if the
-        step can be skipped instead."""
+        """Take a step. Without `repeats`, an overflow in a closure's first call skips it."""
         if self.logger:
             self.logger.writer.check_turn()
         self.inner._opt_called = True  # Otherwise a scheduler warns after a skipped step.
-        self.follow_model()
-        self.write_model()
+        self.weights.follow_model()
+        self.weights.write_model()
         results: list[Any] = []
         try:
             if closure is not None:
                 self._clear_spent()
                 evaluate = self._prepared(closure, results, repeats)
-                result = self._step_inner(evaluate, **options)
+                result = self.weights.step(evaluate, **options)
             elif self._take_gradients():
-                result = self._step_inner(**options)
+                result = self.weights.step(**options)
             else:
                 raise _Skip
         except _Skip:
@@ -134,60 +103,6 @@ class Stepping:
             return results[-1] if results else None
         self._finish(skipped=False)
         return result
-
-    @contextlib.contextmanager
-    def in_masters(self) -> Iterator[None]:
-        """Run a block of the inner optimizer's code, and give the model what it has written."""
-        self.is_busy = True
-        try:
-            yield
-        finally:
-            self.is_busy = False
-        if stray := [i for i, p in enumerate(self.weights()) if getattr(p, "is_behind", False)]:
-            raise RuntimeError(
-                f"{type(self.inner).__name__} wrote to the 16-bit parameters {self._listed(stray)} "
-                "themselves, since it holds them outside its param_groups. It cannot be given "
-                "master weights."
-            )
-        self.write_model()
-
-    def _step_inner(self, *closure: Callable[[], Any], **options: Any) -> Any:
-        with self._hooks_in_model(), self.in_masters():
-            result = self.inner.step(*closure, **options)
-            self._touch_masters()
-        return result
-
-    def _touch_masters(self) -> None:
-        """Count the masters as written, since a fused kernel does not."""
-        for master in self.masters():
-            torch.autograd.graph.increment_version(master)
-
-    def _in_model(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Call the user's code from inside the inner optimizer's."""
-        self.write_model()
-        was_busy, self.is_busy = self.is_busy, False
-        try:
-            return function(*args)
-        finally:
-            self.is_busy = was_busy
-            self.follow_model()
-
-    @contextlib.contextmanager
-    def _hooks_in_model(self) -> Iterator[None]:
-        def after_step(hook: Callable[..., Any], *args: Any) -> Any:
-            if hook is next(iter(saved[1].values())):
-                self._touch_masters()
-            return self._in_model(hook, *args)
-
-        tables = self.inner._optimizer_step_pre_hooks, self.inner._optimizer_step_post_hooks
-        saved = [dict(table) for table in tables]
-        for table, call in zip(tables, (self._in_model, after_step), strict=True):
-            table.update({key: functools.partial(call, hook) for key, hook in table.items()})
-        try:
-            yield
-        finally:
-            for table, hooks in zip(tables, saved, strict=True):
-                table.update({key: hook for key, hook in hooks.items() if key in table})
 
     def _prepared(
         self, closure: Callable[[], Any], results: list[Any], repeats: bool
@@ -199,12 +114,12 @@ class Stepping:
 
         def run() -> None:
             with torch.enable_grad():
-                results.append(self._in_model(closure))
+                results.append(self.weights.call_in_model(closure))
 
         def evaluate() -> Any:
             if results and isinstance(self.inner, torch.optim.LBFGS):
                 self._clear_spent()  # It takes each gradient for that of one point.
-            has_moved = any(p.is_ahead for p in self.masters()) or not all(
+            has_moved = any(p.is_ahead for p in self.weights.masters()) or not all(
                 stamp.matches(p) for p, stamp in unmoved
             )
             if results or has_moved:
@@ -218,7 +133,7 @@ class Stepping:
             self._note_spent()
             return results[-1]
 
-        unmoved = [(p, Stamp(p)) for p in self.weights() if not isinstance(p, Master)]
+        unmoved = [(p, Stamp(p)) for p in self.weights.all() if not isinstance(p, Master)]
         # An optimizer such as SAM reads these before it calls the closure.
         if (has_earlier := self.has_new_gradients()) and not self.inspect():
             run()  # A trainer counts on that, and so do the other ranks.
@@ -231,7 +146,7 @@ class Stepping:
 
         The loss plays no part in this, since it differs between ranks, and they must agree.
         """
-        scaler, held = self.scaler, self.gradients()
+        scaler, held = self.scaler, self.weights.gradients()
         start = scaler and (scaler.scale, scaler.good_steps, scaler.bad_steps)
         earlier = [g.parameter.grad for g in held] if _can_fall(scaler) else []
         earlier = [x if x is None else x.clone() for x in earlier]
@@ -264,14 +179,14 @@ class Stepping:
             return False
         if self.clip_norm is not None and self._last.norm > self.clip_norm:
             with torch.no_grad():
-                for gradient in (p.grad for p in self.weights() if p.grad is not None):
+                for gradient in (p.grad for p in self.weights.all() if p.grad is not None):
                     gradient.mul_(self.clip_norm / self._last.norm)
         return True
 
     def _finish(self, *, skipped: bool) -> None:
         found = self._last
         self.skipped, self.grad_norm = skipped, found.norm
-        for gradient in (gradients.follow(master.working) for master in self.masters()):
+        for gradient in (gradients.follow(master.working) for master in self.weights.masters()):
             if self._was_unscaled_at < gradient.added:  # Until `unscale`, it carries the scale.
                 gradient.rescale(self._scale)
                 gradient.norm = None
@@ -298,7 +213,7 @@ class Stepping:
         if (logger := self.logger) is None:
             return
         found, is_due = self._last, logger.wants_sample
-        named = self._named() if is_due or self.skipped else {}
+        named = self.weights.named() if is_due or self.skipped else {}
         names = list(named)
         at_fault = [names[i] for i in found.nonfinite] if self.skipped else []
         logger.writer.step(found.loss, self._scale, self.skipped, found.norm, at_fault)
@@ -306,11 +221,20 @@ class Stepping:
             logger.sample(named, self._scale)
         logger.discard()
 
+    def _knows_scale(self, held: list[Gradient]) -> bool:
+        """Whether the gradients came from `backward`, or are what is left of some that did."""
+        if any(g.passes and self._is_new(g) for g in held):
+            return True
+        is_unscaled = self._was_unscaled_at > max([self._stepped_at, *(g.added for g in held)])
+        kept = {g for g, stamp in self._spent if is_unscaled or stamp.matches(g.parameter.grad)}
+        others = (g.parameter.grad for g in held if g not in kept)
+        return not any(gradients.norm_of(x) for x in others if x is not None)
+
     def _is_new(self, gradient: Gradient) -> bool:
         return gradient.added > self._stepped_at and gradient.parameter.grad is not None
 
     def _note_spent(self) -> None:
-        self._spent = [(g, Stamp(g.parameter.grad)) for g in self.gradients()]
+        self._spent = [(g, Stamp(g.parameter.grad)) for g in self.weights.gradients()]
 
     def _clear_spent(self) -> None:
         """Clear the gradients that the optimizer has used, which a closure need not do itself."""
@@ -318,25 +242,10 @@ class Stepping:
             if stamp.matches(gradient.parameter.grad):
                 gradient.parameter.grad = None
 
-    def _named(self) -> dict[str, tuple[torch.Tensor, float]]:
-        """Return each weight and its learning rate, by its name or else by its position."""
-        named: dict[str, tuple[torch.Tensor, float]] = {}
-        for group in self.inner.param_groups:
-            given = group.get("param_names") or [None] * len(group["params"])
-            for p, name in zip(group["params"], given, strict=True):
-                name = name or self.names.get(getattr(p, "working", p)) or str(len(named))
-                rate = 1.0 if group.get("lr") is None else float(group["lr"])
-                named[f"{name} ({len(named)})" if name in named else name] = p, rate
-        return named
-
-    def _listed(self, positions: list[int]) -> str:
-        names = list(self._named())
-        return summary([names[i] for i in positions])
-
     def _at_fault(self) -> str:
         found = self._last
         of_loss = "the loss and " * (not math.isfinite(found.loss or 0))
-        return f"{of_loss}the gradients of the parameters {self._listed(found.nonfinite)}"
+        return f"{of_loss}the gradients of the parameters {self.weights.listed(found.nonfinite)}"
 
 
 def _can_fall(scaler: LossScaler | None) -> bool:

@@ -69,7 +69,7 @@ def unscale(held: Sequence[Gradient]) -> Inspection:
 
 def unscaled_backward() -> RuntimeError:
     return RuntimeError(
-        "these gradients do not carry the loss scale, or are not new since the last step: "
+        "these gradients do not carry the loss scale: "
         "call optimizer.backward(loss) in place of loss.backward()"
     )
 

@@ -58,9 +58,9 @@ def test_clipping_sees_unscaled_gradients_and_acts(dtype, tmp_path):
     wide = trained(torch.float32, 1, tmp_path, settings)
     assert logged(low, "grad_norm") == pytest.approx(logged(wide, "grad_norm"), rel=0.01)
     assert logged(wide, "grad_norm")[0] > 1.5 * task.CLIP
-    names = low.optimizer.optimizer._stepping.names
+    names = {p: name for name, p in low.model.named_parameters()}
     moves = [
-        p.detach() - start.get_parameter(names[p.working])
+        p.detach() - start.get_parameter(names[p])
         for group in low.optimizer.param_groups
         for p in group["params"]
     ]

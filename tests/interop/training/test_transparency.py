@@ -9,6 +9,7 @@ import copy
 import gc
 import math
 import pickle
+import random
 
 import pytest
 import schedulefree
@@ -185,6 +186,7 @@ def test_a_layout_that_changes_after_wrapping_is_followed():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
 def test_step_may_be_given_to_torch_compile():
     def program(run):
         for _ in range(2):
@@ -444,6 +446,16 @@ def test_a_loss_of_weights_that_were_edited_only_in_the_groups_is_noticed():
         run.backward(1, 1, 1)
 
 
+def test_hooks_and_inputs_from_the_groups_reach_the_model():
+    def program(run):
+        run.grouped()[0].register_hook(lambda g: g * torch.tensor([2, 0], dtype=g.dtype))
+        backward = run.opt.backward if run.is_wrapped else torch.Tensor.backward
+        backward(run.w.sum() + run.b.sum(), inputs=run.grouped()[:1])
+        run.opt.step()
+
+    assert_as_in_float32(program, HALF)
+
+
 def test_freezing_through_the_groups_freezes_the_model():
     def program(run):
         for is_trained in (False, True):
@@ -477,6 +489,50 @@ def test_an_optimizer_that_keeps_the_parameters_elsewhere_is_refused():
     run.backward(1, 1, 1)
     with pytest.raises(RuntimeError, match="holds them outside its param_groups"):
         run.opt.step()
+
+
+@formats
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_training_program(dtype, seed):
+    def program(run):
+        rng, norms = random.Random(seed), []
+        if run.is_wrapped and run.opt.scaler:
+            run.opt.scaler.incr_every_n_steps = 3
+
+        def backward():
+            run.backward(*(rng.randint(-8, 8) / 8 for _ in range(3)))
+
+        def edit():
+            run.unscale()
+            params = rng.choice([list(run.model), run.grouped()])
+            if all(p.grad is not None for p in params):
+                norms.append(clip_grad_norm_(params, math.inf))
+                EDITS[rng.choice(["norm", "value", "data", "replace"])](params)
+
+        def clear():
+            getattr(run, rng.choice(["model", "opt", "inner"])).zero_grad(rng.random() < 0.5)
+
+        def play(most):
+            for action in rng.choices([backward, backward, edit, clear], k=rng.randint(0, most)):
+                action()
+                if action is clear:
+                    backward()
+
+        def closure():
+            play(2)
+            backward()
+            play(2)
+
+        for _ in range(8):
+            if rng.random() < 0.5:
+                closure()
+                run.opt.step()
+            else:
+                clear(), backward()
+                run.opt.step(closure)
+        return norms
+
+    assert_as_in_float32(program, dtype, make=lambda p: optim.SGD(p, lr=0.125, momentum=0.5))
 
 
 def two_weights(second=HALF):
