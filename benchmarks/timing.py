@@ -60,6 +60,7 @@ def _processor() -> str:
         return platform.processor() or platform.machine()
     fields = {key.strip(): value.strip() for key, _, value in (s.partition(":") for s in lines)}
     flags = fields.get("flags", "").split()
-    notable = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in flags]
+    wanted = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16")
+    notable = [flag for flag in wanted if flag in flags]
     name = fields.get("model name", platform.machine())
     return f"{name} (family {fields.get('cpu family', 'unknown')}; {' '.join(notable)})"

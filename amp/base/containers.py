@@ -63,6 +63,8 @@ def is_mutable_container(cls: Any) -> bool:
     """Return whether instances hold only items and attributes, and so can be rebuilt."""
     if issubclass(cls, _COLLECTIONS) or cls in (SimpleNamespace, UserDict, UserList):
         return True
+    if hasattr(cls, "__amp_container__"):  # one of amp's own, such as a packed weight
+        return True
     # make_dataclass gives its classes the module "types".
     is_users = cls.__module__ in ("argparse", "types") or not _is_library(str(cls.__module__))
     special = any(hasattr(cls, name) for name in (*_ARRAY_PROTOCOLS, "__del__"))

@@ -17,6 +17,7 @@ Array: TypeAlias = Any
 """A NumPy array or scalar, a Python number, or a tracer that stands for one."""
 
 BOOL: np.dtype = np.dtype(np.bool_)
+INT8: np.dtype = np.dtype(np.int8)
 FLOAT16: np.dtype = np.dtype(np.float16)
 BFLOAT16: np.dtype = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: np.dtype = np.dtype(np.float32)
@@ -88,6 +89,9 @@ STORAGE_ONLY = NARROW | MINIFLOATS
 
 KERNEL_CODES = {f.dtype: f.code for f in _DECLARED} | {BOOL: len(_DECLARED)}
 """The dtypes that elementwise kernels read and write, with their values in `amp::Format`."""
+
+MATMUL_CODES = KERNEL_CODES | {INT8: len(KERNEL_CODES)}
+"""Those, and the dtype of a packed weight, which only a matmul reads."""
 
 _SPELLINGS = {name: f.dtype for f in _DECLARED for name in (f.name, *f.synonyms)}
 

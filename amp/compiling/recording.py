@@ -112,6 +112,7 @@ class Recording:
     def add(self, node: Node, terms: Sequence[Term], out: Term) -> None:
         self.nodes.append(replace(node, inputs=tuple(map(self.value, terms))))
         self._examples.note(self.nodes[-1])
+        self._inserter.note(self.nodes[-1])
         self._define(out)
 
     def attempt(

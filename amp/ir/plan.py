@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from amp.base.formats import Array
+from amp.base.recipes import Rounded
 from amp.base.sites import Site
 from amp.ir.blocks import Draw, Product, Survey, Surveyed
 from amp.ir.graph import Value
@@ -106,7 +107,7 @@ class Matmul:
     """A matmul step computes `out = left @ right` with the backend's GEMM."""
 
     op: Primitive
-    """The op is `matmul` or its TF32 variant."""
+    """The op is `matmul`, its TF32 or scaled variant, or `packed_matmul`."""
     out: View
     left: View
     right: View
@@ -114,10 +115,15 @@ class Matmul:
     """This kernel covers the product, and may run on each part of it as that is finished."""
     rounds_right: bool = False
     """Whether `right` is float32, and is rounded to the format of `left` as it is read."""
+    rounded: Rounded | None = None
+    """How a recipe rounds the operands, which are then matrices."""
+    maxima: Sequence[View] = ()
+    """The further operands of a scaled product, each of rank 0 or 1."""
 
     @property
     def reads(self) -> list[Value]:
-        return [self.left.base, self.right.base, *(self.epilogue.reads if self.epilogue else ())]
+        own = [view.base for view in (self.left, self.right, *self.maxima)]
+        return [*own, *(self.epilogue.reads if self.epilogue else ())]
 
     @property
     def writes(self) -> list[Value]:

@@ -27,9 +27,10 @@ from amp.ops.indexing import (
 )
 from amp.ops.losses import cross_entropy
 from amp.ops.norms import batch_norm, clip_by_norm, layer_norm, rms_norm
+from amp.ops.packing import pack_int8
 from amp.ops.pooling import avg_pool2d, max_pool2d_with_index, max_pool3d_with_index, unfold
 from amp.ops.products import addmm, matmul_with_flatten, multi_dot
-from amp.ops.quantization import fake_quantize
+from amp.ops.quantization import fake_quantize, round_to
 
 __all__ = [
     "addmm",
@@ -62,10 +63,12 @@ __all__ = [
     "max_pool3d_with_index",
     "min",
     "multi_dot",
+    "pack_int8",
     "prelu",
     "put_along_axis",
     "randperm",
     "rms_norm",
+    "round_to",
     "silu",
     "softmax",
     "split",

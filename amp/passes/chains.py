@@ -19,6 +19,7 @@ from amp.ir.blocks import Draw, Product, Role, Stack
 from amp.ir.graph import Value
 from amp.ir.plan import Action, Call, Chain, Kernel, Matmul, PlanStep, View
 from amp.passes.scores import MOST_DEPTH, is_wide
+from amp.primitives.linalg import matmul
 from amp.primitives.random import dropout_mask
 
 _MOST_MEMBERS = 16  # kMaxParts
@@ -157,7 +158,7 @@ def _product(step: Matmul, local: Value, matrix: tuple[int, int]) -> Product | N
     With grouped queries an item may be several of the matmul's matrices, which share their keys.
     """
     views = (step.out, step.left, step.right)
-    if step.op.tf32 or sum(view.base is local for view in views) != 1:
+    if step.op is not matmul or sum(view.base is local for view in views) != 1:
         return None
     for role, wide, by_row, by_column in _readings(*views):
         rows, columns = wide.shape[-2:]

@@ -11,6 +11,8 @@ After:
     %1: float16[2,3] = cast(%w)        # for matmul
     %2: float16[4,3] = matmul(%0, %1)  # allow
     %3: float32[4,3] = exp(%2)         # deny
+
+A product that the policy gives a recipe also becomes its scaled variant, as `recipes` says.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,11 +27,14 @@ from amp.base.formats import widest
 from amp.base.sites import caller
 from amp.ir.graph import Assumption, Graph, Node, Value, literal
 from amp.passes.decisions import decision_in, describe, variant, weakened
-from amp.policy.policy import Policy, entries_at, resolve
+from amp.passes.recipes import Grid, Scaled, grid_after, grid_of_quantised, scaled
+from amp.policy.policy import Policy, entries_at, mentions_recipes, resolve
 from amp.policy.rule import Decision, Operand, Reason, entry_casts
 from amp.policy.scope import PLAIN, under
+from amp.policy.site_entry import SiteEntry
 from amp.primitives import Kind
 from amp.primitives.elementwise import cast
+from amp.primitives.layers import fake_quantize
 
 G = TypeVar("G", bound=Graph)
 
@@ -65,6 +70,7 @@ def insert_casts(graph: G, policy: Policy | FilePath) -> G:
     end = max((i + 1 for i, node in enumerate(nodes) if _is_backward(node)), default=0)
     rest = []
     for position, node in _without_operand_casts(nodes):
+        inserter.note(node)
         moved = replace(node, scope=under(resolved, node.scope))
         if position >= end:
             rest.append(moved)
@@ -93,6 +99,15 @@ class CastInserter:
         """This maps each value whose dtype has changed to the new value that replaces it."""
         self._casts: dict[tuple[Value, np.dtype], Node] = {}
         self._made: set[Node] = set()
+        self._grids: dict[Value, Grid | None] = {}
+
+    def note(self, node: Node) -> None:
+        """Follow the results of `fake_quantize`. Each node is noted before any run reaches it."""
+        if node.op is fake_quantize:
+            _, scale, levels = node.inputs
+            self._grids[node.output] = grid_of_quantised(scale, scale.shape, levels.constant)
+        elif node.inputs and (grid := self._grids.get(node.inputs[0])):
+            self._grids[node.output] = grid_after(node.op, node.attrs, grid, node.output.dtype)
 
     def run(self, nodes: Sequence[Node], seen: set[Node] | None = None) -> list[Node]:
         """Return `nodes` with their casts. `seen` has the nodes that come before a subgraph."""
@@ -113,6 +128,7 @@ class CastInserter:
         return self.replaced.get(value, value)
 
     def _with_casts(self, node: Node) -> list[Node]:
+        node, chosen = _unscaled(node), None
         inputs = list(map(self.current, node.inputs))
         op, nodes = node.op, []
         if node.like is not None:
@@ -130,9 +146,13 @@ class CastInserter:
                     inputs[position] = literal(inputs[position].constant.item())
             decision = _decide(node, inputs)
             op = variant(op, decision, node.scope) if node.scope.tf32 else op
+            chosen = _scaled(node, decision.reason, list(map(self._grids.get, node.inputs)), set())
         for position, dtype in decision.casts:
             nodes.append(self._cast(inputs[position], dtype, node))
             inputs[position] = nodes[-1].output
+        if chosen is not None:
+            op, node = chosen.op, replace(node, attrs={**node.attrs, "rounded": chosen.rounded})
+            inputs += map(self.current, chosen.maxima)
         outputs = tuple(self._as(value, decision.dtype) for value in node.outputs)
         made = replace(node, op=op, inputs=tuple(inputs), outputs=outputs, reason=decision.reason)
         return [*nodes, made]
@@ -166,6 +186,25 @@ def _decide(node: Node, inputs: Sequence[Value]) -> Decision:
     pinned = Reason.SITE_ENTRY if at_site_entry else None
     vectors = [x.constant for x in node.op.values(inputs) if x.literal and x.shape]
     return decision_in(node.scope, node.op, pinned, _operands(node, inputs), vectors)
+
+
+def _scaled(
+    node: Node, reason: Reason, grids: Sequence[Grid | None], matched: set[SiteEntry]
+) -> Scaled | None:
+    """Return the scaled variant of a node that has its dtype for `reason`, if it has a recipe."""
+    if (policy := node.scope.policy) is None or not mentions_recipes(policy):
+        return None
+    shapes = [x.shape for x in node.inputs]
+    return scaled(policy, node.op.plain, reason, node.site, shapes, grids, matched)
+
+
+def _unscaled(node: Node) -> Node:
+    """Return a node as it was before a policy gave it a recipe."""
+    is_chosen = node.op.variant_of and node.scope.policy and not node.reason.is_fixed
+    if not (is_chosen and "rounded" in node.attrs):
+        return node
+    attrs = {key: x for key, x in node.attrs.items() if key != "rounded"}
+    return replace(node, op=node.op.plain, inputs=(*node.op.values(node.inputs),), attrs=attrs)
 
 
 def _fixed_dtype(node: Node, inputs: Sequence[Value]) -> np.dtype:
@@ -202,6 +241,8 @@ def _upheld(assumption: Assumption, value: Value, policy: Policy) -> Assumption:
 
 def _warn_of_unmatched_sites(nodes: Sequence[Node], policy: Policy) -> None:
     matched = {x for node in nodes for x in entries_at(policy, node.op.listed_name, node.site)}
+    for node in map(_unscaled, nodes):
+        _scaled(replace(node, scope=under(policy, PLAIN)), Reason.NONE, (), matched)
     for entry in (x for x in policy.sites if x not in matched):
         caller().warn(entry.unmatched("the graph"), PrecisionWarning)
 
@@ -223,11 +264,15 @@ def _is_backward(node: Node) -> bool:
 
 
 def _differ(node: Node, moved: Node) -> bool:
-    """Return whether a node gets another dtype or other casts once it is moved to a new scope."""
+    """Return whether a node gets another dtype, other casts or another recipe in a new scope."""
     if node.reason.is_fixed or node.op.kind is Kind.MOVEMENT:
         return _fixed_dtype(moved, node.inputs) != node.output.dtype
-    old, new = _decide(node, node.inputs), _decide(moved, node.inputs)
-    return (old.dtype, old.casts) != (new.dtype, new.casts)
+
+    def choices(node: Node) -> tuple[object, ...]:
+        dtype, casts, reason = _decide(node, node.inputs)
+        return dtype, casts, _scaled(node, reason, (None, None), set())
+
+    return choices(_unscaled(node)) != choices(_unscaled(moved))
 
 
 def _operands(node: Node, inputs: Sequence[Value]) -> list[Operand]:

@@ -23,6 +23,7 @@ from amp.passes.fusible import (
     adds_rows,
     barrier,
     fits_in_rows,
+    is_float_array,
     is_fusible,
     is_storable,
     is_view,
@@ -30,6 +31,7 @@ from amp.passes.fusible import (
 from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions
 from amp.primitives.accumulation import UPDATES, index_add
 from amp.primitives.elementwise import cast
+from amp.primitives.scaled import packed_matmul, scaled_matmul
 
 Order = Sequence[int]
 """An order lists the axes as they lie in memory, outermost first."""
@@ -145,9 +147,13 @@ class _Layout:
             return self._map(node.op, views, dense(out, max(orders, key=tuple, default=None)))
         if is_fusible(node) and (reduced := self._reduce(node, views[0])):
             return reduced
+        rounds = node.op in (scaled_matmul, packed_matmul) and node.attrs["rounded"].operands
+        if rounds and _is_one_product(node):
+            return self._scale(node, views)
         if all(is_storable(x) and x.dtype != BOOL for x in (out, *node.inputs)):
-            if node.op.plain is linalg.matmul:
-                self.steps.append(Matmul(node.op, dense(out), views[0], views[1]))
+            if node.op.plain is linalg.matmul and not rounds:
+                op = node.op if node.op.tf32 else linalg.matmul
+                self.steps.append(Matmul(op, dense(out), views[0], views[1]))
                 return dense(out)
             if node.op is movement.concatenate:
                 return self._concatenate(views, dense(out), node.attrs["axis"])
@@ -175,17 +181,30 @@ class _Layout:
 
     def _look(self, node: Node, view: View) -> View:
         """Return the view that `node` takes. NumPy finds its strides, on an array never read."""
-        fake = phantom(view.shape, view.strides)
         if node.op is movement.reshape:
-            try:
-                seen = fake.reshape(node.output.shape, copy=False)
-            except ValueError:
-                return self._look(node, self.copy(view, dense(Value(view.shape, view.base.dtype))))
-        elif node.op is movement.getitem:  # with an ellipsis, even one element is a view
+            return self._reshape(view, node.output.shape)
+        fake = phantom(view.shape, view.strides)
+        if node.op is movement.getitem:  # with an ellipsis, even one element is a view
             seen = fake[index if ... in (index := node.attrs["index"]) else (*index, ...)]
         else:
             seen = node.op.reference(fake, **node.attrs)
         return view_like(seen, fake, view)
+
+    def _reshape(self, view: View, shape: tuple[int, ...]) -> View:
+        fake = phantom(view.shape, view.strides)
+        try:
+            return view_like(fake.reshape(shape, copy=False), fake, view)
+        except ValueError:
+            return self._reshape(self.copy(view, dense(Value(view.shape, view.base.dtype))), shape)
+
+    def _scale(self, node: Node, views: Sequence[View]) -> View:
+        """Add a scaled product with a weight on its right, as a product of two matrices."""
+        left, right, *maxima = views
+        rows, out = math.prod(left.shape[:-1]), dense(node.output)
+        result, left = (self._reshape(x, (rows, x.shape[-1])) for x in (out, left))
+        rounded = node.attrs["rounded"]
+        self.steps.append(Matmul(node.op, result, left, right, rounded=rounded, maxima=maxima))
+        return out
 
     def _map(self, op: Primitive, views: Sequence[View], out: View) -> View:
         order = order_of(out)
@@ -247,6 +266,15 @@ class _Layout:
             )
             source = sums
         self.steps.append(Piece(Action.MAP, cast, [source], _whole(out), columns))
+
+
+def _is_one_product(scaled: Node) -> bool:
+    """Return whether a scaled product can be a `Matmul`, whose kernel reads its operands as they are."""
+    x, y, *maxima = scaled.inputs
+    floats = (scaled.output, x) if scaled.op is packed_matmul else (scaled.output, x, y)
+    are_read = all(m.dtype == FLOAT32 and not m.literal for m in maxima)
+    is_tiled = scaled.attrs["rounded"].operands[0].is_given and len(x.shape) > 2 and maxima[0].shape
+    return len(y.shape) == 2 and all(map(is_float_array, floats)) and are_read and not is_tiled
 
 
 def _operand(view: View, shape: tuple[int, ...], order: Order) -> Access | float:

@@ -4,7 +4,8 @@ from typing import TypeAlias
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 8
-VERSION = 1
+VERSIONS = (1, 2)
+"""A policy is written as version 2 only if it holds a recipe, which version 1 has no key for."""
 
 Document: TypeAlias = "str | list[Document] | dict[str, Document] | None"
 
@@ -57,7 +58,8 @@ def parse(raw: bytes) -> dict[str, Document]:
         raise ValueError("the file is empty")
     if not isinstance(document, dict):
         raise ValueError("expected keys such as `dtype:` and `deny:` at the top level")
-    version = document.pop("version", None) or str(VERSION)
-    if version not in (str(VERSION), f"{VERSION}.0"):
-        raise ValueError(f"version {version} is not one that this release reads ({VERSION})")
+    version = document.pop("version", None) or "1"
+    if str(version).removesuffix(".0") not in (known := list(map(str, VERSIONS))):
+        reads = " and ".join(known)
+        raise ValueError(f"version {version} is not one that this release reads ({reads})")
     return document

@@ -12,10 +12,11 @@ from amp.base.arguments import choice
 from amp.base.errors import printable, unknown_name
 from amp.base.files import FilePath, write_atomically
 from amp.base.formats import NARROW_NAMES, parse_format
+from amp.base.recipes import NO_RECIPE, Recipes, parse_recipes, shortest
 from amp.base.sites import Site
 from amp.policy import document
 from amp.policy.lists import FRAMEWORKS, LIST_NAMES, Listing, built_in, op_names
-from amp.policy.site_entry import SiteEntry, matches
+from amp.policy.site_entry import SiteEntry, as_written, matches, shape_text
 
 LEVELS = ("OD", "O1", "O2")
 
@@ -32,8 +33,10 @@ class Policy:
         deny: Ops to run in float32.
         follow: Ops to run in the precision of their widest operand.
         sites: Mappings that each name a `function`, `node` or `module` to keep in float32, and
-            may narrow that down with `op` and `source`.
+            may narrow that down with `op` and `source`. One with `matmul` gives that recipe instead.
         framework: "numpy", "onnx" or "torch". It defaults to that of the sites, and else NumPy.
+        matmul: The recipe below 16 bits for products with a weight, or "none". A mapping gives one
+            each to the "forward", "input_gradient" and "weight_gradient" products.
 
     Raises:
         ValueError: A name is unknown, an op is in two lists, or a site is of another framework.
@@ -52,6 +55,7 @@ class Policy:
     sites: Any = ()
     framework: Any = None
     """The framework whose op names the lists and sites use."""
+    matmul: Any = None
 
     def __post_init__(self) -> None:
         level = str(self.level).strip().upper()
@@ -77,6 +81,15 @@ class Policy:
                     raise ValueError(f"the op {op!r} is in two lists, {seen[op]} and {name}")
         dtype = parse_format(self.dtype).name
         vars(self).update(lists, dtype=dtype, level=level, sites=sites, framework=framework)
+        vars(self).update(matmul=shortest(parse_recipes(self.matmul)))
+
+    @functools.cached_property
+    def _kept(self) -> tuple[SiteEntry, ...]:
+        return tuple(entry for entry in self.sites if entry.matmul is None)
+
+    @functools.cached_property
+    def _with_recipes(self) -> tuple[SiteEntry, ...]:
+        return tuple(entry for entry in self.sites if entry.matmul is not None)
 
     @classmethod
     def load(cls, path: FilePath) -> "Policy":
@@ -134,8 +147,10 @@ def dump(policy: Policy, header: str = "", reasons: Mapping[SiteEntry, str] | No
     def comment(words: str) -> list[str]:
         return [f"# {line}" for line in textwrap.wrap(printable(words), 96)]
 
-    fields = {"version": document.VERSION, "dtype": policy.dtype, "level": policy.level}
+    version = 2 if mentions_recipes(policy) else 1
+    fields = {"version": version, "dtype": policy.dtype, "level": policy.level}
     fields |= {"framework": policy.framework} if policy.framework != "numpy" else {}
+    fields |= {"matmul": as_written(policy.matmul)} if policy.matmul else {}
     fields |= {name: list(ops) for name in LIST_NAMES if (ops := getattr(policy, name))}
     lines = [*comment(header), *text(fields), *["sites:"] * bool(policy.sites)]
     for entry in policy.sites:
@@ -151,14 +166,17 @@ def laid_over(base: Policy, top: Policy, inherited: tuple[str, ...]) -> Policy:
     """Merge two policies, where `top` wins.
 
     The result has the sites of both, and the lists of `base` for the ops that `top` does not move.
-    The fields named in `inherited` come from `base`.
+    The fields named in `inherited` come from `base`, and so do the recipes that `top` does not give.
     """
     moved = {op for name in LIST_NAMES for op in getattr(top, name)}
     fields = {name: getattr(base, name) for name in ("framework", *inherited)}
     fields |= {
         name: [*getattr(top, name), *set(getattr(base, name)) - moved] for name in LIST_NAMES
     }
-    return dataclasses.replace(top, sites=tuple(dict.fromkeys(base.sites + top.sites)), **fields)
+    fields["matmul"] = parse_recipes(top.matmul).over(parse_recipes(base.matmul))
+    # The last of the entries that give a product a recipe wins, so a repeated one must stay last.
+    earlier = (x for x in base.sites if x.matmul is None or x not in top.sites)
+    return dataclasses.replace(top, sites=tuple(dict.fromkeys([*earlier, *top.sites])), **fields)
 
 
 def chosen_policy(
@@ -191,4 +209,44 @@ def entries_at(
     policy: Policy, op: str, site: Site | None = None, name: str = ""
 ) -> list[SiteEntry]:
     """Return the site entries that keep an op in float32. `name` is as in `matches`."""
-    return [entry for entry in policy.sites if matches(entry, op, site, name)]
+    return [entry for entry in policy._kept if matches(entry, op, site, name)]
+
+
+def kept_entries(policy: Policy) -> tuple[SiteEntry, ...]:
+    """Return the site entries that keep something in float32."""
+    return policy._kept
+
+
+def mentions_recipes(policy: Policy) -> bool:
+    return bool(policy.matmul or policy._with_recipes)
+
+
+def recipe_names(policy: Policy) -> list[str]:
+    """Return each recipe that the policy gives to any product."""
+    said = [policy.matmul, *(entry.matmul for entry in policy._with_recipes)]
+    return list(dict.fromkeys(name for x in said for name in parse_recipes(x).names))
+
+
+def without_recipes(policy: Policy) -> Policy:
+    return dataclasses.replace(policy, matmul=None, sites=policy._kept)
+
+
+def recipes_at(
+    policy: Policy,
+    op: str,
+    site: Site | None,
+    name: str,
+    weight: tuple[int, ...] | None,
+    matched: set[SiteEntry],
+) -> Recipes:
+    """Return the recipes of a matmul, and add the site entries that name it to `matched`.
+
+    `weight` is the shape of its weight, if it has one. `name` is as in `matches`.
+    """
+    recipes = parse_recipes(NO_RECIPE if weight is None else policy.matmul)
+    for entry in policy._with_recipes:
+        fits = entry.shape in (None, weight and shape_text(weight))
+        if fits and (weight or entry.names_an_op) and matches(entry, op, site, name):
+            matched.add(entry)
+            recipes = parse_recipes(entry.matmul).over(recipes)
+    return recipes

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from amp.base.formats import COMPLEX64, FLOAT32, MINIFLOATS, is_float, is_narrow
-from amp.policy.policy import Policy, laid_over
+from amp.policy.policy import Policy, laid_over, mentions_recipes, without_recipes
 
 
 class Request(NamedTuple):
@@ -71,7 +71,12 @@ def entering(outer: Scope, request: Request) -> Scope:
         policy = None  # An audit is running the function as it would run without amp.
     elif policy is not None and outer.policy is not None:
         if outer.imposed and (policy.dtype != "float32" or request.audited):
-            policy = laid_over(policy, outer.policy, ())
+            # The audit has the audited function's recipes in its own policy, or is trying others.
+            is_reference = outer.policy.dtype == "float32" and not mentions_recipes(outer.policy)
+            inner = without_recipes(policy) if is_reference or request.audited else policy
+            policy = laid_over(inner, outer.policy, ())
+        elif policy.dtype == "float32" and "dtype" not in request.inherited:
+            policy = laid_over(without_recipes(outer.policy), policy, request.inherited)
         else:
             policy = laid_over(outer.policy, policy, request.inherited)
     return replace(

@@ -1,12 +1,14 @@
-"""Define the policy entries that keep particular places of a model in float32."""
+"""Define the policy entries that keep particular places of a model in float32, or give them a recipe."""
 
 import fnmatch
 import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from amp.base.arguments import choice
+from amp.base.recipes import Recipes, parse_recipes, shortest
 from amp.base.sites import Site
 from amp.policy.lists import op_name
 
@@ -14,14 +16,15 @@ ROOT = "."
 """The path of the outermost module."""
 
 FRAMEWORK_OF_KEY = {"function": "numpy", "node": "onnx", "module": "torch"}
-_KEYS = (*FRAMEWORK_OF_KEY, "op", "source", "tensor")
+_KEYS = (*FRAMEWORK_OF_KEY, "op", "source", "tensor", "shape", "matmul")
 
 
 @dataclass(frozen=True)
 class SiteEntry:
     """Keeps in float32 the ops of one `function`, `node` or `module`; `op` and `source` narrow it.
 
-    It holds no line number, so it survives edits elsewhere in the file.
+    With `matmul` it gives their products a recipe instead. It holds no line number, so it survives
+    edits elsewhere in the file.
     """
 
     function: str | None = None
@@ -34,6 +37,10 @@ class SiteEntry:
     """The path of a PyTorch module, with `*` as in `node`. It covers the submodules too."""
     tensor: str | None = None
     """The name of a parameter or buffer of `module`. The entry then keeps that, and no op."""
+    shape: str | None = None
+    """With `matmul`, the shape of the product's weight, as in "768x3072"."""
+    matmul: str | Recipes | None = None
+    """A recipe's name, "none", or one of those for each of a matmul's three products."""
 
     @classmethod
     def parse(cls, entry: object) -> "SiteEntry":
@@ -43,9 +50,13 @@ class SiteEntry:
             raise ValueError(f"a site is a mapping of {', '.join(_KEYS)}; got {entry!r}")
         for key, text in entry.items():
             choice("site key", key, _KEYS)
-            if not isinstance(text, str | None):
+            if key != "matmul" and not isinstance(text, str | None):
                 raise ValueError(f"a site's {key} must be text; put quotes around {text!r}")
         fields = {key: text for key, text in entry.items() if text}
+        if "matmul" in entry:  # Even an empty value must not keep the site in float32.
+            fields["matmul"] = shortest(parse_recipes(entry["matmul"] or "none"))
+        if "shape" in fields:
+            fields["shape"] = _shape(entry)
         keys = [key for key in FRAMEWORK_OF_KEY if key in fields]
         if len(keys) != 1:
             what = f"both a {keys[0]} and a {keys[1]}" if keys else "no function, node or module"
@@ -67,16 +78,40 @@ class SiteEntry:
         """Whether it keeps all of its function, node or module."""
         return self.op is None and self.source is None and self.tensor is None
 
+    @property
+    def names_an_op(self) -> bool:
+        """Whether it picks ops one by one, and so reaches even a product that has no weight."""
+        return bool(self.op or self.source or (self.node and "*" not in self.node))
+
     def unmatched(self, where: str = "") -> str:
         """Return the warning for an entry that matched no op, in `where` if that is given."""
         place = f" in {where}" if where else ""
         return f"the policy's site entry ({self}) matched no op{place}; has the source changed?"
 
-    def fields(self) -> dict[str, str]:
-        return {key: getattr(self, key) for key in _KEYS if getattr(self, key) is not None}
+    def fields(self) -> dict[str, Any]:
+        return {key: as_written(x) for key in _KEYS if (x := getattr(self, key)) is not None}
 
     def __str__(self) -> str:
         return ", ".join(f"{key}: {text}" for key, text in self.fields().items())
+
+
+def as_written(value: str | Recipes) -> str | dict[str, str]:
+    """Return a value of a policy as its file has it."""
+    if isinstance(value, str):
+        return value
+    return {part: name for part, name in value._asdict().items() if name}
+
+
+def shape_text(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def _shape(entry: Mapping[str, Any]) -> str:
+    if "matmul" not in entry or "function" not in entry:
+        raise ValueError(f"the site {dict(entry)!r} gives a shape, so it needs function and matmul")
+    if not (sizes := re.fullmatch(r"\s*(\d+)\s*[xX]\s*(\d+)\s*", entry["shape"])):
+        raise ValueError(f"a site's shape is ROWSxCOLUMNS, as in 768x3072; not {entry['shape']!r}")
+    return shape_text(tuple(map(int, sizes.groups())))
 
 
 @functools.lru_cache(maxsize=1 << 16)

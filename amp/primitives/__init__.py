@@ -15,6 +15,7 @@ from amp.primitives import (  # noqa: F401
     ordering,
     random,
     reductions,
+    scaled,
     scans,
     sparse,
     special,

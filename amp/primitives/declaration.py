@@ -82,8 +82,10 @@ class Primitive:
     """A float64 operand is not first rounded to float32, which could change a matrix's rank."""
     listed_as: str | None = None
     """Its name in lists and policies, if that is not its own."""
-    tf32_of: "Primitive | None" = None
-    """The op that this one is the TF32 variant of. Its gradients' products are in TF32 too."""
+    variant_of: "Primitive | None" = None
+    """The product that this op is the TF32 or the scaled variant of."""
+    tf32: bool = False
+    """Its factors are rounded to TF32, and so are those of its gradients' products."""
 
     def __call__(self, *operands: Array, **attrs: Any) -> Array:
         for operand in operands:
@@ -95,13 +97,9 @@ class Primitive:
         return self.name
 
     @property
-    def tf32(self) -> bool:
-        return self.tf32_of is not None
-
-    @property
     def plain(self) -> "Primitive":
-        """The op that this is the TF32 variant of, or else the op itself."""
-        return self.tf32_of or self
+        """The op that this is a variant of, or else the op itself."""
+        return self.variant_of or self
 
     @property
     def listed_name(self) -> str:

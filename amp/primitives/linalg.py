@@ -9,13 +9,14 @@ from amp.primitives import promotion, shapes
 from amp.primitives.declaration import Primitive, declare, fused, single_op
 
 
-def _rows(x: Array) -> Array:
+def rows(x: Array) -> Array:
+    """Return `x` as a matrix, with its leading axes merged."""
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _matmul_right_vjp(g: Array, x: Array, shape: tuple[int, ...]) -> Array:
     if len(shape) == 2:  # a weight that the batch shares: one product sums over the batch too
-        return _rows(x).mT @ _rows(g)
+        return rows(x).mT @ rows(g)
     return x.mT @ g
 
 

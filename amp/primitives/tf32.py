@@ -25,7 +25,8 @@ def _variant(op: Primitive) -> Primitive:
         name=f"{op.name}_tf32",
         reference=op.reference if op.kind is Kind.FUSED else reference,
         listed_as=op.listed_name,
-        tf32_of=op,
+        variant_of=op,
+        tf32=True,
     )
 
 

@@ -119,6 +119,7 @@ def autocast(
     tf32: bool | None = None,
     enabled: bool = True,
     outputs: Any = None,
+    matmul: Any = None,
 ) -> _Autocast: ...
 def autocast(
     dtype: Any = None,
@@ -130,6 +131,7 @@ def autocast(
     tf32: bool | None = None,
     enabled: bool = True,
     outputs: Any = None,
+    matmul: Any = None,
 ) -> Any:
     """Run a NumPy or CuPy function in mixed precision. It takes and returns plain arrays.
 
@@ -146,14 +148,17 @@ def autocast(
             use: it sums bfloat16 in bfloat16, so that 1,000 ones have a `.mean()` of 0.26, and
             `np.savez` stores bfloat16 as untyped bytes. What the function stores on its arguments
             is not widened.
+        matmul: A recipe such as "float8" or "int8", which rounds the operands of each product with
+            a weight, and of its two gradients, once they are cast to `dtype`. It is as in
+            `amp.Policy`. None inherits this, unless `dtype` is float32, and "none" turns it off.
 
     Returns:
         A decorator. Inside traced code it is also a `with` block, which takes from the code
         around it what it does not say.
 
     Raises:
-        ValueError: A format, a level or an op is unknown, the policy file is malformed, or
-            `outputs` is not float32.
+        ValueError: A format, a level, an op or a recipe is unknown, the policy file is malformed,
+            or `outputs` is not float32.
         TracingError: It is used as a `with` block outside traced code, or with `outputs`.
 
     >>> import numpy as np
@@ -170,6 +175,7 @@ def autocast(
     is_function = callable(dtype) and not isinstance(dtype, type)
     if is_function or isinstance(dtype, classmethod):
         options = {"allow": allow, "deny": deny, "tf32": tf32, "enabled": enabled}
+        options |= {"matmul": matmul}
         return autocast(level=level, policy=policy, outputs=outputs, **options)(dtype)
     policy = resolve(policy)
     given = Policy(
@@ -177,6 +183,7 @@ def autocast(
         level="O1" if level is None else level,
         allow=allow,
         deny=deny,
+        matmul=matmul,
     )
     unspecified = tuple(
         name for name, value in (("dtype", dtype), ("level", level)) if value is None

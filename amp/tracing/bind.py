@@ -6,18 +6,21 @@ from typing import Any
 import numpy as np
 
 from amp import backends
-from amp.base.devices import may_share_memory, on_device
+from amp.base.devices import is_array, may_share_memory, on_device
 from amp.base.errors import DeviceError
 from amp.base.formats import NARROW, Array, is_inexact, widened
 from amp.base.sites import caller
 from amp.ir.graph import Node, asked_dtype
 from amp.passes.decisions import decision_in, variant, weakened
-from amp.policy.policy import entries_at
+from amp.passes.recipes import Grid, grid_after, grid_of_quantised, scaled
+from amp.policy.policy import entries_at, mentions_recipes
 from amp.policy.rule import Decision, Operand, Reason
 from amp.policy.scope import fixed_to
 from amp.primitives import Kind, Primitive
 from amp.primitives.elementwise import cast
+from amp.primitives.layers import fake_quantize
 from amp.primitives.movement import transpose
+from amp.primitives.scaled import SCALED
 from amp.tracing import integers
 from amp.tracing.box import Origin
 from amp.tracing.context import OBSERVERS, OUTSIDE, REGION, Region, TracedCall, setting
@@ -41,6 +44,7 @@ def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
     decision = choose(op, terms, region)
     if region.call.mixes_devices:
         _refuse_host_arguments(op, operands, terms)
+    plain = op
     if region.scope.tf32 and region.call.allows_tf32:
         op = variant(op, decision, region.scope)
     if decision.casts and region.call.recording is None:  # `insert_casts` casts a recording
@@ -49,6 +53,11 @@ def bind(op: Primitive, *operands: Array, **attrs: Any) -> Array:
             terms[position] = convert(source, dtype, region, Reason.OPERAND, op)
             if type(source.borrowed) is WorkingCopy:
                 source.borrowed.note_cast(source, terms[position])
+    if plain in SCALED and (policy := region.scope.policy) and mentions_recipes(policy):
+        shapes, grids = [np.shape(x.data) for x in terms], [x.grid for x in terms]
+        site, matched = caller(), region.call.matched
+        if chosen := scaled(policy, plain, decision.reason, site, shapes, grids, matched):
+            op, terms, attrs = chosen.op, terms + chosen.maxima, attrs | {"rounded": chosen.rounded}
     term = _execute(op, terms, attrs, decision, region)
     return term.data if region is OUTSIDE else Tracer(term, region)
 
@@ -118,6 +127,10 @@ def _execute(
         out = Term(backends.of(arrays).run(op, arrays, attrs, dtype))
     if dtype in NARROW and op is not cast:
         region.call.low_ops += 1
+    if op is fake_quantize:
+        out.grid = _grid_of(*terms[1:])
+    elif terms[0].grid is not None:
+        out.grid = grid_after(op, attrs, terms[0].grid, out.dtype)
 
     tapes = terms[0].tapes
     for term in terms:
@@ -146,6 +159,13 @@ def _execute(
         if (recording or region.call.notes) and integers.is_integer(out):
             integers.note(op, terms, attrs, out, region.call)
     return out
+
+
+def _grid_of(scale: Term, levels: Term) -> Grid | None:
+    """Return the grid that `fake_quantize` gives. A later write to its scale must not move that."""
+    shape = scale.identity().shape
+    maxima = scale.holding(scale.data.copy()) if is_array(scale.data) else scale
+    return grid_of_quantised(maxima, shape, levels.data)
 
 
 def _move(

@@ -9,6 +9,7 @@ from amp.base.devices import on_device
 from amp.base.formats import MINIFLOATS, Array, is_inexact, is_numeric
 from amp.ir.graph import Value
 from amp.passes.decisions import describe
+from amp.passes.recipes import Grid
 from amp.tracing.tape import Tape
 
 _NUMBER_DTYPES = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
@@ -17,7 +18,7 @@ _NUMBER_DTYPES = {kind: np.dtype(kind) for kind in (bool, int, float, complex)}
 class Term:
     """A term never changes. A write to a tracer gives that tracer a new term."""
 
-    __slots__ = ("borrowed", "data", "derived", "operand", "tapes", "value")
+    __slots__ = ("borrowed", "data", "derived", "grid", "operand", "tapes", "value")
 
     def __init__(self, data: Array, borrowed: Any = False, operand: Any = None) -> None:
         self.data = data
@@ -32,6 +33,7 @@ class Term:
         self.tapes: tuple[Tape, ...] = ()
         self.derived: dict[Any, Term] | None = None
         """Its casts and transposes, so that a weight that is used in a loop is cast once."""
+        self.grid: Grid | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -50,7 +52,7 @@ class Term:
     def holding(self, data: Array) -> "Term":
         """Return a term for the same value, held in another array."""
         term = Term(data)
-        term.value, term.tapes = self.value, self.tapes
+        term.value, term.tapes, term.grid = self.value, self.tapes, self.grid
         return term
 
 

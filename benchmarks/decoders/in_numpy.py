@@ -14,7 +14,10 @@ def decoder(
     name: str, dtype: str, prompt: list[int], length: int, *, compiled: bool
 ) -> Callable[[int, int], np.ndarray]:
     """Read the prompt, and return a function from a token and its position to the next logits."""
+    packs, dtype = dtype == "int8", dtype.replace("int8", "float16")
     model: Any = (gpt2 if "gpt2" in name else llama).load(name, dtype)
+    if packs:
+        model.pack()
     cache = model.empty_cache(length)
     if not compiled:  # NumPy need not keep its shapes fixed, so it attends only to what it has seen
         model(np.array(prompt), cache)

@@ -15,8 +15,8 @@ struct BFloat16 {
   unsigned short bits;
 };
 
-// The values are `KERNEL_CODES` of amp/base/formats.py. tests/backends/test_formats.py checks that.
-enum class Format : int { float32, float16, bfloat16, boolean };
+// The values are `MATMUL_CODES` of amp/base/formats.py. tests/backends/test_formats.py checks that.
+enum class Format : int { float32, float16, bfloat16, boolean, int8 };
 
 // These run a statement with `T` as the element type of `format`, and `F` as its constant value.
 // They are macros because a lambda that is not inlined would push its captures out of registers.

@@ -17,19 +17,32 @@
 
 namespace amp::gemm {
 
+// Each sum is multiplied by the scales of its row and its column. An integer one first loses its
+// row's offset. `columns` can be read a vector past its end.
+struct Scales {
+  const float *rows, *columns;
+  const unsigned* offsets;
+
+  Scales at(int64_t row, int64_t column) const {
+    return rows ? Scales{rows + row, columns + column, offsets + row} : *this;
+  }
+};
+
 // out = left @ right, for (m, k) by (k, n).
 struct Problem {
   View out, left, right;
   int64_t m, n, k;
   bool rounds_right = false;  // whether `right` is float32, and is first rounded to left's format
   Gather gather = {};         // if it is set, it stands in for the strides of `left`, which are 0
+  Scales scales = {};         // only for a product that `kIsScaled`
 
   Problem part(int64_t row, int64_t column, Extent size) const {
     return {out.at(row, column), left.at(row, 0), right.at(0, column),
-            min(size.rows, m - row), min(size.columns, n - column), k, rounds_right, gather.at(row, 0)};
+            min(size.rows, m - row), min(size.columns, n - column), k, rounds_right, gather.at(row, 0),
+            scales.at(row, column)};
   }
 
-  // The same product, as out.T = right.T @ left.T. It must not round or gather an operand.
+  // The same product, as out.T = right.T @ left.T. It must not round, gather or scale.
   Problem transposed() const {
     return {out.transposed(), right.transposed(), left.transposed(), n, m, k};
   }
@@ -117,6 +130,23 @@ inline Lookahead lookahead_from(const Problem& p, int64_t top, int64_t rows, Spa
   return ahead;
 }
 
+// Scales a panel of finished sums, and writes it to `out`, whose rows are contiguous.
+template <class Product, class T>
+void store_scaled(const float* sums, const Scales& scales, const View& out, Extent extent) {
+  for (int64_t row = 0; row < extent.rows; ++row, sums += kColumns) {
+    T* const to = reinterpret_cast<T*>(out.data) + row * out.row_stride;
+    for (int64_t column = 0; column < extent.columns; column += kLanes) {
+      Floats x = simd::load(sums + column);
+      if constexpr (kIsInteger<Product>) {
+        x = __builtin_convertvector(simd::Ints(simd::Words(x) - scales.offsets[row]), Floats);
+      }
+      x *= scales.rows[row] * simd::load(scales.columns + column);
+      if (column + kLanes <= extent.columns) simd::store(to + column, x);
+      else for (int64_t i = column; i < extent.columns; ++i) to[i] = narrow<T>(x[i - column]);
+    }
+  }
+}
+
 // Multiplies a strip by a slab of the right operand. `sums` carries it from one slab to the next.
 template <class Product>
 void multiply_strip(const Problem& p, const Strip& left, const Panels<kColumns>& right, float* sums,
@@ -130,7 +160,7 @@ void multiply_strip(const Problem& p, const Strip& left, const Panels<kColumns>&
   block.ahead = &ahead;
   for (int64_t column = 0; column < p.n; column += kColumns, sums += p.m * kColumns) {
     const int64_t columns = min(kColumns, p.n - column);
-    const bool writes_out = is_last && columns % kLanes == 0;
+    const bool writes_out = !kIsScaled<Product> && is_last && columns % kLanes == 0;
     const View out = p.out.at(0, column), partial = view_of(sums, kColumns);
     block.right = right.at(column, 0);
     for (int64_t row = 0, rows; row < p.m; row += rows) {
@@ -141,13 +171,19 @@ void multiply_strip(const Problem& p, const Strip& left, const Panels<kColumns>&
       if constexpr (!Product::kUsesTiles) {
         prefetch_rows(block.out, rows);
         if (writes_out && !is_first) prefetch_rows(partial.at(row, 0), rows);
+        if (kIsScaled<Product> && is_last) prefetch_rows(out.at(row, 0), rows);
         for (int i = 0; is_last && i < epilogue.streams; ++i) {
           prefetch_rows(epilogue.at(i, out.at(row, 0)), rows);
         }
       }
       Product::multiply(block, int(rows), int(ceil_div(columns, kLanes)));
     }
-    if (is_last && !writes_out) transfer(partial, out, {p.m, columns});
+    if (!is_last || writes_out) continue;
+    if constexpr (kIsScaled<Product>) {
+      AMP_DISPATCH_FLOAT(out.format, store_scaled<Product, T>(sums, p.scales.at(0, column), out, {p.m, columns}));
+    } else {
+      transfer(partial, out, {p.m, columns});
+    }
   }
 }
 
@@ -157,8 +193,13 @@ void multiply_slab(const Problem& p, Span slab, const Workspace& space, const Ep
   const int64_t start = slab.first, depth = slab.size(), words = words_in<Product>(depth);
   const Panels<kColumns> right = {space.right, words};
   const View columns = p.right.at(start, 0).transposed();
-  if (p.rounds_right) pack_rounded<Product>(columns, p.left.format, {p.n, depth}, right);
-  else pack<Product>(columns, {p.n, depth}, right);
+  if constexpr (kIsInteger<Product>) {
+    pack_as<Product::kPerWord, typename Product::RightReader>(columns, {p.n, depth}, right);
+  } else if (!kIsScaled<Product> && p.rounds_right) {
+    pack_rounded<Product>(columns, p.left.format, {p.n, depth}, right);
+  } else {
+    pack<Product>(columns, {p.n, depth}, right);
+  }
 
   const int64_t before = space.keeps_left ? start / Product::kPerWord : 0;
   float* const kept = space.left + round_up(p.m, kLeftPanel) * before;
@@ -172,8 +213,9 @@ void multiply_slab(const Problem& p, Span slab, const Workspace& space, const Ep
     const Extent extent = {strip.m, depth};
     const Strip left =
         space.keeps_left ? packed_strip<Product>(kept + top * words, words)
-        : p.gather ? gather_strip<Product>(p.left, strip.gather.at(0, start), extent, space.staged, space.left)
-                   : prepare_strip<Product>(strip.left.at(0, start), extent, space.left);
+        : !kIsScaled<Product> && p.gather
+            ? gather_strip<Product>(p.left, strip.gather.at(0, start), extent, space.staged, space.left)
+            : prepare_strip<Product>(strip.left.at(0, start), extent, space.left);
     float* const sums = space.sums + top * round_up(p.n, kColumns);
     Lookahead ahead;
     if constexpr (Product::kUsesTiles) ahead = lookahead_from(p, top, kRows, slab, epilogue);

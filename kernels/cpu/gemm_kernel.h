@@ -2,6 +2,7 @@
 //
 // The summed axis is counted in 32-bit words. A word is one float for `FloatProduct`, and two
 // neighbouring bfloat16 values for `PairProduct`, so both share their packing and their loops.
+// So does the product of int8 codes in gemm_integer.h.
 #pragma once
 
 #include "cpu/lookahead.h"
@@ -68,7 +69,8 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
 #pragma GCC unroll 24
     for (int i = 0; i < Rows * Vectors; ++i) {
       const int row = i / Vectors, v = i % Vectors;
-      sums[row][v] += simd::load(block.earlier + row * block.earlier_stride + v * kLanes);
+      const Floats earlier = simd::load(block.earlier + row * block.earlier_stride + v * kLanes);
+      sums[row][v] = Product::merge(sums[row][v], earlier);
     }
   }
   AMP_DISPATCH_FLOAT(block.out.format, store_sums<T>(sums, block.out));
@@ -99,6 +101,8 @@ struct VectorProduct {
 
   struct Registers {};  // they need no setting up
 
+  static AMP_INLINE Floats merge(Floats sum, Floats earlier) { return sum + earlier; }
+
   // Only these heights are compiled. An edge of 3 or 5 rows takes two blocks.
   static constexpr int block_height(int64_t rows_left) {
     return rows_left >= kRows ? kRows : rows_left >= 4 ? 4 : rows_left >= 2 ? 2 : 1;
@@ -128,6 +132,17 @@ struct PairProduct : VectorProduct<PairProduct> {
   }
 };
 #endif
+
+// The same arithmetic, for a problem that has scales.
+template <class Product>
+struct Scaled : Product {};
+
+template <class Product>
+constexpr bool kIsScaled = false;
+template <class Product>
+constexpr bool kIsScaled<Scaled<Product>> = true;
+template <class Product>
+constexpr bool kIsInteger = false;
 
 template <class Product>
 constexpr int64_t words_in(int64_t elements) {

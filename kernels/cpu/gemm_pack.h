@@ -19,13 +19,14 @@ struct Panels {
 };
 
 // Reads words of `PerWord` elements, whose neighbours along the summed axis are `step` apart.
+// The last word of a lane may have a smaller `count` of them.
 template <int PerWord, class T>
 struct Reader {
   using Element = T;
 
-  static AMP_INLINE float one(const T* x, int64_t step, bool is_whole) {
+  static AMP_INLINE float one(const T* x, int64_t step, int64_t count) {
     if constexpr (PerWord == 1) return widen(*x);
-    else return from_bits(x->bits | (is_whole ? unsigned(x[step].bits) << 16 : 0));
+    else return from_bits(x->bits | (count > 1 ? unsigned(x[step].bits) << 16 : 0));
   }
 
   static AMP_INLINE Floats across_lanes(const T* x, int64_t step) {
@@ -45,9 +46,9 @@ struct RoundingReader {
   using Element = float;
   using Narrow = Reader<PerWord, T>;
 
-  static AMP_INLINE float one(const float* x, int64_t step, bool is_whole) {
-    const T pair[] = {narrow<T>(*x), narrow<T>(PerWord == 2 && is_whole ? x[step] : 0)};
-    return Narrow::one(pair, 1, true);
+  static AMP_INLINE float one(const float* x, int64_t step, int64_t count) {
+    const T pair[] = {narrow<T>(*x), narrow<T>(count > 1 ? x[step] : 0)};
+    return Narrow::one(pair, 1, PerWord);
   }
 
   static AMP_INLINE Floats across_lanes(const float* x, int64_t step) {
@@ -123,12 +124,12 @@ void pack_as(const View& from, Extent extent, const Panels<Width> to) {
     const int64_t count = min(kLanes, lanes - lane);
     for (int64_t word = lane < fast_lanes ? fast_words : 0; word < to.words; ++word) {
       float* out = to.at(lane, word);
-      const bool is_whole = (word + 1) * PerWord <= depth;
+      const int64_t elements = min(PerWord, depth - word * PerWord);
       simd::store(out, Floats{});
-      if (word * PerWord >= depth) continue;
+      if (elements <= 0) continue;
 #pragma GCC unroll 1
       for (int64_t i = 0; i < count; ++i) {
-        out[i] = Read::one(source(lane + i, word), step, is_whole);
+        out[i] = Read::one(source(lane + i, word), step, elements);
       }
     }
   }
@@ -138,8 +139,9 @@ void pack_as(const View& from, Extent extent, const Panels<Width> to) {
 template <class Product, int Width>
 void pack(const View& from, Extent extent, const Panels<Width>& to) {
   static_assert(Width % kLanes == 0);
-  if constexpr (Product::kPerWord == 2) return pack_as<2, Reader<2, BFloat16>>(from, extent, to);
-  AMP_DISPATCH_FLOAT(from.format, pack_as<1, Reader<1, T>>(from, extent, to));
+  if constexpr (kIsInteger<Product>) pack_as<Product::kPerWord, typename Product::LeftReader>(from, extent, to);
+  else if constexpr (Product::kPerWord == 2) pack_as<2, Reader<2, BFloat16>>(from, extent, to);
+  else AMP_DISPATCH_FLOAT(from.format, pack_as<1, Reader<1, T>>(from, extent, to));
 }
 
 // Copies bfloat16 elements into contiguous rows of `words` words, which zeros fill up.

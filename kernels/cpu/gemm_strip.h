@@ -38,6 +38,20 @@ Strip pack_strip(const View& left, Extent extent, float* space) {
   return packed_strip<Product>(space, words);
 }
 
+// There must be a whole vector of words.
+template <class Product>
+void widen_row(const View& row, float* to, int64_t words) {
+  if constexpr (kIsInteger<Product>) {
+    const auto* const codes = reinterpret_cast<const int8_t*>(row.data);
+    for (int64_t next = 0; next < words; next += kLanes) {
+      const int64_t word = min(next, words - kLanes);  // the last overlaps, in place of a tail
+      simd::store(to + word, Product::LeftReader::along_lane(codes + word * Product::kPerWord));
+    }
+  } else {
+    load(row.format, row.data, to, words);
+  }
+}
+
 // Contiguous rows are read where they lie, or only widened. Any others are packed.
 template <class Product>
 Strip prepare_strip(const View& left, Extent extent, float* space) {
@@ -48,9 +62,9 @@ Strip prepare_strip(const View& left, Extent extent, float* space) {
     const bool straddles = (uintptr_t(left.data) | left.row_stride * size) % 64 != 0;
     if (Product::kUsesTiles && straddles) return pack_strip<Product>(left, extent, space);
     if (are_words) return Strip::of_rows(left.data, left.row_stride * size);
-    if (extent.columns >= 2 * kLanes) {
+    if (words >= 2 * kLanes) {
       for (int64_t row = 0; row < extent.rows; ++row) {
-        load(left.format, left.at(row, 0).data, space + row * words, words);
+        widen_row<Product>(left.at(row, 0), space + row * words, words);
       }
       return Strip::of_rows(space, words * sizeof(float));
     }

@@ -1,7 +1,7 @@
 // Large blocks of memory, kept for reuse: faulting in fresh pages costs more than filling them.
 #pragma once
 
-#include <stddef.h>
+#include "cpu/pool.h"
 
 namespace amp::memory {
 
@@ -17,9 +17,9 @@ void* resize(void* block, size_t bytes);
 template <class T>
 class Scratch {
  public:
-  explicit Scratch(size_t count) : data_(static_cast<T*>(acquire(count * sizeof(T)))) {}
+  explicit Scratch(size_t count) : data_(static_cast<T*>(pool.acquire(count * sizeof(T)))) {}
   Scratch(const Scratch&) = delete;
-  ~Scratch() { release(data_); }
+  ~Scratch() { pool.release(data_); }
   T* data() const { return data_; }
 
  private:

@@ -2,6 +2,8 @@
 // compiler's libstdc++, and Python may already have loaded an older one.
 #include "cpu/pool.h"
 
+#include "cpu/memory.h"
+
 #include <pthread.h>
 #include <sched.h>
 #include <time.h>
@@ -144,7 +146,7 @@ void after_fork() { pthread_mutex_unlock(&owner); }
 
 AMP_EXPORT const Pool* amp_start_pool(int64_t threads) {
   if (!pool.execute) pthread_atfork(before_fork, after_fork, after_fork);
-  pool = {int(min(threads, kMaxThreads)), execute};
+  pool = {int(min(threads, kMaxThreads)), execute, memory::acquire, memory::release};
   return &pool;
 }
 

@@ -1,7 +1,8 @@
-// The one thread pool, as every library sees it. pool.cpp implements it in the core library, and
-// the loader hands it to the others through `amp_attach`.
+// The one thread pool and its scratch memory, as every library sees them. The core library
+// implements them, and the loader hands them to the others through `amp_attach`.
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 #define AMP_EXPORT extern "C" __attribute__((visibility("default")))
@@ -19,6 +20,8 @@ struct Job {
 struct Pool {
   int threads;
   void (*execute)(const Job&);
+  void* (*acquire)(size_t bytes);
+  void (*release)(void* block);
 };
 
 inline Pool pool;

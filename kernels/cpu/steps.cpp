@@ -3,9 +3,11 @@
 //
 //   steps  = work, count, count * (0, launch | 1, matmul | 2, chain | 3, survey)
 //   matmul = rank, 3 * (address, format, shape, strides), rounds_right,
+//            (0 | the function of cpu/scaled.h, 2 * operand),
 //            (0 | 1, launch of its epilogue, count, count * (address, format) to prefetch)
 #include "cpu/layout.h"
 #include "cpu/memory.h"
+#include "cpu/scaled.h"
 #include "cpu/words.h"
 
 #ifdef AMP_SIMD
@@ -44,7 +46,13 @@ bool run_matmul(Words& words) {
   }
   gemm::Batch all = batch_of(arrays, AxisOrder(rank));
   all.first.rounds_right = words.number();
-  if (!words.number()) return multiply(all);
+  const auto scaled = reinterpret_cast<gemm::ScaledMultiply>(words.number());
+  const Rounding left = scaled ? Rounding::read_operand(words) : Rounding{};
+  const Rounding right = scaled ? Rounding::read_operand(words) : Rounding{};
+  const auto run = [&](const gemm::Epilogue& epilogue) {
+    return scaled ? scaled(all.first, left, right, epilogue) : multiply(all, epilogue);
+  };
+  if (!words.number()) return run({});
 
   const Launch launch(words);
   const auto finish = [&](const gemm::Problem& part) {
@@ -56,11 +64,11 @@ bool run_matmul(Words& words) {
     (*static_cast<decltype(finish)*>(context))(part);
   };
   gemm::Epilogue epilogue = {erased, &finish, arrays[0].data};
-  for (int64_t left = words.number(); left > 0; --left) {
+  for (int64_t count = words.number(); count > 0; --count) {
     const View stream = {words.address(), Format(words.number()), launch.matrix.columns, 1};
     if (epilogue.streams < epilogue.kMaxStreams) epilogue.stream[epilogue.streams++] = stream;
   }
-  return multiply(all, epilogue);
+  return run(epilogue);
 }
 #endif
 

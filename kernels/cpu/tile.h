@@ -9,7 +9,7 @@ namespace amp {
 constexpr int kTile = 1024;
 
 constexpr int size_of(Format format) {
-  if (format == Format::boolean) return sizeof(Boolean);
+  if (format == Format::boolean || format == Format::int8) return 1;
   AMP_DISPATCH_FLOAT(format, return sizeof(T));
 }
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from amp.base.formats import FORMATS, KERNEL_CODES, NARROW_FORMATS, format_named, is_extension
+from amp.base.formats import FORMATS, MATMUL_CODES, NARROW_FORMATS, format_named, is_extension
 from amp.base.resources import KERNELS, LISTS
 from amp.cli.inputs import load_batch
 
@@ -18,7 +18,7 @@ each_format = pytest.mark.parametrize("record", FORMATS.values(), ids=lambda f: 
 
 def test_the_kernels_number_the_formats_as_the_records_do():
     names = re.search(r"enum class Format : int \{(.*?)\}", HEADER)[1].replace(",", " ").split()
-    declared = {dtype.name: code for dtype, code in KERNEL_CODES.items()}
+    declared = {dtype.name: code for dtype, code in MATMUL_CODES.items()}
     declared["boolean"] = declared.pop("bool")
     assert {name: code for code, name in enumerate(names)} == declared
 

@@ -9,6 +9,7 @@ from tests.backends import test_casts as casts
 from tests.backends import test_elementwise as elementwise
 from tests.backends import test_matmul as products
 from tests.backends import test_movement as movement
+from tests.backends import test_recipes as recipes
 from tests.backends import test_reductions as reductions
 
 _ONLY_ON_THE_CPU = {
@@ -39,6 +40,11 @@ def product(compiled):
     return lambda x, y, dtype: compiled(matmul, (x, y), {}, dtype)
 
 
+@pytest.fixture(scope="module")
+def multiply(compiled):
+    return compiled
+
+
 def _tests_of(*modules, slow=False):
     """A class of the modules' tests that run a backend's kernels."""
     tests = {
@@ -46,7 +52,7 @@ def _tests_of(*modules, slow=False):
         for module in modules
         for name, test in vars(module).items()
         if name.startswith("test_") and test not in _ONLY_ON_THE_CPU and (test in _SLOW) == slow
-        if {"compiled", "product"} & set(inspect.signature(test).parameters)
+        if {"compiled", "multiply", "product"} & set(inspect.signature(test).parameters)
     }
     return type("Tests", (), {**tests, "pytestmark": [pytest.mark.slow] * slow})
 
@@ -55,5 +61,6 @@ TestCasts = _tests_of(casts)
 TestElementwise = _tests_of(elementwise)
 TestMatmul = _tests_of(products)
 TestMovement = _tests_of(movement)
+TestRecipes = _tests_of(recipes)
 TestReductions = _tests_of(reductions)
 TestAtLength = _tests_of(casts, elementwise, reductions, slow=True)

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from amp.backends.cuda import elementwise, indexing, multi_tensor, normalisation, random, reductions
+from amp.backends.cuda import elementwise, indexing, multi_tensor, normalisation, random, reductions, scaled
 from amp.backends.cuda.launch import CudaKernel
 from amp.backends.cuda.rows import row_layout
 from amp.base.formats import BOOL, FLOAT32
@@ -89,6 +89,8 @@ def test_each_other_kernel(dtype, architectures):
             **maps(dtype, rank=4, names=["add"]),
             **folds(dtype, zip(("sum", "max", "min"), REDUCERS, strict=False)),
             "dropout": expect(random.kernel_for(dtype, dtype)),
+            "find_maxima": expect(scaled.kernels_for(dtype)[0], stores=False),
+            "round_groups": expect(scaled.kernels_for(dtype)[1]),
             "gather": expect(indexing.kernel_for("gather", (dtype, dtype, INT64), 4)),
             "scatter_add": expect(scatter, False, False),
             "checked_index": expect(indexing.checking_kernel(INT64, ("a", "b")), False, False),

@@ -78,7 +78,7 @@ def test_policies_as_people_type_them(tmp_path, text):
         ("deny: [matmull]", "did you mean 'matmul'"),
         ("allow: exp\ndeny: exp", "'exp' is in two lists, allow and deny"),
         ("deny:\n  exp:", "lists no ops"),
-        ("version: 2", "version 2"),
+        ("version: 3", "version 3"),
         ("sites: [f]", "a site is a mapping"),
         ("sites: [{op: exp}]", "names no function"),
         ("sites: [{function: f, line: 3}]", "unknown site key 'line'"),

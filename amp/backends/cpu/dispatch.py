@@ -8,7 +8,7 @@ from ctypes import c_void_p
 import numpy as np
 
 from amp.backends import reference
-from amp.backends.cpu import layers, movement, runtime
+from amp.backends.cpu import layers, movement, runtime, scaled
 from amp.backends.cpu.generator import loops_source
 from amp.backends.cpu.runtime import Library, core
 from amp.backends.protocol import Attrs, Implementation, Operands
@@ -25,6 +25,7 @@ from amp.primitives import (
 )
 from amp.primitives.im2col import Convolver
 from amp.primitives.movement import copy, reshape, scatter_add
+from amp.primitives.scaled import packed_matmul, round_to, scaled_matmul
 
 _kernels: dict[Primitive, Implementation] = {}
 
@@ -132,6 +133,9 @@ def _convolution(op: Primitive) -> Implementation:
 _WRITTEN_BY_HAND: dict[Primitive, Implementation] = {
     elementwise.cast: _cast,
     linalg.matmul: _matmul,
+    scaled_matmul: scaled.matmul,
+    packed_matmul: scaled.matmul,
+    round_to: scaled.round_to,
     copy: movement.copy,
     reshape: movement.reshape,
     scatter_add: movement.scatter_add,

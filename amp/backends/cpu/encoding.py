@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from amp.backends.cpu import fused
+from amp.backends.cpu import fused, scaled
 from amp.backends.cpu.code import Compiled
 from amp.backends.cpu.proofs import ranged
-from amp.base.formats import KERNEL_CODES
+from amp.base.formats import KERNEL_CODES, MATMUL_CODES
 from amp.ir.blocks import Stack, Survey
 from amp.ir.graph import Value
 from amp.ir.plan import Access, Action, Chain, Kernel, Matmul, PlanStep, View
+from amp.primitives.scaled import maxima_by_operand
 
 _MOST_OPERANDS = 512  # kMaxOperands
 _TASK_INSTRUCTIONS = 1 << 17
@@ -77,9 +78,9 @@ class Encoder:
         words = [rank := len(step.out.shape)]
         for x in (step.out, step.left, step.right):
             added = rank - len(x.shape)
-            words += [*self._address(x), KERNEL_CODES[x.base.dtype]]
+            words += [*self._address(x), MATMUL_CODES[x.base.dtype]]
             words += [*[1] * added, *x.shape, *[0] * added, *x.strides]
-        words.append(step.rounds_right)
+        words += [step.rounds_right, *self._roundings(step)]
         if not step.epilogue:
             return [*words, 0]
         streams = (
@@ -88,6 +89,13 @@ class Encoder:
             if x.axes == ((step.out.size, 1),) and x.base is not step.out.base
         )
         return [*words, 1, *self._launch(step), *_listed(streams)]
+
+    def _roundings(self, step: Matmul) -> Words:
+        if not (pair := step.rounded and step.rounded.operands):
+            return [0]
+        given = [[*self._address(x), sum(x.strides)] for x in step.maxima]
+        (m, k), n = step.left.shape, step.right.shape[1]
+        return scaled.operand_words(pair, (m, k, n), maxima_by_operand(pair, given))
 
     def _chain(self, chain: Chain) -> Words:
         kernel, _, _, proof = self._code[chain]

@@ -112,5 +112,6 @@ def _runnable(step: PlanStep) -> Iterable[PlanStep]:
         return [step]
     if core.amp_has_matmul() and len(step.out.shape) <= _MOST_RANK and not step.op.tf32:
         return [step]
-    call = Call(step.out, step.op, [step.left, step.right], {}, None)
+    attrs = {"rounded": step.rounded} if step.rounded else {}
+    call = Call(step.out, step.op, [step.left, step.right, *step.maxima], attrs, None)
     return [call, step.epilogue] if step.epilogue else [call]

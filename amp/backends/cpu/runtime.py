@@ -14,7 +14,7 @@ import numpy as np
 
 from amp.backends.cpu.compiler import BuildError, Compiler, find_compiler
 from amp.backends.cpu.cores import usable_cores
-from amp.base.formats import FLOAT32, KERNEL_CODES
+from amp.base.formats import FLOAT32, FORMATS, KERNEL_CODES
 
 BUILTIN = (py_object,)
 """The signature of a function that is exported with `AMP_BUILTIN`."""
@@ -130,6 +130,13 @@ def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     if math.prod(shape) * dtype.itemsize < _LARGE_BYTES:
         return np.empty(shape, dtype)
     return core.amp_empty(dtype, len(shape), (ctypes.c_ssize_t * len(shape))(*shape))
+
+
+def is_float_array(x: object) -> bool:
+    """Return whether `x` is an array of floats that a kernel can be given the address of."""
+    if type(x) is not np.ndarray:
+        return False
+    return 0 < x.ndim <= 16 and x.size > 0 and x.dtype in FORMATS and x.flags.aligned
 
 
 def reserve(owner: object, size: int) -> None:

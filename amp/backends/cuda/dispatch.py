@@ -16,11 +16,12 @@ from amp.backends.cuda import (
     normalisation,
     random,
     reductions,
+    scaled,
     walk,
 )
 from amp.backends.protocol import Attrs, Implementation, Operands
 from amp.base.devices import common_device, on_device
-from amp.base.formats import BOOL, FORMATS, KERNEL_CODES, Array
+from amp.base.formats import BOOL, FLOAT32, FORMATS, KERNEL_CODES, Array
 from amp.primitives import Kind, Primitive
 from amp.primitives.im2col import Convolver
 from amp.primitives.tf32 import IN_TF32
@@ -96,6 +97,12 @@ def _matmul(tf32: bool, operands: Operands, attrs: Attrs, dtype: np.dtype | None
     return matmul.product(x, y, walk.empty(matmul.result_shape(x.shape, y.shape), dtype), tf32=tf32)
 
 
+def _scaled_matmul(operands: Operands, attrs: Attrs, dtype: Any) -> Array:
+    x, y = operands[:2]
+    out = walk.empty(matmul.result_shape(x.shape, y.shape), dtype if dtype in FORMATS else FLOAT32)
+    return elementwise.cast(scaled.product(*operands, **attrs, out=out), dtype)
+
+
 def _dropout(operands: Operands, attrs: Attrs, dtype: Any) -> Array:
     (x, scale, key), threshold = operands, attrs["threshold"]
     x = elementwise.as_array(x)
@@ -143,6 +150,9 @@ _WRITTEN_BY_HAND: dict[Primitive, Implementation] = {
     ops.movement.setitem: _given_dtype(movement.setitem),
     ops.movement.slice_start: _moving(movement.slice_start),
     ops.random.dropout: _dropout,
+    ops.scaled.packed_matmul: _scaled_matmul,
+    ops.scaled.round_to: _moving(scaled.round_to),
+    ops.scaled.scaled_matmul: _scaled_matmul,
     **_products(lambda op: op),
     **_products(IN_TF32.__getitem__),
 }

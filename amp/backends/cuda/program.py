@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from amp import primitives as ops
-from amp.backends.cuda import dispatch, driver, elementwise, fusion, indexing, matmul, walk
+from amp.backends.cuda import dispatch, driver, elementwise, fusion, indexing, matmul, scaled, walk
 from amp.backends.program import BYTE, Memory, Program
 from amp.base.formats import Array
 from amp.ir.graph import Value
@@ -27,6 +27,7 @@ _CAPTURED = {
     *(ops.movement.getitem, ops.movement.setitem, ops.movement.scatter_add),
     *(ops.accumulation.index_add, *_CONVOLUTIONS, *map(IN_TF32.__getitem__, _CONVOLUTIONS)),
     *(ops.ordering.argmax, ops.ordering.argmin, ops.reductions.any_, ops.reductions.all_),
+    *(ops.scaled.round_to, ops.scaled.scaled_matmul),
 }
 """These ops neither wait nor upload, so a CUDA graph can capture them. See `_can_capture`."""
 
@@ -79,6 +80,9 @@ class CudaProgram(Program):
         for step, freed in zip(self._plan.steps, self._freed, strict=True):
             if isinstance(step, Call):
                 self._call(step, memory)
+            elif isinstance(step, Matmul) and step.rounded:
+                operands = (self._array(x, memory) for x in (step.left, step.right, *step.maxima))
+                scaled.product(*operands, rounded=step.rounded, out=self._array(step.out, memory))
             elif isinstance(step, Matmul):
                 views = (step.left, step.right, step.out)
                 matmul.product(*(self._array(x, memory) for x in views), tf32=step.op.tf32)

@@ -21,6 +21,8 @@ def matmul(x1: Any, x2: Any) -> Array:
         return bind(linalg.matmul, x, y)
     if not (x.ndim and y.ndim) or x.shape[-1] != y.shape[-min(y.ndim, 2)]:
         np.matmul(shape_only(x), shape_only(y))  # raises NumPy's error for these shapes
+    if x.ndim == y.ndim == 1:  # At rank 2, either would pass for a weight and take a recipe.
+        return bind(linalg.matmul, x[None, None], y[None, :, None]).reshape(())[()]
     product = bind(linalg.matmul, x if x.ndim > 1 else x[None], y if y.ndim > 1 else y[:, None])
     rows, columns = x.shape[-2:-1], y.shape[-1:] if y.ndim > 1 else ()
     return _scalar_if_0d(product.reshape(product.shape[:-2] + rows + columns))
