@@ -19,7 +19,7 @@ from benchmarks.timing import machine
 MODELS = ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M")
 CONTENDERS = {
     "numpy": ("float32",),
-    OURS: ("float32", "bfloat16", "float16"),
+    OURS: ("float32", "bfloat16", "float16", "int8"),
     "torch": ("float32", "bfloat16"),
     "torch.compile": ("float32", "bfloat16"),
 }
@@ -30,7 +30,7 @@ TEXT = (
     "second. A language model reads every one of its weights for each word that it writes, and "
     "does little else with them. It follows that the speed at which it writes depends on"
 )
-MOST_DIVERGENCE = {"float32": 1e-6, "float16": 1e-3, "bfloat16": 5e-2}
+MOST_DIVERGENCE = {"float32": 1e-6, "float16": 1e-3, "bfloat16": 5e-2, "int8": 0.1}
 """In nats. GPT-2's logits are near -100, where bfloat16 moves in steps of a half."""
 
 
@@ -57,6 +57,9 @@ def compare(name: str, without: Collection[str]) -> None:
                 print(
                     f"Our {dtype} / the best of {peer}: {ratio:.2f} (target {target})", flush=True
                 )
+    narrow = min(results[Entry(OURS, name, dtype)].ms for dtype in ("bfloat16", "float16"))
+    ratio = narrow / results[Entry(OURS, name, "int8")].ms
+    print(f"Our int8 / the better of our 16-bit formats: {ratio:.2f} (target 1.5)")
     for entry, x in results.items():
         assert abs(x.loss) < MOST_DIVERGENCE[entry.dtype], f"{entry} disagrees with transformers"
 

@@ -13,7 +13,7 @@ import amp
 from amp.base.recipes import ROUNDINGS
 from benchmarks.timing import compare, machine
 
-SHAPES = ((32, 768, 3072), (512, 768, 3072), (512, 3072, 768), (2048, 2048, 2048))
+SHAPES = ((32, 768, 3072), (512, 768, 3072), (512, 3072, 768), (1024, 1024, 1024))
 
 
 def integer_products() -> None:
@@ -31,7 +31,7 @@ def integer_products() -> None:
                 "by columns": functools.partial(torch._int_mm, left, right.T),
                 "by rows": functools.partial(torch._int_mm, left, right.T.contiguous()),
             },
-            rounds=5,
+            rounds=3,
         ).values()
         row = f"{ours * 1e3:9.2f}{min(theirs) * 1e3:9.2f}{min(theirs) / ours:8.2f}"
         print(f"{f'{m}, {k}, {n}':22}{row}{wide * 1e3:9.2f}{wide / ours:8.2f}", flush=True)

@@ -1,6 +1,7 @@
 """Continue a prompt with a pretrained GPT-2, written in plain NumPy and compiled in 16 bits.
 
-python examples/gpt2.py "Once upon a time" [--dtype bfloat16] [--tokens N] [--model NAME_OR_FOLDER]
+python examples/gpt2.py "Once upon a time" [--dtype bfloat16] [--int8] [--tokens N]
+                        [--model NAME_OR_FOLDER]
 """
 
 import argparse
@@ -11,6 +12,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -37,7 +39,8 @@ Position = int | np.ndarray
 
 @dataclass
 class Linear:
-    weight: np.ndarray
+    weight: Any
+    """An array, or what `amp.ops.pack_int8` makes of one."""
     bias: np.ndarray
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
@@ -106,6 +109,12 @@ class GPT2:
         for block, layer in zip(self.blocks, cache, strict=True):
             x = block(x, layer, start)
         return self.norm(x) @ self.embedding.T
+
+    def pack(self) -> None:
+        """Hold the layers' weights in int8. `amp audit --matmul int8` shows that the head cannot be."""
+        for block in self.blocks:
+            for linear in (block.qkv, block.out, block.up, block.down):
+                linear.weight = amp.ops.pack_int8(linear.weight)
 
     def empty_cache(self, length: int) -> np.ndarray:
         depth = self.embedding.shape[1] // self.heads
@@ -178,6 +187,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("prompt", help="the text to continue")
     parser.add_argument("--dtype", choices=FORMATS, default="float16", help="(default float16)")
+    parser.add_argument("--int8", action="store_true", help="hold the layers' weights in int8")
     parser.add_argument("--tokens", type=int, default=40, help="the most to add (default 40)")
     parser.add_argument(
         "--model",
@@ -206,6 +216,8 @@ def main() -> None:
         parser.error(f"{args.model} is neither a folder nor a name such as {DEFAULT_MODEL}")
     except Exception as error:  # the errors of the three libraries have no narrower base
         parser.error(f"cannot load {args.model}: {error}")
+    if args.int8:
+        model.pack()
     prompt = tokenizer.encode(args.prompt).ids
     if len(prompt) + args.tokens > len(model.positions):
         parser.error(

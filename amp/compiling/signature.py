@@ -72,6 +72,10 @@ class Signature:
             entries.append(
                 (path, _ArrayType((dtype, x.shape, x.strides, cls, not x.flags.writeable)))
             )
+        elif hasattr(cls, "__amp_container__"):  # It is frozen, and a model has hundreds.
+            entries.append((path, cls))
+            for name, child in vars(x).items():
+                self._visit((*path, name), child)
         elif cls is Tracer or is_plain_array(x) or self._is_result(path, x):
             self._paths[id(x)] = path
             self.arrays.append(x)

@@ -16,9 +16,9 @@ def decoder(
     """Read the prompt, and return a function from a token and its position to the next logits."""
     packs, dtype = dtype == "int8", dtype.replace("int8", "float16")
     model: Any = (gpt2 if "gpt2" in name else llama).load(name, dtype)
+    cache = model.empty_cache(length)
     if packs:
         model.pack()
-    cache = model.empty_cache(length)
     if not compiled:  # NumPy need not keep its shapes fixed, so it attends only to what it has seen
         model(np.array(prompt), cache)
         return lambda token, t: model(np.array([token]), cache[..., : t + 1, :], t)[0]

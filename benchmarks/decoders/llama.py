@@ -18,6 +18,11 @@ def rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
+def linear(x: np.ndarray, weight: Any) -> np.ndarray:
+    """An array has a row for each output, as it is stored. A packed weight is its transpose."""
+    return x @ (weight.T if isinstance(weight, np.ndarray) else weight)
+
+
 @dataclass
 class Llama:
     embedding: np.ndarray
@@ -26,8 +31,8 @@ class Llama:
     cos: np.ndarray
     sin: np.ndarray
     epsilon: float
-    head: Any
-    """The transpose of the embedding, or that packed."""
+    head: Any = None
+    """The embedding as a packed weight, if it has been packed."""
 
     def __call__(self, tokens: np.ndarray, cache: np.ndarray, start: Position = 0) -> np.ndarray:
         """The logits that follow each of `tokens`, given a cache of the `start` before them."""
@@ -38,29 +43,29 @@ class Llama:
         x = self.embedding[tokens].astype(np.float32)
         for w, (keys, values) in zip(self.layers, cache, strict=True):
             h = self.norm(x, w["input_layernorm"])
-            q, k, v = ((h @ w[f"{n}_proj"]).reshape(new, -1, depth).swapaxes(0, 1) for n in "qkv")
+            q, k, v = (linear(h, w[f"{n}_proj"]).reshape(new, -1, depth).swapaxes(0, 1) for n in "qkv")
             keys[:, here], values[:, here] = rotate(k, cos, sin), v
             q = rotate(q, cos, sin).reshape(heads, -1, new, depth)  # a group for each key head
             scores = q @ keys[:, None].mT / math.sqrt(depth)
             mixed = softmax(np.where(visible, scores, -np.inf)) @ values[:, None]
-            x = x + mixed.transpose(2, 0, 1, 3).reshape(new, -1) @ w["o_proj"]
+            x = x + linear(mixed.transpose(2, 0, 1, 3).reshape(new, -1), w["o_proj"])
             h = self.norm(x, w["post_attention_layernorm"])
-            gate, up = h @ w["gate_proj"], h @ w["up_proj"]
-            x = x + gate / (1 + np.exp(-gate)) * up @ w["down_proj"]
-        return self.norm(x, self.gain) @ self.head
+            gate, up = linear(h, w["gate_proj"]), linear(h, w["up_proj"])
+            x = x + linear(gate / (1 + np.exp(-gate)) * up, w["down_proj"])
+        return linear(self.norm(x, self.gain), self.head or self.embedding)
 
     def pack(self) -> None:
         """Hold each matrix of a product in int8."""
-        self.head = amp.ops.pack_int8(self.head)
+        self.head = amp.ops.pack_int8(self.embedding.T)
         for layer in self.layers:
-            layer |= {key: amp.ops.pack_int8(x) for key, x in layer.items() if x.ndim == 2}
+            layer |= {key: amp.ops.pack_int8(x.T) for key, x in layer.items() if x.ndim == 2}
 
     def norm(self, x: np.ndarray, gain: np.ndarray) -> np.ndarray:
         return x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + self.epsilon) * gain
 
     def empty_cache(self, length: int) -> np.ndarray:
         depth = 2 * self.cos.shape[1]
-        heads = self.layers[0]["k_proj"].shape[1] // depth
+        heads = len(self.layers[0]["k_proj"]) // depth
         return np.zeros((len(self.layers), 2, heads, length, depth), self.embedding.dtype)
 
 
@@ -69,7 +74,7 @@ def load(name: str, dtype: str) -> Llama:
     config = json.loads(Path(fetch(name, "config.json")).read_bytes())
     tensors = {k: x.astype(dtype) for k, x in load_file(fetch(name, "model.safetensors")).items()}
     layers = [
-        {key.split(".")[-2]: x.T for key, x in tensors.items() if f".layers.{i}." in key}
+        {key.split(".")[-2]: x for key, x in tensors.items() if f".layers.{i}." in key}
         for i in range(config["num_hidden_layers"])
     ]
     depth = config["hidden_size"] // config["num_attention_heads"]
@@ -78,4 +83,4 @@ def load(name: str, dtype: str) -> Llama:
     angles = np.outer(np.arange(config["max_position_embeddings"]), speeds)
     cos, sin = np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)
     embedding, gain = tensors["model.embed_tokens.weight"], tensors["model.norm.weight"]
-    return Llama(embedding, layers, gain, cos, sin, config["rms_norm_eps"], embedding.T)
+    return Llama(embedding, layers, gain, cos, sin, config["rms_norm_eps"])

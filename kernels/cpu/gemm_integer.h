@@ -75,13 +75,11 @@ struct CodeReader {
 // The loops around the kernel only move words, and so treat these as floats too.
 struct IntegerProduct : VectorProduct<IntegerProduct> {
   static constexpr int kPerWord = kCodesPerWord;
+  using Sums = Codes;
   using LeftReader = CodeReader<0>;
   using RightReader = CodeReader<kRightOffset>;
 
-  static AMP_INLINE Floats add(Floats sum, Floats a, Floats b) {
-    return Floats(add_products(Codes(sum), Codes(a), Codes(b)));
-  }
-  static AMP_INLINE Floats merge(Floats sum, Floats earlier) { return Floats(Codes(sum) + Codes(earlier)); }
+  static AMP_INLINE Sums add(Sums sum, Floats a, Floats b) { return add_products(sum, Codes(a), Codes(b)); }
 };
 
 template <>
@@ -97,6 +95,7 @@ constexpr int64_t kMaxIntegerDepth = INT32_MAX / (127 * 127);
 template <int Rows>
 void multiply_columns(const Problem& p, const float* words, Span columns) {
   constexpr int kStep = kLanes * kCodesPerWord, kChains = Rows == 1 ? 4 : 2;
+  constexpr int kAhead = 2048;  // bytes; the processor's own prefetcher stops at each page
   const int64_t steps = p.k / kStep;
   const auto* const left = reinterpret_cast<const int8_t*>(p.left.data);
   for (int64_t column = columns.first; column < columns.end; ++column) {
@@ -112,6 +111,7 @@ void multiply_columns(const Problem& p, const float* words, Span columns) {
     };
     int64_t step = 0;
     for (; step + kChains <= steps; step += kChains) {
+      for (int i = 0; i < kChains * kStep; i += 64) __builtin_prefetch(codes + step * kStep + i + kAhead);
 #pragma GCC unroll 4
       for (int chain = 0; chain < kChains; ++chain) add(chain, step + chain);
     }

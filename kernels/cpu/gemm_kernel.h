@@ -29,19 +29,21 @@ struct Block {
   Lookahead* ahead = nullptr;  // for the AMX kernel to advance
 };
 
-template <class T, int Rows, int Vectors>
-AMP_INLINE void store_sums(const Floats (&sums)[Rows][Vectors], const View& out) {
+template <class T, class Sums, int Rows, int Vectors>
+AMP_INLINE void store_sums(const Sums (&sums)[Rows][Vectors], const View& out) {
   T* const data = reinterpret_cast<T*>(out.data);
   const int64_t stride = out.row_stride;
 #pragma GCC unroll 24
   for (int i = 0; i < Rows * Vectors; ++i) {
-    simd::store(data + i / Vectors * stride + i % Vectors * kLanes, sums[i / Vectors][i % Vectors]);
+    const int row = i / Vectors, v = i % Vectors;
+    simd::store(data + row * stride + v * kLanes, Floats(sums[row][v]));
   }
 }
 
 template <class Product, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_block(const Block& block) {
-  Floats sums[Rows][Vectors] = {};
+  using Sums = typename Product::Sums;
+  Sums sums[Rows][Vectors] = {};
   const char* left = block.left;
   const float* right = block.right;
   const auto add_word = [&]() __attribute__((always_inline)) {
@@ -69,11 +71,11 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
 #pragma GCC unroll 24
     for (int i = 0; i < Rows * Vectors; ++i) {
       const int row = i / Vectors, v = i % Vectors;
-      const Floats earlier = simd::load(block.earlier + row * block.earlier_stride + v * kLanes);
-      sums[row][v] = Product::merge(sums[row][v], earlier);
+      sums[row][v] += simd::read<Sums>(block.earlier + row * block.earlier_stride + v * kLanes);
     }
   }
-  AMP_DISPATCH_FLOAT(block.out.format, store_sums<T>(sums, block.out));
+  if constexpr (!std::is_same_v<Sums, Floats>) store_sums<float>(sums, block.out);  // as bits
+  else AMP_DISPATCH_FLOAT(block.out.format, store_sums<T>(sums, block.out));
 }
 
 using BlockKernel = void (*)(const Block&);
@@ -90,6 +92,7 @@ BlockKernel kernel_with_rows(int vectors) {
 // What the loops around a kernel need to know of it. gemm_amx.h has another such type.
 template <class Product>
 struct VectorProduct {
+  using Sums = Floats;
   static constexpr bool kUsesTiles = false;
   // Packed operands have a multiple of this many words.
   static constexpr int kWordStep = 1;
@@ -100,8 +103,6 @@ struct VectorProduct {
   static constexpr int64_t kStripRows = kLanes == 16 ? 96 : 24;
 
   struct Registers {};  // they need no setting up
-
-  static AMP_INLINE Floats merge(Floats sum, Floats earlier) { return sum + earlier; }
 
   // Only these heights are compiled. An edge of 3 or 5 rows takes two blocks.
   static constexpr int block_height(int64_t rows_left) {
