@@ -36,6 +36,7 @@ def audit(
     keep_fp32: Sequence[str] = (),
     frozen: Sequence[str] = (),
     metric: str | Callable[[np.ndarray, np.ndarray], float] | None = None,
+    matmul: str | Sequence[str] | None = None,
 ) -> "Report":
     """Check whether `fn(*args)` is safe in 16 bits. If not, name the lines at fault and find a fix.
 
@@ -56,6 +57,8 @@ def audit(
         frozen: With `grad`, globs of the parameters that are not trained, as in `MixedPrecision`.
         metric: "l2", which is the default, "kl", "top1" or "cosine"; or a function that takes one
             output's reference and result as NumPy arrays, and returns an error.
+        matmul: A recipe below 16 bits, or several from the narrowest to the widest. The verdict is
+            then on the first in every matmul, and the policy gives each the narrowest that is safe.
 
     Returns:
         A report with the verdict, the findings and a verified policy. Print it to read it.
@@ -70,6 +73,7 @@ def audit(
     (False, 'overflow', 'matmul')
     """
     from amp.auditor import procedure, untraced
+    from amp.auditor.matmul_plan import split_recipes
     from amp.auditor.options import Options
 
     if isinstance(fn, str | os.PathLike):
@@ -78,17 +82,20 @@ def audit(
         )
     if REGION.get() is not None:
         raise TypeError("amp.audit runs the function itself, so call it outside traced code")
-    options = Options(dtype, level, policy, rtol, headroom, grad, keep_fp32, frozen, metric)
+    options = Options(dtype, level, policy, rtol, headroom, grad, keep_fp32, frozen, metric, matmul)
     calls = [_call(fn, x) for x in ([args, *batches] if args or not len(batches) else batches)]
     if sys.modules.get("torch") is not None:
         from amp.interop.torch import auditing, targets
 
         if (target := targets.target_of(fn, calls)) is not None:
             return auditing.audit(target, calls, options)
-    chosen = chosen_policy("numpy", declared_policy(fn), policy, dtype, level)
+    chosen = chosen_policy("numpy", declared_policy(fn), policy, dtype, level, matmul is not None)
+    chosen, request = split_recipes(chosen, matmul)
     subject = _numpy_subject(fn, calls, chosen, grad, keep_fp32, frozen)
     vet = functools.partial(untraced.vet, subject)
-    return procedure.audit(subject, chosen, rtol, headroom, metric, subject.finish, vet=vet)
+    return procedure.audit(
+        subject, chosen, rtol, headroom, metric, subject.finish, vet=vet, request=request
+    )
 
 
 def is_torch_module(model: Any) -> bool:

@@ -111,7 +111,7 @@ class GPT2:
         return self.norm(x) @ self.embedding.T
 
     def pack(self) -> None:
-        """Hold the layers' weights in int8. `amp audit --matmul int8` shows that the head cannot be."""
+        """Hold the layers' weights in int8. The head cannot take it, as an audit shows."""
         for block in self.blocks:
             for linear in (block.qkv, block.out, block.up, block.down):
                 linear.weight = amp.ops.pack_int8(linear.weight)

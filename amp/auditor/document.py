@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from amp.auditor import matmul_text
+from amp.auditor.matmul_plan import MatmulPlan
 from amp.auditor.measure import Reading
 from amp.auditor.outcome import Outcome
 from amp.auditor.trials import Trial
+from amp.policy.site_entry import as_written
 
-VERSION = 1
 _FINDING_KEYS = ("kind", "phase", "op", "site", "name", "message", "count")
 _OUTPUT_KEYS = ("name", "batch", "error", "worst_row", "worst_row_error", "rtol", "argmax_changed")
 
@@ -23,7 +25,7 @@ def render(report: Outcome) -> str:
 def _document(report: Outcome) -> dict[str, Any]:
     given, fixed, plain = report.given, report.fixed, report.plain_fix
     return {
-        "version": VERSION,
+        "version": 2 if report.plan else 1,
         "model": report.name,
         "passed": report.passed,
         "status": report.status,
@@ -56,8 +58,20 @@ def _document(report: Outcome) -> dict[str, Any]:
             {key: getattr(x, key) for key in _OUTPUT_KEYS} | {"metric": x.metric.name}
             for x in given.errors
         ],
+        **({"matmul": _matmul(report.plan, given)} if report.plan else {}),
         **report.details,
         "ops": op_rows(given),
+    }
+
+
+def _matmul(plan: MatmulPlan, given: Trial) -> dict[str, Any]:
+    return {
+        "recipes": plan.recipes,
+        "given": given.policy.matmul and as_written(given.policy.matmul),
+        "metric": plan.metric,
+        "shares": plan.shares,
+        "code": plan.code or None,
+        "products": matmul_text.rows(plan),
     }
 
 

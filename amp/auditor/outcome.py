@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from amp.auditor.blame import Finding
+from amp.auditor.matmul_plan import MatmulPlan
 from amp.auditor.trials import Trial
 from amp.policy.policy import Policy
 
@@ -39,6 +40,8 @@ class Outcome:
     damage: str = ""
     """What is wrong with the stored model, if that fails it without a run."""
     plain_fix: PlainFix | None = None
+    plan: MatmulPlan | None = None
+    """The recipes below 16 bits, if the audit tried any."""
     details: dict[str, Any] = field(default_factory=dict)
     """Further keys of the JSON, which a front end may add."""
 

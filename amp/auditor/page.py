@@ -11,11 +11,13 @@ from typing import Any
 
 import jinja2
 
-from amp.auditor import text
+from amp.auditor import matmul_text, text
 from amp.auditor.document import op_rows
+from amp.auditor.matmul_plan import MatmulPlan
 from amp.auditor.metrics import L2
 from amp.auditor.outcome import Outcome
 from amp.auditor.page_ranges import HISTOGRAM, Chart, Row, histogram
+from amp.auditor.verdict import Criterion
 from amp.base.formats import normal_range, parse_format
 
 _DECADES = range(-6, 2)
@@ -27,6 +29,7 @@ def render(report: Outcome) -> str:
         autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters |= {"figure": _figure, "histogram": histogram, "label": _label}
+    environment.filters |= {"product_label": matmul_text.label}
     template, script = (Path(__file__).with_suffix(x).read_text("utf-8") for x in (".html", ".js"))
     rows, dtype = op_rows(report.given), parse_format(report.given.policy.dtype)
     return environment.from_string(template).render(
@@ -45,6 +48,7 @@ def render(report: Outcome) -> str:
         axis=HISTOGRAM,
         band=[HISTOGRAM.at(math.log2(limit)) for limit in normal_range(dtype)],
         curve=_curve(report),
+        bits=report.plan and _bits_chart(report.plan, report.given.criterion),
         decades={f"1e{decade}": _down(10.0**decade) for decade in _DECADES},
         tolerance=_down(report.given.rtol) if report.given.criterion.metric is L2 else None,
     )
@@ -89,6 +93,29 @@ def _down(error: float) -> float:
     """Return an error's height on the chart, in percent from the top."""
     decade = min(max(math.log10(error or 1e-99), _DECADES[0]), _DECADES[-1])
     return round(4 + 92 * (_DECADES[-1] - decade) / (len(_DECADES) - 1), 2)
+
+
+def _bits_chart(plan: MatmulPlan, criterion: Criterion) -> dict[str, Any]:
+    """Lay out each product's error under each recipe on a log scale, in percent of the chart."""
+    errors = [x for product in plan.products for x in product.errors.values() if 0 < x < math.inf]
+    top = math.ceil(math.log10(max([*errors, criterion.rtol])))
+    bottom = max(min(math.floor(math.log10(min(errors, default=1))), top - 1), top - 8)
+
+    def down(error: float) -> float:
+        decade = min(max(math.log10(error or 1e-99), bottom), top)
+        return round(4 + 86 * (top - decade) / (top - bottom), 2)
+
+    step = 94 / len(plan.recipes)
+    columns = {name: round(6 + step * (i + 0.5), 2) for i, name in enumerate(plan.recipes)}
+    return {
+        "ticks": {f"1e{decade}": down(10.0**decade) for decade in range(bottom, top + 1)},
+        "tolerance": down(criterion.rtol) if criterion.metric.name == plan.metric else None,
+        "columns": columns,
+        "lines": {
+            product: {name: (x, down(product.errors[name])) for name, x in columns.items()}
+            for product in plan.products
+        },
+    }
 
 
 def _curve(report: Outcome) -> list[dict[str, Any]]:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from amp.auditor import blame, saturation, text
+from amp.auditor import blame, matmul_search, saturation, text
+from amp.auditor.matmul_plan import Request
 from amp.auditor.metrics import BUILT_IN, L2, parse_metric
 from amp.auditor.report import Report
 from amp.auditor.search import Search, search
@@ -42,12 +43,14 @@ def audit(
     finish: Callable[[Report, Bench], None] | None = None,
     relax: Callable[[Policy], str] = lambda policy: "",
     vet: Callable[[Bench, Trial], Report | None] = lambda bench, blank: None,
+    request: Request | None = None,
 ) -> Report:
     """Audit a model. With `finish`, a front end may run more trials and amend the report.
 
     If no policy passes, `relax` may change how the subject is run, for a second search. It returns
     the condition that a fix then has, or "" if it changed nothing. `vet` is shown the reference
-    first, and may record it anew, or return a report that says why it cannot serve.
+    first, and may record it anew, or return a report that says why it cannot serve. With a
+    `request`, its recipes are then tried on top of the policy that passes in 16 bits.
     """
     rtol = None if rtol is None else real("rtol", rtol, above=0)
     criterion = Criterion.of(policy.dtype, parse_metric(metric), rtol)
@@ -63,7 +66,8 @@ def audit(
     given = bench.trial(policy, criterion, measured=True)
     report = Report(subject.name, "passed", given, headroom, given, notes=subject.notes)
     if not given.passed:
-        last, others = _find_fix(report, bench, given), _other_formats(bench, given, rtol)
+        last = _find_fix(report, bench, given)
+        others = [] if request else _other_formats(bench, given, rtol)
         if not last.passed and (condition := relax(policy)):
             report.condition = condition
             last = _find_fix(report, bench, bench.trial(policy, criterion, measured=True))
@@ -71,20 +75,31 @@ def audit(
         if bench.repeats and report.fixed is not None:
             repeats = ", ".join(map(str, bench.repeats))
             report.notes.append(f"Batches that repeat an earlier one are not unseen: {repeats}.")
-    elif not any(o.values.size for batch in bench.references for o in batch.outputs):
-        report.notes.append("Every output is empty, so passing says nothing.")
-    elif not any(r.event.rounded_to for r in given.all_readings()):
-        report.notes.append(f"No op ran in {policy.dtype}, so passing says little.")
-    elif given.excess > _NARROW_PASS:
-        share = given.worst.error / given.worst.rtol
-        report.notes.append(
-            f"The error is {share:.0%} of the tolerance, so other inputs may well fail. "
-            "Audit on more of them, and on ones like those of the deployment."
-        )
+    elif request is None:
+        report.notes += _cautions(report, bench)
     if finish is not None:
         finish(report, bench)
+    if request is not None:
+        matmul_search.search(report, bench, request)
+        report.notes += _cautions(report, bench) if report.passed else []
     report.runs = bench.runs
     return report
+
+
+def _cautions(report: Report, bench: Bench) -> list[str]:
+    """Return what weakens a pass."""
+    given = report.given
+    if not any(o.values.size for batch in bench.references for o in batch.outputs):
+        return ["Every output is empty, so passing says nothing."]
+    if not (report.plan or any(r.event.rounded_to for r in given.all_readings())):
+        return [f"No op ran in {given.policy.dtype}, so passing says little."]
+    if given.excess <= _NARROW_PASS:
+        return []
+    share = given.worst.error / given.worst.rtol
+    return [
+        f"The error is {share:.0%} of the tolerance, so other inputs may well fail. "
+        "Audit on more of them, and on ones like those of the deployment."
+    ]
 
 
 def _find_fix(report: Report, bench: Bench, start: Trial) -> Trial:

@@ -59,9 +59,7 @@ def search(bench: Bench, given: Trial) -> Search:
 
     If it fails on one of those, that batch joins the search, which starts again.
     """
-    held_out = _worst_first(
-        given, [b for b in range(len(given.readings)) if b not in bench.repeats]
-    )
+    held_out = worst_first(given, [b for b in range(len(given.readings)) if b not in bench.repeats])
     seen = [held_out.pop(0) for _ in range(math.ceil(len(held_out) / 2))]
     held_out += bench.repeats
     while True:
@@ -72,11 +70,11 @@ def search(bench: Bench, given: Trial) -> Search:
         if whole.passed:
             unseen = sorted(set(held_out).difference(bench.repeats))
             return dataclasses.replace(found, verified=whole, held_out=unseen)
-        seen.append(worst := _worst_first(whole, held_out)[0])
+        seen.append(worst := worst_first(whole, held_out)[0])
         held_out.remove(worst)
 
 
-def _worst_first(trial: Trial, batches: Sequence[int]) -> list[int]:
+def worst_first(trial: Trial, batches: Sequence[int]) -> list[int]:
     return sorted(batches, key=lambda b: (b not in trial.failing, -trial.only([b]).excess))
 
 

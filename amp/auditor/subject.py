@@ -2,13 +2,14 @@
 
 import functools
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from amp.base.formats import FLOAT32, normal_range
+from amp.base.formats import FLOAT32, Array, normal_range
+from amp.base.recipes import Rounded
 from amp.base.sites import Site
 from amp.policy import Policy
 from amp.policy.site_entry import ROOT, SiteEntry
@@ -102,7 +103,22 @@ class Output(NamedTuple):
     is_gradient: bool = False
 
 
+class Matmul(NamedTuple):
+    """Names a matmul of the source, which may run many times."""
+
+    entry: SiteEntry
+    """The entry that would give it a recipe, if it had a `matmul`."""
+    op: str
+    place: Place
+
+
+ProductWatcher = Callable[[Matmul, Rounded, Array, Array], None]
+"""Is shown each product that a recipe rounds, with its operands before that."""
+
+
 class Observer(Protocol):
+    products: ProductWatcher | None
+
     def see(self, event: Event, values: np.ndarray) -> None:
         """Observe one value, without keeping `values`. Gradients carry the loss scale."""
 

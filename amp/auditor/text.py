@@ -1,8 +1,10 @@
 """Render an audit as text: the verdict first, then the lines at fault, then the fix."""
 
+import dataclasses
 import math
 import textwrap
 
+from amp.auditor import matmul_text
 from amp.auditor.blame import Finding
 from amp.auditor.metrics import KL, L2, TOP1
 from amp.auditor.outcome import Outcome
@@ -12,7 +14,7 @@ from amp.auditor.verdict import OutputError
 from amp.base.errors import printable
 from amp.base.formats import format_named
 from amp.base.sites import underlined
-from amp.policy.policy import dump
+from amp.policy.policy import dump, kept_entries, recipe_names
 from amp.policy.site_entry import ROOT, SiteEntry
 
 _MOST_FINDINGS, _MOST_ENTRIES = 10, 20
@@ -30,7 +32,8 @@ def render(report: Outcome) -> str:
     shown, hidden = report.findings[:_MOST_FINDINGS], report.findings[_MOST_FINDINGS:]
     paragraphs = [[verdict(report), *worst_output(report)], *map(_finding, shown)]
     paragraphs += [[f"The JSON and the HTML have {len(hidden)} more."] * bool(hidden)]
-    paragraphs += [fix(report), plain_fix(report), advice(report)]
+    paragraphs += [matmul_text.table(report.plan) if report.plan else []]
+    paragraphs += [fix(report), plain_fix(report), plan_code(report), advice(report)]
     return printable("\n\n".join("\n".join(lines) for lines in paragraphs if lines))
 
 
@@ -46,6 +49,8 @@ def verdict(report: Outcome) -> str:
             "Seed its random numbers, or pass it a Generator as an argument."
         )
     under = f"{given.policy.dtype} at level {given.policy.level}"
+    if recipes := recipe_names(given.policy):
+        under += f" with {' and '.join(recipes)} matmuls"
     if report.passed and (changed := changed_answers(given)):
         measure = "relative L2 error" if given.criterion.metric is L2 else "KL divergence"
         return f"PASS in {measure} only: {name} in {under} ({figures(given)}). {changed}"
@@ -108,7 +113,7 @@ def worst_output(report: Outcome) -> list[str]:
     logits = max(given.errors, key=lambda output: output.argmax_changed or 0)
     if logits.argmax_changed and given.criterion.metric is not TOP1:
         line += f". The argmax of {logits.name} changes in {logits.argmax_changed:.1%} of its rows"
-    if given.flops:
+    if given.flops and not report.plan:
         line += f". {given.low_share:.0%} of the traced matmul and convolution FLOPs are 16-bit"
     return [f"{line}."]
 
@@ -121,21 +126,34 @@ def fix(report: Outcome) -> list[str]:
         return []
     events = (reading.event for reading in report.given.all_readings())
     places = {e: event.place for event in events if event.phase == "forward" for e in event.entries}
-    added = fixed.policy.sites[len(report.given.policy.sites) :]
+    added = kept_entries(fixed.policy)[len(kept_entries(report.given.policy)) :]
     share = f", 16-bit FLOPs {fixed.low_share:.0%}" * bool(fixed.flops)
     framework, verified = fixed.policy.framework, f"verified: {error(fixed)}{share}"
+    kept = [
+        *(f"    {_kept(entry, places.get(entry))}" for entry in added[:_MOST_ENTRIES]),
+        *[f"    and {len(added) - _MOST_ENTRIES} more"] * (len(added) > _MOST_ENTRIES),
+    ]
+    save = f"Save the policy with --write-policy, and load it with {_LOADERS[framework]}."
+    if report.plan:
+        flops = f"the FLOPs of the matmuls with a weight: {matmul_text.shares(report.plan)}"
+        return [
+            f"The plan (verified: {figures(fixed)}) has {flops}.",
+            *["Apart from those, it keeps in float32:", *kept] * bool(added),
+            _generality(report, fixed),
+            *filter(None, [report.condition, changed_answers(fixed)]),
+            save,
+        ]
     if not added:
         empty = f"The fix ({verified}) is {_LOADERS[framework]}, with a policy that has no sites."
         return [empty, *filter(None, [report.condition])]
     return [
         f"The fix ({verified}) keeps in float32:",
-        *(f"    {_kept(entry, places.get(entry))}" for entry in added[:_MOST_ENTRIES]),
-        *[f"    and {len(added) - _MOST_ENTRIES} more"] * (len(added) > _MOST_ENTRIES),
+        *kept,
         _generality(report, fixed),
         *filter(None, [report.condition, changed_answers(fixed)]),
         "Use `with amp.keep_fp32():` there, or pass the policy that --write-policy saves."
         if framework == "numpy"
-        else f"Save the policy with --write-policy, and load it with {_LOADERS[framework]}.",
+        else save,
     ]
 
 
@@ -157,6 +175,13 @@ def plain_fix(report: Outcome) -> list[str]:
     return [heading, *(f"    {line}".rstrip() for line in code.splitlines())]
 
 
+def plan_code(report: Outcome) -> list[str]:
+    if not (report.plan and report.plan.code):
+        return []
+    heading = "apply_policy only simulates the recipes. To run them, give torchao these filters:"
+    return [heading, *(f"    {line}".rstrip() for line in report.plan.code.splitlines())]
+
+
 def policy_text(report: Outcome) -> str:
     """Return the verified policy as a file, with the reason for each entry."""
     assert report.fixed is not None
@@ -166,6 +191,9 @@ def policy_text(report: Outcome) -> str:
         f"Verified: {figures(report.fixed)}. {report.condition}"
     ).rstrip()
     reasons = {entry: str(finding) for finding in report.findings for entry in finding.entries}
+    for entry in report.fixed.policy.sites:  # A finding names a product's site without its recipe.
+        if entry.matmul and (reason := reasons.get(dataclasses.replace(entry, matmul=None))):
+            reasons[entry] = reason
     return dump(report.fixed.policy, header, reasons)
 
 

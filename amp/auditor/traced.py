@@ -15,7 +15,7 @@ import numpy as np
 from amp import backends
 from amp.auditor import blame
 from amp.auditor.report import Report
-from amp.auditor.subject import Event, Key, Observer, Output, Terms, place_of
+from amp.auditor.subject import Event, Key, Matmul, Observer, Output, Terms, place_of
 from amp.auditor.trials import Bench
 from amp.base import trees
 from amp.base.arguments import Arguments
@@ -32,18 +32,20 @@ from amp.base.formats import (
     is_numeric,
     parse_format,
 )
+from amp.base.recipes import Rounded
 from amp.base.sites import Site, call_path
 from amp.compiling.randomness import all_generators, rewinding
 from amp.compiling.reach import Reach
 from amp.ir.graph import Node, Value
 from amp.passes.autodiff import Step
 from amp.policy.lists import listed_ops
-from amp.policy.policy import Policy, listing
+from amp.policy.policy import Policy, listing, mentions_recipes
 from amp.policy.rule import Reason
 from amp.policy.scope import PLAIN, Request, entering
-from amp.policy.site_entry import SiteEntry
+from amp.policy.site_entry import SiteEntry, shape_text
 from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions, scans
 from amp.primitives.elementwise import add, cast, divide, maximum, subtract, where
+from amp.primitives.scaled import packed_matmul
 from amp.tracing.autocast import imposed, keep_fp32, undecorated
 from amp.tracing.boundary import Boundary
 from amp.tracing.context import OBSERVERS, TracedCall, setting
@@ -112,7 +114,8 @@ class TracedSubject:
                     scale = observer.loss_scale(translator.low, is_narrow(term_of(loss).dtype))
                     scaled = scaled_loss(loss, scale)
             if weights:
-                grads = variables.gradients_of(scaled, translator.backward)
+                with setting(OBSERVERS, (translator.product,) if observer.products else ()):
+                    grads = variables.gradients_of(scaled, translator.backward)
                 outputs += map(
                     functools.partial(translator.gradient, scale), weights, watched, grads
                 )
@@ -164,7 +167,7 @@ class TracedSubject:
         return function, [params, *args[1:]], kwargs, weights, transposes
 
     def _under(self, policy: Policy, function: Callable[..., Any]) -> Callable[..., Any]:
-        if self.in_float64 and policy.dtype == "float32":
+        if self.in_float64 and policy.dtype == "float32" and not mentions_recipes(policy):
             # NumPy's promotion holds, except that 16-bit arrays still give float32.
             return imposed(keep_fp32()(function), None)
         return imposed(function, policy)
@@ -204,8 +207,25 @@ class _Translator:
         self._aliases: dict[Value, Value] = {}
         self._narrowed: set[Value] = set()
         self._incoming: defaultdict[Value, list[Key]] = defaultdict(list)
+        self._matmuls: dict[int, tuple[Matmul, Rounded]] = {}
+        """The matmul of each product, by the id of its `Rounded`, which is kept alive here."""
+
+    def product(self, node: Node, operands: Sequence[Term], out: Term) -> None:
+        """Show the observer a product that a recipe rounds."""
+        rounded = node.attrs.get("rounded")
+        if not (rounded and node.op.variant_of and self._observer.products):
+            return
+        if rounded.part == "forward":
+            op, weight = node.op.listed_name, node.inputs[rounded.roles[1] == "weight"]
+            entry = dataclasses.replace(_entry(node.site, op), shape=shape_text(weight.shape))
+            for part in filter(None, (rounded, *rounded.gradients)):
+                self._matmuls[id(part)] = Matmul(entry, op, place_of(node.site)), part
+        if rounded.operands:
+            left, right = (_array(term.data) for term in operands[:2])
+            self._observer.products(self._matmuls[id(rounded)][0], rounded, left, right)
 
     def forward(self, node: Node, operands: Sequence[Term], out: Term) -> None:
+        self.product(node, operands, out)
         if node.op.kind is Kind.MOVEMENT or (node.op is cast and not node.explicit):
             source = node.inputs[0]
             self._aliases[node.output] = self._aliases.get(source, source)
@@ -317,7 +337,7 @@ def _fill(node: Node, operands: Sequence[Term]) -> float:
 
 def _flops(node: Node) -> float:
     shapes, size = [x.shape for x in node.inputs], math.prod(node.output.shape)
-    op = node.op.plain
+    op = linalg.matmul if node.op is packed_matmul else node.op.plain
     if op is convolution.conv:
         return 2 * size * math.prod(shapes[1][1:])
     if op is convolution.conv_transpose:

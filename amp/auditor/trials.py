@@ -13,7 +13,7 @@ import numpy as np
 from amp.auditor import measure
 from amp.auditor.measure import Baseline, Reading
 from amp.auditor.metrics import L2
-from amp.auditor.subject import Event, Key, Observer, Output, Subject
+from amp.auditor.subject import Event, Key, Observer, Output, ProductWatcher, Subject
 from amp.auditor.verdict import Criterion, OutputError, compare
 from amp.base.formats import format_named, normal_range
 from amp.policy import Policy
@@ -96,6 +96,8 @@ class Trial:
 
 class Reference:
     """Records the float32 run of one batch."""
+
+    products: ProductWatcher | None = None
 
     def __init__(self, scale: float = 1.0, *, recording: bool = True) -> None:
         self.values: dict[Key, Baseline] = {}
@@ -204,25 +206,35 @@ class Bench:
         batches: Sequence[int] | None = None,
         *,
         measured: bool = False,
+        products: Callable[..., None] | None = None,
     ) -> Trial:
         """Run `policy` on `batches`, or on all of them, at the loss scale where a scaler settles.
 
         The scale is predicted from each gradient's parts. Their sum may need a much lower one, as
-        for a weight that every step of a loop uses.
+        for a weight that every step of a loop uses. `products` is called with each batch's number,
+        and what a `ProductWatcher` is given.
         """
 
         def attempt(ceiling: float) -> tuple[Trial, bool]:
             self.count()
             trial = Trial(policy, criterion, readings=[{} for _ in self.references])
             chosen = range(self.subject.batches) if batches is None else batches
-            overflows = [self._run(trial, batch, measured, ceiling) for batch in chosen]
+            overflows = [self._run(trial, batch, measured, ceiling, products) for batch in chosen]
             return trial, any(overflows)
 
         return _settled(attempt)
 
-    def _run(self, trial: Trial, batch: int, measured: bool, ceiling: float) -> bool:
+    def _run(
+        self,
+        trial: Trial,
+        batch: int,
+        measured: bool,
+        ceiling: float,
+        products: Callable[..., None] | None,
+    ) -> bool:
         """Add one batch to `trial`, and return whether gradients overflowed while no output did."""
         observer = _TrialObserver(self, trial, batch, measured, ceiling)
+        observer.products = products and functools.partial(products, batch)
         expected = self.references[batch]
         try:
             outputs = self.subject.run(trial.policy, batch, observer)
@@ -278,6 +290,8 @@ def _suspect_masks(readings: Collection[Reading]) -> None:
 
 class _TrialObserver:
     """Observes one batch of a trial."""
+
+    products: ProductWatcher | None = None
 
     def __init__(
         self, bench: Bench, trial: Trial, batch: int, measured: bool, ceiling: float

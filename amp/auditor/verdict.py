@@ -30,7 +30,7 @@ class Criterion:
     @classmethod
     def of(cls, dtype: str, metric: Metric = L2, rtol: float | None = None) -> "Criterion":
         """Return the criterion for a format. Without `rtol`, it has the metric's default."""
-        default = format_named(dtype).rtol
+        default = format_named(dtype).rtol or format_named("float16").rtol  # float32 has none
         rtol = rtol or metric.rtol or default
         return cls(metric, rtol, rtol if metric is L2 else default)
 

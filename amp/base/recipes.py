@@ -86,10 +86,13 @@ ROUNDINGS = {
 }
 """Each recipe's rounding of an activation, by the recipe's name."""
 
-_OF_GRADIENTS = ROUNDINGS | {"float8": ROUNDINGS["float8_e5m2"]}
-_OF_WEIGHTS = ROUNDINGS | {
-    "float8_blockwise": replace(ROUNDINGS["float8_blockwise"], name="float8_tiles", height=128)
+_BY_ROLE = {
+    ("float8", "gradient"): ROUNDINGS["float8_e5m2"],
+    ("float8_blockwise", "weight"): replace(
+        ROUNDINGS["float8_blockwise"], name="float8_tiles", height=128
+    ),
 }
+"""The roundings that a recipe gives a gradient or a weight, where they are not its own."""
 
 Pair = tuple[Rounding, Rounding]
 """The roundings of a product's left and right operands."""
@@ -126,6 +129,9 @@ class Rounded:
     """Says how one product rounds its operands, and how the products of its gradient will."""
 
     operands: Pair | None
+    recipe: str = NO_RECIPE
+    roles: tuple[str, str] = ("input", "weight")
+    """What each operand is: an "input", a "weight" or a "gradient"."""
     part: str = "forward"
     """Which of `PARTS` this product is."""
     gradients: "tuple[Rounded | None, Rounded | None]" = (None, None)
@@ -135,6 +141,17 @@ class Rounded:
         own = " @ ".join(dict.fromkeys(map(str, self.operands or [NO_RECIPE])))
         return own if self.part == "forward" else f"{own} for the {self.part.replace('_', ' ')}"
 
+    @property
+    def has_weight(self) -> bool:
+        """Whether its matmul has a weight, unlike those of attention."""
+        return "weight" in self.roles or self.part == "weight_gradient"
+
+
+def roundings(recipe: str, roles: tuple[str, str]) -> Pair:
+    """Return how a recipe rounds the two operands of a product."""
+    left, right = (_BY_ROLE.get((recipe, role), ROUNDINGS[recipe]) for role in roles)
+    return left, right
+
 
 def rounded_by(recipes: Recipes, weight: int | None) -> Rounded | None:
     """Return what `recipes` do to a matmul whose operand at position `weight` is its weight.
@@ -143,16 +160,15 @@ def rounded_by(recipes: Recipes, weight: int | None) -> Rounded | None:
     """
     if not recipes.names:
         return None
-    left, right = (_OF_WEIGHTS if weight == position else ROUNDINGS for position in (0, 1))
+    left, right = ("weight" if weight == position else "input" for position in (0, 1))
 
-    def product(part: str, *tables: dict[str, Rounding]) -> Rounded | None:
+    def product(part: str, roles: tuple[str, str]) -> Rounded | None:
         name = getattr(recipes, part)
-        return Rounded((tables[0][name], tables[1][name]), part) if name in ROUNDINGS else None
+        return Rounded(roundings(name, roles), name, roles, part) if name in ROUNDINGS else None
 
-    parts = ["weight_gradient" if weight == position else "input_gradient" for position in (0, 1)]
-    forward = product("forward", left, right)
-    gradients = product(parts[0], _OF_GRADIENTS, right), product(parts[1], left, _OF_GRADIENTS)
-    return Rounded(forward and forward.operands, "forward", gradients)
+    forward = product("forward", (left, right)) or Rounded(None, roles=(left, right))
+    of_left = product(f"{left}_gradient", ("gradient", right))
+    return replace(forward, gradients=(of_left, product(f"{right}_gradient", (left, "gradient"))))
 
 
 def recipe_name(name: object, *, or_none: bool = False) -> str:

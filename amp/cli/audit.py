@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.text import Text
 
 from amp import api
+from amp.auditor.matmul_plan import parse_list
 from amp.auditor.options import Options
 from amp.auditor.report import Report
 from amp.auditor.text import policy_text
@@ -23,6 +24,7 @@ from amp.cli.options import (
     Inputs,
     Json,
     KeepIoTypes,
+    Matmul,
     Metric,
     Rtol,
     Strict,
@@ -75,6 +77,7 @@ def audit(
         typer.Option(help="ONNX, without --inputs: the shape of a made-up input, as ids=1,128."),
     ] = None,
     keep_io_types: KeepIoTypes = True,
+    matmul: Matmul = None,
     metric: Metric = None,
     rtol: Rtol = None,
     headroom: Headroom = 2,
@@ -87,6 +90,7 @@ def audit(
 ) -> None:
     """Name the line that breaks in 16 bits, and write the fix."""
     with reported():
+        parse_list(matmul)
         written = [json, html, write_policy]
         pretrained = pretrained_name(target)
         in_folder = map(str, Path(pretrained).glob("*.*")) if pretrained else ()
@@ -104,7 +108,7 @@ def audit(
 
                 batches = [(x, load_batch(x)) for x in inputs or ()]
                 shapes = dict(map(_shape, shape or ()))
-                job = Job(target, dtype, level, policy, keep_io_types)
+                job = Job(target, dtype, level, policy, keep_io_types, matmul)
                 for destination in destinations.files(written):
                     job.source.protect(destination)
                 report, _, unverified = job.audit(
@@ -114,6 +118,7 @@ def audit(
                 raise ValueError("--shape, --strict and --no-keep-io-types are for ONNX models")
             else:
                 options: dict[str, Any] = {"dtype": dtype, "level": level, "policy": policy}
+                options |= {"matmul": matmul}
                 options |= {"rtol": rtol, "headroom": headroom, "metric": load_metric(metric)}
                 options |= {"grad": grad, "keep_fp32": keep_fp32 or (), "frozen": frozen or ()}
                 if pretrained:

@@ -19,13 +19,20 @@ from amp.cli.targets import load_metric
 
 def convert(
     source: Annotated[Path, typer.Argument(help="The ONNX model, which is only read.")],
-    destination: Annotated[str, typer.Argument(help="Where to write the 16-bit model.")],
+    destination: Annotated[str, typer.Argument(help="Where to write the new model.")],
     inputs: Inputs = None,
     dtype: Annotated[
         str | None, typer.Option(help=f"{NARROW_NAMES} [default: the policy's, or float16].")
     ] = None,
     policy: Annotated[
         Path | None, typer.Option(help="A policy to start from, as `amp audit` writes it.")
+    ] = None,
+    matmul: Annotated[
+        str | None,
+        typer.Option(
+            metavar="int8",
+            help="Run the matmuls with a weight on integer kernels, and the rest in float32.",
+        ),
     ] = None,
     metric: Metric = None,
     rtol: Rtol = None,
@@ -34,7 +41,7 @@ def convert(
     strict: Strict = False,
     json: Json = None,
 ) -> None:
-    """Write a 16-bit copy of an ONNX model, and verify it.
+    """Write a 16-bit or an int8 copy of an ONNX model, and verify it.
 
     With --inputs, what would break stays in float32 and the written file is verified.
     """
@@ -50,7 +57,7 @@ def convert(
         try:
             with progress_bar():
                 batches = [(x, load_batch(x)) for x in inputs or ()]
-                job = Job(source, dtype, None, policy, keep_io_types)
+                job = Job(source, dtype, None, policy, keep_io_types, matmul)
                 destinations.check([json], [str(writing.data_file(path))])
                 for file in destinations.files([json]):
                     job.source.protect(file)

@@ -12,6 +12,7 @@ from amp import backends
 from amp.backends.cpu import runtime
 from amp.backends.cpu.compiler import AMX_FLAG, BuildError, cache_directory, find_compiler
 from amp.base.errors import DeviceError
+from amp.base.recipes import ROUNDINGS
 from amp.cli.failures import reported
 
 _FEATURES = {
@@ -20,6 +21,8 @@ _FEATURES = {
     "f16c": "__F16C__",
     "avx512f": "__AVX512F__",
     "avx512_bf16": "__AVX512BF16__",
+    "avx_vnni": "__AVXVNNI__",
+    "avx512_vnni": "__AVX512VNNI__",
     "amx_bf16": "__AMX_BF16__",
     "neon": "__ARM_NEON",
 }
@@ -57,7 +60,20 @@ def _toolchain() -> dict[str, str]:
     return {
         "compiler": f"{compiler.command[0]} {macros.get('__VERSION__', '')}",
         "processor": f"{' '.join([platform.machine(), *features])}; bfloat16 matmul {bfloat16}",
+        "recipes": _recipes(features),
     }
+
+
+def _recipes(features: list[str]) -> str:
+    """Say which recipes below 16 bits run for real, and which are only simulated."""
+    if not {"avx2", "fma", "f16c"} <= {*features}:
+        return "all are simulated, on the CPU and on CUDA"
+    vnni = "avx512_vnni" if "avx512f" in features else "avx_vnni"
+    simulated = ", ".join(name for name in ROUNDINGS if name != "int8")
+    return (
+        f"int8 runs on the CPU's integer instructions ({'VNNI' if vnni in features else 'no VNNI'}), "
+        f"and is simulated on CUDA; {simulated} are simulated on both"
+    )
 
 
 def _cuda() -> str:

@@ -6,6 +6,7 @@ import typer
 
 from amp.auditor.metrics import BUILT_IN
 from amp.base.formats import NARROW_FORMATS
+from amp.base.recipes import ROUNDINGS
 
 _DEFAULTS = ", ".join(
     [f"{metric.rtol:g} for {name}" for name, metric in BUILT_IN.items() if metric.rtol]
@@ -35,6 +36,14 @@ Strict = Annotated[
 ]
 KeepIoTypes = Annotated[
     bool, typer.Option(help="ONNX: keep float32 inputs and outputs, or make them 16-bit too.")
+]
+Matmul = Annotated[
+    str | None,
+    typer.Option(
+        metavar="RECIPES",
+        help="Find the matmuls that can go below 16 bits. Give a recipe, or several from the "
+        f"narrowest to the widest, as in nvfp4,int8: {', '.join(ROUNDINGS)}.",
+    ),
 ]
 Headroom = Annotated[float, typer.Option(help="Fail a value within this factor of overflow.")]
 Rtol = Annotated[float | None, typer.Option(help=f"The error allowed [default: {_DEFAULTS}].")]

@@ -24,7 +24,7 @@ _ELEMENTS_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class PackedInt8:
-    """Stands for a matrix on the right of `@`, and holds it as int8 codes. `pack_int8` makes one."""
+    """Stands for a matrix on the right of `@`, and holds it as int8 codes."""
 
     codes: Array
     """The transpose of the matrix, so that each column's codes are contiguous."""
@@ -95,7 +95,9 @@ def _int8(bits: int) -> Rounding:
 @on_tracers
 def _product(x: Array, codes: Array, scale: Array, bits: int) -> Array:
     if codes.dtype != INT8 or codes.ndim != 2 or scale.shape != codes.shape[:1]:
-        raise ValueError("a packed weight needs int8 codes of rank 2, and a scale for each row of them")
+        raise ValueError(
+            "a packed weight needs int8 codes of rank 2, and a scale for each row of them"
+        )
     if codes.shape[1] > LONGEST_SUM:
         raise ValueError(f"int32 can sum {LONGEST_SUM} products, not {codes.shape[1]}")
     if (x := floats(x)).shape[-1:] != codes.shape[1:]:

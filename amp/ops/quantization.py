@@ -1,5 +1,7 @@
 """Simulate quantisation: to a grid of integers, or by a recipe below 16 bits."""
 
+from typing import Any
+
 import numpy as np
 
 from amp.base.arguments import count, real
@@ -78,7 +80,7 @@ def _unless(failed: Array, problem: str, x: Array) -> Array:
     """Return `x`, or raise if a check of the scale has failed. Compiled code checks at each run."""
     recording = current_region().call.recording
     if recording is not None and recording.is_unknown(term_of(failed)):
-        attrs = {"problem": problem, "remedy": "", "fatal": True}
+        attrs: dict[str, Any] = {"problem": problem, "remedy": "", "fatal": True}
         return bind_as(term_of(x).dtype, checks.checked, x, failed, **attrs)
     if failed:
         raise ValueError(problem)

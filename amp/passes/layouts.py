@@ -269,7 +269,7 @@ class _Layout:
 
 
 def _is_one_product(scaled: Node) -> bool:
-    """Return whether a scaled product can be a `Matmul`, whose kernel reads its operands as they are."""
+    """Return whether a `Matmul` step's kernel can read a scaled product's operands as they are."""
     x, y, *maxima = scaled.inputs
     floats = (scaled.output, x) if scaled.op is packed_matmul else (scaled.output, x, y)
     are_read = all(m.dtype == FLOAT32 and not m.literal for m in maxima)

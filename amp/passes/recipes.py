@@ -14,7 +14,7 @@ import numpy as np
 from amp.base.formats import FORMATS
 from amp.base.recipes import Rounded, Rounding, Scaling, rounded_by
 from amp.base.sites import Site
-from amp.policy.policy import Policy, recipes_at
+from amp.policy.policy import Policy, listing, recipes_at
 from amp.policy.rule import Reason
 from amp.policy.site_entry import SiteEntry
 from amp.primitives import Primitive, movement
@@ -62,8 +62,8 @@ def scaled(
     weight = weight_position(op, shapes)
     shape = None if weight is None else shapes[weight]
     recipes = recipes_at(policy, op.listed_name, site, "", shape, matched)
-    is_moved = op.listed_name in (*policy.deny, *policy.follow)
-    if is_moved or reason not in (Reason.ALLOW, Reason.FLOAT32_POLICY):
+    is_allowed = listing(policy, op.listed_name).list == "allow"
+    if not is_allowed or reason not in (Reason.ALLOW, Reason.FLOAT32_POLICY):
         return None
     if (rounded := rounded_by(recipes, weight)) is None:
         return None
@@ -89,7 +89,7 @@ def on_grid(int8: Rounding, grid: Grid | None, kept_axis: int) -> tuple[Rounding
 
 
 def grid_of_quantised(maxima: Any, shape: Shape, levels: int) -> Grid | None:
-    """Return the grid of `fake_quantize`'s result, whose channels are last. `shape` is the scale's."""
+    """Return the grid of `fake_quantize`, whose channels are last. `shape` is the scale's."""
     return Grid(maxima, levels, None if shape in ((), (1,)) else -1) if levels < 128 else None
 
 

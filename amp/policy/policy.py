@@ -33,7 +33,7 @@ class Policy:
         deny: Ops to run in float32.
         follow: Ops to run in the precision of their widest operand.
         sites: Mappings that each name a `function`, `node` or `module` to keep in float32, and
-            may narrow that down with `op` and `source`. One with `matmul` gives that recipe instead.
+            may narrow that down with `op` and `source`. One with `matmul` gives a recipe instead.
         framework: "numpy", "onnx" or "torch". It defaults to that of the sites, and else NumPy.
         matmul: The recipe below 16 bits for products with a weight, or "none". A mapping gives one
             each to the "forward", "input_gradient" and "weight_gradient" products.
@@ -166,7 +166,7 @@ def laid_over(base: Policy, top: Policy, inherited: tuple[str, ...]) -> Policy:
     """Merge two policies, where `top` wins.
 
     The result has the sites of both, and the lists of `base` for the ops that `top` does not move.
-    The fields named in `inherited` come from `base`, and so do the recipes that `top` does not give.
+    The fields named in `inherited` come from `base`, as do the recipes that `top` does not give.
     """
     moved = {op for name in LIST_NAMES for op in getattr(top, name)}
     fields = {name: getattr(base, name) for name in ("framework", *inherited)}
@@ -180,18 +180,23 @@ def laid_over(base: Policy, top: Policy, inherited: tuple[str, ...]) -> Policy:
 
 
 def chosen_policy(
-    framework: str, declared: Policy | None, policy: Any, dtype: Any, level: str | None
+    framework: str,
+    declared: Policy | None,
+    policy: Any,
+    dtype: Any,
+    level: str | None,
+    tries_recipes: bool = False,
 ) -> Policy:
     """Return the policy to audit: `dtype` and `level` over `policy`, over `declared`."""
     given = resolve(policy, framework)
-    if declared is not None and declared.dtype == "float32":
+    if declared and declared.dtype == "float32" and not (tries_recipes or recipe_names(declared)):
         declared = dataclasses.replace(declared, dtype="float16")
     base = laid_over(declared, given, ()) if declared and given else given or declared
     base = base or Policy(framework=framework)
     top = Policy(
         base.dtype if dtype is None else dtype, level=base.level if level is None else level
     )
-    if top.dtype == "float32":
+    if top.dtype == "float32" and not (tries_recipes or recipe_names(base)):
         raise ValueError(f"float32 is what an audit compares with; choose {NARROW_NAMES}")
     return laid_over(base, top, ())
 
@@ -202,7 +207,8 @@ def listing(policy: Policy, op: str) -> Listing:
         if op in getattr(policy, name):
             return Listing(name, "your list")
     unlisted = Listing("deny" if policy.framework == "onnx" else "follow", "unlisted")
-    return built_in(policy.dtype, policy.framework).get(op, unlisted)
+    dtype = "float16" if policy.dtype == "float32" else policy.dtype  # float32 has no lists
+    return built_in(dtype, policy.framework).get(op, unlisted)
 
 
 def entries_at(

@@ -1,4 +1,4 @@
-"""Define the policy entries that keep particular places of a model in float32, or give them a recipe."""
+"""Define the policy entries that keep places of a model in float32, or give them a recipe."""
 
 import fnmatch
 import functools
@@ -16,6 +16,12 @@ ROOT = "."
 """The path of the outermost module."""
 
 FRAMEWORK_OF_KEY = {"function": "numpy", "node": "onnx", "module": "torch"}
+MATMULS = {
+    "function": ("addmm", "attention", "matmul", "multi_dot"),
+    "node": ("Gemm", "MatMul"),
+    "module": ("addmm", "bmm", "linear", "matmul", "mm"),
+}
+"""The ops that can take a recipe, by the key that names a site in their framework."""
 _KEYS = (*FRAMEWORK_OF_KEY, "op", "source", "tensor", "shape", "matmul")
 
 
@@ -67,6 +73,8 @@ class SiteEntry:
             raise ValueError(f"the site {dict(entry)!r} gives a tensor, so it takes only a module")
         if "op" in fields:
             fields["op"] = op_name(fields["op"], FRAMEWORK_OF_KEY[keys[0]])
+            if "matmul" in fields and fields["op"] not in (ops := MATMULS[keys[0]]):
+                raise ValueError(f"{fields['op']} cannot take a recipe; only {', '.join(ops)} can")
         return cls(**fields)
 
     @property

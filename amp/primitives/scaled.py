@@ -43,7 +43,7 @@ def maxima_by_operand(pair: Pair, maxima: Sequence[Array]) -> list[Array | None]
     return [next(remaining) if rounding.is_given else None for rounding in pair]
 
 
-def integer_codes(x: Array, rounding: Rounding, given: Array | None) -> tuple[Array, Array]:
+def integer_codes(x: Array, rounding: Rounding, given: Array) -> tuple[Array, Array]:
     """Return the codes of each row of `x`, and a column of their scales."""
     if x.dtype == INT8:
         return x, np.reshape(given, (-1, 1)) / np.float32(rounding.element.largest)

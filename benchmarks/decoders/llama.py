@@ -18,7 +18,7 @@ def rotate(x: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> np.ndarray:
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
 
-def linear(x: np.ndarray, weight: Any) -> np.ndarray:
+def linear(x: np.ndarray, weight: Any) -> Any:
     """An array has a row for each output, as it is stored. A packed weight is its transpose."""
     return x @ (weight.T if isinstance(weight, np.ndarray) else weight)
 
@@ -26,7 +26,7 @@ def linear(x: np.ndarray, weight: Any) -> np.ndarray:
 @dataclass
 class Llama:
     embedding: np.ndarray
-    layers: list[dict[str, np.ndarray]]
+    layers: list[dict[str, Any]]
     gain: np.ndarray
     cos: np.ndarray
     sin: np.ndarray
@@ -43,7 +43,9 @@ class Llama:
         x = self.embedding[tokens].astype(np.float32)
         for w, (keys, values) in zip(self.layers, cache, strict=True):
             h = self.norm(x, w["input_layernorm"])
-            q, k, v = (linear(h, w[f"{n}_proj"]).reshape(new, -1, depth).swapaxes(0, 1) for n in "qkv")
+            q, k, v = (
+                linear(h, w[f"{n}_proj"]).reshape(new, -1, depth).swapaxes(0, 1) for n in "qkv"
+            )
             keys[:, here], values[:, here] = rotate(k, cos, sin), v
             q = rotate(q, cos, sin).reshape(heads, -1, new, depth)  # a group for each key head
             scores = q @ keys[:, None].mT / math.sqrt(depth)

@@ -5,7 +5,15 @@ import itertools
 import numpy as np
 import pytest
 
-from amp.backends.cuda import elementwise, indexing, multi_tensor, normalisation, random, reductions, scaled
+from amp.backends.cuda import (
+    elementwise,
+    indexing,
+    multi_tensor,
+    normalisation,
+    random,
+    reductions,
+    scaled,
+)
 from amp.backends.cuda.launch import CudaKernel
 from amp.backends.cuda.rows import row_layout
 from amp.base.formats import BOOL, FLOAT32

@@ -31,7 +31,9 @@ def test_a_policy_without_recipes_is_still_written_as_version_1(tmp_path):
 
 @pytest.mark.parametrize("none", ["none", "None", "null", "~", ""])
 def test_any_spelling_of_no_recipe_leaves_a_site_in_16_bits(tmp_path, none):
-    (path := tmp_path / "p.yaml").write_text(f"Matmul: INT8\nsites:\n- function: f\n  matmul: {none}")
+    (path := tmp_path / "p.yaml").write_text(
+        f"Matmul: INT8\nsites:\n- function: f\n  matmul: {none}"
+    )
     expected = amp.Policy(matmul="int8", sites=[{"function": "f", "matmul": "none"}])
     assert amp.Policy.load(path) == expected
 

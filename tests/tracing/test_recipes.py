@@ -67,7 +67,9 @@ def test_an_inf_makes_its_group_nan_and_no_other(backend, recipe, spoilt):
 def test_a_short_block_acts_as_if_padded_and_zeros_stay_zeros(backend, recipe):
     x = ORACLE["normal/x"].copy()
     x[:, 150:] = 0
-    np.testing.assert_array_equal(ops.round_to(x[:, :150], recipe), ops.round_to(x, recipe)[:, :150])
+    np.testing.assert_array_equal(
+        ops.round_to(x[:, :150], recipe), ops.round_to(x, recipe)[:, :150]
+    )
     assert not ops.round_to(0 * x, recipe).any()
     assert ops.round_to(x[:0], recipe).shape == (0, 256)
     assert ops.round_to(0.0, recipe).shape == ()

@@ -53,5 +53,3 @@ def pool_argmax(operands: Operands, attrs: Attrs, _: Any) -> Array:
         x.ctypes.data, FORMATS[x.dtype].code, pooling.ctypes.data, out.ctypes.data
     )
     return out
-
-

@@ -53,9 +53,7 @@ def matmul(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
     return core.amp_matmul(_rounded(x, pair[0]), _rounded(y.mT, pair[1]).mT, dtype)
 
 
-def operand_words(
-    pair: Pair, shape: tuple[int, int, int], maxima: Sequence[Words | None]
-) -> Words:
+def operand_words(pair: Pair, shape: tuple[int, int, int], maxima: Sequence[Words | None]) -> Words:
     """Return the words that make a matmul step of this (m, k, n) a scaled one.
 
     `maxima` has the address and the stride of each operand's given maxima, or None.
@@ -64,21 +62,21 @@ def operand_words(
     for rounding, extent, axis, given in zip(
         pair, (shape[:2], shape[1:]), (-1, -2), maxima, strict=True
     ):
-        words += [*_rounding_words(rounding, *extent, axis), *([1, *given] if given else [0])]
+        words += [*_rounding_words(rounding, extent, axis), *([1, *given] if given else [0])]
     return words
 
 
-def _rounding_words(rounding: Rounding, rows: int, columns: int, axis: int) -> Words:
+def _rounding_words(rounding: Rounding, shape: Sequence[int], axis: int) -> Words:
     _, largest, smallest_normal, mantissa = rounding.element
     element = [int(largest), int(math.log2(smallest_normal)), mantissa]
-    return [rounding.scaling, *element, *rounding.group(rows, columns, axis)]
+    return [rounding.scaling, *element, *rounding.group(shape[0], shape[1], axis)]
 
 
 def _rounded(x: np.ndarray, rounding: Rounding) -> np.ndarray:
     """Round along the last axis. The result has the order in memory that was quickest to write."""
     matrix = _as_matrix(x)
     out = empty(matrix.shape, FLOAT32)
-    layout = [*matrix.shape, *_strides(matrix), *_rounding_words(rounding, *matrix.shape, -1)]
+    layout = [*matrix.shape, *_strides(matrix), *_rounding_words(rounding, matrix.shape, -1)]
     words, code = np.array(layout, np.int64), MATMUL_CODES[x.dtype]
     stride = _kernels.amp_round_to(matrix.ctypes.data, code, words.ctypes.data, out.ctypes.data)
     if not stride:

@@ -24,6 +24,8 @@ _CONTRIB_PRODUCTS = frozenset({"FusedConv", "FusedGemm", "FusedMatMul", "MultiHe
 def of_model(planner: Planner, policy: Policy) -> list[str]:
     model, dtype, low = planner.model, policy.dtype, tensors.type_of(policy.dtype)
     notes = [f"The policy's site entry ({x}) matched no node." for x in planner.stale(policy)]
+    if low == FLOAT:
+        return notes
     if planner.converted:
         notes.append(
             f"The model is already in {dtype}, and is taken as it stands. Its reference is "

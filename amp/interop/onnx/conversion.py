@@ -7,23 +7,28 @@ from typing import Any
 
 import onnx_ir as ir
 
+from amp.auditor import matmul_text
+from amp.auditor.matmul_plan import Request
 from amp.auditor.metrics import L2
 from amp.auditor.report import Report
 from amp.auditor.trials import PROGRESS, Trial
 from amp.base.errors import printable
+from amp.base.recipes import NO_RECIPE
 from amp.base.trees import summary
-from amp.interop.onnx import caveats, verification, writing
+from amp.interop.onnx import caveats, integers, verification, writing
 from amp.interop.onnx.emulation import Emulator, Run
 from amp.interop.onnx.job import Job, LabelledBatches
 from amp.interop.onnx.loading import LoadedModel, load
 from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import TypePlan, is_cast
+from amp.interop.onnx.planner import Planner
 from amp.interop.onnx.rewriting import rewrite
 from amp.interop.onnx.subject import comparable
 from amp.interop.onnx.tensors import is_narrow
 from amp.interop.onnx.verification import Reference
 from amp.policy import Policy
 
+_MOST_FINDINGS = 3
 _NOTHING_RUN = "NOT VERIFIED: without inputs, nothing was run, and it may overflow."
 
 
@@ -49,7 +54,7 @@ class Conversion:
     """The written file's error under true rounding. It and `report` are None without inputs."""
     report: Report | None
     low_products: int
-    """How many of the matmuls and convolutions, `products`, are in 16 bits."""
+    """How many of the matmuls and convolutions, `products`, are in 16 bits, or in int8."""
     products: int
     casts: int
     size: int
@@ -60,13 +65,17 @@ class Conversion:
     """The notes that name something which was not verified."""
 
     def __repr__(self) -> str:
+        is_int8, plan = self.policy.dtype == "float32", self.report and self.report.plan
+        narrow = "int8" if is_int8 else f"16-bit, with {self.casts} casts"
         lines = [
-            f"Wrote {self.path} in {self.policy.dtype}: {self.size / 1e6:.1f} MB, "
+            f"Wrote {self.path} in {'int8' if is_int8 else self.policy.dtype}: {self.size / 1e6:.1f} MB, "
             f"{self.size / self.source_size:.0%} of the source.",
-            f"{self.low_products} of {self.products} matmuls and convolutions are 16-bit, "
-            f"with {self.casts} casts.",
+            f"{self.low_products} of {self.products} matmuls and convolutions are {narrow}.",
         ]
-        if kept := [str(entry.node) for entry in self.policy.sites]:
+        if plan and self.report:
+            lines.append(f"The FLOPs of those with a weight are {matmul_text.shares(plan)}.")
+            lines += map(str, self.report.findings[:_MOST_FINDINGS])
+        if kept := [str(x.node) for x in self.policy.sites if x.matmul in (None, NO_RECIPE)]:
             lines.append(f"Kept in float32: {summary(kept)}.")
         if self.report is not None:
             metric, rtol = self.report.given.criterion.metric, self.report.given.rtol
@@ -90,14 +99,16 @@ def convert(
 ) -> Conversion:
     source, planner = job.source, job.planner
     writing.check_destination(destination, source)
-    if stale := planner.stale(job.policy):
+    if request := job.request:
+        _check_expressible(request, planner)
+    if stale := planner.stale(request.given if request else job.policy):
         raise ValueError(f"the policy's site entry ({stale[0]}) matches no node of {source.path}")
     if (rtol is not None or metric is not None) and not inputs:
         raise ValueError(
             "a tolerance or a metric can be checked only on inputs, and none are given"
         )
     job.widen_what_cuda_lacks()
-    policy, report, reference, error = job.policy, None, None, None
+    policy, report, reference, error = request.given if request else job.policy, None, None, None
     unverified = [_NOTHING_RUN]
 
     def refusal(*lines: str) -> ConversionError:
@@ -113,10 +124,18 @@ def convert(
         policy = report.policy
 
     PROGRESS.get()("writing", report.runs if report else 0)
-    plan = planner.plan_to_write(policy)
-    notes = caveats.of_model(planner, policy) + caveats.of_float32_products(planner, plan)
-    rewrite(source.model, plan)
-    counts = census(source.model)
+    notes = caveats.of_model(planner, policy)
+    if request:
+        if not (nodes := planner.recipes(policy)):
+            none = f"FAIL: no matmul of {source.path.name} can be in int8."
+            raise refusal(*[str(report), ""] * bool(report), none)
+        counts = (len(nodes), *census(source.model)[1:])
+        notes.append(integers.rewrite(source.model, nodes))
+    else:
+        plan = planner.plan_to_write(policy)
+        notes += caveats.of_float32_products(planner, plan)
+        rewrite(source.model, plan)
+        counts = census(source.model)
     with writing.draft(destination) as draft:
         writing.write(source.model, draft, external=bool(source.data_files))
         PROGRESS.get()("verifying the written file", report.runs + 1 if report else 0)
@@ -129,6 +148,8 @@ def convert(
                 raise refusal(f"FAIL: the converted file has {worst}, unlike its plan.")
             error = trial.error
         checked = verification.in_onnxruntime(written, reference, source.path)
+        if request and checked.gap and reference:
+            raise refusal(f"FAIL: {checked.gap.removeprefix('NOT VERIFIED: ')}")
         if checked.failure:
             raise refusal(f"FAIL: the converted file {checked.failure}")
         unverified += filter(None, [checked.gap])
@@ -140,6 +161,20 @@ def convert(
     return Conversion(
         destination, policy, error, report, *counts, size, source.size, said, tuple(unverified)
     )
+
+
+def _check_expressible(request: Request, planner: Planner) -> None:
+    if others := [name for name in request.recipes if name != "int8"]:
+        raise ValueError(
+            f"onnxruntime has no CPU kernel for {others[0]}, so a model can be written only with "
+            "int8. `amp audit --matmul` simulates every recipe."
+        )
+    if request.given.dtype != "float32":
+        raise ValueError(
+            f"int8 products cannot be written with {request.given.dtype} around them, since their "
+            "kernels take float32. Start from the float32 model, and give no other dtype."
+        )
+    integers.check(planner.model, planner.recipes(request.given))
 
 
 def census(model: ir.Model) -> tuple[int, int, int]:

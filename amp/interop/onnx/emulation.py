@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from amp.interop.onnx import compound, schemas, tensors
+from amp.interop.onnx import compound, products, schemas, tensors
 from amp.interop.onnx.control import Control, Item, control_flow
 from amp.interop.onnx.operators import Operator, captured
 from amp.interop.onnx.plan import TypePlan
@@ -112,6 +112,10 @@ class Run:
         """Wrap a node's results. The audit overrides this to observe all the node's values."""
         return list(map(Item, results.values()))
 
+    def _simulated(self, node: ir.Node, operands: Sequence[np.ndarray]) -> np.ndarray:
+        """Compute a product that has a recipe. The audit overrides this to observe it."""
+        return products.simulate(node, operands, self._plan.recipes[node])
+
     def _call(self, graph: ir.Graph, arguments: Sequence[Item]) -> list[Item]:
         self.nodes += 1
         self.graphs.add(graph)
@@ -133,8 +137,14 @@ class Run:
 
         self.nodes += 1
         operands = {i: self._read(x, plan.read_as(node, i, x)) for i, x in action.inputs.items()}
-        computed = action([item.data for item in operands.values()], self._occurrences[node])
-        results, inner = self._rounded_inside(step, operands, computed)
+        results: Sequence[Any]
+        inner: Held
+        arrays = [item.data for item in operands.values()]
+        if node in plan.recipes:
+            results, inner = [self._simulated(node, arrays)], {}
+        else:
+            computed = action(arrays, self._occurrences[node])
+            results, inner = self._rounded_inside(step, operands, computed)
         made = {
             value: rounded(data, plan.type_of(value))
             for value, data in zip(step.outputs, results, strict=True)

@@ -28,6 +28,7 @@ def audit(
     rtol: float | None = None,
     headroom: float = 2,
     keep_io_types: bool = True,
+    matmul: str | Sequence[str] | None = None,
 ) -> Report:
     """Check whether a model is safe in 16 bits. If not, name the nodes at fault and find a fix.
 
@@ -41,6 +42,7 @@ def audit(
         dtype: The format to test. It, `level`, `policy`, `metric`, `rtol` and `headroom` are as
             in `amp.audit`.
         keep_io_types: Whether the model's inputs and outputs stay float32.
+        matmul: Recipes to try, as in `amp.audit`. `dtype` then defaults to float32.
 
     Returns:
         The same report as `amp.audit`.
@@ -48,7 +50,7 @@ def audit(
     Raises:
         ValueError: The file is not a valid model, or the inputs or options do not fit it.
     """
-    job = Job(model, dtype, level, policy, keep_io_types)
+    job = Job(model, dtype, level, policy, keep_io_types, matmul)
     return job.audit(_labelled(inputs), shapes or {}, rtol, headroom, metric).report
 
 
@@ -64,8 +66,9 @@ def convert(
     headroom: float = 2,
     keep_io_types: bool = True,
     strict: bool = False,
+    matmul: str | None = None,
 ) -> conversion.Conversion:
-    """Write a 16-bit copy of a model.
+    """Write a 16-bit or an int8 copy of a model.
 
     Args:
         source: The path of the model, which is only read.
@@ -75,6 +78,8 @@ def convert(
             Without them, the lists and `policy` are applied, and the file is only loaded.
         strict: Whether to refuse a conversion that leaves anything unverified, such as a branch
             that no batch enters.
+        matmul: "int8" runs the matmuls with a stored weight on integer kernels, but for those that
+            the inputs show to be fragile. All else stays in float32.
 
     Returns:
         A `Conversion`, which describes the written file.
@@ -84,7 +89,7 @@ def convert(
             `strict` does. Nothing is written.
         ValueError: The file is not a valid model, or the inputs or options do not fit it.
     """
-    job = Job(source, dtype, None, policy, keep_io_types)
+    job = Job(source, dtype, None, policy, keep_io_types, matmul)
     return conversion.convert(
         job,
         Path(destination),

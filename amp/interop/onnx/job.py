@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from amp.auditor import procedure
+from amp.auditor.matmul_plan import split_recipes
 from amp.auditor.report import Report
 from amp.base.arguments import flag
 from amp.base.files import FilePath
@@ -33,9 +34,19 @@ class Audited(NamedTuple):
 
 class Job:
     def __init__(
-        self, path: FilePath, dtype: Any, level: str | None, policy: Any, keep_io_types: bool
+        self,
+        path: FilePath,
+        dtype: Any,
+        level: str | None,
+        policy: Any,
+        keep_io_types: bool,
+        matmul: Any = None,
     ) -> None:
-        self.policy = chosen_policy("onnx", None, policy, dtype, level)
+        # onnxruntime's integer kernels take float32, so that is the default around a recipe.
+        tries = matmul is not None
+        default = "float32" if tries and dtype is None and policy is None else dtype
+        chosen = chosen_policy("onnx", None, policy, default, level, tries)
+        self.policy, self.request = split_recipes(chosen, matmul)
         keep_io_types = flag("keep_io_types", keep_io_types)
         self.source = load(path)
         self.planner = Planner(self.source.model, keep_io_types=keep_io_types)
@@ -49,6 +60,9 @@ class Job:
             if not keep_io_types and any(x.dtype == tensors.FLOAT for x in edges):
                 raise ValueError(f"{refusal} 16-bit inputs and outputs")
             self.policy = chosen_policy("onnx", None, self.policy, converted.numpy(), None)
+            if request := self.request:
+                given = dataclasses.replace(request.given, dtype=self.policy.dtype)
+                self.request = request._replace(given=given)
 
     def audit(
         self,
@@ -61,6 +75,8 @@ class Job:
         """Audit the model. If it is already in 16 bits, also try the file itself in onnxruntime."""
         report, reference, unverified = self.search(inputs, shapes, rtol, headroom, metric)
         planner = self.planner
+        if self.request:
+            return Audited(report, reference, unverified)
         if planner.converted:
             unverified += self._try_as_it_stands(report, reference)
         # TF32 has float32's range, so it takes nothing from a fix for an overflow.
@@ -100,9 +116,11 @@ class Job:
 
         subject = OnnxSubject(self.source.path.name, planner, batches, policy)
         synthetic = [warning] * bool(made_up)
-        subject.notes += synthetic + caveats.of_model(planner, policy)
+        subject.notes += synthetic + caveats.of_model(
+            planner, self.request.given if self.request else policy
+        )
         try:
-            report = procedure.audit(subject, policy, rtol, headroom, metric)
+            report = procedure.audit(subject, policy, rtol, headroom, metric, request=self.request)
         except NodeError as error:
             if made_up:
                 error.add_note(f"The inputs were made up ({described}): give shapes, or real ones.")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from amp.base.recipes import Rounded
 from amp.interop.onnx.loading import ASSUMED_TYPE
 from amp.interop.onnx.schemas import Ties
 from amp.interop.onnx.tensors import FLOATS
@@ -22,6 +23,8 @@ class TypePlan:
     """The types in which the model takes its inputs and gives its outputs."""
     swapped: Mapping[ir.DataType, ir.DataType] = field(default_factory=dict)
     """Replaces a declared type everywhere, as float32 does in a 16-bit model's reference run."""
+    recipes: dict[ir.Node, Rounded] = field(default_factory=dict)
+    """How each product that has a recipe rounds its operands."""
 
     def assign(self, node: ir.Node, dtype: ir.DataType) -> None:
         self.precisions[node] = dtype

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from amp.base.formats import FLOAT32
-from amp.interop.onnx import cuda_kernels, economy, quantised, schemas, tensors
+from amp.base.recipes import Rounded, rounded_by
+from amp.interop.onnx import cuda_kernels, economy, products, quantised, schemas, tensors
 from amp.interop.onnx.constants import MOVES, Constants, is_lookup
 from amp.interop.onnx.control import control_flow
 from amp.interop.onnx.operators import PRODUCTS
@@ -15,7 +16,7 @@ from amp.interop.onnx.plan import TypePlan, is_cast
 from amp.interop.onnx.schemas import Ties
 from amp.interop.onnx.tensors import FLOAT, SMALL, is_narrow
 from amp.policy.lists import listed_ops
-from amp.policy.policy import Policy, listing
+from amp.policy.policy import Policy, kept_entries, listing, mentions_recipes, recipes_at
 from amp.policy.rule import Operand, decide, entry_casts
 from amp.policy.site_entry import SiteEntry, matches
 
@@ -48,6 +49,7 @@ class Planner:
     def plan(self, policy: Policy) -> TypePlan:
         low = tensors.type_of(policy.dtype)
         plan = TypePlan(self.ties, swapped={self.converted: low} if self.converted else {})
+        plan.recipes = self.recipes(policy)
         if low == FLOAT:
             return plan
         if not self.converted:
@@ -78,11 +80,29 @@ class Planner:
         economy.narrow(plan, exact, low)
         return plan
 
+    def recipes(self, policy: Policy) -> dict[ir.Node, Rounded]:
+        """Return how each product rounds its operands, if the policy gives it a recipe."""
+        found, spared = {}, self.pinned(policy) | self.quantised
+        for node in self.ties if mentions_recipes(policy) else ():
+            op = node.op_type
+            is_matmul = op in products.MATMULS and not node.domain
+            if is_matmul and node not in spared and listing(policy, op).list == "allow":
+                stored = products.stored_weight(node)
+                shape = stored and tuple(stored[0].shape.numpy())
+                recipes = recipes_at(policy, op, None, str(node.name), shape, set())
+                if (rounded := rounded_by(recipes, stored and 1)) and rounded.operands:
+                    found[node] = rounded
+        return found
+
     def pinned(self, policy: Policy) -> frozenset[ir.Node]:
-        return frozenset().union(*map(self._matches, policy.sites))
+        return frozenset().union(*map(self._matches, kept_entries(policy)))
 
     def stale(self, policy: Policy) -> list[SiteEntry]:
-        return [entry for entry in policy.sites if not self._matches(entry)]
+        def nodes(entry: SiteEntry) -> list[ir.Node]:
+            found = self._matches(entry)
+            return [x for x in found if not entry.matmul or x.op_type in products.MATMULS]
+
+        return [entry for entry in policy.sites if not nodes(entry)]
 
     def runs_on_cuda(self, node: ir.Node, low: ir.DataType) -> bool:
         return cuda_kernels.has_kernel(node, self.model.opset_imports[""], low)
@@ -184,7 +204,7 @@ def _format_of(ties: dict[ir.Node, Ties]) -> ir.DataType | None:
     Its matmuls and convolutions decide, since a float32 model may well have a cast or a 16-bit
     table.
     """
-    products = [tied.dtype for node, tied in ties.items() if node.op_type in PRODUCTS]
-    telling = products or [tied.dtype for node, tied in ties.items() if not is_cast(node)]
+    dtypes = [tied.dtype for node, tied in ties.items() if node.op_type in PRODUCTS]
+    telling = dtypes or [tied.dtype for node, tied in ties.items() if not is_cast(node)]
     formats = Counter(dtype for dtype in telling if is_narrow(dtype))
     return max(formats, key=formats.__getitem__, default=None)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from amp.auditor.subject import Event, Observer, Output, Place, Terms
-from amp.interop.onnx import tensors
+from amp.auditor.subject import Event, Matmul, Observer, Output, Place, Terms
+from amp.interop.onnx import products, tensors
 from amp.interop.onnx.constants import MOVES, is_lookup
 from amp.interop.onnx.control import Item
 from amp.interop.onnx.emulation import Emulator, Held, NodeResults, Run
@@ -20,7 +20,7 @@ from amp.interop.onnx.operators import PRODUCTS
 from amp.interop.onnx.plan import TypePlan
 from amp.interop.onnx.planner import Planner
 from amp.interop.onnx.tensors import FLOATS, is_narrow
-from amp.policy.policy import Policy, listing
+from amp.policy.policy import Policy, listing, mentions_recipes
 from amp.policy.site_entry import SiteEntry
 
 Feeds = Mapping[str, Any]
@@ -52,7 +52,7 @@ class OnnxSubject:
         outputs = comparable(self._planner.model.graph, run(self.feeds[batch]))
         if not outputs:
             raise ValueError(f"{self.name} gives no tensor to compare")
-        if policy.dtype == "float32":
+        if policy.dtype == "float32" and not mentions_recipes(policy):
             self.expected[batch], self._limits[batch] = outputs, 10 * run.nodes + 1000
             self.reached |= run.graphs
         return outputs
@@ -113,6 +113,12 @@ class _ObservedRun(Run):
 
     def _entered(self, value: ir.Value, data: Any) -> Item:
         return self._at_edge("input", value, Item(data), value.dtype, self._plan.type_of(value))
+
+    def _simulated(self, node: ir.Node, operands: Sequence[np.ndarray]) -> np.ndarray:
+        if see := self._observer.products:
+            matmul = Matmul(SiteEntry(node=node.name), node.op_type, self._facts[node].event.place)
+            see(matmul, self._plan.recipes[node], *products.factors(node, operands))
+        return super()._simulated(node, operands)
 
     def _left(self, value: ir.Value, item: Item) -> Item:
         plan = self._plan

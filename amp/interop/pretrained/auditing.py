@@ -19,6 +19,7 @@ from amp.interop.torch import auditing
 from amp.interop.torch.arrays import from_numpy
 from amp.interop.torch.subject import TorchSubject
 from amp.interop.torch.targets import Target
+from amp.policy.policy import recipe_names
 
 _DECODED_PROMPTS = 8
 _EMBEDDINGS = ("embeds", "last_hidden_state", "pooler_output")
@@ -164,9 +165,9 @@ class Pretrained:
             )
             return
         expected = torch.cat([decoding.greedy(self.model, batch, pad) for batch in batches])
-        runs = {
-            "given": (report.given.policy, subject.has_policy, f"In {report.given.policy.dtype}")
-        }
+        given = report.given.policy
+        formats = " and ".join(recipe_names(given)) or given.dtype
+        runs = {"given": (given, subject.has_policy, f"In {formats}")}
         if report.policy is not None and not report.passed:
             runs["fix"] = (report.policy, True, "With the fix")
         details = report.details["greedy"] = {

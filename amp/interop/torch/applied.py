@@ -16,7 +16,7 @@ from amp.interop.torch import casting, paths, storage
 from amp.interop.torch.arrays import is_narrow, widen
 from amp.interop.torch.calls import map_tensors
 from amp.interop.torch.mode import AppliedPolicy, RunningModule
-from amp.policy.policy import Policy, resolve
+from amp.policy.policy import Policy, kept_entries, resolve
 from amp.policy.site_entry import ROOT, SiteEntry, covers_module
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -31,7 +31,7 @@ def apply_policy(module: M, policy: Policy | FilePath | None) -> M:
     At level O1 it does so whenever it runs under `torch.autocast`, and its parameters are not
     changed. At level O2 its parameters and buffers are cast, but for those that the policy keeps in
     float32, and it runs with no autocast. A second policy replaces the first. None removes it, but
-    does not undo a cast.
+    does not undo a cast. Recipes below 16 bits are simulated, which is slower than 16 bits.
 
     Args:
         module: The model, before `torch.jit` or `torch.compile`. PEFT may have wrapped it, and
@@ -140,7 +140,9 @@ def install(root: torch.nn.Module, plan: AppliedPolicy | None) -> None:
 
 def _wrap(module: torch.nn.Module, path: str, plan: AppliedPolicy) -> None:
     own = vars(module)
-    covering = tuple(e for e in plan.policy.sites if not e.tensor and covers_module(e, path))
+    kept = kept_entries(plan.policy)
+    covering = tuple(e for e in kept if not e.tensor and covers_module(e, path))
+    plan.prepare_recipes(path)
     own["forward"] = own[_MARK] = _Forward(module, own.get("forward"), plan, path, covering)
 
 
@@ -225,9 +227,14 @@ def _problems(root: torch.nn.Module, plan: AppliedPolicy) -> list[str]:
                 f"the policy keeps {summary(recast)} in float32, but the model was cast again "
                 "after apply_policy, which casts it itself."
             )
-    elif storage.narrow_dtype(root) and not casting.in_autocast(
-        casting.device_of(root.parameters())
-    ):
+    elif casting.in_autocast(casting.device_of(root.parameters())):
+        pass
+    elif plan.has_recipes and plan.low != torch.float32:
+        return [
+            "the policy's recipes do nothing: at level O1 they act only under torch.autocast, and "
+            'the model runs outside it. For a float32 model, give the policy dtype="float32".'
+        ]
+    elif storage.narrow_dtype(root):
         problems.append(
             "the policy does nothing: at level O1 it acts only under torch.autocast, and this "
             '16-bit model runs outside it. Audit the model with level="O2".'

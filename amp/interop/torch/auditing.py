@@ -6,6 +6,7 @@ import torch
 
 from amp.auditor import procedure
 from amp.auditor.blame import Finding
+from amp.auditor.matmul_plan import split_recipes
 from amp.auditor.metrics import parse_metric
 from amp.auditor.options import Options
 from amp.auditor.report import Report
@@ -14,7 +15,7 @@ from amp.auditor.trials import Bench, Trial
 from amp.auditor.verdict import Criterion
 from amp.base.arguments import Arguments
 from amp.base.trees import matching, summary
-from amp.interop.torch import applied, paths, storage, unaided
+from amp.interop.torch import applied, paths, storage, torchao, unaided
 from amp.interop.torch.subject import TorchSubject
 from amp.interop.torch.targets import Function, Target
 from amp.policy.policy import Policy, chosen_policy
@@ -34,13 +35,16 @@ def audit(
         raise ValueError("a PyTorch policy says what stays float32, so keep_fp32 does not apply")
     declared = applied.applied_policy(module)
     has_policy = declared is not None or options.policy is not None
-    policy = chosen_policy("torch", declared, options.policy, options.dtype, options.level)
+    chosen = options.policy, options.dtype, options.level, options.matmul is not None
+    policy = chosen_policy("torch", declared, *chosen)
     stored = storage.narrow_dtype(module)
     if stored and not has_policy and (options.level is None or policy.level == "O2"):
         dtype = options.dtype or str(stored).removeprefix("torch.")
         policy = Policy(dtype, level="O2", sites=storage.wide_entries(module), framework="torch")
     applied.check(module, policy)
     root, policy = paths.fitted(module, policy)
+    policy, request = split_recipes(policy, options.matmul)
+    has_policy |= request is not None  # Only apply_policy can simulate a recipe.
     if root is not module:
         target = Target(target.name, root, target.function or module)
     if ruined := storage.ruined(target.module):
@@ -50,16 +54,23 @@ def audit(
     subject.notes[:0] = _setting(target, policy)
 
     def finished(report: Report, bench: Bench) -> None:
-        unaided.check(report, bench, subject)
-        if report.status == "failed":
-            report.notes.append(_restoring(target, policy))
-        if finish is not None:
-            finish(report, subject)
+        if request is None:
+            unaided.check(report, bench, subject)
+        has_run.append(True)
 
+    has_run: list[bool] = []
     rtol, headroom, metric = options.rtol, options.headroom, options.metric
-    return procedure.audit(
-        subject, policy, rtol, headroom, metric, finished, subject.widen_arguments
+    report = procedure.audit(
+        subject, policy, rtol, headroom, metric, finished, subject.widen_arguments, request=request
     )
+    if report.plan is not None:
+        report.plan.code, notes = torchao.filters(report.plan, target.module)
+        report.notes += notes
+    if report.status == "failed":
+        report.notes.append(_restoring(target, policy))
+    if has_run and finish is not None:
+        finish(report, subject)
+    return report
 
 
 def _ruined(
@@ -97,7 +108,9 @@ def _trained(target: Target, options: Options) -> set[str]:
 def _setting(target: Target, policy: Policy) -> list[str]:
     """Say which of the ways to run a model in 16 bits is judged, and what that cannot show."""
     stored = storage.narrow_dtype(target.module)
-    if policy.level == "O1":
+    if policy.dtype == "float32":
+        notes = ["Judged in float32, but for the matmuls that take a recipe."]
+    elif policy.level == "O1":
         notes = [f"Judged under torch.autocast. For a model cast to {policy.dtype}, use level O2."]
     elif stored == getattr(torch, policy.dtype):
         notes = [f"Judged as it stands, with its {policy.dtype} parameters and no autocast."]

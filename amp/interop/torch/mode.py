@@ -4,6 +4,7 @@
 Dynamo, the compiler's tracer, has no frames to show and cannot warn, so those parts are skipped.
 """
 
+import dataclasses
 import types
 import warnings
 from dataclasses import dataclass, field
@@ -13,10 +14,11 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from amp.base.errors import PrecisionWarning
-from amp.interop.torch import casting
+from amp.base.recipes import NO_RECIPE, Rounded, rounded_by
+from amp.interop.torch import casting, products
 from amp.interop.torch.calls import TorchCall, is_checkpointed_below, parse_name, site_below
-from amp.policy.policy import Policy
-from amp.policy.site_entry import SiteEntry, matches
+from amp.policy.policy import Policy, listing, recipe_names, recipes_at
+from amp.policy.site_entry import MATMULS, SiteEntry, covers_module, matches
 
 OUTSIDE = ""
 """Stands for the path of the code around the model, which no site entry reaches."""
@@ -36,12 +38,20 @@ class AppliedPolicy:
     """Whether an op that the policy would have cast was in a checkpointed function."""
     checked: bool = False
     """Whether the first call has been checked for a policy that cannot act."""
+    compiled_recipes: dict[str, dict[tuple[str, int | None], Rounded | None]] = field(
+        default_factory=dict
+    )
+    """For Dynamo, each module's recipes by the op and the position of its weight."""
 
     def __post_init__(self) -> None:
         self.actions = casting.actions(self.policy)
         self.low: torch.dtype = getattr(torch, self.policy.dtype)
         self.is_cast = self.policy.level == "O2"
         """Whether the model is cast, so that the policy acts with no autocast."""
+        self.has_recipes = bool(recipe_names(self.policy))
+        self.takes_recipes = {
+            x for x in MATMULS["module"] if listing(self.policy, x).list == "allow"
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -52,8 +62,29 @@ class AppliedPolicy:
 
     def stale(self) -> list[SiteEntry]:
         """Return the entries that have had no effect. In a cast model some act on weights alone."""
-        entries = (e for e in self.policy.sites if not (e.tensor or (self.is_cast and e.is_whole)))
-        return [entry for entry in entries if entry not in self.matched]
+        entries = (e for e in self.policy.sites if not e.tensor and e not in self.matched)
+        if not self.has_recipes:
+            entries = (e for e in entries if not e.matmul)
+        return [e for e in entries if e.matmul or not (self.is_cast and e.is_whole)]
+
+    def prepare_recipes(self, path: str) -> None:
+        """Work out a module's recipes ahead of Dynamo, which cannot trace that.
+
+        It has no source to tell ops apart, so an entry that names one takes the recipe from all.
+        """
+        if not self.has_recipes:
+            return
+        sites = [
+            dataclasses.replace(e, source=None, matmul=NO_RECIPE) if e.source else e
+            for e in self.policy.sites
+            if e.matmul and covers_module(e, path)
+        ]
+        policy = dataclasses.replace(self.policy, sites=sites)
+        self.compiled_recipes[path] = {
+            (op, weight): _rounded(policy, op, None, path, weight, set())
+            for op in self.takes_recipes
+            for weight in (None, 0, 1)
+        }
 
     def active_mode(self) -> "PolicyMode | None":
         """Return this policy's mode, if a call of the model is under way in this thread."""
@@ -94,6 +125,10 @@ class PolicyMode(TorchFunctionMode):
         return self.handle(function, args, kwargs or {})
 
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.plan.has_recipes and (
+            simulated := self.simulated(TorchCall(function, args, kwargs))
+        ):
+            return simulated.run()
         if not self.scopes[-1].entries and parse_name(function)[0] not in self.plan.actions:
             return function(*args, **kwargs)
         call = TorchCall(function, args, kwargs)
@@ -101,6 +136,28 @@ class PolicyMode(TorchFunctionMode):
         if device is None or dtype is None:
             return call.run()
         return casting.run_as_cast(call.mapped(lambda x: self.cast(x, dtype)), call, device)
+
+    def simulated(self, call: TorchCall, watch: products.Watcher | None = None) -> TorchCall | None:
+        """Return the call that simulates a product's recipe, or None if it has none."""
+        plan, path, frame = self.plan, self.scopes[-1].path, self._frame()
+        if call.op not in plan.takes_recipes or path == OUTSIDE:
+            return None
+        factors, device = products.factors_of(call), casting.device_of(call.operands())
+        if factors is None:
+            return None
+        if frame is None:
+            rounded = plan.compiled_recipes[path][call.op, factors.weight]
+        else:
+            site, weight = site_below(frame), factors.weight
+            rounded = _rounded(plan.policy, call.op, site, path, weight, plan.matched)
+        is_governed = plan.is_cast or plan.low == torch.float32 or casting.in_autocast(device)
+        if rounded is None or not is_governed or self._pins(call.op):
+            return None
+        if frame is not None and is_checkpointed_below(frame):
+            plan.checkpointed = True
+            warnings.warn(f"the policy's recipe cannot apply: {CHECKPOINTED}", PrecisionWarning, 4)
+            return None
+        return TorchCall(products.simulate, (factors, rounded, plan.low, watch), {})
 
     def cast(self, x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Cast an operand. A weight is cast once in a model's call, however often it is used."""
@@ -161,6 +218,13 @@ class PolicyMode(TorchFunctionMode):
         if not is_needed or self.plan.is_cast or casting.in_autocast(x.device.type):
             return x
         return torch.ops.aten._to_copy.default(x, dtype=x.dtype)
+
+
+def _rounded(
+    policy: Policy, op: str, site: Any, path: str, weight: int | None, matched: set[SiteEntry]
+) -> Rounded | None:
+    shape = None if weight is None else (0, 0)  # A module's entry never gives a shape.
+    return rounded_by(recipes_at(policy, op, site, path, shape, matched), weight)
 
 
 def _opened(function: Any) -> Any:

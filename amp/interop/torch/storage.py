@@ -9,7 +9,7 @@ import torch
 
 from amp.interop.torch.arrays import is_narrow
 from amp.interop.torch.casting import CASTABLE
-from amp.policy.policy import Policy
+from amp.policy.policy import Policy, kept_entries
 from amp.policy.site_entry import ROOT, SiteEntry, keeps_tensor
 
 _MASK_OR_BOUND = re.compile(r"(^|_)(best|bounds?|limits?|mask|max|min|threshold)($|_)")
@@ -47,7 +47,7 @@ def stored_in(root: torch.nn.Module) -> Iterator[Stored]:
 
 def kept_by(policy: Policy, root: torch.nn.Module) -> list[Stored]:
     """Return the parameters and buffers that a policy of level O2 keeps in float32."""
-    entries = policy.sites
+    entries = kept_entries(policy)
     return [x for x in stored_in(root) if any(keeps_tensor(e, x.path, x.name) for e in entries)]
 
 

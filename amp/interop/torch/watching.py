@@ -13,15 +13,16 @@ from typing import Any
 
 import torch
 
-from amp.auditor.subject import Event, Key, Observer, Place, Terms, place_of
+from amp.auditor.subject import Event, Key, Matmul, Observer, Place, Terms, place_of
 from amp.base.formats import NARROW_FORMATS
 from amp.base.sites import Site
-from amp.interop.torch import casting, devices, paths, storage
+from amp.interop.torch import casting, devices, paths, products, storage
 from amp.interop.torch.arrays import (
     NARROW_DTYPES,
     is_measurable,
     is_narrow,
     named_numbers,
+    to_numpy,
     widen,
 )
 from amp.interop.torch.calls import TorchCall, map_tensors, site_below, tensors_in
@@ -178,12 +179,25 @@ class _WatchingMode(_JudgingMode):
         ).sources
 
         flops_before = watch.emulation.flops
-        result = self._run(cast, call, device, dtype, place)
+        simulated = watch.has_recipes and self.simulated(cast, self._watcher(op, place))
+        result = simulated.run() if simulated else self._run(cast, call, device, dtype, place)
         event.flops = watch.emulation.flops - flops_before
         if not call.in_place:  # an op that returns its operand must not take over its history
             result = map_tensors(lambda x: _alias(x) if any(x is y for y in given) else x, result)
         self._see_results(call, result, event)
         return result
+
+    def _watcher(self, op: str, place: Place) -> products.Watcher | None:
+        """Return what shows the observer the products of a call, if it asks to see them."""
+        see, scope = self.plan.tracker.observer.products, self.scopes[-1]
+        if see is None or op not in self.plan.takes_recipes or scope.path == OUTSIDE:
+            return None
+        is_leaf = not self.plan.modules[scope.path]._modules and scope.path != ROOT
+        is_layer = is_leaf and len(self.plan.modules[scope.path]._parameters) <= 2
+        whole = SiteEntry(module=scope.path)
+        entry = whole if is_layer else _entry(scope.path, op, site_below(scope.frame))
+        matmul = Matmul(entry, op, place)
+        return lambda rounded, left, right: see(matmul, rounded, to_numpy(left), to_numpy(right))
 
     def _is_amps_own(self, call: TorchCall, dtype: torch.dtype) -> bool:
         """Return whether a cast comes from the lists, and not from PyTorch or a site entry."""

@@ -1,0 +1,147 @@
+"""List a model's products with a weight, and measure what each recipe does to each one alone."""
+
+import dataclasses
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from amp.auditor import matmul_causes
+from amp.auditor.matmul_plan import Choices, Product, Request, entries_for
+from amp.auditor.metrics import KL, TOP1
+from amp.auditor.subject import Matmul
+from amp.auditor.trials import Bench, Trial
+from amp.auditor.verdict import Criterion
+from amp.base.formats import Array
+from amp.base.recipes import PARTS, Rounded, roundings
+
+MOST_RUNS = 90
+"""A survey makes about this many runs. If there are more products, it measures them in groups."""
+_MOST_SAMPLES = 32
+"""A product that runs more often than this, as in a loop, is not sampled again."""
+
+
+def census(bench: Bench, base: Trial, request: Request, batch: int) -> list[Product]:
+    """Return the products that take a recipe, in the order in which their matmuls first run.
+
+    They are seen in a run under the widest recipe, and sampled in `batch`.
+    """
+    found: dict[tuple[Matmul, str], Product] = {}
+    samples: Counter[Product] = Counter()
+    shapes: defaultdict[Matmul, defaultdict[int, set[str | None]]] = defaultdict(
+        lambda: defaultdict(set)
+    )
+
+    def see(at: int, matmul: Matmul, rounded: Rounded, left: Array, right: Array) -> None:
+        if not rounded.has_weight:
+            return
+        product = found.setdefault((matmul, rounded.part), Product(matmul, rounded.part))
+        batches = math.prod(np.broadcast_shapes(left.shape[:-2], right.shape[:-2]))
+        product.flops += 2 * batches * math.prod(left.shape[-2:]) * right.shape[-1]
+        shapes[_of_any_shape(matmul)][at].add(matmul.entry.shape)
+        is_wanted = samples[product] < _MOST_SAMPLES if at == batch else not samples[product]
+        if is_wanted and left.size and right.size:
+            samples[product] += 1
+            _study(product, rounded, request.recipes, *matmul_causes.sample(left, right))
+
+    sites = [*base.policy.sites, *request.exempt]
+    policy = dataclasses.replace(base.policy, matmul=request.recipes[-1], sites=sites)
+    bench.trial(policy, base.criterion, products=see)
+
+    # A shape tells a line's weights apart only if there are several, and no batch changes them.
+    merged: dict[tuple[Matmul, str], Product] = {}
+    for (matmul, part), product in found.items():
+        first, *others = shapes[_of_any_shape(matmul)].values()
+        if len(first) == 1 or any(other != first for other in others):
+            product.matmul = _of_any_shape(matmul)
+        if (same := merged.setdefault((product.matmul, part), product)) is not product:
+            same.flops += product.flops
+    order = {matmul: i for i, matmul in enumerate(dict.fromkeys(x for x, _ in merged))}
+    products = (product for product in merged.values() if product.flops)
+    return sorted(products, key=lambda x: (order[x.matmul], PARTS.index(x.part)))
+
+
+def choices_in(bench: Bench, trial: Trial, products: Sequence[Product]) -> Choices:
+    """Return the recipes that a trial's policy gives the products, as a run shows them."""
+    known, choices = {(x.matmul, x.part): x for x in products}, {}
+
+    def see(at: int, matmul: Matmul, rounded: Rounded, left: Array, right: Array) -> None:
+        for key in (matmul, _of_any_shape(matmul)):
+            if product := known.get((key, rounded.part)):
+                choices[product] = rounded.recipe
+
+    bench.trial(trial.policy, trial.criterion, products=see)
+    return choices
+
+
+def _of_any_shape(matmul: Matmul) -> Matmul:
+    return matmul._replace(entry=dataclasses.replace(matmul.entry, shape=None))
+
+
+def _study(
+    product: Product, seen: Rounded, recipes: Sequence[str], left: np.ndarray, right: np.ndarray
+) -> None:
+    """Keep the worst of a product's own errors so far, and the cause of that."""
+    if not (np.isfinite(left).all() and np.isfinite(right).all()):
+        return  # A loss scale was too high, and the run will be repeated.
+    pairs = {name: roundings(name, seen.roles) for name in recipes}
+    for name, pair in pairs.items():
+        error = matmul_causes.own_error(left, right, pair)
+        product.own_errors[name] = max(product.own_errors.get(name, 0), error)
+    cause = matmul_causes.cause_of(left, right, pairs[recipes[-1]], seen.roles, recipes[-1])
+    if product.cause is None or cause.error > product.cause.error:
+        product.cause = cause
+
+
+def smooth(criterion: Criterion) -> Criterion:
+    """Return a criterion to rank products by. One product alone seldom changes an argmax."""
+    if criterion.metric is not TOP1:
+        return criterion
+    return dataclasses.replace(Criterion.of("float16", KL), l2_rtol=criterion.l2_rtol)
+
+
+def survey(
+    bench: Bench, base: Trial, products: list[Product], recipes: Sequence[str], batch: int
+) -> None:
+    """Fill in each product's `errors` and `loads`.
+
+    All else runs in float32, since any change in 16 bits would move every later rounding too.
+    """
+    criterion = smooth(base.criterion)
+
+    def measure(group: Sequence[Product], recipe: str) -> None:
+        entries = entries_for(products, dict.fromkeys(group, recipe))
+        sites = [*base.policy.sites, *entries]
+        policy = dataclasses.replace(base.policy, dtype="float32", sites=sites)
+        outputs = bench.trial(policy, criterion, [batch]).errors
+        loads = np.array([output.excess for output in outputs]) ** 2
+        worst = outputs[int(loads.argmax())]
+        weights = np.array([product.own_errors.get(recipe, 0) for product in group]) ** 2 + 1e-30
+        for product, share in zip(group, (weights / weights.sum()).tolist(), strict=True):
+            product.loads[recipe] = loads * share
+            product.errors[recipe] = worst.error * share ** (worst.metric.order / 2)
+            product.is_estimated = len(group) > 1
+
+    runs = max(MOST_RUNS // len(recipes), 6)
+    groups = _grouped(products, len(products) if len(products) <= runs else 2 * runs // 3)
+    for group in groups:
+        for recipe in recipes:
+            measure(group, recipe)
+    # The runs that are left go to the groups that lose most, where one member may be the cause.
+    runs -= len(groups)
+    for group in sorted(groups, key=lambda g: -sum(x.loads[recipes[-1]].max() for x in g)):
+        if 1 < len(group) <= runs:
+            runs -= len(group)
+            for product in group:
+                for recipe in recipes:
+                    measure([product], recipe)
+
+
+def _grouped(products: list[Product], count: int) -> list[list[Product]]:
+    """Divide the products into about `count` runs of neighbours. No group mixes two parts."""
+    size, groups = math.ceil(len(products) / count), []
+    for part in PARTS:
+        alike = [product for product in products if product.part == part]
+        groups += [alike[start : start + size] for start in range(0, len(alike), size)]
+    return groups
