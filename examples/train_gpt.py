@@ -55,6 +55,7 @@ def train(
     folder: Path | None = None,
     comm: Any = None,
     monitor: amp.Monitor | None = None,
+    matmul: str | None = None,
 ) -> Run:
     """Every run starts from the same weights and sees the same batches, on any number of ranks."""
     rows = slice(comm.rank, None, comm.size) if comm else slice(None)
@@ -63,7 +64,7 @@ def train(
 
     # Integer arrays in the tree are not trained, but are saved with it.
     params = gpt.init(rng) | {"done": np.array(0), "text": np.array(zlib.crc32(text))}
-    loss = amp.compile(amp.autocast(dtype)(gpt.loss))
+    loss = amp.compile(amp.autocast(dtype, matmul=matmul)(gpt.loss))
     adamw = amp.optim.AdamW(lr=3e-4)
     options = {"weights": weights, "comm": comm, "shard": bool(comm), "monitor": monitor}
     opt = amp.MixedPrecision(adamw, params, dtype=dtype, clip_norm=1.0, **options)

@@ -77,6 +77,8 @@ class Product:
     """The square of each output's `excess` in that run. Those of several products add up."""
     is_estimated: bool = False
     """Whether it was measured together with others, and given a share by its own error."""
+    is_exempt: bool = False
+    """Whether the user's policy gives it no recipe, so that the search does not either."""
 
 
 Choices = Mapping[Product, str]

@@ -51,11 +51,12 @@ def search(report: Outcome, bench: Bench, request: Request) -> None:
     report.plan = plan = MatmulPlan(request.recipes, base.policy.dtype, metric, products, {})
     if given.passed:
         report.fixed, report.held_out = given, []
-        plan.choices = matmul_survey.choices_in(bench, given, products)
+        plan.choices = matmul_survey.choices_in(bench, given.policy, given.criterion, products)
         return
 
     def run(choices: Choices, batches: Sequence[int] | None) -> Trial:
-        sites = [*base.policy.sites, *entries_for(products, choices), *request.exempt]
+        sites = [*base.policy.sites, *entries_for(products, choices)]
+        sites = [*(x for x in sites if x not in request.exempt), *request.exempt]
         policy = dataclasses.replace(base.policy, matmul=NO_RECIPE, sites=sites)
         return bench.trial(policy, base.criterion, batches)
 
@@ -71,7 +72,9 @@ def search(report: Outcome, bench: Bench, request: Request) -> None:
     report.held_out = sorted(unseen)
     if not whole.passed:
         report.status, report.fixed = "unfixable", None
-    wide = [product for product in products if product not in plan.choices]
+    wide = [
+        product for product in products if product not in plan.choices and not product.is_exempt
+    ]
     wide.sort(key=lambda product: -product.loads[plan.recipes[-1]].max())
     report.findings += [_finding(product, plan) for product in wide]
 
@@ -104,7 +107,7 @@ def _largest_plan(plan: MatmulPlan, run: Callable[[Choices], Trial], spent: floa
 def _ranked(plan: MatmulPlan) -> list[Move]:
     """Return each way to narrow a product by one width, in order of bits saved for its error."""
     worth: dict[Move, float] = {}
-    for product in plan.products:
+    for product in (x for x in plan.products if not x.is_exempt):
         bits, load = plan.bits_of(plan.wide), 0.0
         for width in sorted(set(map(bits_of, plan.recipes)), reverse=True):
             loads = {x: product.loads[x].max() for x in plan.recipes if bits_of(x) == width}

@@ -15,6 +15,7 @@ from amp.auditor.trials import Bench, Trial
 from amp.auditor.verdict import Criterion
 from amp.base.formats import Array
 from amp.base.recipes import PARTS, Rounded, roundings
+from amp.policy import Policy
 
 MOST_RUNS = 90
 """A survey makes about this many runs. If there are more products, it measures them in groups."""
@@ -45,8 +46,7 @@ def census(bench: Bench, base: Trial, request: Request, batch: int) -> list[Prod
             samples[product] += 1
             _study(product, rounded, request.recipes, *matmul_causes.sample(left, right))
 
-    sites = [*base.policy.sites, *request.exempt]
-    policy = dataclasses.replace(base.policy, matmul=request.recipes[-1], sites=sites)
+    policy = dataclasses.replace(base.policy, matmul=request.recipes[-1])
     bench.trial(policy, base.criterion, products=see)
 
     # A shape tells a line's weights apart only if there are several, and no batch changes them.
@@ -58,12 +58,19 @@ def census(bench: Bench, base: Trial, request: Request, batch: int) -> list[Prod
         if (same := merged.setdefault((product.matmul, part), product)) is not product:
             same.flops += product.flops
     order = {matmul: i for i, matmul in enumerate(dict.fromkeys(x for x, _ in merged))}
-    products = (product for product in merged.values() if product.flops)
+    products = [product for product in merged.values() if product.flops]
+    if request.exempt:
+        sparing = dataclasses.replace(policy, sites=[*policy.sites, *request.exempt])
+        reached = choices_in(bench, sparing, base.criterion, products)
+        for product in products:
+            product.is_exempt = product not in reached
     return sorted(products, key=lambda x: (order[x.matmul], PARTS.index(x.part)))
 
 
-def choices_in(bench: Bench, trial: Trial, products: Sequence[Product]) -> Choices:
-    """Return the recipes that a trial's policy gives the products, as a run shows them."""
+def choices_in(
+    bench: Bench, policy: Policy, criterion: Criterion, products: Sequence[Product]
+) -> Choices:
+    """Return the recipes that a policy gives the products, as a run shows them."""
     known, choices = {(x.matmul, x.part): x for x in products}, {}
 
     def see(at: int, matmul: Matmul, rounded: Rounded, left: Array, right: Array) -> None:
@@ -71,7 +78,7 @@ def choices_in(bench: Bench, trial: Trial, products: Sequence[Product]) -> Choic
             if product := known.get((key, rounded.part)):
                 choices[product] = rounded.recipe
 
-    bench.trial(trial.policy, trial.criterion, products=see)
+    bench.trial(policy, criterion, products=see)
     return choices
 
 

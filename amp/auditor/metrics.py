@@ -16,6 +16,8 @@ from amp.base.formats import is_inexact, widened
 
 _LEAST_PROBABILITY = 1e-12
 """A probability that has underflowed counts as this, or its KL divergence would be infinite."""
+_ELEMENTS_AT_ONCE = 1 << 16
+"""So many logits stay in cache as float64."""
 
 
 class Distance(NamedTuple):
@@ -55,12 +57,16 @@ def _l2(reference: np.ndarray, result: np.ndarray) -> Distance:
 def _kl(reference: np.ndarray, result: np.ndarray) -> Distance:
     """Return the mean KL divergence in nats, of rows of logits or of probabilities."""
     are_probabilities = _are_probabilities(reference)
-    gaps = _log_probabilities(reference, are_probabilities)
-    p = np.exp(gaps)
-    gaps -= _log_probabilities(result, are_probabilities)
-    gaps[~(p > 0)] = 0  # a masked class, or a row that is masked whole
-    rows = np.maximum(np.vecdot(np.nan_to_num(p, copy=False), gaps), 0)
-    return Distance(float(np.mean(rows)), np.asarray(rows))
+    wanted, got = (x.reshape(-1, x.shape[-1]) for x in (reference, result))
+    rows, step = np.empty(len(wanted)), max(_ELEMENTS_AT_ONCE // wanted.shape[1], 1)
+    for part in (slice(start, start + step) for start in range(0, len(rows), step)):
+        gaps = _log_probabilities(wanted[part], are_probabilities)
+        p = np.exp(gaps)
+        gaps -= _log_probabilities(got[part], are_probabilities)
+        is_masked = ~(p > 0)  # a class, or a row that is masked whole
+        p[is_masked] = gaps[is_masked] = 0
+        rows[part] = np.maximum(np.vecdot(p, gaps), 0)
+    return Distance(float(np.mean(rows)), rows.reshape(reference.shape[:-1]))
 
 
 def _top1(reference: np.ndarray, result: np.ndarray) -> Distance:

@@ -135,9 +135,9 @@ def fix(report: Outcome) -> list[str]:
     ]
     save = f"Save the policy with --write-policy, and load it with {_LOADERS[framework]}."
     if report.plan:
-        flops = f"the FLOPs of the matmuls with a weight: {matmul_text.shares(report.plan)}"
+        flops = matmul_text.shares(report.plan)
         return [
-            f"The plan (verified: {figures(fixed)}) has {flops}.",
+            f"The plan (verified: {figures(fixed)}) puts the FLOPs of these products {flops}.",
             *["Apart from those, it keeps in float32:", *kept] * bool(added),
             _generality(report, fixed),
             *filter(None, [report.condition, changed_answers(fixed)]),

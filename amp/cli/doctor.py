@@ -69,9 +69,10 @@ def _recipes(features: list[str]) -> str:
     if not {"avx2", "fma", "f16c"} <= {*features}:
         return "all are simulated, on the CPU and on CUDA"
     vnni = "avx512_vnni" if "avx512f" in features else "avx_vnni"
+    instructions = "VNNI" if vnni in features else "no VNNI"
     simulated = ", ".join(name for name in ROUNDINGS if name != "int8")
     return (
-        f"int8 runs on the CPU's integer instructions ({'VNNI' if vnni in features else 'no VNNI'}), "
+        f"int8 runs on the CPU's integer instructions ({instructions}), "
         f"and is simulated on CUDA; {simulated} are simulated on both"
     )
 

@@ -97,6 +97,15 @@ def test_bfloat16_without_a_master_copy_keeps_up_with_float32():
         assert final_loss("bfloat16", weights) <= 1.01 * baseline
 
 
+@pytest.mark.slow
+def test_training_in_8_bits_keeps_up_with_float32():
+    text = train_gpt.default_text()
+    baseline = train_gpt.train("float32", text, 200, ignore).validation_loss
+    for recipe in ("float8", "mxfp8", "int8"):
+        run = train_gpt.train("bfloat16", text, 200, ignore, matmul=recipe)
+        assert run.validation_loss <= 1.01 * baseline, recipe
+
+
 def test_an_interrupted_demo_resumes_bit_for_bit(tmp_path, monkeypatch, capsys):
     def interrupt(done, _):
         if done == 3:

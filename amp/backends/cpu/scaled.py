@@ -1,4 +1,4 @@
-"""Run the ops that round by a recipe. Each returns None for a case that it leaves to the reference."""
+"""Run the ops that round by a recipe. Each returns None for a case that is the reference's."""
 
 import functools
 import math

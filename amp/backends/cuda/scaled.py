@@ -17,7 +17,7 @@ _GROUPS = "amp::Index rows, amp::Index columns, amp::Index height, amp::Index wi
 
 
 def round_to(x: Array, rounding: Rounding, given: Array = None) -> Array:
-    """Queue the rounding of `x` along its last axis. `given` broadcasts to a maximum for each row."""
+    """Queue the rounding of `x` along its last axis. `given` has the rows' maxima."""
     x = elementwise.as_array(x)
     x = elementwise.contiguous(x if x.dtype in FORMATS else elementwise.cast(x, FLOAT32))
     out = walk.empty(x.shape, FLOAT32)

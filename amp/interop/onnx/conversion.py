@@ -66,9 +66,10 @@ class Conversion:
 
     def __repr__(self) -> str:
         is_int8, plan = self.policy.dtype == "float32", self.report and self.report.plan
+        name = "int8" if is_int8 else self.policy.dtype
         narrow = "int8" if is_int8 else f"16-bit, with {self.casts} casts"
         lines = [
-            f"Wrote {self.path} in {'int8' if is_int8 else self.policy.dtype}: {self.size / 1e6:.1f} MB, "
+            f"Wrote {self.path} in {name}: {self.size / 1e6:.1f} MB, "
             f"{self.size / self.source_size:.0%} of the source.",
             f"{self.low_products} of {self.products} matmuls and convolutions are {narrow}.",
         ]

@@ -48,7 +48,7 @@ def rewrite(model: ir.Model, nodes: Collection[ir.Node]) -> str:
     RemoveUnusedNodesPass()(model)
     if writer.signed:
         return (
-            "The weights are int8. On an x86 processor without VNNI, onnxruntime's kernel for those "
+            "The weights are int8. On an x86 processor without VNNI, onnxruntime's kernel "
             'saturates: there, set the session option "session.x64quantprecision" to "1".'
         )
     return (
@@ -59,7 +59,7 @@ def rewrite(model: ir.Model, nodes: Collection[ir.Node]) -> str:
 
 @functools.cache
 def has_exact_signed_kernel() -> bool:
-    """Return whether onnxruntime multiplies uint8 by int8 exactly here. AVX2 adds pairs in 16 bits."""
+    """Return whether onnxruntime multiplies uint8 by int8 exactly. AVX2 adds pairs in 16 bits."""
     helper, types = onnx.helper, onnx.TensorProto
     a, b = np.full((8, 64), 255, np.uint8), np.full((64, 16), 127, np.int8)
     graph = helper.make_graph(
@@ -76,7 +76,7 @@ def has_exact_signed_kernel() -> bool:
 
 
 class _Writer:
-    """Inserts nodes before the product that it is replacing. What several products read is shared."""
+    """Inserts nodes before the product that it replaces. What several products read is shared."""
 
     def __init__(self, model: ir.Model, *, signed: bool) -> None:
         self.signed, self._model = signed, model

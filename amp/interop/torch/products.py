@@ -1,6 +1,7 @@
 """Simulate the recipes below 16 bits in PyTorch: round both operands, and multiply in float32.
 
-The rounding is made of PyTorch's own ops, so it runs on any device, and is traced like any code.
+Eagerly on the CPU, amp's kernels do that. Elsewhere the rounding is made of PyTorch's own ops, so
+that it runs on any device and can be compiled, at about ten passes over each operand.
 """
 
 from collections.abc import Callable
@@ -8,14 +9,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from amp import backends
 from amp.base import rounding
-from amp.base.recipes import Rounded, Rounding
+from amp.base.formats import FLOAT32
+from amp.base.recipes import Rounded
+from amp.interop.torch.arrays import is_measurable, to_numpy
 from amp.interop.torch.calls import TorchCall
 from amp.interop.torch.casting import CASTABLE
+from amp.primitives.scaled import scaled_matmul
 
 Watcher = Callable[[Rounded, torch.Tensor, torch.Tensor], None]
 """A watcher is shown each product that is rounded, with its operands before that."""
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _NAMES = {
     "addmm": ("input", "mat1", "mat2"),
     "bmm": ("input", "mat2"),
@@ -77,21 +83,26 @@ def simulate(
 def _product(
     left: torch.Tensor, right: torch.Tensor, rounded: Rounded | None, watch: Watcher | None
 ) -> torch.Tensor:
+    pair = rounded and rounded.operands
+    if rounded and pair and watch:
+        watch(rounded, left, right)
+    if pair and _are_plain_arrays(left, right):
+        operands, attrs = [to_numpy(left), to_numpy(right)], {"rounded": rounded}
+        return torch.from_numpy(backends.current().run(scaled_matmul, operands, attrs, FLOAT32))
     with torch.autocast(left.device.type, enabled=False):
         left, right = left.float(), right.float()
-        if rounded is None or rounded.operands is None:
+        if not pair:
             return left @ right
-        if watch is not None:
-            watch(rounded, left, right)
-        first, second = rounded.operands
-        return rounding.round_to(torch, left, first) @ _along_columns(right, second)
+        return rounding.round_to(torch, left, pair[0]) @ rounding.round_to(
+            torch, right, pair[1], -2
+        )
 
 
-def _along_columns(x: torch.Tensor, how: Rounding) -> torch.Tensor:
-    """Round a right operand. A linear layer's is a transpose, which is not copied for it."""
-    if x.stride(-2) == 1:
-        return rounding.round_to(torch, x.mT, how).mT
-    return rounding.round_to(torch, x, how, -2)
+def _are_plain_arrays(*operands: torch.Tensor) -> bool:
+    """Return whether amp's kernels can read the tensors, and no tracer would miss what they do."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return all(type(x) in _PLAIN and x.is_cpu and is_measurable(x) for x in operands)
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:

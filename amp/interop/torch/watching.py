@@ -182,6 +182,8 @@ class _WatchingMode(_JudgingMode):
         simulated = watch.has_recipes and self.simulated(cast, self._watcher(op, place))
         result = simulated.run() if simulated else self._run(cast, call, device, dtype, place)
         event.flops = watch.emulation.flops - flops_before
+        if simulated:  # The emulation does not see amp's kernels.
+            event.flops = 2 * result.numel() * simulated.args[0].left.shape[-1]
         if not call.in_place:  # an op that returns its operand must not take over its history
             result = map_tensors(lambda x: _alias(x) if any(x is y for y in given) else x, result)
         self._see_results(call, result, event)

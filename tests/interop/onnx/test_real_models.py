@@ -6,12 +6,15 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper
 
 from amp.interop.onnx import audit, convert, run
+from benchmarks import onnx_int8
 from benchmarks.workloads.onnx_models import folder
+from benchmarks.workloads.texts import sentences
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +38,15 @@ def test_a_model_halves_and_holds_on_inputs_that_the_search_did_not_see(name, ou
     assert out.stat().st_size <= 0.55 * source.stat().st_size
     assert max(error(source, out, feeds, checked_run) for feeds in (seen, unseen)) < 1e-2
     assert name.startswith("t5") or result.low_products == result.products
+
+
+def test_minilm_runs_on_integer_kernels_and_keeps_its_embeddings(out, optimised_ops):
+    result = onnx_int8.converted(out)
+    assert result.report.plan.shares["int8"] >= 0.9
+    assert optimised_ops(out)["MatMulIntegerToFloat"] == result.low_products
+    unseen = onnx_int8.encoded(sentences(200, part=1))
+    sessions = map(ort.InferenceSession, (folder("minilm") / "model.onnx", out))
+    assert onnx_int8.worst_cosine(*(onnx_int8.embeddings(x, unseen) for x in sessions)) >= 0.995
 
 
 @pytest.mark.parametrize(("headroom", "least"), [(2, 69), (1, 70)])
