@@ -6,13 +6,12 @@ from typing import Any
 
 from amp.interop.onnx.conversion import Conversion, ConversionError
 
-VERSION = 1
 _COUNTS = ("low_products", "products", "casts", "size", "source_size")
 
 
 def render(result: Conversion | ConversionError, source: Path, destination: Path) -> str:
     document = {
-        "version": VERSION,
+        "version": 2 if isinstance(result, Conversion) and result.policy.dtype == "float32" else 1,
         "status": _status(result),
         "source": str(source),
         "destination": str(destination),
