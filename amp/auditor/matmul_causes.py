@@ -76,7 +76,7 @@ def cause_of(
         relative = error / spread
     if not reasons:
         usual_loss = f"its own error in {recipe} is {relative:.1%}, with no outlier or offset"
-        return Cause("precision", f"{usual_loss}, but the outputs are sensitive to it", relative)
+        return Cause("precision", f"{usual_loss}, but the tolerance has no room for it", relative)
     return Cause(reasons[0][0], "; and ".join(text for _, text in reasons), relative)
 
 

@@ -9,23 +9,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from amp.auditor.subject import Matmul
-from amp.base.recipes import NO_RECIPE, PARTS, Recipes, bits_of, recipe_name, shortest
+from amp.base.recipes import (
+    NO_RECIPE,
+    PARTS,
+    Recipes,
+    bits_of,
+    parse_recipes,
+    recipe_name,
+    shortest,
+)
 from amp.policy.policy import Policy, recipe_names, without_recipes
 from amp.policy.site_entry import SiteEntry
 
 
-class Request(NamedTuple):
+class RecipeRequest(NamedTuple):
     """Says which recipes an audit is to try."""
 
     recipes: tuple[str, ...]
     """From the narrowest to the widest."""
     given: Policy
     """The policy that the verdict is about."""
-
-    @property
-    def exempt(self) -> list[SiteEntry]:
-        """The user's own entries that give a site no recipe, which every plan keeps."""
-        return [entry for entry in self.given.sites if entry.matmul == NO_RECIPE]
+    is_listed: bool = False
+    """Whether the user listed the recipes. Otherwise they are the model's or the policy's own."""
 
 
 def parse_list(matmul: Any) -> tuple[str, ...]:
@@ -41,15 +46,21 @@ def parse_list(matmul: Any) -> tuple[str, ...]:
     return recipes
 
 
-def split_recipes(policy: Policy, matmul: Any) -> tuple[Policy, Request | None]:
+def split_recipes(policy: Policy, matmul: Any) -> tuple[Policy, RecipeRequest | None]:
     """Return a policy without its recipes, and what to try: `matmul`, or else those recipes."""
     base = without_recipes(policy)
     if recipes := parse_list(matmul):
-        sites = [entry for entry in policy.sites if entry.matmul in (None, NO_RECIPE)]
-        return base, Request(recipes, dataclasses.replace(policy, matmul=recipes[0], sites=sites))
-    if own := recipe_names(policy):
-        return base, Request(tuple(sorted(own, key=bits_of)), policy)
-    return policy, None
+        sites = [entry for entry in policy.sites if not parse_recipes(entry.matmul).names]
+        given = dataclasses.replace(policy, matmul=recipes[0], sites=sites)
+        return base, RecipeRequest(recipes, given, is_listed=True)
+    return base, own_recipes(policy, recipe_names(policy))
+
+
+def own_recipes(policy: Policy, names: Iterable[str]) -> RecipeRequest | None:
+    """Return the request to judge a model as it stands, if it uses the recipes with these names."""
+    recipes = tuple(sorted(sorted(names), key=bits_of))
+    given = dataclasses.replace(policy, matmul=policy.matmul or NO_RECIPE)
+    return RecipeRequest(recipes, given) if recipes else None
 
 
 class Cause(NamedTuple):
@@ -77,8 +88,8 @@ class Product:
     """The square of each output's `excess` in that run. Those of several products add up."""
     is_estimated: bool = False
     """Whether it was measured together with others, and given a share by its own error."""
-    is_exempt: bool = False
-    """Whether the user's policy gives it no recipe, so that the search does not either."""
+    given: str | None = None
+    """Its recipe under the policy that the verdict is about. No plan gives it fewer bits."""
 
 
 Choices = Mapping[Product, str]
@@ -122,7 +133,7 @@ class MatmulPlan:
     def format_of(self, product: Product) -> str:
         return self.choices.get(product, self.wide)
 
-    def bits_of(self, name: str) -> int:
+    def width_of(self, name: str) -> int:
         return 8 * np.dtype(name).itemsize if name == self.wide else bits_of(name)
 
     def share_of(self, product: Product) -> float:
@@ -131,7 +142,8 @@ class MatmulPlan:
     @property
     def shares(self) -> dict[str, float]:
         """The share of the products' FLOPs in each recipe, and in the wide format."""
-        shares = dict.fromkeys([*self.recipes, self.wide], 0.0)
+        own = (product.given for product in self.products if product.given)
+        shares = dict.fromkeys([*self.recipes, *own, self.wide], 0.0)
         total = sum(product.flops for product in self.products)
         for product in self.products:
             shares[self.format_of(product)] += product.flops / total

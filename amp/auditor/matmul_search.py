@@ -12,71 +12,104 @@ import numpy as np
 
 from amp.auditor import matmul_survey
 from amp.auditor.blame import Finding
-from amp.auditor.matmul_plan import Choices, MatmulPlan, Product, Request, entries_for
+from amp.auditor.matmul_plan import Choices, MatmulPlan, Product, RecipeRequest, entries_for
 from amp.auditor.outcome import Outcome
 from amp.auditor.search import worst_first
 from amp.auditor.subject import Phase
 from amp.auditor.trials import Bench, Trial
 from amp.base.recipes import NO_RECIPE, bits_of
-from amp.policy.policy import recipe_names
 
 MARGIN = 0.7
 """A plan uses this share of the squared error that 16 bits leave. New inputs often add a third."""
 _MOST_ATTEMPTS = 7
+_MOST_FLOPS = 0.9
+_WEIGHTS = {
+    "numpy": "an operand of rank 2",
+    "onnx": "a float matrix on its right that is stored in the file",
+    "torch": "an operand of rank 2, in `linear`, `matmul`, `mm` or `addmm`",
+}
 
 Move = tuple[Product, str]
 
 
-def search(report: Outcome, bench: Bench, request: Request) -> None:
+def search(report: Outcome, bench: Bench, request: RecipeRequest) -> None:
     """Turn the report on a model in 16 bits into the report on the requested recipes."""
     if (base := report.fixed) is None:
         report.notes.append("No recipe was tried, since no policy passes even without one.")
         return
     if not report.passed:
         report.notes.append(f"The model needs a fix in {base.policy.dtype} before any recipe.")
-    bench.doing = f"measuring with {', '.join(recipe_names(request.given))}"
-    report.given = given = bench.trial(request.given, base.criterion, measured=True)
-    report.status = "passed" if given.passed else "failed"
-    unseen = worst_first(given, [b for b in range(bench.subject.batches) if b not in bench.repeats])
-    seen = [unseen.pop(0) for _ in range(math.ceil(len(unseen) / 2))]
+    bench.doing = f"measuring with {request.recipes[0]}"
+    given, taken = matmul_survey.measure_given(bench, request, base.criterion)
+    report.given, report.status = given, "passed" if given.passed else "failed"
+    batches = worst_first(given, [b for b in range(len(given.readings)) if b not in bench.repeats])
 
     bench.doing = "measuring each matmul"
-    if not (products := matmul_survey.census(bench, base, request, seen[0])):
+    if not (products := matmul_survey.census(bench, base, request, batches[0])):
         raise ValueError(
-            f"{report.name} has no matmul that a recipe can reach. That takes one with a weight, "
-            "which nothing keeps in float32."
+            f"{report.name} has no matmul that a recipe can reach. That takes one with "
+            f"{_WEIGHTS[base.policy.framework]}, which nothing keeps in float32."
         )
-    matmul_survey.survey(bench, base, products, request.recipes, seen[0])
+    unreached = request.recipes[0] if given.exception else None
+    for product in products:
+        product.given = taken.get((product.matmul.entry, product.part), unreached)
+    matmul_survey.survey(bench, base, products, request.recipes, batches[0])
     metric = matmul_survey.smooth(base.criterion).metric.name
-    report.plan = plan = MatmulPlan(request.recipes, base.policy.dtype, metric, products, {})
-    if given.passed:
-        report.fixed, report.held_out = given, []
-        plan.choices = matmul_survey.choices_in(bench, given.policy, given.criterion, products)
-        return
+    choices = {product: product.given for product in products if product.given}
+    report.plan = plan = MatmulPlan(request.recipes, base.policy.dtype, metric, products, choices)
+    report.notes += _left_out(plan, base, request)
 
     def run(choices: Choices, batches: Sequence[int] | None) -> Trial:
         sites = [*base.policy.sites, *entries_for(products, choices)]
-        sites = [*(x for x in sites if x not in request.exempt), *request.exempt]
         policy = dataclasses.replace(base.policy, matmul=NO_RECIPE, sites=sites)
         return bench.trial(policy, base.criterion, batches)
 
+    if given.passed:  # A plan names each product, so that it leaves wide what no batch has run.
+        report.fixed, report.held_out = run(choices, None) if request.is_listed else given, []
+        if report.fixed.passed:
+            return
     bench.doing = "searching for a plan"
+    whole, report.held_out = _verified_plan(plan, run, base, batches)
+    report.fixed = whole if whole.passed else None
+    report.status = report.status if whole.passed else "unfixable"
+    wide = [product for product in products if product.given and product not in plan.choices]
+    wide.sort(key=lambda product: -product.loads[plan.recipes[-1]].max())
+    report.findings += [_finding(product, plan) for product in wide]
+
+
+def _left_out(plan: MatmulPlan, base: Trial, request: RecipeRequest) -> list[str]:
+    """Return notes on the FLOPs that the search cannot narrow."""
+    notes, forward = [], sum(x.flops for x in plan.products if x.part == "forward")
+    if forward < _MOST_FLOPS * base.flops:
+        notes.append(
+            f"These products are {forward / base.flops:.0%} of the forward FLOPs of matmuls and "
+            "convolutions. The others have no weight, are kept in float32, or cannot take a recipe."
+        )
+    if request.is_listed and (spared := [x for x in plan.products if not x.given]):
+        share = sum(map(plan.share_of, spared))
+        notes.append(f"The given policy has `none` for {share:.0%} of the FLOPs, and that stays.")
+    return notes
+
+
+def _verified_plan(
+    plan: MatmulPlan,
+    run: Callable[[Choices, Sequence[int] | None], Trial],
+    base: Trial,
+    batches: list[int],
+) -> tuple[Trial, list[int]]:
+    """Search the first half of the batches, and return the plan's run on all, and those unseen.
+
+    A batch on which the plan fails joins the search, which starts again.
+    """
+    half = math.ceil(len(batches) / 2)
+    seen, unseen = batches[:half], batches[half:]
     while True:
         spent = base.only(seen).excess ** 2
         plan.choices = _largest_plan(plan, lambda choices: run(choices, sorted(seen)), spent)
-        report.fixed = whole = run(plan.choices, None)
-        if whole.passed or not unseen:
-            break
+        if (whole := run(plan.choices, None)).passed or not unseen:
+            return whole, sorted(unseen)
         seen.append(worst := worst_first(whole, unseen)[0])
         unseen.remove(worst)
-    report.held_out = sorted(unseen)
-    if not whole.passed:
-        report.status, report.fixed = "unfixable", None
-    wide = [
-        product for product in products if product not in plan.choices and not product.is_exempt
-    ]
-    wide.sort(key=lambda product: -product.loads[plan.recipes[-1]].max())
-    report.findings += [_finding(product, plan) for product in wide]
 
 
 def _largest_plan(plan: MatmulPlan, run: Callable[[Choices], Trial], spent: float) -> Choices:
@@ -107,9 +140,10 @@ def _largest_plan(plan: MatmulPlan, run: Callable[[Choices], Trial], spent: floa
 def _ranked(plan: MatmulPlan) -> list[Move]:
     """Return each way to narrow a product by one width, in order of bits saved for its error."""
     worth: dict[Move, float] = {}
-    for product in (x for x in plan.products if not x.is_exempt):
-        bits, load = plan.bits_of(plan.wide), 0.0
-        for width in sorted(set(map(bits_of, plan.recipes)), reverse=True):
+    for product in plan.products:
+        fewest = plan.width_of(product.given or plan.wide)
+        bits, load = plan.width_of(plan.wide), 0.0
+        for width in sorted({x for x in map(bits_of, plan.recipes) if x >= fewest}, reverse=True):
             loads = {x: product.loads[x].max() for x in plan.recipes if bits_of(x) == width}
             if math.isfinite(loads[recipe := min(loads, key=loads.__getitem__)]):
                 extra = max(loads[recipe] - load, 1e-12)
@@ -132,7 +166,7 @@ def _filled(moves: Sequence[Move], budget: float) -> tuple[Choices, float]:
 
 
 def _total_bits(plan: MatmulPlan, choices: Choices) -> float:
-    return sum(x.flops * plan.bits_of(choices.get(x, plan.wide)) for x in plan.products)
+    return sum(x.flops * plan.width_of(choices.get(x, plan.wide)) for x in plan.products)
 
 
 def _finding(product: Product, plan: MatmulPlan) -> Finding:

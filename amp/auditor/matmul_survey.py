@@ -8,39 +8,41 @@ from collections.abc import Sequence
 import numpy as np
 
 from amp.auditor import matmul_causes
-from amp.auditor.matmul_plan import Choices, Product, Request, entries_for
+from amp.auditor.matmul_plan import Product, RecipeRequest, entries_for
 from amp.auditor.metrics import KL, TOP1
 from amp.auditor.subject import Matmul
 from amp.auditor.trials import Bench, Trial
 from amp.auditor.verdict import Criterion
 from amp.base.formats import Array
 from amp.base.recipes import PARTS, Rounded, roundings
-from amp.policy import Policy
+from amp.policy.site_entry import SiteEntry
 
 MOST_RUNS = 90
 """A survey makes about this many runs. If there are more products, it measures them in groups."""
 _MOST_SAMPLES = 32
 """A product that runs more often than this, as in a loop, is not sampled again."""
 
+Key = tuple[SiteEntry, str]
+"""A product is known by the entry that would name its matmul, and by its part."""
 
-def census(bench: Bench, base: Trial, request: Request, batch: int) -> list[Product]:
+
+def census(bench: Bench, base: Trial, request: RecipeRequest, batch: int) -> list[Product]:
     """Return the products that take a recipe, in the order in which their matmuls first run.
 
     They are seen in a run under the widest recipe, and sampled in `batch`.
     """
-    found: dict[tuple[Matmul, str], Product] = {}
+    found: dict[Key, Product] = {}
     samples: Counter[Product] = Counter()
-    shapes: defaultdict[Matmul, defaultdict[int, set[str | None]]] = defaultdict(
-        lambda: defaultdict(set)
-    )
+    shapes: defaultdict[SiteEntry, defaultdict[int, set[str | None]]]
+    shapes = defaultdict(lambda: defaultdict(set))
 
     def see(at: int, matmul: Matmul, rounded: Rounded, left: Array, right: Array) -> None:
         if not rounded.has_weight:
             return
-        product = found.setdefault((matmul, rounded.part), Product(matmul, rounded.part))
+        product = found.setdefault((matmul.entry, rounded.part), Product(matmul, rounded.part))
         batches = math.prod(np.broadcast_shapes(left.shape[:-2], right.shape[:-2]))
         product.flops += 2 * batches * math.prod(left.shape[-2:]) * right.shape[-1]
-        shapes[_of_any_shape(matmul)][at].add(matmul.entry.shape)
+        shapes[_of_any_shape(matmul.entry)][at].add(matmul.entry.shape)
         is_wanted = samples[product] < _MOST_SAMPLES if at == batch else not samples[product]
         if is_wanted and left.size and right.size:
             samples[product] += 1
@@ -50,40 +52,33 @@ def census(bench: Bench, base: Trial, request: Request, batch: int) -> list[Prod
     bench.trial(policy, base.criterion, products=see)
 
     # A shape tells a line's weights apart only if there are several, and no batch changes them.
-    merged: dict[tuple[Matmul, str], Product] = {}
-    for (matmul, part), product in found.items():
-        first, *others = shapes[_of_any_shape(matmul)].values()
-        if len(first) == 1 or any(other != first for other in others):
-            product.matmul = _of_any_shape(matmul)
-        if (same := merged.setdefault((product.matmul, part), product)) is not product:
+    merged: dict[Key, Product] = {}
+    for (entry, part), product in found.items():
+        first, *others = shapes[_of_any_shape(entry)].values()
+        if len(first) == 1 or None in first or any(other != first for other in others):
+            product.matmul = product.matmul._replace(entry=_of_any_shape(entry))
+        if (same := merged.setdefault((product.matmul.entry, part), product)) is not product:
             same.flops += product.flops
-    order = {matmul: i for i, matmul in enumerate(dict.fromkeys(x for x, _ in merged))}
-    products = [product for product in merged.values() if product.flops]
-    if request.exempt:
-        sparing = dataclasses.replace(policy, sites=[*policy.sites, *request.exempt])
-        reached = choices_in(bench, sparing, base.criterion, products)
-        for product in products:
-            product.is_exempt = product not in reached
-    return sorted(products, key=lambda x: (order[x.matmul], PARTS.index(x.part)))
+    order = {entry: i for i, entry in enumerate(dict.fromkeys(entry for entry, _ in merged))}
+    products = (product for product in merged.values() if product.flops)
+    return sorted(products, key=lambda x: (order[x.matmul.entry], PARTS.index(x.part)))
 
 
-def choices_in(
-    bench: Bench, policy: Policy, criterion: Criterion, products: Sequence[Product]
-) -> Choices:
-    """Return the recipes that a policy gives the products, as a run shows them."""
-    known, choices = {(x.matmul, x.part): x for x in products}, {}
+def measure_given(
+    bench: Bench, request: RecipeRequest, criterion: Criterion
+) -> tuple[Trial, dict[Key, str]]:
+    """Run the policy that the verdict is about, and return the recipes that its products took."""
+    taken: dict[Key, str] = {}
 
     def see(at: int, matmul: Matmul, rounded: Rounded, left: Array, right: Array) -> None:
-        for key in (matmul, _of_any_shape(matmul)):
-            if product := known.get((key, rounded.part)):
-                choices[product] = rounded.recipe
+        for entry in (matmul.entry, _of_any_shape(matmul.entry)):
+            taken[entry, rounded.part] = rounded.recipe
 
-    bench.trial(policy, criterion, products=see)
-    return choices
+    return bench.trial(request.given, criterion, measured=True, products=see), taken
 
 
-def _of_any_shape(matmul: Matmul) -> Matmul:
-    return matmul._replace(entry=dataclasses.replace(matmul.entry, shape=None))
+def _of_any_shape(entry: SiteEntry) -> SiteEntry:
+    return dataclasses.replace(entry, shape=None)
 
 
 def _study(

@@ -5,6 +5,10 @@ from typing import Any
 
 from amp.auditor.matmul_plan import MatmulPlan, Product
 
+FILTERS = (
+    "apply_policy only simulates the recipes. To run them, give torchao these filters, and check "
+    "its result: its kernels differ in detail, and its int8 can overflow in a float16 model."
+)
 _MOST_ROWS = 30
 
 
@@ -17,7 +21,7 @@ def table(plan: MatmulPlan) -> list[str]:
     """Return a table of each product's error against bits, with those that lose most first."""
     products = sorted(plan.products, key=lambda x: -x.loads[plan.recipes[-1]].max())
     shown, hidden = products[:_MOST_ROWS], products[_MOST_ROWS:]
-    rows = [["FLOPs", *(f"{name} ({plan.bits_of(name)})" for name in plan.recipes), "takes", ""]]
+    rows = [["FLOPs", *(f"{name} ({plan.width_of(name)})" for name in plan.recipes), "takes", ""]]
     for product in shown:
         errors = (f"{'~' * product.is_estimated}{product.errors[x]:.1e}" for x in plan.recipes)
         share = f"{plan.share_of(product):.1%}"
@@ -53,7 +57,7 @@ def rows(plan: MatmulPlan) -> list[dict[str, Any]]:
             "part": x.part,
             "flops": x.flops,
             "format": plan.format_of(x),
-            "bits": plan.bits_of(plan.format_of(x)),
+            "bits": plan.width_of(plan.format_of(x)),
             "errors": x.errors,
             "own_errors": x.own_errors,
             "estimated": x.is_estimated,

@@ -48,6 +48,7 @@ def render(report: Outcome) -> str:
         axis=HISTOGRAM,
         band=[HISTOGRAM.at(math.log2(limit)) for limit in normal_range(dtype)],
         curve=_curve(report),
+        filters=matmul_text.FILTERS,
         bits=report.plan and _bits_chart(report.plan, report.given.criterion),
         decades={f"1e{decade}": _down(10.0**decade) for decade in _DECADES},
         tolerance=_down(report.given.rtol) if report.given.criterion.metric is L2 else None,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from amp.auditor import blame, matmul_search, saturation, text
-from amp.auditor.matmul_plan import Request
+from amp.auditor.matmul_plan import RecipeRequest, own_recipes
 from amp.auditor.metrics import BUILT_IN, L2, parse_metric
 from amp.auditor.report import Report
 from amp.auditor.search import Search, search
@@ -18,7 +18,7 @@ from amp.auditor.verdict import FINITE, Criterion, OutputError
 from amp.base.arguments import real
 from amp.base.formats import NARROW_FORMATS
 from amp.base.trees import summary
-from amp.policy import Policy
+from amp.policy.policy import Policy, recipe_names
 
 _SPREAD = (
     "No few ops are the cause: the error is spread out. The fix keeps the stretches that add the "
@@ -43,7 +43,7 @@ def audit(
     finish: Callable[[Report, Bench], None] | None = None,
     relax: Callable[[Policy], str] = lambda policy: "",
     vet: Callable[[Bench, Trial], Report | None] = lambda bench, blank: None,
-    request: Request | None = None,
+    request: RecipeRequest | None = None,
 ) -> Report:
     """Audit a model. With `finish`, a front end may run more trials and amend the report.
 
@@ -56,6 +56,9 @@ def audit(
     criterion = Criterion.of(policy.dtype, parse_metric(metric), rtol)
     headroom = real("headroom", headroom, at_least=1)
     bench = Bench(subject, policy, headroom)
+    if request is None or (subject.recipes and not request.is_listed):
+        given_policy = request.given if request else policy
+        request = own_recipes(given_policy, {*subject.recipes, *recipe_names(given_policy)})
     blank = Trial(policy, criterion)
     if (refusal := vet(bench, blank) or _check_float32(bench, blank)) is not None:
         return refusal

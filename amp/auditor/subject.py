@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -131,6 +131,8 @@ class Subject(Protocol):
     batches: int
     notes: list[str]
     """What the user should know of how the model was run."""
+    recipes: Set[str]
+    """The recipes that the model's own code was seen to ask for."""
 
     def run(self, policy: Policy, batch: int, observer: Observer) -> list[Output]:
         """Run one batch from the same state as every other time. Gradients come back unscaled."""

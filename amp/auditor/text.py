@@ -14,7 +14,7 @@ from amp.auditor.verdict import OutputError
 from amp.base.errors import printable
 from amp.base.formats import format_named
 from amp.base.sites import underlined
-from amp.policy.policy import dump, kept_entries, recipe_names
+from amp.policy.policy import dump, kept_entries
 from amp.policy.site_entry import ROOT, SiteEntry
 
 _MOST_FINDINGS, _MOST_ENTRIES = 10, 20
@@ -49,8 +49,10 @@ def verdict(report: Outcome) -> str:
             "Seed its random numbers, or pass it a Generator as an argument."
         )
     under = f"{given.policy.dtype} at level {given.policy.level}"
-    if recipes := recipe_names(given.policy):
-        under += f" with {' and '.join(recipes)} matmuls"
+    if plan := report.plan:
+        taken = {product.given or plan.wide for product in plan.products}
+        matmuls = " and ".join(name for name in plan.shares if name in taken)
+        under = f"{given.policy.dtype} with its matmuls in {matmuls}"
     if report.passed and (changed := changed_answers(given)):
         measure = "relative L2 error" if given.criterion.metric is L2 else "KL divergence"
         return f"PASS in {measure} only: {name} in {under} ({figures(given)}). {changed}"
@@ -178,8 +180,10 @@ def plain_fix(report: Outcome) -> list[str]:
 def plan_code(report: Outcome) -> list[str]:
     if not (report.plan and report.plan.code):
         return []
-    heading = "apply_policy only simulates the recipes. To run them, give torchao these filters:"
-    return [heading, *(f"    {line}".rstrip() for line in report.plan.code.splitlines())]
+    return [
+        matmul_text.FILTERS,
+        *(f"    {line}".rstrip() for line in report.plan.code.splitlines()),
+    ]
 
 
 def policy_text(report: Outcome) -> str:

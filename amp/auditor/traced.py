@@ -7,7 +7,7 @@ import functools
 import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -39,9 +39,9 @@ from amp.compiling.reach import Reach
 from amp.ir.graph import Node, Value
 from amp.passes.autodiff import Step
 from amp.policy.lists import listed_ops
-from amp.policy.policy import Policy, listing, mentions_recipes
+from amp.policy.policy import Policy, listing, mentions_recipes, recipe_names
 from amp.policy.rule import Reason
-from amp.policy.scope import PLAIN, Request, entering
+from amp.policy.scope import PLAIN, Request, Scope, entering
 from amp.policy.site_entry import SiteEntry, shape_text
 from amp.primitives import Kind, Primitive, convolution, linalg, movement, reductions, scans
 from amp.primitives.elementwise import add, cast, divide, maximum, subtract, where
@@ -87,6 +87,7 @@ class TracedSubject:
             if is_plain_array(x) and is_float(x.dtype) and np.isnan(x).any()
         ]
         self._function, self._batches, self._given, self._store = function, batches, given, store
+        self.recipes: Set[str] = set()
         self._reach = Reach([((), function), ((), batches)])
         self.in_float64 = any(
             is_plain_array(x) and is_inexact(x.dtype) and x.dtype not in (*FORMATS, COMPLEX64)
@@ -120,6 +121,7 @@ class TracedSubject:
                     functools.partial(translator.gradient, scale), weights, watched, grads
                 )
             self._note(policy, boundary.region.call)
+        self.recipes |= translator.inner_recipes()
         if not outputs:
             raise ValueError(f"{self.name} returns no array or number to compare")
         return outputs
@@ -209,6 +211,13 @@ class _Translator:
         self._incoming: defaultdict[Value, list[Key]] = defaultdict(list)
         self._matmuls: dict[int, tuple[Matmul, Rounded]] = {}
         """The matmul of each product, by the id of its `Rounded`, which is kept alive here."""
+        self._scopes: set[Scope] = set()
+
+    def inner_recipes(self) -> set[str]:
+        """Return the recipes of the autocasts that were open inside the audited function."""
+        requests = {x for scope in self._scopes for x in scope.requests}
+        inner = (x.policy for x in requests if x.policy and not (x.imposed or x.audited))
+        return {name for policy in inner for name in recipe_names(policy)}
 
     def product(self, node: Node, operands: Sequence[Term], out: Term) -> None:
         """Show the observer a product that a recipe rounds."""
@@ -217,7 +226,9 @@ class _Translator:
             return
         if rounded.part == "forward":
             op, weight = node.op.listed_name, node.inputs[rounded.roles[1] == "weight"]
-            entry = dataclasses.replace(_entry(node.site, op), shape=shape_text(weight.shape))
+            # What was computed may be an activation, as in `w @ x`, whose shape is the batch's.
+            shape = None if self._sources(weight) else shape_text(weight.shape)
+            entry = dataclasses.replace(_entry(node.site, op), shape=shape)
             for part in filter(None, (rounded, *rounded.gradients)):
                 self._matmuls[id(part)] = Matmul(entry, op, place_of(node.site)), part
         if rounded.operands:
@@ -225,6 +236,7 @@ class _Translator:
             self._observer.products(self._matmuls[id(rounded)][0], rounded, left, right)
 
     def forward(self, node: Node, operands: Sequence[Term], out: Term) -> None:
+        self._scopes.add(node.scope)
         self.product(node, operands, out)
         if node.op.kind is Kind.MOVEMENT or (node.op is cast and not node.explicit):
             source = node.inputs[0]

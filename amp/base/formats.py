@@ -5,6 +5,7 @@ ONNX and PyTorch front ends derive what they know of a format from that record.
 """
 
 import functools
+import re
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -105,7 +106,11 @@ def parse_format(spelling: object) -> np.dtype:
     else:
         name = str(spelling)
     if (dtype := _SPELLINGS.get(name.strip().lower())) is None:
-        raise unknown_name("dtype", name, [f.name for f in _DECLARED])
+        error = unknown_name("dtype", name, [f.name for f in _DECLARED])
+        is_narrower = re.search(r"[a-z][48]($|_)", name.lower())
+        raise ValueError(
+            f"{error}{' Below 16 bits, give a recipe as `matmul`.' * bool(is_narrower)}"
+        )
     return dtype
 
 

@@ -172,9 +172,12 @@ def rounded_by(recipes: Recipes, weight: int | None) -> Rounded | None:
 
 
 def recipe_name(name: object, *, or_none: bool = False) -> str:
-    """Return a recipe's name as it is declared, or raise with the nearest."""
+    """Return a recipe's name as it is declared, whatever its letter case."""
     spelt = name.strip().lower() if isinstance(name, str) else name
-    return choice("recipe", spelt, [*ROUNDINGS, *[NO_RECIPE] * or_none])
+    valid = [*ROUNDINGS, *[NO_RECIPE] * or_none]
+    if not isinstance(spelt, str) or spelt not in valid:  # The nearest name would often mislead.
+        raise ValueError(f"unknown recipe {name!r}. Valid: {', '.join(valid)}.")
+    return spelt
 
 
 def parse_recipes(given: object) -> Recipes:

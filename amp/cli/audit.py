@@ -51,7 +51,8 @@ def audit(
         Path | None, typer.Option(help="Hugging Face: a file of prompts, one on each line.")
     ] = None,
     dtype: Annotated[
-        str | None, typer.Option(help=f"{NARROW_NAMES} [default: the decorator's].")
+        str | None,
+        typer.Option(help=f"{NARROW_NAMES}, or with --matmul float32 [default: the decorator's]."),
     ] = None,
     level: Annotated[
         str | None,
@@ -90,7 +91,7 @@ def audit(
 ) -> None:
     """Name the line that breaks in 16 bits, and write the fix."""
     with reported():
-        parse_list(matmul)
+        recipes = parse_list(",".join(matmul)) if matmul else None
         written = [json, html, write_policy]
         pretrained = pretrained_name(target)
         in_folder = map(str, Path(pretrained).glob("*.*")) if pretrained else ()
@@ -108,7 +109,7 @@ def audit(
 
                 batches = [(x, load_batch(x)) for x in inputs or ()]
                 shapes = dict(map(_shape, shape or ()))
-                job = Job(target, dtype, level, policy, keep_io_types, matmul)
+                job = Job(target, dtype, level, policy, keep_io_types, recipes)
                 for destination in destinations.files(written):
                     job.source.protect(destination)
                 report, _, unverified = job.audit(
@@ -118,7 +119,7 @@ def audit(
                 raise ValueError("--shape, --strict and --no-keep-io-types are for ONNX models")
             else:
                 options: dict[str, Any] = {"dtype": dtype, "level": level, "policy": policy}
-                options |= {"matmul": matmul}
+                options |= {"matmul": recipes}
                 options |= {"rtol": rtol, "headroom": headroom, "metric": load_metric(metric)}
                 options |= {"grad": grad, "keep_fp32": keep_fp32 or (), "frozen": frozen or ()}
                 if pretrained:

@@ -38,7 +38,7 @@ KeepIoTypes = Annotated[
     bool, typer.Option(help="ONNX: keep float32 inputs and outputs, or make them 16-bit too.")
 ]
 Matmul = Annotated[
-    str | None,
+    list[str] | None,
     typer.Option(
         metavar="RECIPES",
         help="Find the matmuls that can go below 16 bits. Give a recipe, or several from the "

@@ -10,6 +10,7 @@ import numpy as np
 
 from amp.backends.updates import MultiTensor, Storage, Weights
 from amp.base import trees
+from amp.base.containers import reachable
 from amp.base.devices import Device, common_device, device_of, on_device
 from amp.base.formats import (
     COMPLEX64,
@@ -23,6 +24,7 @@ from amp.base.formats import (
 )
 from amp.base.sites import caller
 from amp.base.trees import Tree
+from amp.ops.packing import PackedInt8
 from amp.optim.carried import Carried
 from amp.optim.placement import check_on, kernels_for
 from amp.optim.store import StateLayout, WeightStore
@@ -55,9 +57,10 @@ class Parameters:
             check_on(device, leaves[i], f"the parameter {self._paths[i]!r}", "others")
         owners = [(self._paths[i], places[0]) for places in floats for i in places]
         whole = [(self._paths[i], -1) for i, x in enumerate(leaves) if is_plain_array(x)]
-        fixed = trees.matching("frozen", frozen, [*owners, *whole]) - {
-            -1
-        }  # integers are never trained
+        # Integers are never trained, and nor are the scales of a packed weight.
+        scales = {id(x.scale) for _, x in reachable(params) if type(x) is PackedInt8}
+        fixed = trees.matching("frozen", frozen, [*owners, *whole]) - {-1}
+        fixed |= {places[0] for places in floats if id(leaves[places[0]]) in scales}
         kept = trees.matching("keep_fp32", keep_fp32, owners)
         undecayed = trees.matching("no_decay", no_decay, owners)
         self._places = [places for places in floats if places[0] not in fixed]

@@ -107,7 +107,8 @@ class CastInserter:
             _, scale, levels = node.inputs
             self._grids[node.output] = grid_of_quantised(scale, scale.shape, levels.constant)
         elif node.inputs and (grid := self._grids.get(node.inputs[0])):
-            self._grids[node.output] = grid_after(node.op, node.attrs, grid, node.output.dtype)
+            shape = node.inputs[0].shape
+            self._grids[node.output] = grid_after(node.op, node.attrs, grid, shape, node.output)
 
     def run(self, nodes: Sequence[Node], seen: set[Node] | None = None) -> list[Node]:
         """Return `nodes` with their casts. `seen` has the nodes that come before a subgraph."""

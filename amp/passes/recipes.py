@@ -14,6 +14,7 @@ import numpy as np
 from amp.base.formats import FORMATS
 from amp.base.recipes import Rounded, Rounding, Scaling, rounded_by
 from amp.base.sites import Site
+from amp.ir.graph import Value
 from amp.policy.policy import Policy, listing, recipes_at
 from amp.policy.rule import Reason
 from amp.policy.site_entry import SiteEntry
@@ -93,15 +94,19 @@ def grid_of_quantised(maxima: Any, shape: Shape, levels: int) -> Grid | None:
     return Grid(maxima, levels, None if shape in ((), (1,)) else -1) if levels < 128 else None
 
 
-def grid_after(op: Primitive, attrs: Mapping[str, Any], grid: Grid, dtype: np.dtype) -> Grid | None:
-    """Return the grid of an op's result of `dtype`, given that of its first operand.
+def grid_after(
+    op: Primitive, attrs: Mapping[str, Any], grid: Grid, shape: Shape, out: Value
+) -> Grid | None:
+    """Return the grid of an op's result, given the grid and the shape of its first operand.
 
     A cast to 16 bits moves a value by less than half a step, so rounding finds its code again.
     """
-    if dtype not in FORMATS and dtype != np.float64:
+    if out.dtype not in FORMATS and out.dtype != np.float64:
         return None
     if op is movement.transpose and grid.axis is not None:
         axes = list(attrs["axes"])
         return grid._replace(axis=axes.index(grid.axis % len(axes)) - len(axes))
+    if op is movement.reshape and grid.axis is not None:
+        return grid if out.shape[grid.axis :] == shape[grid.axis :] else None
     is_moved = op in (movement.reshape, movement.transpose, movement.getitem)
     return grid if op in _KEEP_EVERY_ELEMENT or (is_moved and grid.axis is None) else None

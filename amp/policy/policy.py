@@ -237,6 +237,19 @@ def without_recipes(policy: Policy) -> Policy:
     return dataclasses.replace(policy, matmul=None, sites=policy._kept)
 
 
+def with_nested_recipes(merged: Policy, outer: Policy, inner: Policy) -> Policy:
+    """Return `merged` with the recipes that hold inside two nested autocasts.
+
+    The inner one's own recipe wins, and float32 inherits none. The outer one's site entries win
+    over all, so that a plan holds around any model.
+    """
+    inherited = parse_recipes(None if inner.dtype == "float32" == merged.dtype else outer.matmul)
+    entries = (x for x in inner._with_recipes if x not in outer._with_recipes)
+    sites = [*merged._kept, *entries, *outer._with_recipes]
+    matmul = parse_recipes(inner.matmul).over(inherited)
+    return dataclasses.replace(merged, matmul=matmul, sites=sites)
+
+
 def recipes_at(
     policy: Policy,
     op: str,

@@ -11,7 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from amp.base.formats import COMPLEX64, FLOAT32, MINIFLOATS, is_float, is_narrow
-from amp.policy.policy import Policy, laid_over, mentions_recipes, without_recipes
+from amp.policy.policy import (
+    Policy,
+    laid_over,
+    mentions_recipes,
+    with_nested_recipes,
+    without_recipes,
+)
 
 
 class Request(NamedTuple):
@@ -71,14 +77,13 @@ def entering(outer: Scope, request: Request) -> Scope:
         policy = None  # An audit is running the function as it would run without amp.
     elif policy is not None and outer.policy is not None:
         if outer.imposed and (policy.dtype != "float32" or request.audited):
-            # The audit has the audited function's recipes in its own policy, or is trying others.
-            is_reference = outer.policy.dtype == "float32" and not mentions_recipes(outer.policy)
-            inner = without_recipes(policy) if is_reference or request.audited else policy
-            policy = laid_over(inner, outer.policy, ())
-        elif policy.dtype == "float32" and "dtype" not in request.inherited:
-            policy = laid_over(without_recipes(outer.policy), policy, request.inherited)
+            merged = laid_over(policy, outer.policy, ())
         else:
-            policy = laid_over(outer.policy, policy, request.inherited)
+            merged = laid_over(outer.policy, policy, request.inherited)
+        # An audit has the audited function's own recipes in its policy, and first runs with none.
+        is_audited_apart = outer.imposed and (request.audited or not mentions_recipes(outer.policy))
+        inner = without_recipes(policy) if is_audited_apart else policy
+        policy = with_nested_recipes(merged, outer.policy, inner)
     return replace(
         outer,
         requests=(*outer.requests, request),

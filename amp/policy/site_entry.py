@@ -56,7 +56,7 @@ class SiteEntry:
             raise ValueError(f"a site is a mapping of {', '.join(_KEYS)}; got {entry!r}")
         for key, text in entry.items():
             choice("site key", key, _KEYS)
-            if key != "matmul" and not isinstance(text, str | None):
+            if key not in ("matmul", "shape") and not isinstance(text, str | None):
                 raise ValueError(f"a site's {key} must be text; put quotes around {text!r}")
         fields = {key: text for key, text in entry.items() if text}
         if "matmul" in entry:  # Even an empty value must not keep the site in float32.
@@ -117,7 +117,7 @@ def shape_text(shape: tuple[int, ...]) -> str:
 def _shape(entry: Mapping[str, Any]) -> str:
     if "matmul" not in entry or "function" not in entry:
         raise ValueError(f"the site {dict(entry)!r} gives a shape, so it needs function and matmul")
-    if not (sizes := re.fullmatch(r"\s*(\d+)\s*[xX]\s*(\d+)\s*", entry["shape"])):
+    if not (sizes := re.fullmatch(r"\s*(\d+)\s*[xX]\s*(\d+)\s*", str(entry["shape"]))):
         raise ValueError(f"a site's shape is ROWSxCOLUMNS, as in 768x3072; not {entry['shape']!r}")
     return shape_text(tuple(map(int, sizes.groups())))
 

@@ -130,7 +130,7 @@ def _execute(
     if op is fake_quantize:
         out.grid = _grid_of(*terms[1:])
     elif terms[0].grid is not None:
-        out.grid = grid_after(op, attrs, terms[0].grid, out.dtype)
+        out.grid = grid_after(op, attrs, terms[0].grid, np.shape(terms[0].data), out.identity())
 
     tapes = terms[0].tapes
     for term in terms:

@@ -99,10 +99,10 @@ def test_a_common_offset_is_named():
 def test_the_verdict_is_on_the_first_recipe_everywhere():
     report = audited(lambda w, x: x @ w[0], matmul="int8", rtol=0.03)
     w, x = weights(3), inputs(0)
-    assert (report.passed, report.policy.matmul) == (True, "int8")
+    assert (report.passed, [entry.matmul for entry in report.policy.sites]) == (True, ["int8"])
     error = relative_error(amp.autocast(matmul="int8")(np.matmul)(x, w[0]), x @ w[0])
     assert report.error == pytest.approx(error, rel=0.05)
-    assert "with int8 matmuls" in str(report).splitlines()[0]
+    assert "with its matmuls in int8 (" in str(report).splitlines()[0]
 
 
 def test_the_gradients_get_recipes_of_their_own():
@@ -172,6 +172,54 @@ def test_a_fix_that_16_bits_need_comes_first():
 def test_top1_ranks_products_by_their_divergence():
     report = audited(with_outlier, matmul="int8", metric="top1", rtol=0.05)
     assert list(formats(report).values()) == ["int8", "float16", "int8"]
+
+
+def nested(block):
+    def model(w, x):
+        h = x + x @ w[0] / 4
+        with block:
+            return h @ w[1]
+
+    return model
+
+
+@pytest.mark.parametrize("matmul", [None, "int8", "nvfp4,int8"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        nested(amp.autocast(matmul="nvfp4")),
+        nested(amp.autocast("float32", matmul="nvfp4")),
+        amp.autocast(matmul="nvfp4")(nested(amp.autocast())),
+        amp.autocast(policy=amp.Policy(sites=[{"function": "model", "matmul": "nvfp4"}]))(
+            nested(amp.autocast())
+        ),
+    ],
+    ids=["block", "float32 block", "decorator", "site"],
+)
+def test_a_plan_holds_around_a_model_that_has_recipes_of_its_own(model, matmul):
+    report, w, x = audited(model, matmul=matmul, rtol=0.03), weights(3), inputs(9)
+    assert matmul or (not report.passed and "nvfp4" in str(report).splitlines()[0])
+    exact = (x + x @ w[0] / 4) @ w[1]
+    assert relative_error(amp.autocast(policy=report.policy)(model)(w, x), exact) < 0.03
+
+
+def test_no_plan_narrows_what_the_user_has_left_wide():
+    report = audited(nested(amp.autocast(matmul="none")), matmul="int8", rtol=0.03)
+    assert formats(report) == {("x @ w[0]", "forward"): "int8"}
+    spared = amp.Policy(sites=[{"function": "with_outlier", "source": "h @ w[2]", "matmul": None}])
+    report = audited(with_outlier, matmul="int8", policy=spared)
+    assert list(formats(report).values()) == ["int8", "float16", "float16"]
+    assert "has `none` for 33% of the FLOPs" in str(report)
+
+
+def test_a_plan_for_weights_on_the_left_does_not_depend_on_the_batch_size():
+    def model(w, x):
+        for weight in (w[0][:32], w[1][:, :32], w[2]):
+            x = np.tanh(weight @ x)
+        return x
+
+    report = amp.audit(model, weights(3), inputs(0).T, matmul="int8", rtol=0.05)
+    assert [(entry.shape, entry.matmul) for entry in report.policy.sites] == [(None, "int8")]
 
 
 def test_the_json_is_version_2_with_every_key_of_the_sample(report):

@@ -69,6 +69,25 @@ def test_fake_quantised_operands_keep_their_grid_under_int8(backend, rng, mode, 
     assert "rounded=int8_given" in str(amp.make_graph(model)(x, w))
 
 
+@each_mode
+def test_einsum_keeps_the_grid(rng, mode):
+    x, w = rng.standard_normal((2, 50, 50), FLOAT32)
+    of_x, of_w = QUANTISERS["clipped"]
+    model = amp.autocast("float32", matmul="int8")(
+        lambda x, w: np.einsum("bk,kn", of_x(x), of_w(w))
+    )
+    assert_rounded_once(mode(model)(x, w), of_x(x).astype(float) @ of_w(w))
+
+
+def test_the_optimizer_trains_an_adapter_and_leaves_a_packed_weight_alone(rng):
+    x, w, a = rng.standard_normal((3, 16, 16), FLOAT32)
+    params = {"base": ops.pack_int8(w), "a": a}
+    opt = amp.MixedPrecision(amp.optim.AdamW(0.1, weight_decay=0.5), params, dtype="bfloat16")
+    opt.minimize(lambda p, x: np.mean((x @ p["a"] @ p["base"]) ** 2), x)
+    np.testing.assert_array_equal(x @ opt.params["base"], x @ params["base"])
+    assert (opt.master["a"] != a).all()
+
+
 def test_insert_casts_finds_the_grid_too(rng):
     x, w = rng.standard_normal((2, 50, 50), FLOAT32)
     of_x, of_w = QUANTISERS["clipped"]

@@ -99,12 +99,13 @@ def test_operands_are_cast_before_they_are_rounded():
     [
         lambda x, w: (w.T @ x.mT).mT,
         lambda x, w: np.einsum("btk,kn->btn", x, w),
+        lambda x, w: np.einsum("kn,...k->...n", w, x),
         lambda x, w: np.tensordot(x, w, 1),
         lambda x, w: ops.matmul_with_flatten(x, w, x_num_col_dims=2),
         lambda x, w: ops.addmm(np.zeros(130), x.reshape(-1, 150), w).reshape(2, 70, 130),
         amp.recompute(layer),
     ],
-    ids=["left", "einsum", "tensordot", "flatten", "addmm", "recompute"],
+    ids=["left", "einsum", "einsum from the left", "tensordot", "flatten", "addmm", "recompute"],
 )
 def test_every_spelling_takes_the_recipe(spelling, recipe, mode):
     x, w, g = arrays((2, 70, 150), (150, 130), (2, 70, 130))
@@ -121,6 +122,20 @@ def test_each_product_can_have_a_recipe_of_its_own(mode, part):
     expected[part] = products(x, w, g, "mxfp4")[part]
     function = mode(amp.autocast("bfloat16", matmul={name: "mxfp4"})(layer))
     assert_products(three_products(function, x, w, g), expected)
+
+
+@each_mode
+@pytest.mark.parametrize(
+    "spelling", [np.matmul, np.matvec, np.inner, lambda *xs: np.einsum("nk,k", *xs)]
+)
+def test_a_matrix_beside_a_vector_is_the_weight(mode, spelling):
+    w, h, g = arrays((130, 150), (150,), (130,))
+    matmul = {"forward": "float8_blockwise", "weight_gradient": "mxfp4"}
+    function = mode(amp.autocast("bfloat16", matmul=matmul)(lambda w, h: spelling(w, h)))
+    y, dw, dh = three_products(function, w, h, g)
+    assert_rounded_once(y, products(h, w.T, g, "float8_blockwise")[0])
+    assert_rounded_once(dw, products(h, w.T, g, "mxfp4")[2].T)
+    assert_rounded_once(dh, exactly(h, w.T, g)[1])
 
 
 def attend(q, k):
@@ -145,7 +160,7 @@ def test_a_product_with_no_weight_is_rounded_only_if_a_site_names_it(mode):
 @each_mode
 def test_attention_and_dot_products_keep_16_bits_unless_named(mode):
     def model(q, k):
-        return ops.attention(q, k, k).sum() + q[0, 0] @ k[0, 0]
+        return ops.attention(q, k, k).sum() + q[0, 0] @ k[0, 0] + np.einsum("ij,ij", q[0], q[1])
 
     def under(**options):
         function = mode(amp.autocast(policy=amp.Policy("bfloat16", **options))(model))

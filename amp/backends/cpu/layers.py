@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from amp.backends.cpu.runtime import Library, core, empty, including, is_float_array
+from amp.backends.cpu.runtime import Library, core, empty, including, is_addressable
 from amp.backends.protocol import Attrs, Operands
 from amp.base.formats import BOOL, FORMATS, Array
 
@@ -20,7 +20,7 @@ _kernels = Library(
 
 def dropout(operands: Operands, attrs: Attrs, dtype: Any) -> Array:
     x, scale, key = operands
-    if not is_float_array(x) or dtype not in FORMATS or np.ndim(scale):
+    if not is_addressable(x) or dtype not in FORMATS or np.ndim(scale):
         return None
     x, out = x if x.flags.c_contiguous else core.amp_cast(x, x.dtype, False), empty(x.shape, dtype)
     ends = (x.ctypes.data, FORMATS[x.dtype].code, out.ctypes.data, FORMATS[dtype].code)
@@ -36,7 +36,7 @@ def dropout_mask(operands: Operands, attrs: Attrs, _: Any) -> Array:
 
 def pool_argmax(operands: Operands, attrs: Attrs, _: Any) -> Array:
     (x,) = operands
-    if not is_float_array(x):
+    if not is_addressable(x):
         return None
     strides = [stride // x.itemsize for stride in x.strides]
     sweeps = [

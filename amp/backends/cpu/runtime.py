@@ -132,7 +132,7 @@ def empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     return core.amp_empty(dtype, len(shape), (ctypes.c_ssize_t * len(shape))(*shape))
 
 
-def is_float_array(x: object) -> bool:
+def is_addressable(x: object) -> bool:
     """Return whether `x` is an array of floats that a kernel can be given the address of."""
     if type(x) is not np.ndarray:
         return False

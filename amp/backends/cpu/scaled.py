@@ -8,7 +8,7 @@ from ctypes import c_int, c_int64, c_void_p
 import numpy as np
 
 from amp.backends.cpu import movement
-from amp.backends.cpu.runtime import Library, core, empty, including, is_float_array
+from amp.backends.cpu.runtime import Library, core, empty, including, is_addressable
 from amp.backends.protocol import Attrs, Operands
 from amp.base.formats import FLOAT32, FORMATS, INT8, MATMUL_CODES, Array
 from amp.base.recipes import Pair, Rounding, Scaling
@@ -26,7 +26,7 @@ _kernels = Library(
 
 def round_to(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
     (x,) = operands
-    if not is_float_array(x) or dtype != FLOAT32:
+    if not is_addressable(x) or dtype != FLOAT32:
         return None
     result = _rounded(x, attrs["rounding"])
     return result if result.flags.c_contiguous else core.amp_cast(result, FLOAT32, False)
@@ -36,7 +36,7 @@ def matmul(operands: Operands, attrs: Attrs, dtype: np.dtype | None) -> Array:
     x, y, *given = operands
     pair: Pair | None = attrs["rounded"].operands
     is_packed = type(y) is np.ndarray and y.dtype == INT8 and pair and pair[1].is_given
-    if dtype not in FORMATS or not (is_float_array(x) and (is_packed or is_float_array(y))):
+    if dtype not in FORMATS or not (is_addressable(x) and (is_packed or is_addressable(y))):
         return None
     if not core.amp_has_matmul() or x.shape[-1] != y.shape[-2] or not y.size:
         return None

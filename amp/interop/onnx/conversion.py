@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from amp.auditor import matmul_text
-from amp.auditor.matmul_plan import Request
+from amp.auditor.matmul_plan import RecipeRequest
 from amp.auditor.metrics import L2
 from amp.auditor.report import Report
 from amp.auditor.trials import PROGRESS, Trial
@@ -26,7 +26,7 @@ from amp.interop.onnx.rewriting import rewrite
 from amp.interop.onnx.subject import comparable
 from amp.interop.onnx.tensors import is_narrow
 from amp.interop.onnx.verification import Reference
-from amp.policy import Policy
+from amp.policy.policy import Policy, mentions_recipes
 
 _MOST_FINDINGS = 3
 _NOTHING_RUN = "NOT VERIFIED: without inputs, nothing was run, and it may overflow."
@@ -64,8 +64,13 @@ class Conversion:
     unverified: tuple[str, ...]
     """The notes that name something which was not verified."""
 
+    @property
+    def is_int8(self) -> bool:
+        """Whether its narrow products are on integers, and not in 16 bits."""
+        return mentions_recipes(self.policy)
+
     def __repr__(self) -> str:
-        is_int8, plan = self.policy.dtype == "float32", self.report and self.report.plan
+        is_int8, plan = self.is_int8, self.report and self.report.plan
         name = "int8" if is_int8 else self.policy.dtype
         narrow = "int8" if is_int8 else f"16-bit, with {self.casts} casts"
         lines = [
@@ -164,7 +169,7 @@ def convert(
     )
 
 
-def _check_expressible(request: Request, planner: Planner) -> None:
+def _check_expressible(request: RecipeRequest, planner: Planner) -> None:
     if others := [name for name in request.recipes if name != "int8"]:
         raise ValueError(
             f"onnxruntime has no CPU kernel for {others[0]}, so a model can be written only with "
@@ -173,7 +178,7 @@ def _check_expressible(request: Request, planner: Planner) -> None:
     if request.given.dtype != "float32":
         raise ValueError(
             f"int8 products cannot be written with {request.given.dtype} around them, since their "
-            "kernels take float32. Start from the float32 model, and give no other dtype."
+            "kernels take float32. Start from the float32 model, and give the dtype float32."
         )
     integers.check(planner.model, planner.recipes(request.given))
 

@@ -11,7 +11,7 @@ _COUNTS = ("low_products", "products", "casts", "size", "source_size")
 
 def render(result: Conversion | ConversionError, source: Path, destination: Path) -> str:
     document = {
-        "version": 2 if isinstance(result, Conversion) and result.policy.dtype == "float32" else 1,
+        "version": 2 if isinstance(result, Conversion) and result.is_int8 else 1,
         "status": _status(result),
         "source": str(source),
         "destination": str(destination),

@@ -2,10 +2,10 @@
 
     y = MatMul(x, w)    ->    d = the largest magnitude of each row of x, over 127
                               q = QuantizeLinear(x * (1 / d), zero point 128)
-                              y = Cast(MatMulInteger(q, codes of w)) * (scales of w * m) * (d / m)
+                              y = Cast(MatMulInteger(q, codes of w)) * (scales of w * 1) * d
 
-Here `m` is the largest `d`. It changes no value, but onnxruntime fuses the cast and the first
-multiplication into its kernel only if that has a scalar which is not a constant.
+That 1 is computed from `d`, since onnxruntime fuses the cast and the first multiplication into its
+kernel only if that has a scalar which is not a constant.
 """
 
 import functools
@@ -92,10 +92,10 @@ class _Writer:
         turns, zero = node.attributes.get_int("transA", 0), self._scalar(np.uint8, _ZERO_POINT)
         if (key := (x, turns, node.graph)) not in self._rows:
             self._rows[key] = self._quantised(self._op("Transpose", x) if turns else x, zero)
-        (codes, largest, relative), (weight, scales) = self._rows[key], self._weight(node)
+        (codes, one, row_scales), (weight, scales) = self._rows[key], self._weight(node)
         sums = self._op("MatMulInteger", codes, weight, zero, *[zero] * (not self.signed))
         y = self._op("Cast", sums, to=ir.DataType.FLOAT.value)
-        y = self._op("Mul", self._op("Mul", y, self._op("Mul", largest, scales)), relative)
+        y = self._op("Mul", self._op("Mul", y, self._op("Mul", one, scales)), row_scales)
         alpha, beta = (node.attributes.get_float(name, 1.0) for name in ("alpha", "beta"))
         y = self._times(y, alpha)
         if added and added[0] is not None and beta:
@@ -106,15 +106,18 @@ class _Writer:
         y.name, sums.producer().name = name, node.name  # type: ignore[union-attr]
 
     def _quantised(self, x: ir.Value, zero: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
-        """Return the codes of `x`, the largest of its rows' scales, and their ratios to that."""
+        """Return the codes of `x`, a computed 1, and the scales of its rows."""
         lowest = self._op("Neg", self._along_rows("ReduceMin", x))  # Abs would write all of x.
         size = self._op("Max", self._along_rows("ReduceMax", x), lowest)
-        scales = self._op("Div", size, self._scalar(np.float32, 127))
+        # ReduceMax drops a NaN. Zero times the row's sum makes the scale NaN, as an inf must too.
+        total = self._op("Mul", self._along_rows("ReduceSum", x), self._scalar(np.float32, 0))
+        scales = self._op("Div", self._op("Add", size, total), self._scalar(np.float32, 127))
         floored = self._op("Max", scales, self._scalar(np.float32, 1e-12))
         scaled = self._op("Mul", x, self._op("Reciprocal", floored))
         codes = self._op("QuantizeLinear", scaled, self._scalar(np.float32, 1), zero)
-        largest = self._op("ReduceMax", floored, keepdims=0)
-        return codes, largest, self._op("Div", scales, largest)
+        are_nan = self._op("Cast", self._op("IsNaN", scales), to=ir.DataType.FLOAT.value)
+        any_nan = self._op("ReduceMax", are_nan, keepdims=0)
+        return codes, self._op("Max", any_nan, self._scalar(np.float32, 1)), scales
 
     def _weight(self, node: ir.Node) -> tuple[ir.Value, ir.Value]:
         stored = products.stored_weight(node)
@@ -131,7 +134,7 @@ class _Writer:
         return self._weights[key]
 
     def _along_rows(self, op: str, x: ir.Value) -> ir.Value:
-        if self._model.opset_imports[""] < 18:
+        if self._model.opset_imports[""] < (13 if op == "ReduceSum" else 18):
             return self._op(op, x, axes=[-1])
         return self._op(op, x, self._last_axis)
 

@@ -48,6 +48,8 @@ class Job:
         chosen = chosen_policy("onnx", None, policy, default, level, tries)
         self.policy, self.request = split_recipes(chosen, matmul)
         keep_io_types = flag("keep_io_types", keep_io_types)
+        if not keep_io_types and self.policy.dtype == "float32":
+            raise ValueError("inputs and outputs cannot be 16-bit if the dtype is float32")
         self.source = load(path)
         self.planner = Planner(self.source.model, keep_io_types=keep_io_types)
         if converted := self.planner.converted:

@@ -5,7 +5,7 @@ import functools
 import math
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ _ADDS: dict[str, Terms] = {"Add": "two", "Sub": "two", **dict.fromkeys(_SUMS, "m
 
 
 class OnnxSubject:
+    recipes: Set[str] = frozenset()
+
     def __init__(
         self, name: str, planner: Planner, batches: Sequence[Feeds], given: Policy
     ) -> None:

@@ -199,6 +199,7 @@ class _Forward:
             mode.scopes.pop()
 
     def _outermost(self, plan: AppliedPolicy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _check_not_exported(plan)
         if self.path == ROOT:
             _check_autocast(plan)
             if not torch.compiler.is_dynamo_compiling():
@@ -227,14 +228,16 @@ def _problems(root: torch.nn.Module, plan: AppliedPolicy) -> list[str]:
                 f"the policy keeps {summary(recast)} in float32, but the model was cast again "
                 "after apply_policy, which casts it itself."
             )
-    elif casting.in_autocast(casting.device_of(root.parameters())):
-        pass
-    elif plan.has_recipes and plan.low != torch.float32:
+        return problems
+    acts_anywhere = plan.has_recipes and plan.low == torch.float32
+    if acts_anywhere or casting.in_autocast(casting.device_of(root.parameters())):
+        return problems
+    if plan.has_recipes:
         return [
             "the policy's recipes do nothing: at level O1 they act only under torch.autocast, and "
             'the model runs outside it. For a float32 model, give the policy dtype="float32".'
         ]
-    elif storage.narrow_dtype(root):
+    if storage.narrow_dtype(root):
         problems.append(
             "the policy does nothing: at level O1 it acts only under torch.autocast, and this "
             '16-bit model runs outside it. Audit the model with level="O2".'
@@ -249,6 +252,15 @@ def _warn_if_traced(plan: AppliedPolicy) -> None:
             "Trace under torch.autocast and run the trace outside it, or use torch.export.",
             PrecisionWarning,
             3,
+        )
+
+
+def _check_not_exported(plan: AppliedPolicy) -> None:
+    """Refuse to export a simulation, whose graph would lose the gradient of its roundings."""
+    if plan.has_recipes and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        raise TypeError(
+            "the policy's recipes are only simulated, so the model cannot be exported or traced. "
+            "Give torchao the audit's filters, or export without them and use `amp convert`."
         )
 
 

@@ -56,9 +56,7 @@ def audit(
     def finished(report: Report, bench: Bench) -> None:
         if request is None:
             unaided.check(report, bench, subject)
-        has_run.append(True)
 
-    has_run: list[bool] = []
     rtol, headroom, metric = options.rtol, options.headroom, options.metric
     report = procedure.audit(
         subject, policy, rtol, headroom, metric, finished, subject.widen_arguments, request=request
@@ -68,7 +66,7 @@ def audit(
         report.notes += notes
     if report.status == "failed":
         report.notes.append(_restoring(target, policy))
-    if has_run and finish is not None:
+    if finish is not None and report.given.readings:  # It has none if float32 itself failed.
         finish(report, subject)
     return report
 

@@ -30,6 +30,7 @@ _NAMES = {
     "mm": ("input", "mat2"),
 }
 """The names of each product's tensor parameters."""
+_RANKS = {"addmm": 2, "bmm": 3, "mm": 2}
 
 
 class Factors(NamedTuple):
@@ -56,6 +57,8 @@ def factors_of(call: TorchCall) -> Factors | None:
     for x in call.operands():
         if x.dtype not in CASTABLE or x.layout != torch.strided or x.is_nested:
             return None
+    if call.op in _RANKS and any(x.ndim != _RANKS[call.op] for x in tensors[-2:]):
+        return None  # PyTorch will raise.
     if call.op == "linear":
         return Factors(tensors[0], tensors[1].t(), tensors[2])
     if call.op == "addmm":
@@ -100,7 +103,7 @@ def _product(
 
 def _are_plain_arrays(*operands: torch.Tensor) -> bool:
     """Return whether amp's kernels can read the tensors, and no tracer would miss what they do."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling():
         return False
     return all(type(x) in _PLAIN and x.is_cpu and is_measurable(x) for x in operands)
 
@@ -112,13 +115,18 @@ def _rows(x: torch.Tensor) -> torch.Tensor:
 class _ScaledMatmul(torch.autograd.Function):
     """Gives the float32 sums. Each product of the gradient rounds the unrounded operands afresh."""
 
+    generate_vmap_rule = True
+
     @staticmethod
     def forward(
-        context: Any, x: torch.Tensor, y: torch.Tensor, rounded: Rounded, watch: Watcher | None
+        x: torch.Tensor, y: torch.Tensor, rounded: Rounded, watch: Watcher | None
     ) -> torch.Tensor:
-        context.save_for_backward(x, y)
-        context.rounded, context.watch = rounded, watch
         return _product(x, y, rounded, watch)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+        x, y, context.rounded, context.watch = inputs
+        context.save_for_backward(x, y)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

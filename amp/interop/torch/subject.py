@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,8 @@ _MOST_REAL_FLOPS = 1e9
 
 class TorchSubject:
     """Runs a fresh copy of the model each time, from one seed, with PyTorch's own dtypes."""
+
+    recipes: Set[str] = frozenset()
 
     def __init__(
         self,

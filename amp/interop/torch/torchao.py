@@ -29,7 +29,7 @@ def filters(plan: MatmulPlan, model: torch.nn.Module) -> tuple[str, list[str]]:
         if names == {plan.wide}:
             continue
         if not isinstance(modules[path], torch.nn.Linear):
-            others.append(f"{path} ({type(modules[path]).__name__})")
+            others.append(type(modules[path]).__name__)
         elif len(names) > 1:
             mixed.append(path)
         else:
@@ -37,8 +37,9 @@ def filters(plan: MatmulPlan, model: torch.nn.Module) -> tuple[str, list[str]]:
 
     is_trained = any(product.part != "forward" for product in plan.products)
     code = "\n\n".join(_filter(name, paths, is_trained) for name, paths in layers.items())
+    classes = ", ".join(dict.fromkeys(others))
     notes = [
-        f"torchao converts only torch.nn.Linear, so no filter has {summary(others, 3)}.",
+        f"torchao converts only torch.nn.Linear, so no filter has the products of {classes}.",
         f"A filter gives a layer's three products one recipe, so none has {summary(mixed, 3)}.",
     ]
     return code, [note for note, cases in zip(notes, (others, mixed), strict=True) if cases]
@@ -55,7 +56,8 @@ def _filter(recipe: str, paths: list[str], is_trained: bool) -> str:
     )
     if is_trained and recipe == "float8":
         use = f"convert_to_float8_training(model, module_filter_fn=in_{recipe})"
+    elif is_trained or recipe not in _CONFIGS:
+        use = f"torchao has no stable configuration for {recipe}{' training' * is_trained}."
     else:
-        config = "config" if is_trained else _CONFIGS.get(recipe, "config")
-        use = f"quantize_(model, {config}, filter_fn=in_{recipe})"
+        use = f"quantize_(model, {_CONFIGS[recipe]}, filter_fn=in_{recipe})"
     return f"def in_{recipe}(module, name):\n    return name in {{\n{names}\n    }}\n# {use}"

@@ -98,6 +98,8 @@ def _summed(operand: Labelled, needed: str) -> Labelled:
 
 def _contract(first: Labelled, second: Labelled, needed: str) -> Labelled:
     (x, left), (y, right) = _summed(first, needed + second[1]), _summed(second, needed + first[1])
+    if x.ndim == 2 != y.ndim and not set(left) & set(right) & set(needed):
+        (x, left), (y, right) = (y, right), (x, left)  # A recipe looks for the weight on the right.
     sizes = dict(zip(left + right, x.shape + y.shape, strict=True))
     batch = "".join(n for n in left if n in right and n in needed)
     inner = "".join(n for n in left if n in right and n not in needed)
@@ -111,6 +113,8 @@ def _contract(first: Labelled, second: Labelled, needed: str) -> Labelled:
 
     x, y = as_matrices(x, left, rows, inner), as_matrices(y, right, inner, columns)
     names = batch + rows + columns
+    if not names:  # A dot product has no weight.
+        x, y = x[None], y[None]
     return (matmul(x, y) if inner else x * y).reshape([sizes[n] for n in names]), names
 
 

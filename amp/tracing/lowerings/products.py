@@ -21,11 +21,12 @@ def matmul(x1: Any, x2: Any) -> Array:
         return bind(linalg.matmul, x, y)
     if not (x.ndim and y.ndim) or x.shape[-1] != y.shape[-min(y.ndim, 2)]:
         np.matmul(shape_only(x), shape_only(y))  # raises NumPy's error for these shapes
-    if x.ndim == y.ndim == 1:  # At rank 2, either would pass for a weight and take a recipe.
-        return bind(linalg.matmul, x[None, None], y[None, :, None]).reshape(())[()]
+    if y.ndim == 1 and x.ndim <= 2:  # At rank 2, a recipe would take the vector for the weight.
+        product = bind(linalg.matmul, x if x.ndim > 1 else x[None, None], y[None, :, None])
+        return _scalar_if_0d(product.reshape(x.shape[:-1]))
     product = bind(linalg.matmul, x if x.ndim > 1 else x[None], y if y.ndim > 1 else y[:, None])
     rows, columns = x.shape[-2:-1], y.shape[-1:] if y.ndim > 1 else ()
-    return _scalar_if_0d(product.reshape(product.shape[:-2] + rows + columns))
+    return product.reshape(product.shape[:-2] + rows + columns)
 
 
 @lowers(np.dot)
@@ -40,7 +41,7 @@ def _dot(a: Any, b: Any) -> Array:
 def _inner(a: Any, b: Any) -> Array:
     if not (np.ndim(a) and np.ndim(b)):
         return array(a) * array(b)
-    return _scalar_if_0d(np.tensordot(a, b, (-1, -1)))
+    return matmul(a, b) if np.ndim(b) == 1 else np.tensordot(a, b, (-1, -1))
 
 
 @lowers(np.vdot)
@@ -57,6 +58,8 @@ def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Array:
 
 @lowers(np.matvec)
 def _matvec(x1: Any, x2: Any) -> Array:
+    if np.ndim(x1) == 2 and np.ndim(x2) == 1:
+        return matmul(x1, x2)
     return bind(linalg.matmul, array(x1), array(x2)[..., None])[..., 0]
 
 

@@ -1,4 +1,4 @@
-"""Convert to int8 and audit with recipes. onnxruntime's own run of the written file is the judge."""
+"""Convert to int8 and audit with recipes. The judge is onnxruntime's run of the file."""
 
 import json
 
@@ -76,12 +76,39 @@ def test_gemm_keeps_its_attributes_and_a_shared_weight_is_stored_once(model, out
     assert sum(len(x.dims) == 2 for x in onnx.load(out).graph.initializer) == 1
 
 
+@pytest.mark.parametrize("spoilt", [np.nan, np.inf])
+def test_a_non_finite_input_spoils_its_own_row_and_no_other(model, out, checked_run, spoilt):
+    source = model("g (float[B, 33] x) => (float[B, 8] y) { y = MatMul(x, w) }", w=noise(33, 8))
+    convert(source, out, matmul="int8")
+    x = noise(34, 33)
+    x[range(33), range(33)] = spoilt
+    (y,) = checked_run(out, {"x": x})
+    assert np.isnan(y[:33]).all()
+    assert_rounded_once(y[33], int8(x[33], noise(33, 8)))
+
+
+BRANCHES = """g (float[9, 70] x, bool c) => (float[9, 30] y) {
+    y = If(c) <then_branch = a () => (float[9, 30] p) { p = MatMul(x, w) },
+               else_branch = b () => (float[9, 30] q) { n = Neg(x) q = MatMul(n, w) }>
+}"""
+
+
+def test_a_branch_that_no_batch_enters_stays_wide_or_is_called_unverified(model, out):
+    source, feeds = model(BRANCHES, w=noise(70, 30)), {"x": noise(9, 70), "c": np.array(True)}
+    assert convert(source, out, feeds, matmul="int8", rtol=0.03, strict=True).low_products == 1
+    everywhere = amp.Policy("float32", matmul="int8")
+    with pytest.raises(ConversionError, match="no batch enters"):
+        convert(source, out, feeds, policy=everywhere, rtol=0.03, strict=True)
+
+
+def test_a_failing_policy_is_not_replaced_by_nodes_that_it_never_named(source, out):
+    policy = amp.Policy("float32", sites=[{"node": "fragile", "matmul": "int8"}])
+    with pytest.raises(ConversionError, match="can be in int8"):
+        convert(source, out, BATCHES, policy=policy, rtol=0.02)
+
+
 def test_a_product_inside_a_branch_is_converted(model, out, checked_run):
-    text = """g (float[9, 70] x, bool c) => (float[9, 30] y) {
-        y = If(c) <then_branch = a () => (float[9, 30] p) { p = MatMul(x, w) },
-                   else_branch = b () => (float[9, 30] q) { n = Neg(x) q = MatMul(n, w) }>
-    }"""
-    convert(model(text, w=noise(70, 30)), out, matmul="int8")
+    convert(model(BRANCHES, w=noise(70, 30)), out, matmul="int8")
     (y,) = checked_run(out, {"x": noise(9, 70), "c": np.array(False)})
     assert_rounded_once(y, -int8(noise(9, 70), noise(70, 30)))
 

@@ -45,7 +45,7 @@ def test_the_layers_go_narrow_and_the_head_is_named(matmul, rtol, in_8_bits, in_
 
     layers = [x for x in plan.products if x.matmul.place.name != "lm_head"]
     shares = [
-        sum(x.flops for x in layers if plan.bits_of(plan.format_of(x)) <= bits)
+        sum(x.flops for x in layers if plan.width_of(plan.format_of(x)) <= bits)
         / sum(x.flops for x in layers)
         for bits in (8, 4)
     ]

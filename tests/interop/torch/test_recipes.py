@@ -136,6 +136,44 @@ def test_the_plan_holds_under_apply_policy_and_its_filters_pick_the_same_layers(
         ]
 
 
+def test_the_filter_has_torchao_quantise_the_planned_layers():
+    quantization = pytest.importorskip("torchao.quantization", reason="torchao is not installed")
+    net, (new,) = Net(), batches(9)
+    report = amp.audit(net, batches=batches(0, 1), matmul="int8", dtype="float32")
+    real = copy.deepcopy(net)
+    code = report.plan.code.replace("# quantize_", "quantize_")
+    exec(code, vars(quantization) | {"model": real})
+    quantised = [name for name, x in real.named_children() if type(x.weight) is not nn.Parameter]
+    assert quantised == ["first", "last"]
+    with torch.no_grad():
+        assert 0.001 < (real(new) - net(new)).norm() / net(new).norm() < 0.01
+
+
+def test_a_layer_that_is_called_from_two_places_is_one_site():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(64, 64)
+
+        def forward(self, x):
+            return self.layer(self.layer(x))
+
+    report = amp.audit(Twice(), *batches(0), matmul="nvfp4,int8", rtol=0.03)
+    assert report.plan.shares == {"nvfp4": 0, "int8": 1, "float16": 0}
+
+
+def test_a_simulation_is_not_exported():
+    model = apply_policy(nn.Linear(64, 64), amp.Policy("float32", matmul="int8"))
+    with pytest.raises(TypeError, match="only simulated"):
+        torch.export.export(model, (*batches(0),))
+
+
+def test_vmap_rounds_each_item():
+    x, w = (t.float() for t in tensors((3, 8, 64), (64, 16)))
+    model = apply_policy(Product(torch.matmul), amp.Policy("float32", matmul="mxfp4"))
+    torch.testing.assert_close(torch.vmap(model, (0, None))(x, w), model(x, w))
+
+
 def test_gradients_are_planned_too():
     net = Net()
     report = amp.audit(net, batches=batches(0, 1), matmul="int8", grad=True, rtol=0.03)
