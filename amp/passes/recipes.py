@@ -89,9 +89,10 @@ def on_grid(int8: Rounding, grid: Grid | None, kept_axis: int) -> tuple[Rounding
     return int8.with_given_maxima(grid.levels), [grid.maxima]
 
 
-def grid_of_quantised(maxima: Any, shape: Shape, levels: int) -> Grid | None:
+def grid_of_quantised(maxima: Any, shape: Shape, levels: Any) -> Grid | None:
     """Return the grid of `fake_quantize`, whose channels are last. `shape` is the scale's."""
-    return Grid(maxima, levels, None if shape in ((), (1,)) else -1) if levels < 128 else None
+    fits_int8 = isinstance(levels, int) and levels < 128
+    return Grid(maxima, levels, None if shape in ((), (1,)) else -1) if fits_int8 else None
 
 
 def grid_after(

@@ -95,7 +95,7 @@ def test_the_log_is_the_hosts_and_only_a_sample_waits(cp, emulator, tmp_path):
         opt = new(xp, monitor=amp.Monitor(path))
         train(opt, xp, range(1))
         before = (emulator.synchronisations, emulator.event_waits)
-        train(opt, xp, range(1, 6))
+        train(opt, xp, range(1, 4))  # The next sample is due at step 4.
         assert (emulator.synchronisations, emulator.event_waits) == before
         opt.save(tmp_path / "saved")
         found = log.read(path)

@@ -65,10 +65,10 @@ def of_runs(planner: Planner, policy: Policy, reached: Set[ir.Graph]) -> list[st
             "NOT VERIFIED: no batch enters the branch or loop that holds the 16-bit nodes "
             f"{_named(idle)}. Add a batch that does."
         )
-    if idle := [node for node in plan.recipes if node.graph not in reached]:
+    if rounded := [node for node in plan.recipes if node.graph not in reached]:
         notes.append(
             "NOT VERIFIED: no batch enters the branch or loop that holds the nodes "
-            f"{_named(idle)}, which have a recipe. Add a batch that does."
+            f"{_named(rounded)}, which have a recipe. Add a batch that does."
         )
     if others := [
         f"{node.name}.{name}"

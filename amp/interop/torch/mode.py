@@ -235,4 +235,16 @@ def _opened(function: Any) -> Any:
     return opened
 
 
+def _compile_only_inlined(function: Any) -> None:
+    """Keep Dynamo from compiling a function by itself, as it would after a graph break.
+
+    Its guards take one tensor property for another, so `x.dtype` could return `x.ndim`.
+    """
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):  # since PyTorch 2.7
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+_compile_only_inlined(PolicyMode.__torch_function__)
 _OPENED_ATTENTION = _opened(torch.nn.functional.multi_head_attention_forward)

@@ -82,6 +82,18 @@ def test_a_compiled_model_is_simulated_too():
     assert_three_products(compiled, "mxfp8")
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:The .grad attribute")
+@pytest.mark.parametrize(
+    "policy", [amp.Policy("float32", matmul="nvfp4"), amp.Policy(sites=[{"module": "self_attn"}])]
+)
+def test_a_policy_survives_a_graph_break(policy):
+    torch.compiler.reset()
+    layer = apply_policy(nn.TransformerEncoderLayer(32, 4, 64, 0.0), policy)
+    x = torch.randn(5, 2, 32)
+    with torch.autocast("cpu", torch.float16, enabled=not policy.matmul):
+        torch.testing.assert_close(torch.compile(layer, backend="aot_eager")(x), layer(x))
+
+
 def test_a_batched_product_and_a_kept_module_take_no_recipe():
     q, k = tensors((2, 8, 32), (2, 32, 8))
     kept = amp.Policy("bfloat16", matmul="nvfp4", sites=[{"module": "."}])
@@ -137,12 +149,14 @@ def test_the_plan_holds_under_apply_policy_and_its_filters_pick_the_same_layers(
 
 
 def test_the_filter_has_torchao_quantise_the_planned_layers():
-    quantization = pytest.importorskip("torchao.quantization", reason="torchao is not installed")
+    from torchao import quantization
+
     net, (new,) = Net(), batches(9)
     report = amp.audit(net, batches=batches(0, 1), matmul="int8", dtype="float32")
     real = copy.deepcopy(net)
+    scope = vars(quantization) | {"model": real}
     code = report.plan.code.replace("# quantize_", "quantize_")
-    exec(code, vars(quantization) | {"model": real})
+    exec(code.replace("Config()", "Config(set_inductor_config=False)"), scope)
     quantised = [name for name, x in real.named_children() if type(x.weight) is not nn.Parameter]
     assert quantised == ["first", "last"]
     with torch.no_grad():
