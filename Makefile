@@ -52,7 +52,8 @@ gpu-check:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# A stamp for each extra that has been installed.
+# A stamp for each extra that has been installed. Most of their modules are never imported, so
+# compiling them all to bytecode would double the time.
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

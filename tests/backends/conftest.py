@@ -8,7 +8,7 @@ from amp.backends import cpu
 from amp.backends.cpu import dispatch
 
 # These test the code that is written for each instruction set.
-_QUICK_WITH_AVX2 = {"test_casts", "test_fused", "test_integer_matmul", "test_matmul"}
+_QUICK_WITH_AVX2 = {"test_casts", "test_fused", "test_matmul"}
 
 
 def pytest_itemcollected(item):

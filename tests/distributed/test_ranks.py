@@ -7,8 +7,8 @@ from tests.distributed.launch import Job, checks_of
 
 JOBS = [
     (2, ("replicas", "stages", "compiled", "devices"), ()),
-    (3, ("replicas",), ()),  # the shards are uneven
     (4, ("stages",), ()),  # there are middle stages, and two pipelines side by side
+    (3, ("replicas",), pytest.mark.slow),  # the shards are uneven
     (3, ("stages",), pytest.mark.slow),
     (4, ("replicas", "devices"), pytest.mark.slow),
 ]

@@ -91,7 +91,9 @@ def without_amp(model, report):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("fix", [with_amp, without_amp])
-@pytest.mark.parametrize("deploy", [compiled, exported, in_onnx])
+@pytest.mark.parametrize(
+    "deploy", [compiled, exported, pytest.param(in_onnx, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_fix_survives(name, level, deploy, fix, tmp_path):

@@ -1,6 +1,8 @@
 """Recipes below 16 bits in PyTorch: `apply_policy` simulates them, and the audit plans them."""
 
 import copy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -148,7 +150,13 @@ def test_the_plan_holds_under_apply_policy_and_its_filters_pick_the_same_layers(
         ]
 
 
-def test_the_filter_has_torchao_quantise_the_planned_layers():
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_filter_has_torchao_quantise_the_planned_layers(tmp_path, monkeypatch):
+    # It is installed apart, since transformers would import it in every other test.
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, "torchao"]
+    subprocess.run(install, check=True, capture_output=True)
+    monkeypatch.syspath_prepend(tmp_path)
     from torchao import quantization
 
     net, (new,) = Net(), batches(9)

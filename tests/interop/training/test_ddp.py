@@ -24,6 +24,8 @@ OPTIONS = {
 }
 BACKWARDS = {"scaled": (HALF, False), "unscaled": (BF16, False), "plain": (BF16, True)}
 SUMS = list(itertools.product(SYNCS, OPTIONS, BACKWARDS))
+SAMPLE = SUMS[3::7]
+"""These few take each value of each setting."""
 
 
 class Pair(nn.Module):
@@ -100,7 +102,7 @@ def after_a_failed_backward():
 
 
 def cases(rank, folder):
-    results = {case: accumulate(rank, *case) for case in SUMS}
+    results = {case: accumulate(rank, *case) for case in SAMPLE}
     for i, (dtype, closure) in enumerate(itertools.product([HALF, BF16], [False, True])):
         results[str(dtype), closure] = nan_loss(rank, dtype, closure, folder / f"{i}.jsonl")
     lines = (folder / "0.jsonl").read_text().count('"kind": "step"')
@@ -112,11 +114,26 @@ def results(tmp_path_factory):
     return on_two_ranks(cases, tmp_path_factory.mktemp("ddp"))
 
 
-@pytest.mark.parametrize("case", SUMS, ids="-".join)
-def test_micro_batches_add_up_to_the_mean_over_ranks(results, case):
+def all_sums(rank, folder):
+    return {case: accumulate(rank, *case) for case in SUMS}
+
+
+def assert_adds_up(results, case):
     first, second = (each[case] for each in results)
-    assert first == second
-    assert first == pytest.approx([2, 0.5 if case[1] == "unused" else 2], rel=2**-7)
+    assert first == second, case
+    assert first == pytest.approx([2, 0.5 if case[1] == "unused" else 2], rel=2**-7), case
+
+
+@pytest.mark.parametrize("case", SAMPLE, ids="-".join)
+def test_micro_batches_add_up_to_the_mean_over_ranks(results, case):
+    assert_adds_up(results, case)
+
+
+@pytest.mark.slow
+def test_they_do_so_under_every_mix_of_settings(tmp_path):
+    results = on_two_ranks(all_sums, tmp_path)
+    for case in SUMS:
+        assert_adds_up(results, case)
 
 
 @pytest.mark.parametrize("has_closure", [False, True])
