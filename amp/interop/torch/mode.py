@@ -70,7 +70,7 @@ class AppliedPolicy:
     def prepare_recipes(self, path: str) -> None:
         """Work out a module's recipes ahead of Dynamo, which cannot trace that.
 
-        It has no source to tell ops apart, so an entry that names one takes the recipe from all.
+        It has no source to tell ops apart, so an entry that names one leaves them all with none.
         """
         if not self.has_recipes:
             return
@@ -241,7 +241,7 @@ def _compile_only_inlined(function: Any) -> None:
     Its guards take one tensor property for another, so `x.dtype` could return `x.ndim`.
     """
     frames = torch._C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):  # since PyTorch 2.7
+    if hasattr(frames, "_FrameExecStrategy"):  # Older releases of PyTorch lack it.
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 

@@ -194,8 +194,9 @@ class _WatchingMode(_JudgingMode):
         see, scope = self.plan.tracker.observer.products, self.scopes[-1]
         if see is None or op not in self.plan.takes_recipes or scope.path == OUTSIDE:
             return None
-        is_leaf = not self.plan.modules[scope.path]._modules and scope.path != ROOT
-        is_layer = is_leaf and len(self.plan.modules[scope.path]._parameters) <= 2
+        # A module with only a weight and a bias is one site. In any other, each line is a site.
+        module = self.plan.modules[scope.path]
+        is_layer = scope.path != ROOT and not module._modules and len(module._parameters) <= 2
         whole = SiteEntry(module=scope.path)
         entry = whole if is_layer else _entry(scope.path, op, site_below(scope.frame))
         matmul = Matmul(entry, op, place)
