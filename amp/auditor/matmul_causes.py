@@ -46,7 +46,8 @@ def cause_of(
     def error_of(left: np.ndarray, right: np.ndarray) -> float:
         return _norm(_product(left, right, pair) - _product(left, right))
 
-    exact, error = _product(left, right), error_of(left, right)
+    exact = _product(left, right)
+    error = _norm(_product(left, right, pair) - exact)
     relative, reasons = _ratio(error, _norm(exact)), []
     for side, (name, x) in enumerate(zip(names, (left, right.T), strict=True)):
         if name == "gradient":

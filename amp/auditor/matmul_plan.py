@@ -91,6 +91,9 @@ class Product:
     given: str | None = None
     """Its recipe under the policy that the verdict is about. No plan gives it fewer bits."""
 
+    def worst_load(self, recipe: str) -> float:
+        return self.loads[recipe].max()
+
 
 Choices = Mapping[Product, str]
 """The recipe of each product that has one."""

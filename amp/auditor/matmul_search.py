@@ -73,7 +73,7 @@ def search(report: Outcome, bench: Bench, request: RecipeRequest) -> None:
     report.fixed = whole if whole.passed else None
     report.status = report.status if whole.passed else "unfixable"
     wide = [product for product in products if product.given and product not in plan.choices]
-    wide.sort(key=lambda product: -product.loads[plan.recipes[-1]].max())
+    wide.sort(key=lambda product: -product.worst_load(plan.recipes[-1]))
     report.findings += [_finding(product, plan) for product in wide]
 
 
@@ -144,7 +144,7 @@ def _ranked(plan: MatmulPlan) -> list[Move]:
         fewest = plan.width_of(product.given or plan.wide)
         bits, load = plan.width_of(plan.wide), 0.0
         for width in sorted({x for x in map(bits_of, plan.recipes) if x >= fewest}, reverse=True):
-            loads = {x: product.loads[x].max() for x in plan.recipes if bits_of(x) == width}
+            loads = {x: product.worst_load(x) for x in plan.recipes if bits_of(x) == width}
             if math.isfinite(loads[recipe := min(loads, key=loads.__getitem__)]):
                 extra = max(loads[recipe] - load, 1e-12)
                 worth[product, recipe] = product.flops * (bits - width) / extra

@@ -132,7 +132,7 @@ def survey(
             measure(group, recipe)
     # The runs that are left go to the groups that lose most, where one member may be the cause.
     runs -= len(groups)
-    for group in sorted(groups, key=lambda g: -sum(x.loads[recipes[-1]].max() for x in g)):
+    for group in sorted(groups, key=lambda g: -sum(x.worst_load(recipes[-1]) for x in g)):
         if 1 < len(group) <= runs:
             runs -= len(group)
             for product in group:

@@ -19,7 +19,7 @@ def shares(plan: MatmulPlan) -> str:
 
 def table(plan: MatmulPlan) -> list[str]:
     """Return a table of each product's error against bits, with those that lose most first."""
-    products = sorted(plan.products, key=lambda x: -x.loads[plan.recipes[-1]].max())
+    products = sorted(plan.products, key=lambda x: -x.worst_load(plan.recipes[-1]))
     shown, hidden = products[:_MOST_ROWS], products[_MOST_ROWS:]
     rows = [["FLOPs", *(f"{name} ({plan.width_of(name)})" for name in plan.recipes), "takes", ""]]
     for product in shown:

@@ -11,9 +11,9 @@ from amp.base.recipes import ROUNDINGS, recipe_name
 from amp.ops.conventions import floats, move_towards, on_tracers
 from amp.primitives import checks, layers, scaled
 from amp.tracing.bind import bind, bind_as
-from amp.tracing.context import current_region
+from amp.tracing.escapes import is_unknown
 from amp.tracing.grad import stop_gradient
-from amp.tracing.tracer import term_of
+from amp.tracing.tracer import Tracer, term_of
 
 
 @on_tracers
@@ -78,8 +78,7 @@ def fake_quantize(
 
 def _unless(failed: Array, problem: str, x: Array) -> Array:
     """Return `x`, or raise if a check of the scale has failed. Compiled code checks at each run."""
-    recording = current_region().call.recording
-    if recording is not None and recording.is_unknown(term_of(failed)):
+    if type(failed) is Tracer and is_unknown(failed):
         attrs: dict[str, Any] = {"problem": problem, "remedy": "", "fatal": True}
         return bind_as(term_of(x).dtype, checks.checked, x, failed, **attrs)
     if failed:

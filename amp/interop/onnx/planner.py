@@ -18,7 +18,7 @@ from amp.interop.onnx.tensors import FLOAT, SMALL, is_narrow
 from amp.policy.lists import listed_ops
 from amp.policy.policy import Policy, kept_entries, listing, mentions_recipes, recipes_at
 from amp.policy.rule import Operand, decide, entry_casts
-from amp.policy.site_entry import SiteEntry, matches
+from amp.policy.site_entry import MATMULS, SiteEntry, matches
 
 FIRST_OPSET = 7
 """The oldest opset to convert. Cast had another signature before it."""
@@ -85,7 +85,7 @@ class Planner:
         found, spared = {}, self.pinned(policy) | self.quantised
         for node in self.ties if mentions_recipes(policy) else ():
             op = node.op_type
-            is_matmul = op in products.MATMULS and not node.domain
+            is_matmul = op in MATMULS["node"] and not node.domain
             if is_matmul and node not in spared and listing(policy, op).list == "allow":
                 stored = products.stored_weight(node)
                 shape = stored and tuple(stored[0].shape.numpy())
@@ -100,7 +100,7 @@ class Planner:
     def stale(self, policy: Policy) -> list[SiteEntry]:
         def nodes(entry: SiteEntry) -> list[ir.Node]:
             found = self._matches(entry)
-            return [x for x in found if not entry.matmul or x.op_type in products.MATMULS]
+            return [x for x in found if not entry.matmul or x.op_type in MATMULS["node"]]
 
         return [entry for entry in policy.sites if not nodes(entry)]
 

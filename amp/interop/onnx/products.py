@@ -11,8 +11,6 @@ from amp.base.recipes import Rounded
 from amp.interop.onnx import tensors
 from amp.primitives.scaled import scaled_matmul
 
-MATMULS = frozenset({"Gemm", "MatMul"})
-
 
 def stored_weight(node: ir.Node) -> tuple[ir.TensorProtocol, bool] | None:
     """Return the stored matrix on a product's right, and whether it reads the transpose of that."""
