@@ -17,17 +17,6 @@
 
 namespace amp::gemm {
 
-// Each sum is multiplied by the scales of its row and its column. An integer one first loses its
-// row's offset. `columns` can be read a vector past its end.
-struct Scales {
-  const float *rows, *columns;
-  const unsigned* offsets;
-
-  Scales at(int64_t row, int64_t column) const {
-    return rows ? Scales{rows + row, columns + column, offsets + row} : *this;
-  }
-};
-
 // out = left @ right, for (m, k) by (k, n).
 struct Problem {
   View out, left, right;
@@ -136,11 +125,7 @@ void store_scaled(const float* sums, const Scales& scales, const View& out, Exte
   for (int64_t row = 0; row < extent.rows; ++row, sums += kColumns) {
     T* const to = reinterpret_cast<T*>(out.data) + row * out.row_stride;
     for (int64_t column = 0; column < extent.columns; column += kLanes) {
-      Floats x = simd::load(sums + column);
-      if constexpr (kIsInteger<Product>) {
-        x = __builtin_convertvector(simd::Ints(simd::Words(x) - scales.offsets[row]), Floats);
-      }
-      x *= scales.rows[row] * simd::load(scales.columns + column);
+      const Floats x = scales.apply(simd::read<typename Product::Sums>(sums + column), row, column);
       if (column + kLanes <= extent.columns) simd::store(to + column, x);
       else for (int64_t i = column; i < extent.columns; ++i) to[i] = narrow<T>(x[i - column]);
     }
@@ -160,7 +145,7 @@ void multiply_strip(const Problem& p, const Strip& left, const Panels<kColumns>&
   block.ahead = &ahead;
   for (int64_t column = 0; column < p.n; column += kColumns, sums += p.m * kColumns) {
     const int64_t columns = min(kColumns, p.n - column);
-    const bool writes_out = !kIsScaled<Product> && is_last && columns % kLanes == 0;
+    const bool writes_out = (!kIsScaled<Product> || kIsInteger<Product>) && is_last && columns % kLanes == 0;
     const View out = p.out.at(0, column), partial = view_of(sums, kColumns);
     block.right = right.at(column, 0);
     for (int64_t row = 0, rows; row < p.m; row += rows) {
@@ -168,10 +153,11 @@ void multiply_strip(const Problem& p, const Strip& left, const Panels<kColumns>&
       block.left = left.at(row);
       block.earlier = is_first ? nullptr : sums + row * kColumns;
       block.out = (writes_out ? out : partial).at(row, 0);
+      if constexpr (kIsInteger<Product>) block.scales = writes_out ? p.scales.at(row, column) : Scales{};
       if constexpr (!Product::kUsesTiles) {
         prefetch_rows(block.out, rows);
         if (writes_out && !is_first) prefetch_rows(partial.at(row, 0), rows);
-        if (kIsScaled<Product> && is_last) prefetch_rows(out.at(row, 0), rows);
+        if (kIsScaled<Product> && is_last && !writes_out) prefetch_rows(out.at(row, 0), rows);
         for (int i = 0; is_last && i < epilogue.streams; ++i) {
           prefetch_rows(epilogue.at(i, out.at(row, 0)), rows);
         }

@@ -102,6 +102,7 @@ void multiply_columns(const Problem& p, const float* words, Span columns) {
     const auto* const codes = reinterpret_cast<const int8_t*>(p.right.data) + column * p.right.column_stride;
     Codes sums[kChains][Rows] = {};
     const auto add = [&](int chain, int64_t step) __attribute__((always_inline)) {
+      if (chain * kStep % 64 == 0) __builtin_prefetch(codes + step * kStep + kAhead);
       const Codes right = Codes(IntegerProduct::RightReader::along_lane(codes + step * kStep));
 #pragma GCC unroll 4
       for (int row = 0; row < Rows; ++row) {
@@ -111,7 +112,6 @@ void multiply_columns(const Problem& p, const float* words, Span columns) {
     };
     int64_t step = 0;
     for (; step + kChains <= steps; step += kChains) {
-      for (int i = 0; i < kChains * kStep; i += 64) __builtin_prefetch(codes + step * kStep + i + kAhead);
 #pragma GCC unroll 4
       for (int chain = 0; chain < kChains; ++chain) add(chain, step + chain);
     }

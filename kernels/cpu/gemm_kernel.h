@@ -17,6 +17,23 @@ constexpr int kRows = 6;
 constexpr int kVectors = kLanes == 16 ? 4 : 2;
 constexpr int kColumns = kVectors * kLanes;
 
+// Each sum is multiplied by the scales of its row and its column. An integer one first loses its
+// row's offset. `columns` can be read a vector past its end.
+struct Scales {
+  const float *rows, *columns;
+  const unsigned* offsets;
+
+  Scales at(int64_t row, int64_t column) const {
+    return rows ? Scales{rows + row, columns + column, offsets + row} : *this;
+  }
+  AMP_INLINE Floats apply(Floats sums, int64_t row, int64_t column) const {
+    return sums * (rows[row] * simd::load(columns + column));
+  }
+  AMP_INLINE Floats apply(simd::Words sums, int64_t row, int64_t column) const {
+    return apply(__builtin_convertvector(simd::Ints(sums - offsets[row]), Floats), row, column);
+  }
+};
+
 // out = earlier + left @ right
 struct Block {
   const char* left;
@@ -27,6 +44,7 @@ struct Block {
   int64_t earlier_stride;
   View out;  // with contiguous rows
   Lookahead* ahead = nullptr;  // for the AMX kernel to advance
+  Scales scales = {};          // for integer sums that are finished; others are stored as bits
 };
 
 template <class T, class Sums, int Rows, int Vectors>
@@ -74,8 +92,15 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
       sums[row][v] += simd::read<Sums>(block.earlier + row * block.earlier_stride + v * kLanes);
     }
   }
-  if constexpr (!std::is_same_v<Sums, Floats>) store_sums<float>(sums, block.out);  // as bits
-  else AMP_DISPATCH_FLOAT(block.out.format, store_sums<T>(sums, block.out));
+  if constexpr (!std::is_same_v<Sums, Floats>) {
+    if (!block.scales.rows) return store_sums<float>(sums, block.out);
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * Vectors; ++i) {
+      const int row = i / Vectors, v = i % Vectors;
+      sums[row][v] = Sums(block.scales.apply(sums[row][v], row, v * kLanes));
+    }
+  }
+  AMP_DISPATCH_FLOAT(block.out.format, store_sums<T>(sums, block.out));
 }
 
 using BlockKernel = void (*)(const Block&);

@@ -4,6 +4,7 @@
 
 #ifdef AMP_SIMD
 #include "cpu/gemm_integer.h"
+#include "cpu/integer_rows.h"
 #endif
 
 namespace amp {
@@ -31,42 +32,66 @@ Format format_of_codes(Scaling scaling, int64_t depth) {
   return scaling == Scaling::per_block ? Format::float32 : Format::bfloat16;
 }
 
-// Replaces `x` with its codes, which go in `codes`, and writes the outer scales of its `lanes`.
-bool encode(View& x, Extent extent, const Rounding& rounding, Format format, char* codes,
-            float* scales, int64_t lanes) {
-  if (x.format == Format::int8) {
-    const float limit = rounding.element.largest;
-    for (int64_t i = 0; i < lanes; ++i) scales[i] = rounding.given[i * rounding.given_stride] / limit;
-    return true;
-  }
-  const Groups groups(x, extent, rounding);
-  if (!groups) return false;
-  groups.write_codes(x = groups.like(codes, format));
-  for (int64_t i = 0; i < lanes; ++i) scales[i] = groups.outer(i);
-  return true;
+// Returns what the offset of the right operand adds to the sums of a row of the left one.
+unsigned offset_of(const int8_t* codes, int64_t depth) {
+  int sum = 0;
+  if constexpr (kRightOffset != 0) for (int64_t k = 0; k < depth; ++k) sum += codes[k];
+  return unsigned(sum) * kRightOffset;
 }
 
-// Finds what the offset of the right operand adds to the sums of each row.
-void find_offsets(const Problem& p, unsigned* offsets) {
-  memset(offsets, 0, p.m * sizeof(unsigned));
+// The same for each row of a matrix, which is dense in either order.
+void find_offsets(const View& x, Extent extent, unsigned* offsets) {
+  memset(offsets, 0, extent.rows * sizeof(unsigned));
   if constexpr (kRightOffset == 0) return;
-  const auto* const codes = reinterpret_cast<const int8_t*>(p.left.data);
-  const int64_t depth = p.k, down = p.left.row_stride, across = p.left.column_stride;
-  parallel_ranges(p.m, max(256, kTaskElements / depth), [&](int64_t begin, int64_t end, int) {
+  const auto* const codes = reinterpret_cast<const int8_t*>(x.data);
+  const int64_t depth = extent.columns, down = x.row_stride, across = x.column_stride;
+  parallel_ranges(extent.rows, max(256, kTaskElements / depth), [&](int64_t begin, int64_t end, int) {
     unsigned* __restrict const sums = offsets;
     if (across == 1) {
-      for (int64_t row = begin; row < end; ++row) {
-        int sum = 0;
-        for (int64_t k = 0; k < depth; ++k) sum += codes[row * down + k];
-        sums[row] = sum;
-      }
-    } else {
-      for (int64_t k = 0; k < depth; ++k) {
-        for (int64_t row = begin; row < end; ++row) sums[row] += codes[k * across + row];
-      }
+      for (int64_t row = begin; row < end; ++row) sums[row] = offset_of(codes + row * down, depth);
+      return;
+    }
+    for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t row = begin; row < end; ++row) sums[row] += codes[k * across + row];
     }
     for (int64_t row = begin; row < end; ++row) sums[row] *= kRightOffset;
   });
+}
+
+// Where an operand's codes go, with the outer scale and the offset of each lane.
+struct Encoded {
+  Format format;
+  char* codes;
+  float* scales;
+  unsigned* offsets;  // only for a left operand in int8
+};
+
+// Replaces `x` with its codes. Its rows are its lanes: a right operand is given transposed.
+bool encode(View& x, Extent extent, const Rounding& rounding, const Encoded& to) {
+  const int64_t lanes = extent.rows, depth = extent.columns;
+  if (x.format == Format::int8) {
+    const float limit = rounding.element.largest;
+    const float* __restrict const given = rounding.given;
+    float* __restrict const scales = to.scales;
+    if (rounding.given_stride == 1) for (int64_t i = 0; i < lanes; ++i) scales[i] = given[i] / limit;
+    else for (int64_t i = 0; i < lanes; ++i) scales[i] = given[i * rounding.given_stride] / limit;
+  } else if (to.format == Format::int8 && x.column_stride == 1) {
+    parallel_ranges(lanes, ceil_div(kTaskElements, depth), [&](int64_t begin, int64_t end, int) {
+      for (int64_t i = begin; i < end; ++i) {
+        int8_t* const codes = reinterpret_cast<int8_t*>(to.codes) + i * depth;
+        AMP_DISPATCH_FLOAT(x.format, to.scales[i] = quantise_row(reinterpret_cast<const T*>(x.at(i, 0).data), depth, rounding, i, codes));
+        if (to.offsets) to.offsets[i] = offset_of(codes, depth);
+      }
+    });
+    x = {to.codes, Format::int8, depth, 1};
+  } else {
+    const Groups groups(x, extent, rounding);
+    if (!groups) return false;
+    groups.write_codes(x = groups.like(to.codes, to.format));
+    for (int64_t i = 0; i < lanes; ++i) to.scales[i] = groups.outer(i);
+    if (to.offsets) find_offsets(x, extent, to.offsets);
+  }
+  return true;
 }
 
 bool multiply_scaled(const Problem& given, const Rounding& left, const Rounding& right,
@@ -81,13 +106,14 @@ bool multiply_scaled(const Problem& given, const Rounding& left, const Rounding&
   float *const rows = scales.data() + p.m, *const columns = rows + p.m;
   unsigned* const offsets = reinterpret_cast<unsigned*>(scales.data());
   simd::store(columns + p.n, Floats{});
-  if (!encode(p.left, {p.m, p.k}, left, format, codes.data(), rows, p.m) ||
-      !encode(p.right, {p.k, p.n}, right, format, codes.data() + left_bytes, columns, p.n)) {
+  View turned = p.right.transposed();
+  if (!encode(p.left, {p.m, p.k}, left, {format, codes.data(), rows, format == Format::int8 ? offsets : nullptr}) ||
+      !encode(turned, {p.n, p.k}, right.transposed(), {format, codes.data() + left_bytes, columns, nullptr})) {
     return false;
   }
+  p.right = turned.transposed();
   p.scales = {rows, columns, offsets};
   if (format == Format::int8) {
-    find_offsets(p, offsets);
     return has_few_rows(p) ? multiply_few_rows(p, epilogue) : multiply<IntegerProduct>({p, {}}, epilogue);
   }
 #ifdef AMP_BFLOAT16_PRODUCT

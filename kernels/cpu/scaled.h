@@ -18,6 +18,8 @@ struct Rounding {
   const float* given = nullptr;
   int64_t given_stride = 0;
 
+  Rounding transposed() const { return {scaling, element, {group.columns, group.rows}, given, given_stride}; }
+
   static Rounding read(Words& words) {
     const Scaling scaling = Scaling(words.number());
     const Element element = {float(words.number()), from_bits(unsigned(127 + words.number()) << 23),
