@@ -1,5 +1,6 @@
 """The signature of a call is all that it was given but the contents of its arrays."""
 
+import functools
 from collections.abc import Collection
 from types import MethodType
 from typing import Any
@@ -21,7 +22,11 @@ _GENERATORS = ("Generator", "RandomState")
 
 
 class Signature:
-    """Calls with equal `key`s have their arrays, Generators and containers in the same places."""
+    """Calls with equal `key`s have their arrays, Generators and containers in the same places.
+
+    The key has three items for each value: its container's path, its name there, and what it is.
+    It is flat because each call builds one, and compares it with one that has left the caches.
+    """
 
     def __init__(self, named: dict[Any, Any], stored: Collection[Path] = ()) -> None:
         """A NumPy scalar under a path in `stored`, where results are put, counts as an array."""
@@ -32,10 +37,11 @@ class Signature:
         self.containers: list[tuple[Any, dict[Any, Any]]] = []
         """Each mutable container, with what it held."""
         self._others: list[tuple[Path, Any]] = []
-        self._entries: list[tuple[Path, Any]] = []
-        self._paths: dict[int, Path] = {}
+        self._entries: list[Any] = []
+        self._starts: dict[int, int] = {}
+        """By an object's id, where its items start in the key."""
         for name, x in named.items():
-            self._visit((name,), x)
+            self._visit((), name, x)
         self.key = tuple(self._entries)
 
     def data(self) -> list[Any]:
@@ -52,54 +58,60 @@ class Signature:
         return [*(((cls.__name__,), cls) for cls in classes), *self._others]
 
     def path_of(self, container: Any) -> Path:
-        return self._paths[id(container)]
+        start = self._starts[id(container)]
+        return (*self._entries[start], self._entries[start + 1])
 
     def _is_result(self, path: Path, x: Any) -> bool:
         is_number = isinstance(x, np.generic) and is_numeric(x.dtype)
         return is_number and any(path[: len(start)] == start for start in self._stored)
 
-    def _visit(self, path: Path, x: Any) -> None:
-        cls, entries = type(x), self._entries
+    def _visit(self, parent: Path, name: Any, x: Any) -> None:
+        cls, entries, starts = type(x), self._entries, self._starts
         if cls is Buffer and x.is_followed:
-            return self._visit(path, x.traced())
+            return self._visit(parent, name, x.traced())
         if cls in ATOMS:  # compare the text, since 0.0 equals -0.0 and NaN equals nothing
-            entries.append((path, repr(x)))
-        elif id(x) in self._paths:
-            entries.append((path, ("the same object as", self._paths[id(x)])))
-        elif cls is np.ndarray and is_numeric(dtype := x.dtype):  # the next case, but faster
-            self._paths[id(x)] = path
+            entries += parent, name, repr(x)
+        elif (identity := id(x)) in starts:
+            entries += parent, name, ("the same object as", self.path_of(x))
+        elif cls is np.ndarray and is_numeric(dtype := x.dtype):  # a later case, but faster
+            starts[identity] = len(entries)
             self.arrays.append(x)
-            entries.append(
-                (path, _ArrayType((dtype, x.shape, x.strides, cls, not x.flags.writeable)))
-            )
+            kind = _shared_type(dtype, x.shape, x.strides, cls, not x.flags.writeable)
+            entries += parent, name, kind
         elif hasattr(cls, "__amp_container__"):  # It is frozen, and a model has hundreds.
-            entries.append((path, cls))
-            for name, child in vars(x).items():
-                self._visit((*path, name), child)
-        elif cls is Tracer or is_plain_array(x) or self._is_result(path, x):
-            self._paths[id(x)] = path
+            entries += parent, name, cls
+            path = (*parent, name)
+            for key, child in vars(x).items():
+                self._visit(path, key, child)
+        else:
+            self._visit_other(parent, name, x)
+
+    def _visit_other(self, parent: Path, name: Any, x: Any) -> None:
+        cls, entries, path = type(x), self._entries, (*parent, name)
+        if cls is Tracer or is_plain_array(x) or self._is_result(path, x):
+            self._starts[id(x)] = len(entries)
             self.arrays.append(x)
-            entries.append((path, _array_type(x)))
+            entries += parent, name, _array_type(x)
         elif isinstance(x, IMMUTABLE):
-            entries.append((path, x.__func__ if isinstance(x, MethodType) else cls))
-            self._others.append(entries[-1])
+            entries += parent, name, x.__func__ if isinstance(x, MethodType) else cls
+            self._others.append((path, entries[-1]))
             for key, part in parts(x):
-                self._visit((*path, key), part)
+                self._visit(path, key, part)
         elif (children := children_of(x)) is not None:
-            self._paths[id(x)] = path
+            self._starts[id(x)] = len(entries)
             self.containers.append((x, children))
-            entries.append((path, cls))
+            entries += parent, name, cls
             for key, child in children.items():
                 if not isinstance(key, (tuple, str, int)):
-                    self._visit((*path, "key"), key)
-                self._visit((*path, key), child)
+                    self._visit(path, "key", key)
+                self._visit(path, key, child)
         elif cls.__name__ in _GENERATORS and cls is getattr(np.random, cls.__name__):
-            self._paths[id(x)] = path
+            self._starts[id(x)] = len(entries)
             self.generators.append(x)
-            entries.append((path, cls))
+            entries += parent, name, cls
         else:
             self._others.append((path, x))
-            entries.append((path, _by_value(x, path)))
+            entries += parent, name, _by_value(x, path)
 
 
 class GraphSignature(Signature):
@@ -110,27 +122,32 @@ class GraphSignature(Signature):
         """Where each of `arrays` is. An array that is passed twice is listed twice."""
         super().__init__(named)
 
-    def _visit(self, path: Path, x: Any) -> None:
+    def _visit(self, parent: Path, name: Any, x: Any) -> None:
         if type(x := resolved(x)) is Tracer or is_plain_array(x):
             self.arrays.append(x)
-            self.paths.append(path)
+            self.paths.append((*parent, name))
             dtype = x.term.dtype if type(x) is Tracer else x.dtype
-            self._entries.append((path, f"{dtype.name}[{','.join(map(str, x.shape))}]"))
+            self._entries += parent, name, f"{dtype.name}[{','.join(map(str, x.shape))}]"
             return
         try:
-            super()._visit(path, x)
+            super()._visit(parent, name, x)
         except TypeError:  # it has no value to compare, so it must be the same object
-            self._entries.append((path, f"the {type(x).__name__} at {id(x):#x}"))
+            self._entries += parent, name, f"the {type(x).__name__} at {id(x):#x}"
 
 
 def difference(old: tuple[Any, ...], new: tuple[Any, ...]) -> str | None:
     """Return the first way in which two keys differ, or None if they are equal."""
+    old, new = _by_path(old), _by_path(new)
     for (path, before), (other, after) in zip(old, new, strict=False):
         if path != other:
             return f"{dotted(other)} took the place of {dotted(path)}"
         if before != after:
             return f"{dotted(path)} changed from {_shown(before)} to {_shown(after)}"
     return None if len(old) == len(new) else f"{dotted(max(old, new, key=len)[-1][0])} came or went"
+
+
+def _by_path(key: tuple[Any, ...]) -> tuple[tuple[Path, Any], ...]:
+    return tuple(((*key[i], key[i + 1]), key[i + 2]) for i in range(0, len(key), 3))
 
 
 def is_read_only(x: Any) -> bool:
@@ -151,6 +168,12 @@ class _ArrayType(tuple[Any, ...]):
     def __str__(self) -> str:
         dtype, shape, strides, *_ = self
         return f"{dtype}[{','.join(map(str, shape))}] with strides {strides}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_type(*fields: Any) -> _ArrayType:
+    """Return one object for equal types, so that keys compare them by identity."""
+    return _ArrayType(fields)
 
 
 def _by_value(x: Any, path: Path) -> Any:
