@@ -76,8 +76,7 @@ class Signature:
         elif cls is np.ndarray and is_numeric(dtype := x.dtype):  # a later case, but faster
             starts[identity] = len(entries)
             self.arrays.append(x)
-            kind = _shared_type(dtype, x.shape, x.strides, cls, not x.flags.writeable)
-            entries += parent, name, kind
+            entries += parent, name, _ndarray_type(dtype, x.shape, x.strides, x.flags.writeable)
         elif hasattr(cls, "__amp_container__"):  # It is frozen, and a model has hundreds.
             entries += parent, name, cls
             path = (*parent, name)
@@ -171,9 +170,9 @@ class _ArrayType(tuple[Any, ...]):
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared_type(*fields: Any) -> _ArrayType:
+def _ndarray_type(dtype: np.dtype, shape: Any, strides: Any, is_writable: bool) -> _ArrayType:
     """Return one object for equal types, so that keys compare them by identity."""
-    return _ArrayType(fields)
+    return _ArrayType((dtype, shape, strides, np.ndarray, not is_writable))
 
 
 def _by_value(x: Any, path: Path) -> Any:
