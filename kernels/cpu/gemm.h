@@ -119,13 +119,14 @@ inline Lookahead lookahead_from(const Problem& p, int64_t top, int64_t rows, Spa
   return ahead;
 }
 
-// Scales a panel of finished sums, and writes it to `out`, whose rows are contiguous.
+// Scales a panel of finished sums, unless each block's have been, and writes it to the rows of `out`.
 template <class Product, class T>
 void store_scaled(const float* sums, const Scales& scales, const View& out, Extent extent) {
   for (int64_t row = 0; row < extent.rows; ++row, sums += kColumns) {
     T* const to = reinterpret_cast<T*>(out.data) + row * out.row_stride;
     for (int64_t column = 0; column < extent.columns; column += kLanes) {
-      const Floats x = scales.apply(simd::read<typename Product::Sums>(sums + column), row, column);
+      const auto given = simd::read<typename Product::Sums>(sums + column);
+      const Floats x = kIsBlockwise<Product> ? Floats(given) : scales.apply(given, row, column);
       if (column + kLanes <= extent.columns) simd::store(to + column, x);
       else for (int64_t i = column; i < extent.columns; ++i) to[i] = narrow<T>(x[i - column]);
     }
@@ -137,6 +138,9 @@ template <class Product>
 void multiply_strip(const Problem& p, const Strip& left, const Panels<kColumns>& right, float* sums,
                     Span slab, const Epilogue& epilogue, Lookahead& ahead) {
   const bool is_first = slab.first == 0, is_last = slab.end == p.k;
+  // Unless the kernel applies the scales, they take a pass over each panel of finished sums.
+  constexpr bool kScalesLater = kIsScaled<Product> && !kIsInteger<Product> && !kIsBlockwise<Product>;
+  const Scales scales = kIsBlockwise<Product> ? p.scales.of_term(slab.first) : p.scales;
   Block block;
   block.left_row_bytes = left.row_bytes;
   block.left_word_bytes = left.word_bytes;
@@ -145,7 +149,7 @@ void multiply_strip(const Problem& p, const Strip& left, const Panels<kColumns>&
   block.ahead = &ahead;
   for (int64_t column = 0; column < p.n; column += kColumns, sums += p.m * kColumns) {
     const int64_t columns = min(kColumns, p.n - column);
-    const bool writes_out = (!kIsScaled<Product> || kIsInteger<Product>) && is_last && columns % kLanes == 0;
+    const bool writes_out = !kScalesLater && is_last && columns % kLanes == 0;
     const View out = p.out.at(0, column), partial = view_of(sums, kColumns);
     block.right = right.at(column, 0);
     for (int64_t row = 0, rows; row < p.m; row += rows) {
@@ -153,11 +157,12 @@ void multiply_strip(const Problem& p, const Strip& left, const Panels<kColumns>&
       block.left = left.at(row);
       block.earlier = is_first ? nullptr : sums + row * kColumns;
       block.out = (writes_out ? out : partial).at(row, 0);
-      if constexpr (kIsInteger<Product>) block.scales = writes_out ? p.scales.at(row, column) : Scales{};
+      if constexpr (kIsInteger<Product>) block.scales = writes_out ? scales.at(row, column) : Scales{};
+      if constexpr (kIsBlockwise<Product>) block.scales = scales.at(row, column);
       if constexpr (!Product::kUsesTiles) {
         prefetch_rows(block.out, rows);
         if (writes_out && !is_first) prefetch_rows(partial.at(row, 0), rows);
-        if (kIsScaled<Product> && is_last && !writes_out) prefetch_rows(out.at(row, 0), rows);
+        if (kScalesLater && is_last) prefetch_rows(out.at(row, 0), rows);
         for (int i = 0; is_last && i < epilogue.streams; ++i) {
           prefetch_rows(epilogue.at(i, out.at(row, 0)), rows);
         }
@@ -166,7 +171,7 @@ void multiply_strip(const Problem& p, const Strip& left, const Panels<kColumns>&
     }
     if (!is_last || writes_out) continue;
     if constexpr (kIsScaled<Product>) {
-      AMP_DISPATCH_FLOAT(out.format, store_scaled<Product, T>(sums, p.scales.at(0, column), out, {p.m, columns}));
+      AMP_DISPATCH_FLOAT(out.format, store_scaled<Product, T>(sums, scales.at(0, column), out, {p.m, columns}));
     } else {
       transfer(partial, out, {p.m, columns});
     }
@@ -240,7 +245,8 @@ bool multiply(const Batch& all, const Epilogue& epilogue) {
   const Extent size = rectangle_for(all, Product::kMaxRectangle);
   const Extent grid = {ceil_div(first.m, size.rows), ceil_div(first.n, size.columns)};
   const int64_t all_words = words_in<Product>(first.k);
-  const int64_t words = round_up(ceil_div(all_words, ceil_div(all_words, Product::kMaxWords)), kLanes);
+  const int64_t even_share = ceil_div(all_words, ceil_div(all_words, Product::kMaxWords));
+  const int64_t words = round_up(kIsBlockwise<Product> ? words_in<Product>(first.scales.depth) : even_share, kLanes);
   const int64_t depth = words * Product::kPerWord;
 
   const int64_t tasks = all.batch.size() * grid.size();

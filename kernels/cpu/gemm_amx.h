@@ -113,6 +113,7 @@ __attribute__((noinline)) void multiply_tiles(const Block& block, int rows, int 
 
 // Like `PairProduct`, it treats subnormal inputs as zero, and flushes subnormal sums.
 struct TileProduct {
+  using Sums = Floats;
   static constexpr bool kUsesTiles = true;
   static constexpr int kPerWord = 2, kWordStep = amx::kSide;
   // The packed right operand and the sums share an L2 of 2 MiB.

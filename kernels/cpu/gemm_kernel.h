@@ -17,15 +17,25 @@ constexpr int kRows = 6;
 constexpr int kVectors = kLanes == 16 ? 4 : 2;
 constexpr int kColumns = kVectors * kLanes;
 
+template <class Product>
+constexpr bool kIsScaled = false;
+template <class Product>
+constexpr bool kIsBlockwise = false;
+template <class Product>
+constexpr bool kIsInteger = false;
+
 // Each sum is multiplied by the scales of its row and its column. An integer one first loses its
 // row's offset. `columns` can be read a vector past its end.
 struct Scales {
   const float *rows, *columns;
   const unsigned* offsets;
+  // For a `Blockwise` product, each `depth` terms have scales of their own, `pitch` further on.
+  int64_t depth, pitch;
 
   Scales at(int64_t row, int64_t column) const {
-    return rows ? Scales{rows + row, columns + column, offsets + row} : *this;
+    return rows ? Scales{rows + row, columns + column, offsets + row, depth, pitch} : *this;
   }
+  Scales of_term(int64_t k) const { return {rows + k / depth * pitch, columns + k / depth * pitch, offsets}; }
   AMP_INLINE Floats apply(Floats sums, int64_t row, int64_t column) const {
     return sums * (rows[row] * simd::load(columns + column));
   }
@@ -44,8 +54,17 @@ struct Block {
   int64_t earlier_stride;
   View out;  // with contiguous rows
   Lookahead* ahead = nullptr;  // for the AMX kernel to advance
-  Scales scales = {};          // for integer sums that are finished; others are stored as bits
+  Scales scales = {};          // for finished integer sums, and for a `Blockwise` product
 };
+
+template <class Sums, int Rows, int Vectors>
+AMP_INLINE void scale_sums(Sums (&sums)[Rows][Vectors], const Scales& scales) {
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i) {
+    const int row = i / Vectors, v = i % Vectors;
+    sums[row][v] = Sums(scales.apply(sums[row][v], row, v * kLanes));
+  }
+}
 
 template <class T, class Sums, int Rows, int Vectors>
 AMP_INLINE void store_sums(const Sums (&sums)[Rows][Vectors], const View& out) {
@@ -85,6 +104,7 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
     for (; words > 0; --words) add_word();
   }
   for (; words > 0; --words) add_word();
+  if constexpr (kIsBlockwise<Product>) scale_sums(sums, block.scales);
   if (block.earlier) {
 #pragma GCC unroll 24
     for (int i = 0; i < Rows * Vectors; ++i) {
@@ -93,12 +113,8 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
     }
   }
   if constexpr (!std::is_same_v<Sums, Floats>) {
-    if (!block.scales.rows) return store_sums<float>(sums, block.out);
-#pragma GCC unroll 24
-    for (int i = 0; i < Rows * Vectors; ++i) {
-      const int row = i / Vectors, v = i % Vectors;
-      sums[row][v] = Sums(block.scales.apply(sums[row][v], row, v * kLanes));
-    }
+    if (!block.scales.rows) return store_sums<float>(sums, block.out);  // as bits
+    scale_sums(sums, block.scales);
   }
   AMP_DISPATCH_FLOAT(block.out.format, store_sums<T>(sums, block.out));
 }
@@ -163,12 +179,19 @@ struct PairProduct : VectorProduct<PairProduct> {
 template <class Product>
 struct Scaled : Product {};
 
+// The same, where the scales change along the summed axis. Each slab is one block of that axis.
 template <class Product>
-constexpr bool kIsScaled = false;
+struct Blockwise : VectorProduct<Blockwise<Product>> {
+  static constexpr int kPerWord = Product::kPerWord;
+  static AMP_INLINE Floats add(Floats sum, Floats a, Floats b) { return Product::add(sum, a, b); }
+};
+
 template <class Product>
 constexpr bool kIsScaled<Scaled<Product>> = true;
 template <class Product>
-constexpr bool kIsInteger = false;
+constexpr bool kIsScaled<Blockwise<Product>> = true;
+template <class Product>
+constexpr bool kIsBlockwise<Blockwise<Product>> = true;
 
 template <class Product>
 constexpr int64_t words_in(int64_t elements) {

@@ -52,8 +52,23 @@ class Groups {
     return is_turned_ ? dense.transposed() : dense;
   }
 
-  // Returns the outer scale of the `lane`th row or column, whichever the product keeps.
-  float outer(int64_t lane) const { return outer_[rounding_.scaling == Scaling::integer ? lane : 0]; }
+  // Writes the scale of each row that `write_codes` leaves out. Under `per_block` there is one for
+  // each block of a row, and each block's scales are `pitch` after the last's.
+  void write_scales(float* to, int64_t pitch) const {
+    const int64_t rows = turned(extent_).rows;
+    if (rounding_.scaling != Scaling::per_block) {
+      for (int64_t row = 0; row < rows; ++row) to[row] = outer_[rounding_.scaling == Scaling::integer ? row : 0];
+      return;
+    }
+    const Extent grid = turned(grid_), steps = turned({grid_.columns, 1});
+    const int64_t height = turned(group_).rows;
+    for (int64_t block = 0; block < grid.columns; ++block, to += pitch) {
+      for (int64_t i = 0, row = 0; i < grid.rows; ++i) {
+        const float scale = inner_[i * steps.rows + block * steps.columns];
+        for (const int64_t end = min(row + height, rows); row < end; ++row) to[row] = scale;
+      }
+    }
+  }
 
   // Writes the values that the narrow format holds. `out` must come from `like`.
   void write_values(const View& out) const {
@@ -64,9 +79,11 @@ class Groups {
     });
   }
 
-  // Writes them without their outer scales.
+  // Writes them without the scales that a product applies to its sums. What is left is exact in
+  // bfloat16, which a code times the float32 scale of `per_block` would not be.
   void write_codes(const View& out) const {
-    write(out, [](float code, float, float inner, float) { return code * inner; });
+    const bool is_bare = rounding_.scaling == Scaling::per_block;
+    write(out, [=](float code, float, float inner, float) { return code * (is_bare ? 1 : inner); });
   }
 
  private:

@@ -1,5 +1,5 @@
 // Rounds matrices by a recipe, and multiplies them as hardware with narrow formats does: it sums
-// the products of their codes, and applies the scales of whole rows and columns to each sum.
+// the products of their codes, and applies the scales of rows and columns to each sum.
 #include "cpu/groups.h"
 
 #ifdef AMP_SIMD
@@ -25,12 +25,6 @@ AMP_EXPORT int64_t amp_round_to(char* x, Format format, const int64_t* words, fl
 #ifdef AMP_SIMD
 namespace gemm {
 namespace {
-
-// Returns the narrowest format that holds a rounding's codes, times their inner scales, exactly.
-Format format_of_codes(Scaling scaling, int64_t depth) {
-  if (scaling == Scaling::integer && depth <= kMaxIntegerDepth) return Format::int8;
-  return scaling == Scaling::per_block ? Format::float32 : Format::bfloat16;
-}
 
 // Returns what the offset of the right operand adds to the sums of a row of the left one.
 unsigned offset_of(const int8_t* codes, int64_t depth) {
@@ -58,12 +52,13 @@ void find_offsets(const View& x, Extent extent, unsigned* offsets) {
   });
 }
 
-// Where an operand's codes go, with the outer scale and the offset of each lane.
+// Where an operand's codes go, with each lane's scales, as `Scales` has them.
 struct Encoded {
   Format format;
   char* codes;
   float* scales;
-  unsigned* offsets;  // only for a left operand in int8
+  int64_t pitch;
+  unsigned* offsets = nullptr;  // only for a left operand in int8
 };
 
 // Replaces `x` with its codes. Its rows are its lanes: a right operand is given transposed.
@@ -88,7 +83,7 @@ bool encode(View& x, Extent extent, const Rounding& rounding, const Encoded& to)
     const Groups groups(x, extent, rounding);
     if (!groups) return false;
     groups.write_codes(x = groups.like(to.codes, to.format));
-    for (int64_t i = 0; i < lanes; ++i) to.scales[i] = groups.outer(i);
+    groups.write_scales(to.scales, to.pitch);
     if (to.offsets) find_offsets(x, extent, to.offsets);
   }
   return true;
@@ -97,29 +92,36 @@ bool encode(View& x, Extent extent, const Rounding& rounding, const Encoded& to)
 bool multiply_scaled(const Problem& given, const Rounding& left, const Rounding& right,
                      const Epilogue& epilogue) {
   Problem p = given;
-  const Format format = format_of_codes(left.scaling, p.k);
+  const bool is_integer = left.scaling == Scaling::integer && p.k <= kMaxIntegerDepth;
+  const bool is_blockwise = left.scaling == Scaling::per_block;
+  const Format format = is_integer ? Format::int8 : Format::bfloat16;
   const int64_t left_bytes = round_up(p.m * p.k * size_of(format), 64);
   const int64_t right_bytes = p.right.format == Format::int8 ? 0 : p.k * p.n * size_of(format);
+  const int64_t depth = is_blockwise ? left.group.columns : p.k, pitch = p.m + p.n + kLanes;
   const memory::Scratch<char> codes(left_bytes + right_bytes);
-  const memory::Scratch<float> scales(2 * p.m + p.n + kLanes);
+  const memory::Scratch<float> scales(p.m + ceil_div(p.k, depth) * pitch);
   if (!codes.data() || !scales.data()) return false;
   float *const rows = scales.data() + p.m, *const columns = rows + p.m;
   unsigned* const offsets = reinterpret_cast<unsigned*>(scales.data());
-  simd::store(columns + p.n, Floats{});
+  for (int64_t i = 0; i * depth < p.k; ++i) simd::store(columns + i * pitch + p.n, Floats{});
   View turned = p.right.transposed();
-  if (!encode(p.left, {p.m, p.k}, left, {format, codes.data(), rows, format == Format::int8 ? offsets : nullptr}) ||
-      !encode(turned, {p.n, p.k}, right.transposed(), {format, codes.data() + left_bytes, columns, nullptr})) {
+  if (!encode(p.left, {p.m, p.k}, left, {format, codes.data(), rows, pitch, is_integer ? offsets : nullptr}) ||
+      !encode(turned, {p.n, p.k}, right.transposed(), {format, codes.data() + left_bytes, columns, pitch})) {
     return false;
   }
   p.right = turned.transposed();
-  p.scales = {rows, columns, offsets};
-  if (format == Format::int8) {
+  p.scales = {rows, columns, offsets, depth, pitch};
+  if (is_integer) {
     return has_few_rows(p) ? multiply_few_rows(p, epilogue) : multiply<IntegerProduct>({p, {}}, epilogue);
   }
 #ifdef AMP_BFLOAT16_PRODUCT
-  if (format == Format::bfloat16) return multiply<Scaled<AMP_BFLOAT16_PRODUCT>>({p, {}}, epilogue);
+  using Whole = Scaled<AMP_BFLOAT16_PRODUCT>;
+  using Blocks = Blockwise<PairProduct>;
+#else
+  using Whole = Scaled<FloatProduct>;
+  using Blocks = Blockwise<FloatProduct>;
 #endif
-  return multiply<Scaled<FloatProduct>>({p, {}}, epilogue);
+  return is_blockwise ? multiply<Blocks>({p, {}}, epilogue) : multiply<Whole>({p, {}}, epilogue);
 }
 
 }  // namespace

@@ -1,11 +1,12 @@
 """On a processor, the int8 product's sums are exact, so it gives the reference's bits."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from amp.backends import reference
-from amp.base.formats import BFLOAT16, FLOAT32
-from amp.base.recipes import Recipes, rounded_by
+from amp.base.formats import BFLOAT16, FLOAT16, FLOAT32
+from amp.base.recipes import ROUNDINGS, Recipes, Rounded, rounded_by
 from amp.primitives.scaled import scaled_matmul
 
 INT8 = {"rounded": rounded_by(Recipes("int8"), 1)}
@@ -28,6 +29,33 @@ def test_it_equals_the_reference_bit_for_bit(compiled, orders):
         )
         expected = reference.run(scaled_matmul, [x, w], INT8, FLOAT32)
         np.testing.assert_array_equal(compiled(scaled_matmul, [x, w], INT8, FLOAT32), expected)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("levels", [7, 127])
+def test_a_row_is_clipped_to_its_given_maximum_and_ties_go_to_even(compiled, dtype, order, levels):
+    """Times the identity, with scales that are powers of two, the product shows each code."""
+    halves = np.random.default_rng(1).integers(-2 * levels - 9, 2 * levels + 9, (7, 150))
+    steps = np.ldexp(np.float32(1), np.arange(-3, 4))
+    x, identity = (halves / 2 * steps[:, None]).astype(dtype, order), 127 * np.eye(150, dtype=dtype)
+    pair = Rounded((ROUNDINGS["int8"].with_given_maxima(levels), ROUNDINGS["int8"]))
+    result = compiled(scaled_matmul, [x, identity, levels * steps], {"rounded": pair}, FLOAT32)
+    codes = np.rint(x.astype(float) / steps[:, None]).clip(-levels, levels)
+    np.testing.assert_array_equal(result, 127 * codes * steps[:, None])
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16, FLOAT32], ids=str)
+def test_rows_of_any_magnitude_equal_the_reference_in_each_format(compiled, dtype):
+    rng, info = np.random.default_rng(2), ml_dtypes.finfo(dtype)
+    exponents = np.linspace(info.minexp - info.nmant, info.maxexp - 12, 40).astype(int)
+    x = np.ldexp(rng.standard_normal((40, 200)), exponents[:, None]).astype(dtype)
+    x[0], x[1, 5], x[2, 70], x[3, 199] = 0, np.nan, -np.inf, np.inf
+    w = rng.standard_normal((200, 64)).astype(dtype)
+    expected = reference.run(scaled_matmul, [x, w], INT8, dtype).astype(FLOAT32)
+    assert np.isnan(expected).all(1).tolist() == [False, True, True, True] + [False] * 36
+    result = compiled(scaled_matmul, [x, w], INT8, dtype)
+    np.testing.assert_array_equal(result.astype(FLOAT32), expected)
 
 
 @pytest.mark.parametrize("rows", [1, 7])

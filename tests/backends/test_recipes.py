@@ -67,6 +67,21 @@ def test_a_product_rounds_both_operands_along_the_summed_axis(multiply, recipe, 
             assert_rounded_once(multiply(scaled_matmul, operands, attrs, dtype), exact)
 
 
+@pytest.mark.parametrize("shape", [(1100, 300, 70), (200, 385, 600)], ids=str)
+def test_each_block_of_the_summed_axis_has_scales_of_its_own(multiply, shape):
+    rng, (m, k, n) = np.random.default_rng(4), shape
+    x, w = (
+        rng.standard_normal(size) * rng.uniform(0.1, 10, (size[0], 5)).repeat(128, 1)[:, : size[1]]
+        for size in ((m, k), (k, n))
+    )
+    x, w = x.astype(BFLOAT16), w.astype(BFLOAT16)
+    attrs = {"rounded": rounded_by(Recipes("float8_blockwise"), 1)}
+    exact = products(x, w, np.ones((m, n)), "float8_blockwise")[0]
+    for left, right in ["CC", "CF", "FC", "FF"]:
+        operands = [LAYOUTS[left](x), LAYOUTS[right](w)]
+        assert_rounded_once(multiply(scaled_matmul, operands, attrs, FLOAT32), exact)
+
+
 @each_recipe
 def test_a_batch_may_stand_on_either_side_of_the_weight(multiply, recipe):
     rng = np.random.default_rng(2)
