@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Signature:
     """Calls with equal `key`s have their arrays, Generators and containers in the same places.
 
     The key has three items for each value: its container's path, its name there, and what it is.
-    It is flat because each call builds one, and compares it with one that has left the caches.
+    Every call builds a key and compares it, and a flat tuple is quicker at both than nested ones.
     """
 
     def __init__(self, named: dict[Any, Any], stored: Collection[Path] = ()) -> None:
@@ -66,18 +66,19 @@ class Signature:
         return is_number and any(path[: len(start)] == start for start in self._stored)
 
     def _visit(self, parent: Path, name: Any, x: Any) -> None:
+        """Handle the values that a model has hundreds of, without building a path for a leaf."""
         cls, entries, starts = type(x), self._entries, self._starts
         if cls is Buffer and x.is_followed:
             return self._visit(parent, name, x.traced())
         if cls in ATOMS:  # compare the text, since 0.0 equals -0.0 and NaN equals nothing
             entries += parent, name, repr(x)
         elif (identity := id(x)) in starts:
-            entries += parent, name, ("the same object as", self.path_of(x))
-        elif cls is np.ndarray and is_numeric(dtype := x.dtype):  # a later case, but faster
+            entries += parent, name, _SameAs(self.path_of(x))
+        elif cls is np.ndarray and is_numeric(dtype := x.dtype):
             starts[identity] = len(entries)
             self.arrays.append(x)
             entries += parent, name, _ndarray_type(dtype, x.shape, x.strides, x.flags.writeable)
-        elif hasattr(cls, "__amp_container__"):  # It is frozen, and a model has hundreds.
+        elif hasattr(cls, "__amp_container__"):  # It is frozen, so no call changes it.
             entries += parent, name, cls
             path = (*parent, name)
             for key, child in vars(x).items():
@@ -101,7 +102,7 @@ class Signature:
             self.containers.append((x, children))
             entries += parent, name, cls
             for key, child in children.items():
-                if not isinstance(key, (tuple, str, int)):
+                if type(key) is bool or not isinstance(key, (tuple, str, int)):  # True equals 1
                     self._visit(path, "key", key)
                 self._visit(path, key, child)
         elif cls.__name__ in _GENERATORS and cls is getattr(np.random, cls.__name__):
@@ -142,7 +143,9 @@ def difference(old: tuple[Any, ...], new: tuple[Any, ...]) -> str | None:
             return f"{dotted(other)} took the place of {dotted(path)}"
         if before != after:
             return f"{dotted(path)} changed from {_shown(before)} to {_shown(after)}"
-    return None if len(old) == len(new) else f"{dotted(max(old, new, key=len)[-1][0])} came or went"
+    if len(old) < len(new):
+        return f"{dotted(new[len(old)][0])} was added"
+    return f"{dotted(old[len(new)][0])} was removed" if len(old) > len(new) else None
 
 
 def _by_path(key: tuple[Any, ...]) -> tuple[tuple[Path, Any], ...]:
@@ -165,8 +168,16 @@ def _array_type(x: Any) -> Any:
 
 class _ArrayType(tuple[Any, ...]):
     def __str__(self) -> str:
-        dtype, shape, strides, *_ = self
-        return f"{dtype}[{','.join(map(str, shape))}] with strides {strides}"
+        dtype, shape, strides, *_, lock = self
+        sizes = ",".join(map(str, shape))
+        return f"{'read-only ' * bool(lock)}{dtype}[{sizes}] with strides {strides}"
+
+
+class _SameAs(NamedTuple):
+    path: Path
+
+    def __str__(self) -> str:
+        return f"the same object as {dotted(self.path)}"
 
 
 @functools.lru_cache(maxsize=1024)

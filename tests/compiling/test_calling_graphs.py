@@ -34,7 +34,7 @@ def test_arguments_may_have_any_layout_and_be_passed_in_any_way():
         (({"w": np.float64(W)}, X, 2), "params.w changed from float32[3,3] to float64[3,3]"),
         (({"w": W}, X, 3), "gain changed from 2 to 3"),
         (({"v": W}, X, 2), "params.v took the place of params.w"),
-        (({"w": W}, X), "gain came or went"),
+        (({"w": W}, X), "gain was removed"),
     ],
 )
 def test_other_arguments_are_refused(args, message):

@@ -1,6 +1,7 @@
 """A compiled function does what the function would do now, or says why it cannot."""
 
 import functools
+import re
 import sys
 import threading
 import types
@@ -272,6 +273,28 @@ def test_frequent_recording_warns_of_its_cause_and_the_cache_is_bounded():
     assert sums == [15 + 6 * step for step in range(len(calls))]
     f(X, 1), f(X, 0)
     assert len(calls) == compiling.MOST_RECORDS + 2
+
+
+@pytest.mark.parametrize(
+    ("last", "reason"),
+    [
+        ([X, X], "xs.1 changed from float32[2,3] with strides (12, 4) to the same object as xs.0"),
+        ([X, np.lib.stride_tricks.as_strided(-X, writeable=False)], "to read-only float32[2,3]"),
+        ([X, -X, [1, 2]], "xs.2 was added"),
+    ],
+)
+def test_the_warning_says_how_the_arguments_differ(last, reason):
+    f = amp.compile(lambda xs: xs[0] + 1)
+    for number in range(budget.WARN_AT - 2):
+        f([X, number])
+    f([X, -X])
+    with pytest.warns(RuntimeWarning, match=re.escape(reason)):
+        f(last)
+
+
+def test_the_keys_true_and_one_do_not_share_a_recording():
+    f = amp.compile(lambda table: [x * (key is True) for key, x in table.items()])
+    assert [f({key: X})[0].sum() for key in (1, True)] == [0, 15]
 
 
 def test_an_index_out_of_bounds_raises_at_each_call():
