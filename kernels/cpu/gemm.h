@@ -119,7 +119,8 @@ inline Lookahead lookahead_from(const Problem& p, int64_t top, int64_t rows, Spa
   return ahead;
 }
 
-// Scales a panel of finished sums, unless each block's have been, and writes it to the rows of `out`.
+// Writes a panel of a scaled product's sums to `out`, whose rows are contiguous. It scales them,
+// except those of a `Blockwise` product, which the kernel has scaled.
 template <class Product, class T>
 void store_scaled(const float* sums, const Scales& scales, const View& out, Extent extent) {
   for (int64_t row = 0; row < extent.rows; ++row, sums += kColumns) {
@@ -246,7 +247,7 @@ bool multiply(const Batch& all, const Epilogue& epilogue) {
   const Extent grid = {ceil_div(first.m, size.rows), ceil_div(first.n, size.columns)};
   const int64_t all_words = words_in<Product>(first.k);
   const int64_t even_share = ceil_div(all_words, ceil_div(all_words, Product::kMaxWords));
-  const int64_t words = round_up(kIsBlockwise<Product> ? words_in<Product>(first.scales.depth) : even_share, kLanes);
+  const int64_t words = round_up(kIsBlockwise<Product> ? words_in<Product>(first.scales.terms) : even_share, kLanes);
   const int64_t depth = words * Product::kPerWord;
 
   const int64_t tasks = all.batch.size() * grid.size();

@@ -17,6 +17,8 @@ constexpr int kRows = 6;
 constexpr int kVectors = kLanes == 16 ? 4 : 2;
 constexpr int kColumns = kVectors * kLanes;
 
+// A product that `kIsScaled` has `Scales`. The kernel applies them to each slab's sums if it
+// `kIsBlockwise`, and to the finished sums if it `kIsInteger`. For the others a later pass does.
 template <class Product>
 constexpr bool kIsScaled = false;
 template <class Product>
@@ -29,13 +31,15 @@ constexpr bool kIsInteger = false;
 struct Scales {
   const float *rows, *columns;
   const unsigned* offsets;
-  // For a `Blockwise` product, each `depth` terms have scales of their own, `pitch` further on.
-  int64_t depth, pitch;
+  // For a `Blockwise` product, each `terms` of the summed axis have their own, `pitch` further on.
+  int64_t terms, pitch;
 
   Scales at(int64_t row, int64_t column) const {
-    return rows ? Scales{rows + row, columns + column, offsets + row, depth, pitch} : *this;
+    return rows ? Scales{rows + row, columns + column, offsets + row, terms, pitch} : *this;
   }
-  Scales of_term(int64_t k) const { return {rows + k / depth * pitch, columns + k / depth * pitch, offsets}; }
+  Scales of_term(int64_t k) const {
+    return {rows + k / terms * pitch, columns + k / terms * pitch, offsets, terms, pitch};
+  }
   AMP_INLINE Floats apply(Floats sums, int64_t row, int64_t column) const {
     return sums * (rows[row] * simd::load(columns + column));
   }
@@ -113,7 +117,8 @@ __attribute__((noinline)) void multiply_block(const Block& block) {
     }
   }
   if constexpr (!std::is_same_v<Sums, Floats>) {
-    if (!block.scales.rows) return store_sums<float>(sums, block.out);  // as bits
+    // Integer sums that come with no scales are not finished, and are stored as bits.
+    if (!block.scales.rows) return store_sums<float>(sums, block.out);
     scale_sums(sums, block.scales);
   }
   AMP_DISPATCH_FLOAT(block.out.format, store_sums<T>(sums, block.out));
@@ -179,7 +184,8 @@ struct PairProduct : VectorProduct<PairProduct> {
 template <class Product>
 struct Scaled : Product {};
 
-// The same, where the scales change along the summed axis. Each slab is one block of that axis.
+// The same, where the scales change along the summed axis. A slab is then `Scales::terms` long,
+// which must be whole vectors of words unless it is the whole axis.
 template <class Product>
 struct Blockwise : VectorProduct<Blockwise<Product>> {
   static constexpr int kPerWord = Product::kPerWord;

@@ -52,19 +52,20 @@ class Groups {
     return is_turned_ ? dense.transposed() : dense;
   }
 
-  // Writes the scale of each row that `write_codes` leaves out. Under `per_block` there is one for
-  // each block of a row, and each block's scales are `pitch` after the last's.
+  // Writes, for each row, the scale that its codes lack. Under `per_block` a row has one for each
+  // of its blocks, `pitch` apart.
   void write_scales(float* to, int64_t pitch) const {
     const int64_t rows = turned(extent_).rows;
     if (rounding_.scaling != Scaling::per_block) {
       for (int64_t row = 0; row < rows; ++row) to[row] = outer_[rounding_.scaling == Scaling::integer ? row : 0];
       return;
     }
-    const Extent grid = turned(grid_), steps = turned({grid_.columns, 1});
+    const Extent grid = turned(grid_);
+    const int64_t down = is_turned_ ? 1 : grid_.columns, across = is_turned_ ? grid_.columns : 1;
     const int64_t height = turned(group_).rows;
     for (int64_t block = 0; block < grid.columns; ++block, to += pitch) {
       for (int64_t i = 0, row = 0; i < grid.rows; ++i) {
-        const float scale = inner_[i * steps.rows + block * steps.columns];
+        const float scale = inner_[i * down + block * across];
         for (const int64_t end = min(row + height, rows); row < end; ++row) to[row] = scale;
       }
     }
@@ -82,8 +83,8 @@ class Groups {
   // Writes them without the scales that a product applies to its sums. What is left is exact in
   // bfloat16, which a code times the float32 scale of `per_block` would not be.
   void write_codes(const View& out) const {
-    const bool is_bare = rounding_.scaling == Scaling::per_block;
-    write(out, [=](float code, float, float inner, float) { return code * (is_bare ? 1 : inner); });
+    const bool omits_inner = rounding_.scaling == Scaling::per_block;
+    write(out, [=](float code, float, float inner, float) { return code * (omits_inner ? 1 : inner); });
   }
 
  private:

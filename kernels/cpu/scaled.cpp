@@ -52,7 +52,7 @@ void find_offsets(const View& x, Extent extent, unsigned* offsets) {
   });
 }
 
-// Where an operand's codes go, with each lane's scales, as `Scales` has them.
+// Where an operand's codes go, with each row's scales, as `Scales` has them.
 struct Encoded {
   Format format;
   char* codes;
@@ -61,20 +61,23 @@ struct Encoded {
   unsigned* offsets = nullptr;  // only for a left operand in int8
 };
 
-// Replaces `x` with its codes. Its rows are its lanes: a right operand is given transposed.
+// Replaces `x` with its codes. The product sums along its rows, so a right operand is transposed.
 bool encode(View& x, Extent extent, const Rounding& rounding, const Encoded& to) {
-  const int64_t lanes = extent.rows, depth = extent.columns;
-  if (x.format == Format::int8) {
+  const int64_t rows = extent.rows, depth = extent.columns;
+  if (x.format == Format::int8) {  // a packed weight, which is on the right and so needs no offsets
     const float limit = rounding.element.largest;
     const float* __restrict const given = rounding.given;
     float* __restrict const scales = to.scales;
-    if (rounding.given_stride == 1) for (int64_t i = 0; i < lanes; ++i) scales[i] = given[i] / limit;
-    else for (int64_t i = 0; i < lanes; ++i) scales[i] = given[i * rounding.given_stride] / limit;
+    if (rounding.given_stride == 1) for (int64_t i = 0; i < rows; ++i) scales[i] = given[i] / limit;
+    else for (int64_t i = 0; i < rows; ++i) scales[i] = given[i * rounding.given_stride] / limit;
   } else if (to.format == Format::int8 && x.column_stride == 1) {
-    parallel_ranges(lanes, ceil_div(kTaskElements, depth), [&](int64_t begin, int64_t end, int) {
+    parallel_ranges(rows, ceil_div(kTaskElements, depth), [&](int64_t begin, int64_t end, int) {
       for (int64_t i = begin; i < end; ++i) {
         int8_t* const codes = reinterpret_cast<int8_t*>(to.codes) + i * depth;
-        AMP_DISPATCH_FLOAT(x.format, to.scales[i] = quantise_row(reinterpret_cast<const T*>(x.at(i, 0).data), depth, rounding, i, codes));
+        AMP_DISPATCH_FLOAT(x.format, {
+          const T* const row = reinterpret_cast<const T*>(x.at(i, 0).data);
+          to.scales[i] = quantise_row(row, depth, rounding, i, codes);
+        });
         if (to.offsets) to.offsets[i] = offset_of(codes, depth);
       }
     });
@@ -97,20 +100,22 @@ bool multiply_scaled(const Problem& given, const Rounding& left, const Rounding&
   const Format format = is_integer ? Format::int8 : Format::bfloat16;
   const int64_t left_bytes = round_up(p.m * p.k * size_of(format), 64);
   const int64_t right_bytes = p.right.format == Format::int8 ? 0 : p.k * p.n * size_of(format);
-  const int64_t depth = is_blockwise ? left.group.columns : p.k, pitch = p.m + p.n + kLanes;
+  // `scales` holds m offsets. Then each `terms` of the summed axis have m scales for the rows,
+  // n for the columns, and a vector of padding.
+  const int64_t terms = is_blockwise ? left.group.columns : p.k, pitch = p.m + p.n + kLanes;
   const memory::Scratch<char> codes(left_bytes + right_bytes);
-  const memory::Scratch<float> scales(p.m + ceil_div(p.k, depth) * pitch);
+  const memory::Scratch<float> scales(p.m + ceil_div(p.k, terms) * pitch);
   if (!codes.data() || !scales.data()) return false;
   float *const rows = scales.data() + p.m, *const columns = rows + p.m;
   unsigned* const offsets = reinterpret_cast<unsigned*>(scales.data());
-  for (int64_t i = 0; i * depth < p.k; ++i) simd::store(columns + i * pitch + p.n, Floats{});
+  for (int64_t i = 0; i * terms < p.k; ++i) simd::store(columns + i * pitch + p.n, Floats{});
   View turned = p.right.transposed();
   if (!encode(p.left, {p.m, p.k}, left, {format, codes.data(), rows, pitch, is_integer ? offsets : nullptr}) ||
       !encode(turned, {p.n, p.k}, right.transposed(), {format, codes.data() + left_bytes, columns, pitch})) {
     return false;
   }
   p.right = turned.transposed();
-  p.scales = {rows, columns, offsets, depth, pitch};
+  p.scales = {rows, columns, offsets, terms, pitch};
   if (is_integer) {
     return has_few_rows(p) ? multiply_few_rows(p, epilogue) : multiply<IntegerProduct>({p, {}}, epilogue);
   }
