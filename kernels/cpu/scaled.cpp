@@ -68,8 +68,7 @@ bool encode(View& x, Extent extent, const Rounding& rounding, const Encoded& to)
     const float limit = rounding.element.largest;
     const float* __restrict const given = rounding.given;
     float* __restrict const scales = to.scales;
-    if (rounding.given_stride == 1) for (int64_t i = 0; i < rows; ++i) scales[i] = given[i] / limit;
-    else for (int64_t i = 0; i < rows; ++i) scales[i] = given[i * rounding.given_stride] / limit;
+    for (int64_t i = 0; i < rows; ++i) scales[i] = given[i * rounding.given_stride] / limit;
   } else if (to.format == Format::int8 && x.column_stride == 1) {
     parallel_ranges(rows, ceil_div(kTaskElements, depth), [&](int64_t begin, int64_t end, int) {
       for (int64_t i = begin; i < end; ++i) {
