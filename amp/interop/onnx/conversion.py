@@ -107,14 +107,14 @@ def convert(
     writing.check_destination(destination, source)
     if request := job.request:
         _check_expressible(request, planner)
-    if stale := planner.stale(request.given if request else job.policy):
+    if stale := planner.stale(job.given):
         raise ValueError(f"the policy's site entry ({stale[0]}) matches no node of {source.path}")
     if (rtol is not None or metric is not None) and not inputs:
         raise ValueError(
             "a tolerance or a metric can be checked only on inputs, and none are given"
         )
     job.widen_what_cuda_lacks()
-    policy, report, reference, error = request.given if request else job.policy, None, None, None
+    policy, report, reference, error = job.given, None, None, None
     unverified = [_NOTHING_RUN]
 
     def refusal(*lines: str) -> ConversionError:

@@ -16,7 +16,7 @@ from amp.interop.onnx.loading import load
 from amp.interop.onnx.operators import NodeError
 from amp.interop.onnx.planner import Planner
 from amp.interop.onnx.subject import Feeds, OnnxSubject
-from amp.policy.policy import chosen_policy
+from amp.policy.policy import Policy, chosen_policy
 from amp.policy.site_entry import SiteEntry
 
 LabelledBatches = Sequence[tuple[str, Any]]
@@ -65,6 +65,11 @@ class Job:
             if request := self.request:
                 given = dataclasses.replace(request.given, dtype=self.policy.dtype)
                 self.request = request._replace(given=given)
+
+    @property
+    def given(self) -> Policy:
+        """The policy as it was asked for. `policy` is this one without its recipes."""
+        return self.request.given if self.request else self.policy
 
     def audit(
         self,
@@ -118,9 +123,7 @@ class Job:
 
         subject = OnnxSubject(self.source.path.name, planner, batches, policy)
         synthetic = [warning] * bool(made_up)
-        subject.notes += synthetic + caveats.of_model(
-            planner, self.request.given if self.request else policy
-        )
+        subject.notes += synthetic + caveats.of_model(planner, self.given)
         try:
             report = procedure.audit(subject, policy, rtol, headroom, metric, request=self.request)
         except NodeError as error:
