@@ -4,6 +4,7 @@ Each experiment takes one suspect out of the operands, and counts if that halves
 """
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -32,10 +33,10 @@ def sample(left: Array, right: Array) -> tuple[np.ndarray, np.ndarray]:
     return rows(left, _ROWS), rows(right.swapaxes(-1, -2), _COLUMNS).T
 
 
-def own_error(left: np.ndarray, right: np.ndarray, pair: Pair) -> float:
-    """Return the relative L2 error that rounding the operands gives their product."""
-    exact = _product(left, right)
-    return _ratio(_norm(_product(left, right, pair) - exact), _norm(exact))
+def own_errors(left: np.ndarray, right: np.ndarray, pairs: Iterable[Pair]) -> list[float]:
+    """Return the relative L2 error that each way to round the operands gives their product."""
+    size = _norm(exact := _product(left, right))
+    return [_ratio(_norm(_product(left, right, pair) - exact), size) for pair in pairs]
 
 
 def cause_of(

@@ -87,11 +87,10 @@ def _study(
     """Keep the worst of a product's own errors so far, and the cause of that."""
     if not (np.isfinite(left).all() and np.isfinite(right).all()):
         return  # A loss scale was too high, and the run will be repeated.
-    pairs = {name: roundings(name, seen.roles) for name in recipes}
-    for name, pair in pairs.items():
-        error = matmul_causes.own_error(left, right, pair)
+    pairs = [roundings(name, seen.roles) for name in recipes]
+    for name, error in zip(recipes, matmul_causes.own_errors(left, right, pairs), strict=True):
         product.own_errors[name] = max(product.own_errors.get(name, 0), error)
-    cause = matmul_causes.cause_of(left, right, pairs[recipes[-1]], seen.roles, recipes[-1])
+    cause = matmul_causes.cause_of(left, right, pairs[-1], seen.roles, recipes[-1])
     if product.cause is None or cause.error > product.cause.error:
         product.cause = cause
 
